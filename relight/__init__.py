@@ -1,0 +1,47 @@
+"""relight keeps distributed training runs alive.
+
+Each name is imported on first use, so that `import relight` stays light.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relight.schema.errors import ControllerError as ControllerError
+    from relight.schema.errors import RelightError as RelightError
+    from relight.schema.events import Event as Event
+    from relight.schema.job import Job as Job
+    from relight.schema.run import Run as Run
+    from relight.schema.run import Status as Status
+    from relight.training.calls import baseline as baseline
+    from relight.training.calls import context as context
+    from relight.training.calls import dataset as dataset
+    from relight.training.calls import heartbeat as heartbeat
+    from relight.training.calls import report as report
+    from relight.training.calls import restore as restore
+    from relight.training.calls import save as save
+    from relight.training.calls import should_save as should_save
+    from relight.training.session import Checkpoint as Checkpoint
+    from relight.training.session import Context as Context
+
+_MODULES = {
+    "schema.errors": "ControllerError RelightError",
+    "schema.events": "Event",
+    "schema.job": "Job",
+    "schema.run": "Run Status",
+    "training.calls": "baseline context dataset heartbeat report restore save should_save",
+    "training.session": "Checkpoint Context",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'relight' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"relight.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Plain data: the job, the run, its log records, events and errors."""

@@ -1,0 +1,110 @@
+"""The exceptions that relight raises, and `Error`, the form in which any error travels."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass
+from typing import Literal
+
+MAX_MESSAGE_CHARS = 4_000
+MAX_TRACEBACK_CHARS = 32_000
+
+
+class RelightError(Exception):
+    """An error whose message says all that a person needs: it is shown without a traceback."""
+
+
+class Refused(RelightError):
+    """A request was turned down before it changed anything."""
+
+
+class JobError(Refused):
+    """The job cannot be run as written."""
+
+
+class RunNotFound(Refused):
+    """The storage holds no run with this id."""
+
+
+class RunIsLive(Refused):
+    """Another process owns the run."""
+
+
+class StorageError(RelightError):
+    """Storage failed for good, or for longer than its deadline."""
+
+
+class CheckpointDamaged(RelightError):
+    """Storage answered, and a checkpoint's files are not what was committed."""
+
+
+class Replaced(RelightError):
+    """Another owner has claimed the run, so this one must stop."""
+
+
+class ControllerError(RelightError):
+    """A mistake in what the trainers handed over, or an exception in a callback."""
+
+
+class CheckpointMismatch(RelightError):
+    """A checkpoint does not fit the objects that it is loaded into. Never retried."""
+
+
+class Diverged(RelightError):
+    """The weights are no longer finite. Never retried."""
+
+
+Kind = Literal[
+    "lost",  # a node or a slot went away
+    "exit",  # a trainer exited, or was killed
+    "exception",  # the user's code raised
+    "final",  # the same, where a retry cannot help: a typo, a mismatch, divergence
+    "collective",  # a peer's failure broke this rank's collective
+    "stall",  # no rank made a relight call for too long
+    "controller",  # a ControllerError
+    "storage",  # a save or a restore could not reach storage
+    "damage",  # the checkpoint to restore turned out to be damaged
+    "start",  # the workers could not be had or started
+    "owner",  # the owner died or was replaced
+    "bug",  # relight's own fault
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Error:
+    """An error as plain data, since an exception may not survive pickling."""
+
+    type: str
+    message: str
+    kind: Kind = "exception"
+    rank: int | None = None
+    node: str | None = None
+    traceback: str | None = None
+    bases: tuple[str, ...] = ()
+    """The exception's classes, short and qualified, for `failure.fatal` to match."""
+
+    @classmethod
+    def of(cls, exception: BaseException, kind: Kind = "exception") -> Error:
+        classes = type(exception).__mro__[:-1]
+        try:
+            message = str(exception)
+        except Exception:
+            message = "(the exception's __str__ failed)"
+        return cls(
+            type=type(exception).__name__,
+            message=clip(message, MAX_MESSAGE_CHARS),
+            kind=kind,
+            traceback=clip("".join(traceback.format_exception(exception)), MAX_TRACEBACK_CHARS),
+            bases=tuple(n for c in classes for n in (c.__name__, f"{c.__module__}.{c.__name__}")),
+        )
+
+    def __str__(self) -> str:
+        where = "" if self.rank is None else f" on rank {self.rank}"
+        return f"{self.type}{where}: {self.message}"
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut the middle out of a long text, and escape what UTF-8 cannot hold."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}\n[... cut ...]\n{text[-(limit // 2) :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,63 @@
+"""What callbacks are told."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from relight.schema.errors import Error
+from relight.schema.run import Metrics, Run, now
+
+EventKind = Literal[
+    "run_started",
+    "attempt_started",
+    "report",
+    "checkpoint",
+    "warning",
+    "attempt_ended",
+    "model_promoted",
+    "run_ended",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    kind: EventKind
+    run: Run = field(repr=False)
+    """The run as it stood just after the event."""
+    step: int | None = None
+    """The step of a report or a checkpoint, or the one that an attempt starts from."""
+    rank: int | None = None
+    metrics: Metrics = field(default_factory=dict)
+    error: Error | None = None
+    message: str | None = None
+    at: datetime = field(default_factory=now)
+
+    @property
+    def run_id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def attempt(self) -> int:
+        """The number of the newest attempt; 0 before the first."""
+        return len(self.run.attempts)
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A line that a trainer printed."""
+
+    attempt: int
+    rank: int
+    at: float
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """One call of `report`."""
+
+    attempt: int
+    rank: int
+    at: float
+    step: int
+    metrics: Metrics

@@ -1,0 +1,112 @@
+"""The records of a run's log."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AwareDatetime, Field
+
+from relight.schema.errors import Error
+from relight.schema.run import Commit, Data, Outcome, OwnerInfo, Progress, Promotion, Status
+
+FORMAT = 1
+
+
+class Claimed(Data):
+    """A new owner. The index of this record is its term."""
+
+    kind: Literal["claimed"] = "claimed"
+    owner: OwnerInfo
+    job: dict[str, Any] | None = None
+    """A new job version, if the job differs from the last."""
+    baseline_version: int | None = None
+    """Counts in the first claim only."""
+
+
+class AttemptStarted(Data):
+    kind: Literal["attempt_started"] = "attempt_started"
+    number: int
+    workers: int
+    from_step: int
+    nodes: tuple[str, ...] = ()
+
+
+class AttemptEnded(Data):
+    kind: Literal["attempt_ended"] = "attempt_ended"
+    outcome: Outcome
+    error: Error | None = None
+    consequences: tuple[Error, ...] = ()
+    note: str | None = None
+    progress: Progress = Progress()
+
+
+class Committed(Data):
+    kind: Literal["committed"] = "committed"
+    commit: Commit
+    retires: tuple[int, ...] = ()
+    """Indexes of the commits that this one pushes out. Their files are deleted afterwards."""
+    progress: Progress = Progress()
+
+
+class Retired(Data):
+    kind: Literal["retired"] = "retired"
+    commits: tuple[int, ...]
+
+
+class Damaged(Data):
+    """Sets a checkpoint aside. The next owner checks it again, as it may have been repaired."""
+
+    kind: Literal["damaged"] = "damaged"
+    commit: int
+    problem: str
+
+
+class Rewound(Data):
+    """`resume --from-step`: sets aside the checkpoints above this step."""
+
+    kind: Literal["rewound"] = "rewound"
+    step: int
+
+
+class Offered(Data):
+    """The run offered a checkpoint as the model with its name."""
+
+    kind: Literal["offered"] = "offered"
+    promotion: Promotion
+
+
+class Ended(Data):
+    kind: Literal["ended"] = "ended"
+    status: Status
+    error: Error | None = None
+    recovering: bool = False
+    """The run crashed, and is about to be resumed with no person involved."""
+
+
+class Deleted(Data):
+    """The tombstone."""
+
+    kind: Literal["deleted"] = "deleted"
+
+
+Record = (
+    Claimed
+    | AttemptStarted
+    | AttemptEnded
+    | Committed
+    | Retired
+    | Damaged
+    | Rewound
+    | Offered
+    | Ended
+    | Deleted
+)
+
+
+class Entry(Data):
+    """One file of the log."""
+
+    format: int = FORMAT
+    term: int
+    nonce: str
+    """Tells a writer whose reply was lost whether the file is its own."""
+    at: AwareDatetime
+    record: Annotated[Record, Field(discriminator="kind")]

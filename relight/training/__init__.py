@@ -1,0 +1,1 @@
+"""The calls made inside a training function. No Ray, no Prefect, torch only if used."""

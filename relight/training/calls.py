@@ -1,0 +1,109 @@
+"""The calls that a training function makes."""
+
+import functools
+import io
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from relight.training.metrics import plain_metrics, plain_step
+from relight.training.session import Checkpoint, Context, Writer, current
+
+MAX_FILES = 100_000
+
+
+def context() -> Context:
+    """This trainer's rank, device, attempt and run."""
+    return current().context
+
+
+def report(metrics: Mapping[str, Any], *, step: int) -> None:
+    """Record metrics, from any rank at any time. Never waits."""
+    current().report(*checked(metrics, step))
+
+
+def save(
+    path: str | os.PathLike[str] | None,
+    *,
+    step: int,
+    metrics: Mapping[str, Any] | None = None,
+    sharded: bool = False,
+) -> None:
+    """Save a folder as the checkpoint of `step`, and return once the caller may change it.
+
+    Rank 0 calls this. With `sharded=True` every rank does, with None for nothing to add, and the
+    folders are merged. A URL records files that the caller has put there and looks after itself.
+    """
+    session = current()
+    metrics, step = checked({} if metrics is None else metrics, step)
+    if isinstance(path, str) and "://" in path:
+        session.save_url(path, step, metrics)
+        return
+    if not sharded and session.context.rank != 0:
+        session.mistake(
+            f"rank {session.context.rank} saved a whole checkpoint at step {step}. "
+            "Call save on rank 0 alone, or on every rank with sharded=True."
+        )
+    if path is None and sharded:
+        session.save({}, step, metrics, sharded)
+        return
+    if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):
+        session.mistake(f"save needs a folder or a URL, and {str(path)!r:.200} is neither.")
+    files: dict[str, Writer] = {}
+    for file in _walk(Path(path)):
+        name = file.relative_to(path).as_posix()
+        if not file.is_file() or not name.isprintable():
+            session.mistake(f"{str(file)!r} is not a plain file with a printable name: remove it.")
+        files[name] = functools.partial(_copy, file)
+        if len(files) > MAX_FILES:
+            session.mistake(f"{path} holds over {MAX_FILES} files: pack them into fewer.")
+    session.save(files, step, metrics, sharded)
+
+
+def restore() -> Checkpoint | None:
+    """The newest good checkpoint, the same on every rank, or None at the start of a run."""
+    return current().restore()
+
+
+def baseline() -> Checkpoint | None:
+    """The promoted model that this run must beat, or None if there is none yet."""
+    return current().baseline()
+
+
+def should_save(step: int) -> bool:
+    """Whether to save now. Every rank calls this after each step, and gets the same answer."""
+    return current().should_save(checked({}, step)[1])
+
+
+def heartbeat() -> None:
+    """Say "still working" during a long quiet stretch."""
+    current().heartbeat()
+
+
+def dataset(name: str) -> Any:
+    """This rank's Ray Data iterator over one of the job's `datasets`."""
+    return current().dataset(name)
+
+
+def checked(metrics: object, step: object) -> tuple[dict[str, Any], int]:
+    try:
+        return plain_metrics(metrics), plain_step(step)
+    except ValueError as problem:
+        message = str(problem)
+    current().mistake(message)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    # Unlike os.walk and rglob, this raises on a folder that it cannot read, and follows links.
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir():
+            yield from _walk(entry)
+        else:
+            yield entry
+
+
+def _copy(file: Path, stream: io.RawIOBase) -> None:
+    with file.open("rb", buffering=0) as source:
+        shutil.copyfileobj(source, stream, 1 << 20)

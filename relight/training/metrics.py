@@ -1,0 +1,65 @@
+"""Turns what trainers report into JSON values."""
+
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from relight.schema.errors import clip
+
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+MAX_TEXT_CHARS = 100_000
+
+
+def plain_step(step: Any) -> int:
+    try:
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
+            return operator.index(step)
+    except TypeError:
+        pass
+    raise ValueError(f"step should be a whole number from 0 up, not {step!r:.40}.")
+
+
+def plain_metrics(metrics: object) -> dict[str, Any]:
+    """A copy of built-in types alone. Raises a ValueError that names the key at fault."""
+    values = 0
+
+    def plain(value: Any, key: str, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            raise ValueError(
+                f"metric {key!r:.80} is too large: metrics hold at most {MAX_VALUES} values, "
+                f"{MAX_DEPTH} levels deep. Save large results in a checkpoint."
+            )
+        if value is None or type(value) in (bool, int, float):
+            return value
+        if isinstance(value, str):
+            return clip(value, MAX_TEXT_CHARS)
+        if isinstance(value, Mapping):
+            prefix = f"{key}." if key else ""
+            return {_key(k): plain(v, f"{prefix}{k}", depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(value)]
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        shape = getattr(value, "shape", None)
+        if isinstance(shape, tuple) and all(n == 1 for n in shape) and hasattr(value, "item"):
+            return plain(value.item(), key, depth + 1)
+        of_shape = f" of shape {tuple(shape)}" if isinstance(shape, tuple) else ""
+        raise ValueError(
+            f"metric {key!r} is of type {type(value).__name__}{of_shape}, which is not JSON. "
+            "Report a number, a text, or a list or dict of those."
+        )
+
+    if not isinstance(metrics, Mapping):
+        raise ValueError(f"metrics should be a dict, not {type(metrics).__name__}.")
+    result: dict[str, Any] = plain(metrics, "", 0)
+    return result
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str | int):
+        raise ValueError(f"metric key {key!r:.80} is of type {type(key).__name__}: use a text.")
+    return clip(str(key), 1_000)

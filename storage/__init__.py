@@ -1,0 +1,1 @@
+"""Remember: all that must outlast a process, kept through fsspec."""

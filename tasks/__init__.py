@@ -1,0 +1,1 @@
+"""Do: the Prefect tasks, and the worker group that they drive."""
