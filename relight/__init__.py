@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from relight.training.calls import restore as restore
     from relight.training.calls import save as save
     from relight.training.calls import should_save as should_save
+    from relight.training.sampler import Sampler as Sampler
     from relight.training.session import Checkpoint as Checkpoint
     from relight.training.session import Context as Context
+    from relight.training.state import State as State
 
 _MODULES = {
     "schema.errors": "ControllerError RelightError",
@@ -30,7 +32,9 @@ _MODULES = {
     "schema.job": "Job",
     "schema.run": "Run Status",
     "training.calls": "baseline context dataset heartbeat report restore save should_save",
+    "training.sampler": "Sampler",
     "training.session": "Checkpoint Context",
+    "training.state": "State",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

@@ -1,0 +1,101 @@
+"""How a state dict becomes a file that can be loaded without running any code from it."""
+
+import io
+import json
+import pickle
+import sys
+from collections import Counter, OrderedDict
+from pathlib import Path
+from typing import Any
+
+from relight.training.session import Writer, current
+from relight.training.trees import dotted, leaves
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+
+
+def suffix() -> str:
+    return ".pt" if "torch" in sys.modules else ".pkl"
+
+
+def json_writer(value: Any) -> Writer:
+    return lambda stream: stream.write(json.dumps(value).encode())
+
+
+def writer(name: str, state: Any) -> Writer:
+    """What loading would refuse is refused now, and not at the first resume."""
+    for key, leaf in leaves(state):
+        if not _is_data(leaf):
+            current().mistake(
+                f"{name} holds a {type(leaf).__name__} at {dotted(key)!r}, which could not be "
+                "loaded without running pickled code. Have state_dict() return tensors, arrays, "
+                "numbers and texts, in dicts, lists and tuples."
+            )
+    if name.endswith(".pt"):
+        return lambda stream: _torch_save(state, stream)
+    return lambda stream: pickle.dump(state, stream, protocol=4)
+
+
+def load(file: Path, *, mmap: bool = False) -> Any:
+    """With `mmap` the tensors are views of the file, for a caller that copies out of them."""
+    if file.suffix == ".pkl":
+        with file.open("rb") as stream:
+            return _DataUnpickler(stream).load()
+    import torch
+
+    def place(storage: Any, saved_on: str) -> Any:
+        on_gpu = saved_on.startswith("cuda") and torch.cuda.is_available()
+        return storage.cuda() if on_gpu and not mmap else storage
+
+    with torch.serialization.safe_globals(_numpy_builders()):
+        return torch.load(file, map_location=place, weights_only=True, mmap=mmap)
+
+
+def _torch_save(state: Any, stream: Any) -> None:
+    import torch
+    from torch.utils.serialization import config
+
+    # The CRC costs several times the copy, and the slot hashes each file anyway. Pinned memory
+    # comes from torch's cache, so a GPU's tensors pass through the same few buffers at each save.
+    options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
+    with config.patch(options):  # type: ignore[attr-defined]
+        torch.save(state, stream)
+
+
+def _is_data(leaf: object) -> bool:
+    kind = type(leaf)
+    if kind in PLAIN:
+        return True
+    if isinstance(leaf, set):
+        return kind is set and all(type(item) in PLAIN for item in leaf)
+    if (numpy := sys.modules.get("numpy")) and (
+        kind is numpy.ndarray or isinstance(leaf, numpy.generic)
+    ):
+        return not numpy.asarray(leaf).dtype.hasobject
+    if torch := sys.modules.get("torch"):
+        built_in = (torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device)
+        return kind in built_in or kind in torch.serialization.get_safe_globals()
+    return False
+
+
+def _numpy_builders() -> list[Any]:
+    """What NumPy's pickles call. A scheduler written with NumPy leaves its scalars everywhere."""
+    try:
+        import numpy
+    except ImportError:
+        return []
+    dtypes = [getattr(numpy.dtypes, name) for name in numpy.dtypes.__all__]
+    rebuilders = [value.__reduce__()[0] for value in (numpy.zeros(1), numpy.float64(0))]
+    return [numpy.ndarray, numpy.dtype, *dtypes, *rebuilders]
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BufferedReader) -> None:
+        super().__init__(stream)
+        builders = [OrderedDict, Counter, complex, bytearray, *_numpy_builders()]
+        self._builders = {(builder.__module__, builder.__name__): builder for builder in builders}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in self._builders:
+            raise pickle.UnpicklingError(f"it would run {module}.{name}")
+        return self._builders[module, name]

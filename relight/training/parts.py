@@ -1,0 +1,57 @@
+"""One of the objects that a `State` looks after."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from relight.training import formats
+from relight.training.session import Checkpoint, Writer, current
+
+Entry = dict[str, Any]
+"""What `state.json` says about one object."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Part:
+    """Any object with `state_dict` and `load_state_dict`. Rank 0's copy is the one saved."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name = name
+        self.target = target
+        self.file = name + formats.suffix()
+        self.context = current().context
+
+    def snapshot(self) -> tuple[Entry, dict[str, Writer]]:
+        """The object's entry, and this rank's files."""
+        return {"file": self.file}, self._on_rank_0(self.target.state_dict())
+
+    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        file = entry["file"]
+        self.target.load_state_dict(formats.load(checkpoint.fetch([file]) / file))
+
+    def weights(self) -> Iterator[tuple[str, Any]]:
+        """The tensors that must be finite, by name."""
+        return iter(())
+
+    def _on_rank_0(self, state: Any) -> dict[str, Writer]:
+        return {self.file: formats.writer(self.file, state)} if self.context.rank == 0 else {}
+
+
+def part(name: str, target: Stateful) -> Part:
+    if not name.isidentifier():
+        raise ValueError(f"State's names become file names: {name!r} should be an identifier.")
+    for method in ("state_dict", "load_state_dict"):
+        if not callable(getattr(target, method, None)):
+            raise TypeError(f"State cannot keep {name}: {type(target).__name__} has no {method}().")
+    if "torch" not in sys.modules:
+        return Part(name, target)
+    from relight.training.torch_parts import torch_part
+
+    return torch_part(name, target)

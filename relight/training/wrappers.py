@@ -1,0 +1,68 @@
+"""Sees through `DistributedDataParallel` and `torch.compile`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+COMPILED = "_orig_mod"
+"""The attribute in which a compiled module holds the original."""
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    if isinstance(module, DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = dict(module.named_children()).get(COMPILED)
+    return module if inner is None else unwrapped(inner)
+
+
+def plain_key(key: str) -> str:
+    """The key that a tensor would have if no submodule were compiled."""
+    return key.replace(f"{COMPILED}.", "")
+
+
+def renamed(state: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    result = copy.copy(state)  # keeps the versions that a module notes on its state dict
+    result.clear()
+    result.update((rename(key), value) for key, value in state.items())
+    return result
+
+
+def shares_buffers(module: torch.nn.Module) -> bool:
+    """Whether each forward pass starts from rank 0's buffers."""
+    return any(ddp.broadcast_buffers for ddp in _replicated(module))
+
+
+def settle_buckets(module: torch.nn.Module) -> None:
+    """Give DDP the same gradient buckets in every attempt. Every rank must call this.
+
+    DDP lays its buckets out anew after its first backward pass. The layout decides in which order
+    three or more ranks' gradients are added, so the first step after a resume would round
+    differently from the same step in an unbroken run.
+    """
+    for ddp in _replicated(module):
+        if ddp.process_group.size() > 2 and _can_rehearse(ddp):
+            _rehearse_backward(ddp)
+
+
+def _replicated(module: torch.nn.Module) -> list[Any]:
+    return [inner for inner in module.modules() if isinstance(inner, DistributedDataParallel)]
+
+
+def _can_rehearse(ddp: Any) -> bool:
+    # With find_unused_parameters the layout never changes. A static graph would take the
+    # rehearsal for the real graph, and sparse buckets refuse its dense gradients.
+    is_sparse = any(getattr(inner, "sparse", None) is True for inner in ddp.modules())
+    return not (ddp.find_unused_parameters or ddp.static_graph or is_sparse)
+
+
+def _rehearse_backward(ddp: Any) -> None:
+    parameters = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        torch.autograd.backward([parameter.sum().real * 0 for parameter in parameters])
+    ddp.reducer._rebuild_buckets()
+    ddp.zero_grad()
