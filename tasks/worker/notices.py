@@ -1,0 +1,101 @@
+"""Advance word that this machine will go away: from `relight drain`, or from its cloud."""
+
+import json
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from relight.schema.errors import RelightError
+
+FILE_POLL_S = 0.25
+CLOUD_POLL_S = 1
+STALE_AFTER_S = 30
+"""A machine that is still up this long after its deadline was not evicted after all."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    deadline: float
+    """When the machine goes, in Unix time."""
+    source: str
+
+
+def watch(
+    cloud: str, url: str | None, raylet_started_at: float, on_notice: Callable[[Notice], None]
+) -> Callable[[], None]:
+    """Call `on_notice` once for each notice, from a thread, until the result is called."""
+    stopped = threading.Event()
+
+    def start(source: str, poll: Callable[[], Mapping[Hashable, float]], every_s: float) -> None:
+        def keep_polling() -> None:
+            delivered = set()
+            while not stopped.is_set():
+                try:
+                    for key, deadline in poll().items():
+                        if key not in delivered and not stopped.is_set():
+                            delivered.add(key)
+                            on_notice(Notice(deadline, source))
+                except Exception:
+                    _log.debug("Could not read the notices of %s", source, exc_info=True)
+                stopped.wait(every_s)
+
+        threading.Thread(target=keep_polling, name=f"notices of {source}", daemon=True).start()
+
+    start("relight drain", lambda: _announced(raylet_started_at), FILE_POLL_S)
+    if cloud != "none":
+        from relight.tasks.worker.clouds import MetadataService  # httpx is slow to import
+
+        start(cloud, MetadataService(cloud, url).evictions, CLOUD_POLL_S)
+    return stopped.set
+
+
+def announce(within_s: float) -> Notice:
+    """Tell the watchers on this machine that it goes away in `within_s` seconds."""
+    now, file = time.time(), _file(os.getuid())
+    try:
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".relight-") as folder:
+            draft = Path(folder, file.name)
+            draft.write_text(json.dumps({"at": now, "deadline": now + within_s}))
+            draft.chmod(0o644)  # root's notice is for every user's runs
+            draft.replace(file)
+    except OSError as error:
+        raise RelightError(
+            f"Cannot write the notice to {file}: {error.strerror}. "
+            "Set RELIGHT_NOTICE_DIR to a writable folder, here and for the node's Ray."
+        ) from None
+    return Notice(now + within_s, "relight drain")
+
+
+def _announced(raylet_started_at: float) -> dict[Hashable, float]:
+    deadlines: dict[Hashable, float] = {}
+    for uid in {os.getuid(), 0}:
+        try:
+            notice = json.loads(_read_own_file(uid))
+            at, deadline = float(notice["at"]), float(notice["deadline"])
+        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            continue
+        # A host that was evicted and came back may still hold the file.
+        if at >= raylet_started_at and time.time() - STALE_AFTER_S < deadline < float("inf"):
+            deadlines[uid, at] = deadline
+    return deadlines
+
+
+def _read_own_file(uid: int) -> bytes:
+    # Anyone can write to the temporary folder: follow no link, wait on no pipe, check the owner.
+    descriptor = os.open(_file(uid), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, 1024) if os.fstat(descriptor).st_uid == uid else b""
+    finally:
+        os.close(descriptor)
+
+
+def _file(uid: int) -> Path:
+    folder = os.environ.get("RELIGHT_NOTICE_DIR") or tempfile.gettempdir()
+    return Path(folder, f"relight-notice-{uid}.json")
