@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -277,6 +278,13 @@ class Job(_Section):
 
     def __repr_args__(self) -> Any:
         return self.model_dump(exclude_defaults=True).items()
+
+    @staticmethod
+    def from_file(path: str | Path, overrides: Sequence[str] = ()) -> Job:
+        """The job in a YAML or JSON file, with `KEY=VALUE` overrides and every path absolute."""
+        from relight.schema.job_file import load_job  # it imports this module
+
+        return load_job(str(path), overrides)
 
     @property
     def is_script(self) -> bool:
