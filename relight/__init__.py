@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from relight.schema.job import Job as Job
     from relight.schema.run import Run as Run
     from relight.schema.run import Status as Status
+    from relight.storage.models import Model as Model
+    from relight.storage.models import promote as promote
+    from relight.storage.models import read_model as read_model
+    from relight.storage.runs import cancel as cancel
+    from relight.storage.runs import delete as delete
+    from relight.storage.runs import fetch as fetch
+    from relight.storage.runs import list_runs as list_runs
+    from relight.storage.runs import read_run as read_run
+    from relight.storage.runs import verify as verify
     from relight.training.calls import baseline as baseline
     from relight.training.calls import context as context
     from relight.training.calls import dataset as dataset
@@ -31,6 +40,8 @@ _MODULES = {
     "schema.events": "Event",
     "schema.job": "Job",
     "schema.run": "Run Status",
+    "storage.models": "Model promote read_model",
+    "storage.runs": "cancel delete fetch list_runs read_run verify",
     "training.calls": "baseline context dataset heartbeat report restore save should_save",
     "training.sampler": "Sampler",
     "training.session": "Checkpoint Context",

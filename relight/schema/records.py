@@ -85,6 +85,8 @@ class Deleted(Data):
     """The tombstone."""
 
     kind: Literal["deleted"] = "deleted"
+    fences: tuple[int, ...] = ()
+    """Indexes that a replaced owner could still write. They are never freed."""
 
 
 Record = (

@@ -1,0 +1,91 @@
+"""What a kind of storage must provide. Each call is one try: `Store` adds retries and deadlines."""
+
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from typing import TypeVar
+
+from relight.storage.threads import spawn
+
+T = TypeVar("T")
+
+_TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp$")
+
+
+def temporary(path: str) -> str:
+    return f"{path}.{uuid.uuid4().hex}.tmp"
+
+
+def is_temporary(path: str) -> bool:
+    return _TEMPORARY.search(path) is not None
+
+
+def without_temporary(path: str) -> str:
+    return _TEMPORARY.sub("", path)
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """A large file on its way to storage. Each call may be repeated."""
+
+    put: Callable[[int, int, bytes], None]
+    """Takes the part's number (from 0), its offset and its bytes."""
+    finish: Callable[[], None]
+    abort: Callable[[], None]
+
+
+class Backend(ABC):
+    """Paths are whole: from the file system's root, or from the bucket's."""
+
+    workers = 8
+    """How many calls are worth running at once."""
+    parts_in_order = False
+    cancels_hung_calls = False
+    """Whether `bounded` really ends a call, so that another try cannot run beside it."""
+
+    @abstractmethod
+    def read(self, path: str, offset: int, limit: int) -> bytes | None:
+        """Up to `limit` bytes from `offset` on, or None if there is no such file."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes, durable: bool) -> None:
+        """Replace the file, atomically."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Write the file if it is absent, atomically."""
+
+    @abstractmethod
+    def begin(self, path: str, size_bytes: int) -> Parts: ...
+
+    @abstractmethod
+    def names(self, folder: str, after: str) -> list[str]:
+        """The files and folders directly in `folder`. May leave out those up to `after`."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file under `folder`, by its relative path."""
+
+    @abstractmethod
+    def remove(self, paths: Sequence[str]) -> None:
+        """Delete those of the files that exist."""
+
+    def abort_uploads(self, folder: str, only: Callable[[str], bool]) -> None:
+        """Drop unfinished uploads that no listing of files shows. Most backends have none."""
+        return
+
+    def bounded(self, call: Callable[[], T], timeout_s: float) -> T:
+        running = spawn(call)
+        if not wait([running], timeout_s).done:
+            raise TimeoutError("no answer")
+        return running.result()
+
+    def is_passing(self, error: Exception) -> bool:
+        return isinstance(error, ConnectionError | TimeoutError)
+
+    def explain(self, error: Exception) -> str:
+        """The cause and, if it is known, the fix."""
+        return f"{type(error).__name__}: {error}"

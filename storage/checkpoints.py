@@ -1,0 +1,117 @@
+"""Committing, checking, retiring and sweeping checkpoints.
+
+A file is deleted only after the log says that no commit needs it.
+"""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from relight.schema.errors import Replaced, StorageError
+from relight.schema.job import Checkpoints
+from relight.schema.records import Committed, Retired
+from relight.schema.run import Commit, Progress, Run
+from relight.storage import paths, transfer
+from relight.storage.backend import is_temporary
+from relight.storage.log import Log
+from relight.storage.retention import surplus
+from relight.storage.store import Store
+from relight.storage.transfer import describe as describe
+from relight.storage.transfer import download as download
+from relight.storage.transfer import upload as upload
+
+logger = logging.getLogger(__name__)
+
+DELETE_TIMEOUT_S = 10
+
+
+def problems(run_store: Store, commit: Commit, *, hashes: bool) -> list[str]:
+    """What is wrong with the checkpoint, a line a file. Without `hashes` it costs one listing."""
+    if commit.folder is None:
+        return []
+    check = transfer.wrong_contents if hashes else transfer.wrong_sizes
+    return check(run_store.at(commit.folder), commit.files)
+
+
+def commit(
+    log: Log, commit: Commit, progress: Progress, settings: Checkpoints, *, pinned: int | None
+) -> Run:
+    """Record a checkpoint whose files are all stored, and let go of those that it pushes out."""
+    before = log.settle()
+    if commit.folder and commit.folder in _folders(before):
+        return before  # an earlier call failed, and its record has been settled since
+    retires = surplus(before, settings, commit, pinned)
+    run = log.append(Committed(commit=commit, retires=retires, progress=progress))
+    _delete_retired(log.store, before, run)
+    return run
+
+
+def retire(log: Log, indexes: Iterable[int]) -> Run:
+    before = log.settle()
+    if not (commits := tuple(indexes)):
+        return before
+    run = log.append(Retired(commits=commits))
+    _delete_retired(log.store, before, run)
+    return run
+
+
+def trim(log: Log, settings: Checkpoints) -> Run:
+    """Apply retention, now that no attempt needs its restore point."""
+    return retire(log, surplus(log.settle(), settings))
+
+
+def sweep(log: Log) -> None:
+    """Delete what this and earlier terms left unfinished. No upload of this owner may be running.
+
+    An owner that was replaced still knows every commit of these terms, since each came before
+    its successor's claim.
+    """
+    with suppress(Replaced):
+        log.settle()
+    needed = set(map(_folder_of, _folders(log.run)))
+
+    def is_orphan(path: str) -> bool:
+        term = paths.term_of(path)
+        return term is not None and term <= log.term and _folder_of(path) not in needed
+
+    def is_leftover(path: str) -> bool:
+        term = paths.term_of(path)
+        return is_temporary(path) and term is not None and term <= log.term
+
+    found = [f"{paths.CHECKPOINTS}/{path}" for path in log.store.sizes(paths.CHECKPOINTS)]
+    log.store.remove(path for path in found if is_orphan(path) or is_leftover(path))
+    log.store.abort_uploads(only=is_orphan)
+    if log.store.is_local:
+        _sweep_drafts(log)
+
+
+def stored(run: Run) -> list[Commit]:
+    """Every commit whose files must stay: those kept and those set aside."""
+    return [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
+
+
+def _sweep_drafts(log: Log) -> None:
+    """A draft of a small file names no term: it is old if it was there before any newer claim."""
+    drafts = [p for p in log.store.sizes() if is_temporary(p) and paths.term_of(p) is None]
+    with suppress(Replaced):
+        log.check()
+        log.store.remove(drafts)
+
+
+def _delete_retired(store: Store, before: Run, after: Run) -> None:
+    gone = _folders(before) - _folders(after)
+    files = [
+        f"{c.folder}/{file.name}" for c in stored(before) if c.folder in gone for file in c.files
+    ]
+    try:
+        store.within(DELETE_TIMEOUT_S).remove(files)
+    except StorageError as error:
+        logger.warning("A retired checkpoint is left for the next sweep: %s", error)
+
+
+def _folders(run: Run) -> set[str]:
+    return {commit.folder for commit in stored(run) if commit.folder}
+
+
+def _folder_of(path: str) -> str:
+    return "/".join(path.split("/")[:2])

@@ -1,0 +1,93 @@
+"""Deleting a run, without freeing a log index that a replaced owner could still write."""
+
+import time
+import uuid
+from contextlib import suppress
+
+from relight.schema.errors import RunIsLive
+from relight.schema.records import Claimed, Deleted, Ended, Entry
+from relight.schema.run import Run, now
+from relight.storage import fold, lease, paths
+from relight.storage.heartbeat import read_beat
+from relight.storage.sealed import Unreadable, seal
+from relight.storage.store import Store
+
+
+def delete_run(storage: Store, run_id: str) -> None:
+    store = fold.run_folder(storage, run_id)
+    try:
+        run = fold.load(store)
+    except Unreadable:
+        _bury_unreadable(store, run_id)
+    else:
+        if run is None:
+            raise fold.not_found(storage, run_id)
+        if not run.deleted:
+            _bury(storage, run_id)
+    _clear(store)
+
+
+def _bury(storage: Store, run_id: str) -> None:
+    def record(run: Run | None) -> Claimed:
+        if run is None:
+            raise fold.not_found(storage, run_id)
+        return lease.tidying(run)
+
+    log = lease.claim(storage, run_id, record)
+    log.append(Deleted(fences=_fences(log.store, log.term)))
+
+
+def _fences(store: Store, term: int) -> tuple[int, ...]:
+    """The claims, up to this one, that replaced an owner who had not ended the run."""
+    fences = []
+    try:
+        while term > 0:
+            before = fold.needed_entry(store, term - 1)
+            if not isinstance(before.record, Ended):
+                fences.append(term)
+            term = min(before.term, term - 1)
+    except Unreadable:
+        fences += [*_possible_claims(store, below=term), term]
+    return tuple(sorted(fences))
+
+
+def _possible_claims(store: Store, below: int) -> list[int]:
+    def is_other(index: int) -> bool:
+        with suppress(Unreadable):
+            return not isinstance(fold.needed_entry(store, index).record, Claimed)
+        return False
+
+    indexes = paths.numbers(store.names(paths.LOG))
+    return [index for index in indexes if 0 < index < below and not is_other(index)]
+
+
+def _bury_unreadable(store: Store, run_id: str) -> None:
+    """A damaged log cannot be claimed, so the tombstone itself takes the next index."""
+    is_live = RunIsLive(f"Run {run_id} has a damaged log and a live owner. Stop that process.")
+    term = max((int(name) for name in store.names("lease") if name.isdecimal()), default=0)
+    if beat := read_beat(store, term):
+        deadline = time.monotonic() + beat.lease_s
+        while time.monotonic() < deadline:
+            time.sleep(lease.POLL_S)
+            if (latest := read_beat(store, term)) and latest.count != beat.count:
+                raise is_live
+    index = max(paths.numbers(store.names(paths.LOG)), default=-1) + 1
+    tombstone = Deleted(fences=(*_possible_claims(store, below=index), index))
+    store.remove([paths.SUMMARY])
+    entry = Entry(term=index, nonce=uuid.uuid4().hex, at=now(), record=tombstone)
+    if not store.create(paths.record(index), seal(entry)):
+        raise is_live
+
+
+def _clear(store: Store) -> None:
+    """The tombstone goes last, if at all, so that an interrupted delete can be repeated."""
+    last = max(paths.numbers(store.names(paths.LOG)), default=0)
+    tombstone = fold.read_entry(store, last)
+    if tombstone is None or not isinstance(tombstone.record, Deleted):
+        return  # another process has finished the job
+    kept = {paths.record(index) for index in (*tombstone.record.fences, last)}
+    store.remove([paths.SUMMARY])
+    store.abort_uploads()
+    store.remove(sorted(set(store.sizes()) - kept))
+    if not tombstone.record.fences:
+        store.remove(kept)

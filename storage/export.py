@@ -1,0 +1,64 @@
+"""Handing a checkpoint's or a model's files to a person."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from relight.schema.errors import Refused, StorageError
+from relight.schema.run import Commit, File, Run
+from relight.storage import transfer
+from relight.storage.checkpoints import stored
+from relight.storage.store import Store
+
+
+def at_step(run: Run, step: int) -> Commit:
+    """The checkpoint at this step; a kept one before one that is set aside."""
+    commits = [*reversed(run.checkpoints), *stored(run)]
+    if commit := next((commit for commit in commits if commit.step == step), None):
+        return commit
+    steps = ", ".join(map(str, sorted({commit.step for commit in commits}))) or "none"
+    raise Refused(f"Run {run.run_id} has no checkpoint at step {step}. It has: {steps}.")
+
+
+def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
+    """The folder that holds the checkpoint, and the files in it."""
+    if commit.folder:
+        return storage.at(run.run_id).at(commit.folder), commit.files
+    where = f"Step {commit.step} of {run.run_id} was saved as a URL"
+    try:
+        source = storage.elsewhere(commit.url)
+        files = transfer.survey(source)
+    except (Refused, StorageError) as error:
+        raise StorageError(f"{where} that cannot be read from here. {error}") from None
+    if not files:
+        raise StorageError(f"{where}, and {commit.url} is not a folder with files.")
+    return source, files
+
+
+def check_empty(dest: Path) -> None:
+    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
+        raise Refused(f"{dest} is in the way. Name a new folder, or an empty one.")
+
+
+def export(source: Store, files: Sequence[File], dest: str | os.PathLike[str]) -> Path:
+    """Download into a new or empty folder. On failure it is left as it was."""
+    dest = Path(dest).expanduser()
+    check_empty(dest)
+    existed = dest.exists()
+    # Inside an existing folder, which may be a mount or someone's working directory.
+    staging = (dest if existed else dest.parent) / f".relight-fetch-{os.urandom(6).hex()}"
+    try:
+        transfer.download(source, "", files, staging)
+        if existed:
+            for entry in list(staging.iterdir()):
+                entry.rename(dest / entry.name)
+        else:
+            staging.rename(dest)
+    except OSError as error:
+        raise StorageError(f"Cannot write to {dest}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(staging)
+    return dest

@@ -1,0 +1,179 @@
+"""Promoted models: copies of checkpoints, which outlive their runs."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, PrivateAttr, ValidationError
+
+from relight.schema.errors import CheckpointDamaged, Refused, StorageError
+from relight.schema.job import Best
+from relight.schema.run import Commit, File, Metrics, ModelInfo, Run, best_of, inside, now
+from relight.storage import fold, paths, transfer
+from relight.storage.export import at_step, export, files_of
+from relight.storage.sealed import Versioned, seal, unseal
+from relight.storage.store import Storage, Store, opened
+from relight.storage.turns import take_turn as take_turn
+
+
+class Model(ModelInfo):
+    """One version of a promoted model."""
+
+    _files: Store | None = PrivateAttr(None)
+
+    def fetch(self, dest: str | os.PathLike[str]) -> Path:
+        """Download its files, checked, into a new or empty folder."""
+        return export(self._files or Store(self.url), self.files, dest)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A pickle holds neither the connection nor its credentials."""
+        return {**super().__getstate__(), "__pydantic_private__": {"_files": None}}
+
+
+class Version(Versioned):
+    """The file whose creation promotes a model."""
+
+    folder: Annotated[str, AfterValidator(inside)]
+    """Under the model's `files/`. Its unique name is this file's nonce."""
+    model: ModelInfo
+
+
+def read_model(
+    storage: Storage,
+    name: str,
+    version: int | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Model | None:
+    """The latest version of the model, or the one named. None if there is none."""
+    home = _home(opened(storage, storage_options), name)
+    return _read(home, _latest(home) if version is None else version)
+
+
+def model_files(storage: Store, model: ModelInfo) -> tuple[Store, str]:
+    """The store and the folder to hand to `checkpoints.download`."""
+    return storage, f"{paths.MODELS}/{model.name}/files/{model.url.rpartition('/')[2]}"
+
+
+def publish(
+    storage: Store, run: Run, commit: Commit, *, after: int | None, metrics: Metrics | None = None
+) -> Model | None:
+    """Promote the checkpoint, unless the latest version is no longer `after`."""
+    source, files = files_of(storage, run, commit)
+    scores = commit.metrics if metrics is None else metrics
+    draft = _draft(run.name, run.run_id, commit.step, scores, files)
+    return _publish(_home(storage, run.name), source, draft, (after or 0) + 1)
+
+
+def promote(
+    storage: Storage,
+    run_id: str,
+    *,
+    step: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Make a run's checkpoint the latest model, whatever its score. Also the way to roll back."""
+    storage = opened(storage, storage_options)
+    source, draft = _candidate(storage, run_id, step)
+    home = _home(storage, draft.name)
+    while not (model := _publish(home, source, draft, _latest(home) + 1)):
+        continue
+    return model
+
+
+def _candidate(storage: Store, run_id: str, step: int | None) -> tuple[Store, ModelInfo]:
+    try:
+        run = fold.existing(storage, run_id)
+        commit = _favourite(run) if step is None else at_step(run, step)
+    except Refused:  # the run or the checkpoint is gone, but a copy may have been promoted before
+        for model in _versions(storage):
+            if model.run_id == run_id and step in (None, model.step):
+                return storage.at(model_files(storage, model)[1]), model
+        raise
+    source, files = files_of(storage, run, commit)
+    return source, _draft(run.name, run_id, commit.step, commit.metrics, files)
+
+
+def _favourite(run: Run) -> Commit:
+    if not run.checkpoints:
+        raise Refused(f"Run {run.run_id} has no checkpoint to promote.")
+    with suppress(ValidationError, AttributeError):  # the recorded job is not validated
+        rule = run.job.get("promote") or run.job.get("checkpoint", {}).get("best")
+        best = Best(metric=rule.get("metric"), mode=rule.get("mode", "min"))
+        return best_of(run.checkpoints, best) or run.checkpoints[-1]
+    return run.checkpoints[-1]
+
+
+def _draft(name: str, run_id: str, step: int, metrics: Metrics, files: Sequence[File]) -> ModelInfo:
+    return ModelInfo(
+        name=name,
+        version=0,
+        run_id=run_id,
+        step=step,
+        metrics=metrics,
+        url="",
+        files=tuple(files),
+        promoted_at=now(),
+    )
+
+
+def _publish(home: Store, source: Store, draft: ModelInfo, version: int) -> Model | None:
+    if _latest(home) != version - 1:
+        return None
+    folder = f"{version}-{uuid.uuid4().hex}"
+    try:
+        transfer.copy(source, draft.files, home.at(f"files/{folder}"))
+    except BaseException as error:
+        with suppress(StorageError):
+            _remove(home, folder)
+        # A rival that won meanwhile has swept this copy away.
+        if isinstance(error, StorageError | CheckpointDamaged) and _latest(home) >= version:
+            return None
+        raise
+    fields = {**dict(draft), "version": version, "url": "", "promoted_at": now()}
+    record = Version(folder=folder, model=ModelInfo(**fields))
+    if not home.create(f"versions/{paths.numbered(version)}", seal(record)):
+        _remove(home, folder)
+        return None
+    with suppress(StorageError):
+        for rival in home.names("files"):  # copies that lost, or whose process was killed
+            if rival.startswith(f"{version}-") and rival != folder:
+                _remove(home, rival)
+    return _located(home, record)
+
+
+def _remove(home: Store, folder: str) -> None:
+    files = home.at(f"files/{folder}")
+    files.remove(files.sizes())
+
+
+def _versions(storage: Store) -> Iterator[Model]:
+    """Every version of every model, the newest of each first."""
+    for name in filter(paths.is_name, storage.names(paths.MODELS)):
+        home = _home(storage, name)
+        yield from filter(None, (_read(home, version) for version in range(_latest(home), 0, -1)))
+
+
+def _home(storage: Store, name: str) -> Store:
+    paths.check_name(name, "model name")
+    return storage.at(f"{paths.MODELS}/{name}")
+
+
+def _latest(home: Store) -> int:
+    return max(paths.numbers(home.names("versions")), default=0)
+
+
+def _read(home: Store, version: int) -> Model | None:
+    path = f"versions/{paths.numbered(version)}"
+    data = home.read(path) if 0 < version < 10**10 else None
+    return None if data is None else _located(home, unseal(Version, data, f"{home.url}/{path}"))
+
+
+def _located(home: Store, record: Version) -> Model:
+    files = home.at(f"files/{record.folder}")
+    model = Model(**{**dict(record.model), "url": files.url})
+    model._files = files
+    return model

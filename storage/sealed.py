@@ -1,0 +1,52 @@
+"""JSON files that carry their format's version and a checksum of themselves."""
+
+from typing import TypeVar
+
+import xxhash
+from pydantic import ValidationError
+
+from relight.schema.errors import Refused, StorageError
+from relight.schema.records import FORMAT
+from relight.schema.run import Data
+
+D = TypeVar("D", bound=Data)
+
+MAX_BYTES = 64 * 2**20
+
+
+class Unreadable(StorageError):
+    """Storage answered, and one of relight's own files is missing or damaged."""
+
+
+class NewerFormat(Refused):
+    """A later release wrote this."""
+
+
+class Versioned(Data):
+    format: int = FORMAT
+
+
+def seal(document: Data) -> bytes:
+    rest = document.model_dump_json().encode().removeprefix(b"{") + b"\n"
+    return _head(rest) + rest
+
+
+def unseal(kind: type[D], data: bytes, url: str) -> D:
+    if len(data) > MAX_BYTES:
+        raise Unreadable(f"{url} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    try:
+        # The version comes first: a later format may seal its files in another way.
+        if (version := Versioned.model_validate_json(data).format) > FORMAT:
+            raise NewerFormat(
+                f"{url} has format {version}, and this relight reads up to {FORMAT}. "
+                "Upgrade relight."
+            )
+        if not data.startswith(_head(data[len(_head(b"")) :])):
+            raise Unreadable(f"{url} is damaged: its checksum does not match.")
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        raise Unreadable(f"{url} is damaged: {error.errors()[0]['msg']}.") from None
+
+
+def _head(rest: bytes) -> bytes:
+    return b'{"checksum":"%s",' % xxhash.xxh3_64_hexdigest(rest).encode()

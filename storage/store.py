@@ -1,0 +1,269 @@
+"""A folder in storage, with every call retried and bounded."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import tenacity
+
+from relight.schema import credentials
+from relight.schema.errors import Refused, StorageError
+from relight.schema.run import inside
+from relight.storage.backend import Backend, Parts
+from relight.storage.disk import Disk
+from relight.storage.generic import Generic
+from relight.storage.threads import in_order
+
+T = TypeVar("T")
+
+MAX_READ_BYTES = 256 * 2**20
+FIRST_TRY_S = 10
+SLOWEST_BYTES_PER_S = 2**20
+PROBE_S = 8
+
+
+def never() -> bool:
+    return False
+
+
+class Store:
+    """Thread-safe. Paths are relative to `url`; a failure is a `StorageError` with its cause."""
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        options: Mapping[str, Any] | None = None,
+        *,
+        timeout_s: float = 120,
+    ) -> None:
+        self.timeout_s = timeout_s
+        self._options = credentials.reveal(options or {})
+        self._abandoned: Callable[[], bool] = never
+        protocol, separator, path = os.fspath(url).partition("://")
+        if not separator or protocol in ("file", "local"):
+            self.protocol = "file"
+            self.url = self._root = os.path.abspath(os.path.expanduser(path or protocol))
+            self._backend: Backend = Disk(self._root)
+        elif re.match(r"[^/]*:[^/]*@", path):
+            raise Refused("The storage URL holds a password: put it in storage_options.")
+        else:
+            self.protocol = protocol
+            self.url = f"{protocol}://{path.rstrip('/')}"
+            self._backend, self._root = self._connect()
+
+    def __repr__(self) -> str:
+        return f"Store({self.url!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and other.url == self.url
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return self.protocol == "file"
+
+    @property
+    def workers(self) -> int:
+        """How many calls are worth running at once."""
+        return self._backend.workers
+
+    @property
+    def parts_in_order(self) -> bool:
+        return self._backend.parts_in_order
+
+    def at(self, path: str) -> Store:
+        """A folder inside this one, on the same connection."""
+        return self._with(url=f"{self.url.rstrip('/')}/{path}", _root=self._whole(path))
+
+    def within(self, timeout_s: float) -> Store:
+        """The same folder, for calls that are not worth a longer wait."""
+        return self._with(timeout_s=min(timeout_s, self.timeout_s))
+
+    def until(self, abandoned: Callable[[], bool]) -> Store:
+        """The same folder, where no call is tried again once `abandoned()`."""
+        return self._with(_abandoned=abandoned)
+
+    def elsewhere(self, url: str) -> Store:
+        """Any other URL, with this store's options if it has the same protocol."""
+        same = url.startswith(f"{self.protocol}://")
+        return Store(url, self._options if same else None, timeout_s=self.timeout_s)
+
+    def read(self, path: str) -> bytes | None:
+        """The whole of a small file, or None if it is absent."""
+        get = partial(self._backend.read, self._whole(path), 0, MAX_READ_BYTES + 1)
+        data = self._call("read", path, get)
+        if data is not None and len(data) > MAX_READ_BYTES:
+            raise StorageError(f"{self.url}/{path} is larger than {MAX_READ_BYTES >> 20} MiB.")
+        return data
+
+    def read_part(self, path: str, offset: int, limit: int) -> bytes | None:
+        get = partial(self._backend.read, self._whole(path), offset, limit)
+        return self._call("read", path, get, limit)
+
+    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        """Replace the file atomically. Unless `durable`, a power cut may undo or damage it."""
+        put = partial(self._backend.write, self._whole(path), data, durable)
+        self._call("write", path, put, len(data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write the file if it is absent, and say whether it now holds `data`.
+
+        After a lost reply the true winner is told that the file exists, so only the content can
+        tell who won: racers must each put a nonce in it.
+        """
+        put = partial(self._backend.create, self._whole(path), data)
+        return self._call("write", path, put, len(data)) or self.read(path) == data
+
+    def begin(self, path: str, size_bytes: int) -> Parts:
+        """Start a large file, which appears once it is finished."""
+        begin = partial(self._backend.begin, self._whole(path), size_bytes)
+        parts = self._call("write", path, begin)
+
+        def put(number: int, offset: int, data: bytes) -> None:
+            self._call("write", path, partial(parts.put, number, offset, data), len(data))
+
+        return Parts(
+            put,
+            finish=lambda: self._call("write", path, parts.finish, size_bytes // 100),
+            abort=lambda: self.within(FIRST_TRY_S)._call("delete", path, parts.abort),
+        )
+
+    def names(self, folder: str = "", *, after: str = "") -> list[str]:
+        """The files and folders directly in `folder` that sort after `after`, in order."""
+        found = self._call("list", folder, partial(self._backend.names, self._whole(folder), after))
+        return sorted({name for name in found if name > after})
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Every file under `folder`, by its path from there."""
+        return self._call("list", folder, partial(self._backend.sizes, self._whole(folder)))
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """Delete those of the files that exist."""
+        left = list(paths)
+        while batch := left[:1000]:  # the most that S3 takes at once
+            whole = [self._whole(path) for path in batch]
+            self._call("delete", batch[0], partial(self._backend.remove, whole))
+            del left[:1000]
+
+    def abort_uploads(self, only: Callable[[str], bool] = lambda path: True) -> None:
+        self._call("clean up", "", partial(self._backend.abort_uploads, self._root, only))
+
+    def probe(self) -> None:
+        """Raise `Refused` unless runs can be kept here."""
+        if self.protocol == "memory":
+            raise Refused("memory:// storage is seen by one process only. Use a folder or s3://.")
+        store = self.within(PROBE_S)
+        path = f".probe-{uuid.uuid4().hex}"
+        try:
+            store.write(path, b"")
+            try:
+                store.names(after=path[:-1])
+                # A look-alike that ignores the condition fails at once; a racy one needs a race.
+                rounds, racers = (20, 8) if isinstance(self._backend, Generic) else (1, 2)
+                sound = all(store._race(path, racers) for _ in range(rounds))
+            finally:
+                with suppress(StorageError):
+                    store.within(2).remove([path])
+        except StorageError as error:
+            raise Refused(str(error).replace(f"/{path}", "")) from None
+        if not sound:
+            raise Refused(
+                f"This {self.protocol} storage has no atomic create-if-absent, so two owners could "
+                "write one run. Use a disk, or an S3 service with conditional writes."
+            )
+
+    def _race(self, path: str, racers: int) -> bool:
+        self.remove([path])
+        wins = in_order(lambda racer: self.create(path, bytes([racer])), range(racers), racers)
+        return sum(wins) == 1 and not self.create(path, b"late")
+
+    def _connect(self) -> tuple[Backend, str]:
+        try:
+            if self.protocol in ("s3", "s3a"):
+                from relight.storage.s3 import S3
+
+                bucket, _, root = self.url.partition("://")[2].partition("/")
+                return S3(bucket, self._options), root
+
+            import fsspec
+
+            options = {**self._options, "skip_instance_cache": True, "use_listings_cache": False}
+            fs, root = fsspec.url_to_fs(self.url, **options)
+            return Generic(fs), root.rstrip("/")
+        except Exception as error:
+            cause = self._redact(str(error)).rstrip(".")
+            raise Refused(
+                f"Cannot use {self.protocol}:// storage: {cause}. "
+                "Check the URL and storage_options."
+            ) from None
+
+    def _call(self, verb: str, path: str, call: Callable[[], T], size_bytes: int = 0) -> T:
+        backend, deadline = self._backend, time.monotonic() + self.timeout_s
+        # A hung connection is dropped early. Each try gets longer, in case the line is only slow.
+        patience_s = min(FIRST_TRY_S, self.timeout_s / 2) + size_bytes / SLOWEST_BYTES_PER_S
+
+        def once() -> T:
+            nonlocal patience_s
+            left_s = max(deadline - time.monotonic(), min(self.timeout_s / 4, 1))
+            limit_s = min(patience_s, left_s) if backend.cancels_hung_calls else left_s
+            patience_s *= 2
+            return backend.bounded(call, limit_s)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Exception) and backend.is_passing(error)
+            ),
+            stop=lambda _: time.monotonic() >= deadline or self._abandoned(),
+            wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+            reraise=True,
+        )
+        try:
+            return retrying(once)
+        except Exception as error:
+            tried = f" within {self.timeout_s:g} s" if time.monotonic() >= deadline else ""
+            cause = self._redact(backend.explain(error)).rstrip(".")
+        # Raised out here, so that the backend's own error, which is not redacted, is not chained.
+        raise StorageError(f"Cannot {verb} {f'{self.url}/{path}'.rstrip('/')}{tried}: {cause}.")
+
+    def _redact(self, text: str) -> str:
+        secrets = [value for _, value in credentials.variables(self._options)]
+        secrets += [value for _, value in credentials.variables(_aws_environment())]
+        for secret in secrets:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return " ".join(re.sub(r"://[^/\s]*:[^/\s]*@", "://***@", text).split())
+
+    def _whole(self, path: str) -> str:
+        if not path:
+            return self._root
+        try:
+            inside(path)
+        except ValueError as error:
+            raise StorageError(f"{error}, so it cannot be used in {self.url}.") from None
+        return f"{self._root.rstrip('/')}/{path}" if self._root else path
+
+    def _with(self, **changes: Any) -> Store:
+        store = copy.copy(self)
+        vars(store).update(changes)
+        return store
+
+
+def _aws_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+
+Storage = str | os.PathLike[str] | Store
+"""What the public functions take."""
+
+
+def opened(storage: Storage, options: Mapping[str, Any] | None) -> Store:
+    return storage if isinstance(storage, Store) else Store(storage, options)

@@ -1,0 +1,66 @@
+"""Parallel calls on daemon threads.
+
+`ThreadPoolExecutor` joins its threads at exit, so one call stuck on a dead mount would keep the
+process alive for ever.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def spawn(call: Callable[[], R]) -> Future[R]:
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="relight-storage", daemon=True).start()
+    return future
+
+
+def in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`map`, running up to `workers` calls ahead of the consumer."""
+    if workers == 1:
+        yield from map(function, items)
+        return
+    ahead: deque[Future[R]] = deque()
+    for item in items:
+        ahead.append(spawn(partial(function, item)))
+        if len(ahead) == workers:
+            yield ahead.popleft().result()
+    while ahead:
+        yield ahead.popleft().result()
+
+
+def each(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:
+    """Call `function` on every item. After an error, let the running calls end and raise it."""
+    waiting = deque(items)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                function(item)
+            except BaseException as error:
+                errors.append(error)
+
+    others = [spawn(work) for _ in range(min(workers, len(waiting)) - 1)]
+    work()
+    for other in others:
+        other.result()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,214 @@
+"""Moving files to and from storage: in parallel, part by part, with bounded memory."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import xxhash
+
+from relight.schema.errors import CheckpointDamaged, ControllerError, StorageError
+from relight.schema.run import File
+from relight.storage.backend import Parts, temporary
+from relight.storage.store import Store, never
+from relight.storage.threads import each, in_order
+
+PART_BYTES = 8 * 2**20
+IN_FLIGHT_BYTES = 8 * PART_BYTES
+MAX_PARTS = 10_000  # S3's limit
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    path: str
+    size_bytes: int
+    read: Callable[[int, int], bytes]
+
+    @property
+    def offsets(self) -> range:
+        return range(0, self.size_bytes or 1, max(PART_BYTES, -(-self.size_bytes // MAX_PARTS)))
+
+
+def describe(name: str, data: memoryview) -> File:
+    try:
+        name.encode()
+        return File(name=name, size_bytes=data.nbytes, hash=xxhash.xxh3_128_hexdigest(data))
+    except ValueError:
+        raise ControllerError(
+            f"{name!r} cannot be a file of a checkpoint: it must be a plain relative path in UTF-8."
+        ) from None
+
+
+def upload(
+    run_store: Store,
+    folder: str,
+    files: Mapping[str, memoryview],
+    *,
+    abandoned: Callable[[], bool] = never,
+) -> None:
+    """Store the files durably. Once `abandoned()`, stop early with a `StorageError`."""
+    views = {
+        name: view.cast("B") if view.nbytes else memoryview(b"") for name, view in files.items()
+    }
+
+    def read(name: str, offset: int, limit: int) -> bytes:
+        # A copy, so that a call that hangs cannot keep the caller's memory mapped.
+        return bytes(views[name][offset : offset + limit])
+
+    try:
+        sources = [_Source(name, len(view), partial(read, name)) for name, view in views.items()]
+        _send(run_store.at(folder), sources, abandoned)
+    finally:
+        for view in views.values():
+            view.release()
+
+
+def copy(source: Store, files: Sequence[File], target: Store) -> None:
+    """Copy the files from one folder to another, and check what arrived."""
+
+    def read(name: str, offset: int, limit: int) -> bytes:
+        return source.read_part(name, offset, limit) or b""
+
+    _raise_first(source, wrong_sizes(source, files))
+    _send(target, [_Source(f.name, f.size_bytes, partial(read, f.name)) for f in files], never)
+    _raise_first(source, wrong_contents(target, files))
+
+
+def download(store: Store, folder: str, files: Sequence[File], dest: Path) -> None:
+    """Fetch the files. Each appears in `dest` only once its size and hash are checked."""
+    source = store.at(folder) if folder else store
+    try:
+        dest.mkdir(parents=True, exist_ok=True)
+        for file, parts in _contents(source, files):
+            _receive(source, file, parts, dest / file.name)
+    except OSError as error:
+        raise StorageError(f"Cannot write a checkpoint to {dest}: {error.strerror}.") from None
+
+
+def survey(source: Store) -> list[File]:
+    """Describe whatever files the folder holds."""
+    unhashed = [
+        File(name=n, size_bytes=size, hash="") for n, size in sorted(source.sizes().items())
+    ]
+    return [_measure(file.name, parts) or file for file, parts in _contents(source, unhashed)]
+
+
+def wrong_sizes(source: Store, files: Sequence[File]) -> list[str]:
+    """The problems that one listing shows."""
+    sizes = source.sizes()
+    return [problem for file in files if (problem := _size_problem(file, sizes.get(file.name)))]
+
+
+def wrong_contents(source: Store, files: Sequence[File]) -> list[str]:
+    found = (_problem(file, _measure(file.name, parts)) for file, parts in _contents(source, files))
+    return [problem for problem in found if problem]
+
+
+def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], bool]) -> None:
+    target = target.until(abandoned)
+    large = [source for source in sources if len(source.offsets) > 1]
+    unfinished: dict[str, Parts] = {}
+
+    def begin(source: _Source) -> None:
+        unfinished[source.path] = target.begin(source.path, source.size_bytes)
+
+    def put(part: tuple[_Source, int]) -> None:
+        if abandoned():
+            raise StorageError(f"The upload to {target.url} was abandoned.")
+        source, number = part
+        offset = source.offsets[number]
+        data = source.read(offset, source.offsets.step)
+        if source.path in unfinished:
+            unfinished[source.path].put(number, offset, data)
+        else:
+            target.write(source.path, data)
+
+    def finish(source: _Source) -> None:
+        unfinished[source.path].finish()
+        del unfinished[source.path]
+
+    parts = [(source, number) for source in sources for number in range(len(source.offsets))]
+    largest = max((min(s.size_bytes, s.offsets.step) for s in sources), default=0)
+    try:
+        each(begin, large, target.workers)
+        each(put, parts, 1 if large and target.parts_in_order else _workers(target, largest))
+        each(finish, large, target.workers)
+    finally:
+        with suppress(StorageError):  # the sweep gets what is left
+            each(lambda left: left.abort(), unfinished.values(), target.workers)
+
+
+def _contents(
+    source: Store, files: Sequence[File]
+) -> Iterator[tuple[File, Iterator[bytes | None]]]:
+    """Each file with its parts, which must be read to their end before the next file's."""
+
+    def offsets(file: File) -> range:
+        return range(0, file.size_bytes or 1, PART_BYTES)
+
+    def read(part: tuple[File, int]) -> bytes | None:
+        file, offset = part
+        left = file.size_bytes - offset
+        # The last part asks for a byte more, which only a file that has grown can give.
+        return source.read_part(file.name, offset, PART_BYTES if left > PART_BYTES else left + 1)
+
+    largest = min(max((file.size_bytes for file in files), default=0), PART_BYTES)
+    wanted = ((file, offset) for file in files for offset in offsets(file))
+    parts = in_order(read, wanted, _workers(source, largest))
+    for file in files:
+        yield file, islice(parts, len(offsets(file)))
+
+
+def _receive(source: Store, file: File, parts: Iterator[bytes | None], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(temporary(f"{path.parent}/"))
+    try:
+        with draft.open("wb") as output:
+            found = _measure(file.name, parts, output.write)
+        if problem := _problem(file, found):
+            _raise_first(source, [problem])
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _measure(
+    name: str, parts: Iterator[bytes | None], keep: Callable[[bytes], object] = len
+) -> File | None:
+    digest, size_bytes, missing = xxhash.xxh3_128(), 0, False
+    for part in parts:
+        if part is None:
+            missing = True
+            continue
+        digest.update(part)
+        keep(part)
+        size_bytes += len(part)
+    return None if missing else File(name=name, size_bytes=size_bytes, hash=digest.hexdigest())
+
+
+def _problem(file: File, found: File | None) -> str | None:
+    if found and found.size_bytes == file.size_bytes and found.hash != file.hash:
+        return f"{file.name} does not match its hash"
+    return _size_problem(file, found.size_bytes if found else None)
+
+
+def _size_problem(file: File, size_bytes: int | None) -> str | None:
+    if size_bytes is None:
+        return f"{file.name} is missing"
+    if size_bytes < file.size_bytes:
+        return f"{file.name} is cut short: {size_bytes} of {file.size_bytes} bytes"
+    if size_bytes > file.size_bytes:
+        return f"{file.name} is longer than its {file.size_bytes} bytes"
+    return None
+
+
+def _raise_first(source: Store, problems: Sequence[str]) -> None:
+    if problems:
+        raise CheckpointDamaged(f"{problems[0]} (in {source.url})")
+
+
+def _workers(store: Store, part_bytes: int) -> int:
+    return max(1, min(store.workers, IN_FLIGHT_BYTES // max(part_bytes, 1)))
