@@ -71,8 +71,11 @@ def _parse_yaml(text: str) -> Any:
     except MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a credential.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tab = "\\t" in str(error.problem)
-        problem = "indent with spaces, not tabs" if tab else error.problem
+        problem = str(error.problem)
+        if "\\t" in problem:
+            problem = "indent with spaces, not tabs"
+        elif "\N{NO-BREAK SPACE}" in text:
+            problem += " (the file holds no-break spaces: replace them with plain ones)"
         raise ValueError(f"line {line} is not valid YAML: {problem}") from None
     except (YAMLError, AssertionError, OverflowError) as error:
         problem = str(error).partition("\n")[0]

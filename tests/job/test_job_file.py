@@ -143,6 +143,7 @@ def test_a_recorded_job_changes_only_where_it_is_overridden():
         (ENTRY + "name: a\nname: b", "line 3 has 'name' a second time"),
         ('{"entrypoint": "a.py", "entrypoint": "b.py"}', "'entrypoint' twice"),
         (ENTRY + "config:\n\tlr: 1", "line 3 is not valid YAML: indent with spaces"),
+        ("entrypoint:\xa0a.py\nname: a", "no-break spaces"),
         (ENTRY + "config: {amp: no}", 'write false or "no"'),
         (ENTRY + "config: !!python/object:os.system {}", "plain values only"),
         (ENTRY + "config: &a {x: *a}", "not defined above"),
