@@ -1,0 +1,37 @@
+"""Runs as strict JSON."""
+
+import json
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from relight.schema.run import Run
+
+_FILE_LISTS: Any = {
+    "checkpoints": {"__all__": {"files"}},
+    "set_aside": {"__all__": {"commit": {"files"}}},
+}
+
+
+def as_json(runs: Run | Sequence[Run]) -> str:
+    value = _fields(runs) if isinstance(runs, Run) else [_fields(run) for run in runs]
+    return json.dumps(value, indent=2, allow_nan=False)
+
+
+def _fields(run: Run) -> Any:
+    return _strict(run.model_dump(exclude=_FILE_LISTS))
+
+
+def _strict(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _strict(inner) for key, inner in value.items()}
+        case list() | tuple():
+            return [_strict(inner) for inner in value]
+        case datetime():
+            return value.isoformat()
+        case float() if not math.isfinite(value):
+            return json.dumps(value)  # "NaN" or "Infinity", which both float() and Number() read
+        case _:
+            return value

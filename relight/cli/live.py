@@ -1,0 +1,131 @@
+"""What the terminal shows while a run trains."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+
+from rich.console import RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from relight.cli import phrases, story
+from relight.cli.terminal import Terminal, text
+from relight.schema.events import Event, Line
+from relight.schema.run import Metrics
+from relight.tasks.watcher import Watcher
+
+QUIET_S = 10
+"""The least time between two lines of a kind that could otherwise flood."""
+MAX_METRICS = 6
+
+
+class LiveView(Watcher):
+    """Several threads call this while another draws, so its state is replaced, never changed."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._spinner = Spinner("dots" if terminal.encoding.startswith("utf") else "line")
+        self._step: int | None = None
+        self._total: int | None = None
+        self._metrics: Metrics = {}
+        self._waiting_for: str | None = None
+        self._lock = threading.Lock()
+        self._said_at: dict[str, float] = {}
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """On a terminal, keep a status line below all other output."""
+        live = Live(console=self._terminal, get_renderable=self._status, transient=True)
+        with live if self._terminal.is_interactive else nullcontext():
+            yield
+
+    def event(self, event: Event) -> None:
+        match event.kind:
+            case "run_started":
+                self._print(text(f"Run {event.run_id} is kept in {event.run.url}", "bold"))
+            case "attempt_started":
+                self._attempt_started(event)
+            case "report":
+                self._report(event)
+            case "checkpoint" if self._is_due("checkpoint"):
+                self._print(text(f"Saved step {event.step}.", "dim"))
+            case "warning" if self._is_due(f"warning: {event.message}"):
+                self._print(text(f"Warning: {event.message}", "yellow"))
+            case "attempt_ended":
+                self._attempt_ended(event)
+            case "model_promoted" if event.run.promotion:
+                self.say(f"Promoted: {story.promoted(event.run.name, event.run.promotion)}")
+
+    def lines(self, lines: Sequence[Line]) -> None:
+        if lines:
+            self._print(text("\n".join(map(phrases.printed, lines))))
+
+    def waiting(self, what: str | None) -> None:
+        is_news, self._waiting_for = what and what != self._waiting_for, what
+        if is_news and not self._terminal.is_interactive:
+            self._print(text(f"Waiting for {what}"))
+
+    def expecting(self, total_steps: int) -> None:
+        self._total = total_steps
+
+    def say(self, words: str, /) -> None:
+        self._print(text(words))
+
+    def _attempt_started(self, event: Event) -> None:
+        attempt = event.run.attempts[-1]
+        self._step = attempt.from_step
+        with self._lock:
+            self._said_at.clear()
+        start = f"the checkpoint at step {attempt.from_step}" if attempt.from_step else "the start"
+        self.say(
+            f"Attempt {attempt.number}: {phrases.count(attempt.workers, 'worker')}, from {start}."
+        )
+
+    def _report(self, event: Event) -> None:
+        self._step = max(self._step or 0, event.step or 0)
+        room = MAX_METRICS - len(self._metrics)
+        known = {k: v for k, v in event.metrics.items() if k in self._metrics}
+        new = [(k, v) for k, v in event.metrics.items() if k not in self._metrics]
+        self._metrics = self._metrics | known | dict(new[:room])
+        if not self._terminal.is_interactive and self._is_due("progress"):
+            self._print(text(self._progress(), "dim"))
+
+    def _attempt_ended(self, event: Event) -> None:
+        attempt = event.run.attempts[-1]
+        why = attempt.error or attempt.note
+        ending = f": {phrases.headline(why)}" if why else "."
+        colour = phrases.COLOURS.get(attempt.outcome or "", "")
+        words = f"Attempt {attempt.number} {attempt.outcome} at step {event.run.step}{ending}"
+        self._print(text(words, colour))
+
+    def _progress(self) -> str:
+        total = f"/{self._total}" if self._total else ""
+        return f"step {self._step}{total}  {phrases.metrics(self._metrics)}".rstrip()
+
+    def _status(self) -> RenderableType:
+        cells: list[RenderableType] = [self._spinner]
+        if self._step is not None and self._total:
+            cells.append(ProgressBar(total=self._total, completed=self._step, width=20))
+        words = "starting" if self._step is None else self._progress()
+        cells.append(text(f"waiting for {self._waiting_for}" if self._waiting_for else words))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(*cells)
+        return row
+
+    def _is_due(self, topic: str) -> bool:
+        now = time.monotonic()
+        with self._lock:
+            if now - self._said_at.get(topic, -math.inf) < QUIET_S:
+                return False
+            self._said_at = {t: at for t, at in self._said_at.items() if now - at < QUIET_S}
+            self._said_at[topic] = now
+            return True
+
+    def _print(self, line: Text) -> None:
+        with suppress(OSError):  # a closed terminal or a full disk must not end the training
+            self._terminal.print(line)

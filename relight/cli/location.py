@@ -1,0 +1,42 @@
+"""Where runs are kept, and the commands that find them there again."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from relight.schema.credentials import conceal
+from relight.schema.job import Job
+from relight.schema.job_file import default_storage, load_job
+from relight.storage.store import Store, opened
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    url: str
+    options: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, job: Job) -> Location:
+        return cls(job.storage, job.storage_options)
+
+    @classmethod
+    def from_overrides(cls, overrides: Sequence[str]) -> Location:
+        """Read through a job, so that every command takes a storage exactly as `run` does."""
+        return cls.of(load_job("any.py", overrides))
+
+    def open(self) -> Store:
+        return opened(self.url, self.options)
+
+    def command(self, *words: str) -> str:
+        """A command line for this storage, quoted for a shell, with no credential in it."""
+        usual = default_storage()
+        flags = [] if self.url in (usual, str(Path(usual).absolute())) else ["--storage", self.url]
+        for key, value in conceal(self.options).items():
+            written = value if isinstance(value, str) else json.dumps(value)
+            flags += ["--storage-option", f"{key}={written}"]
+        return shlex.join(["relight", *words, *flags])

@@ -1,0 +1,111 @@
+"""The commands that act on runs, models and nodes."""
+
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from relight.cli.options import DEFAULT_STORAGE, RunId, Storage
+from relight.cli.terminal import harmless
+from relight.schema.errors import Refused
+
+Step = Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))]
+
+
+def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
+    """Have a run save and stop, from any machine that sees its storage."""
+    from relight.storage import runs
+
+    location = storage.locate()
+    store = location.open()
+    print(harmless(f"Stopping {run_id} ..."), file=sys.stderr)
+    run = runs.cancel(store, run_id)
+    if run.status == "ABORTED":
+        resume = location.command("resume", run_id)
+        print(harmless(f"Run {run_id} is ABORTED at step {run.step}. To go on:\n  {resume}"))
+    else:
+        print(harmless(f"Run {run_id} had already ended: it is {run.status}."))
+
+
+def drain(
+    *,
+    node: Annotated[str | None, Parameter(metavar="NODE")] = None,
+    within: Annotated[float, Parameter(metavar="SECONDS")] = 30,
+    cluster: Annotated[str | None, Parameter(metavar="ADDRESS")] = None,
+) -> None:
+    """Announce that a node will go away, so that its runs save and move off it.
+
+    Args:
+        node: The node of a Ray cluster. Default: this machine.
+        within: The seconds until it goes.
+        cluster: The Ray address of that node's cluster.
+    """
+    if not 0 < within <= 86_400:
+        raise Refused("--within takes a number of seconds above 0, up to a day.")
+
+    from relight.tasks.drain import drain
+
+    print(harmless(drain(node, within_s=within, address=cluster)))
+
+
+def promote(run_id: RunId, /, *, step: Step = None, storage: Storage = DEFAULT_STORAGE) -> None:
+    """Make a run's checkpoint the latest model, whatever its score. Also rolls back.
+
+    Args:
+        step: The checkpoint's step. Default: the best one, or else the newest.
+    """
+    from relight.storage import models
+
+    location = storage.locate()
+    model = models.promote(location.open(), run_id, step=step)
+    name = f"{model.name}@{model.version}"
+    fetch = location.command("fetch", name, "model")
+    print(harmless(f"Step {model.step} of {run_id} is now {name}. To get it:\n  {fetch}"))
+
+
+def fetch(
+    source: str, dest: str, /, *, step: Step = None, storage: Storage = DEFAULT_STORAGE
+) -> None:
+    """Download a run's checkpoint or a promoted model, and check its files.
+
+    Args:
+        source: A run's ID, NAME@latest or NAME@VERSION.
+        dest: A new or empty folder.
+        step: The checkpoint's step. Default: the newest.
+    """
+    from relight.storage import runs
+
+    folder = runs.fetch(storage.locate().open(), source, dest, step=step)
+    print(harmless(f"Fetched {source} into {folder}"))
+
+
+def delete(
+    run_id: RunId,
+    /,
+    *,
+    yes: Annotated[bool, Parameter(alias="-y", show_default=False)] = False,
+    storage: Storage = DEFAULT_STORAGE,
+) -> None:
+    """Remove all that a run stored. Its promoted models stay.
+
+    Args:
+        yes: Do not ask first.
+    """
+    from relight.storage import runs
+
+    location = storage.locate()
+    if not yes:
+        _confirm(f"Delete {run_id} from {location.url}, with all of its checkpoints?")
+    runs.delete(location.open(), run_id)
+    print(harmless(f"Deleted {run_id}."))
+
+
+def _confirm(question: str) -> None:
+    try:
+        answer = input(f"{harmless(question)} [y/N] ")
+    except EOFError:
+        print()
+        raise Refused("Nothing was deleted, as nobody answered. Add --yes.") from None
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Refused("Nothing was deleted.")

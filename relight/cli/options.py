@@ -1,0 +1,58 @@
+"""The options that several commands share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from relight.schema.errors import JobError
+
+if TYPE_CHECKING:
+    from relight.cli.location import Location
+
+RunId = Annotated[str, Parameter(name="ID", help="The run's id, as `relight ls` lists it.")]
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.", show_default=False)]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Storage:
+    url: Annotated[str | None, Parameter(name="--storage", metavar="URL")] = None
+    """The folder or URL that holds the runs. Default: $RELIGHT_STORAGE, or ./runs."""
+    options: Annotated[
+        tuple[str, ...], Parameter(name="--storage-option", metavar="KEY=VALUE", show_default=False)
+    ] = ()
+    """An option for fsspec, such as endpoint_url=URL. Repeat it for more."""
+
+    def overrides(self) -> list[str]:
+        if not all("=" in option for option in self.options):
+            raise JobError("--storage-option takes KEY=VALUE, such as anon=true.")
+        url = [] if self.url is None else [f"storage={self.url}"]
+        return url + [f"storage_options.{option}" for option in self.options]
+
+    def locate(self) -> "Location":
+        from relight.cli.location import Location
+
+        return Location.from_overrides(self.overrides())
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Changes:
+    workers: Annotated[str | None, Parameter(metavar="N|MIN:MAX")] = None
+    """How many workers to run, or the bounds of an elastic group."""
+    cluster: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
+    """`local` for an embedded Ray, or a Ray address."""
+    set: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE", show_default=False)] = ()
+    """Change a field of the job, such as config.lr=0.1. Repeat it for more."""
+
+    def overrides(self) -> Sequence[str]:
+        overrides = [] if self.cluster is None else [f"cluster={self.cluster}"]
+        if self.workers is not None:
+            low, colon, high = self.workers.partition(":")
+            overrides += [f"workers.min={low}", f"workers.max={high if colon else low}"]
+        return [*overrides, *self.set]
+
+
+DEFAULT_STORAGE, NO_CHANGES = Storage(), Changes()

@@ -1,0 +1,130 @@
+"""The commands that look at runs. They need storage alone, and load neither Ray nor Prefect."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from relight.cli.exit_code import ExitCode
+from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
+from relight.cli.terminal import Terminal, harmless
+from relight.schema.errors import Refused
+
+MAX_PLOTS = 3
+MAX_PLOT_WIDTH = 100
+PLOTTED_SEGMENTS = 24
+"""Of a longer run's metrics, an even sample is drawn."""
+
+
+def ls(*, json: Json = False, storage: Storage = DEFAULT_STORAGE) -> None:
+    """List the runs, newest first."""
+    from relight.cli import story
+    from relight.cli.as_json import as_json
+    from relight.storage.runs import list_runs
+
+    location = storage.locate()
+    runs = list_runs(location.open())
+    if json:
+        print(as_json(runs))
+    elif runs:
+        Terminal().lines(story.listing(runs))
+    else:
+        print(harmless(f"There are no runs in {location.url}. Look elsewhere with --storage URL."))
+
+
+def show(
+    run_id: RunId,
+    /,
+    *,
+    metric: Annotated[tuple[str, ...], Parameter(metavar="NAME", show_default=False)] = (),
+    json: Json = False,
+    storage: Storage = DEFAULT_STORAGE,
+) -> None:
+    """Tell a run's story: its attempts, error, checkpoints and metrics.
+
+    Args:
+        metric: Plot this metric, in place of the first three. Repeat it for more.
+    """
+    from relight.cli import plot, story
+    from relight.cli.as_json import as_json
+    from relight.storage.output import read_points
+    from relight.storage.runs import read_run
+
+    location = storage.locate()
+    store = location.open()
+    run = read_run(store, run_id)
+    if json:
+        print(as_json(run))
+        return
+    curves = plot.curves(run, read_points(store.at(run_id), max_segments=PLOTTED_SEGMENTS))
+    if unknown := [name for name in metric if name not in curves]:
+        known = ", ".join(list(curves)[:20]) or "none"
+        raise Refused(f"Run {run_id} has no numeric metric {unknown[0]}. It has: {known}.")
+    terminal = Terminal()
+    names = metric or [name for name, curve in curves.items() if len(curve) > 1][:MAX_PLOTS]
+    if not terminal.encoding.startswith("utf"):
+        names = []
+    width = max(min(terminal.width, MAX_PLOT_WIDTH) - 2, 20)
+    plots = [line for name in names for line in plot.plot(name, curves[name], width)]
+    terminal.lines(
+        story.overview(run)
+        + story.attempts(run)
+        + story.checkpoints(run)
+        + story.section("Metrics", plots)
+        + story.error(run)
+        + ([] if run.status == "FINISHED" else story.next_steps(run, location))
+    )
+
+
+def logs(
+    run_id: RunId,
+    /,
+    *,
+    rank: Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))] = None,
+    attempt: Annotated[int | None, Parameter(metavar="N", validator=Number(gte=1))] = None,
+    follow: Annotated[bool, Parameter(alias="-f", show_default=False)] = False,
+    storage: Storage = DEFAULT_STORAGE,
+) -> None:
+    """Print what the trainers printed.
+
+    Args:
+        rank: Only this rank's lines.
+        attempt: Only this attempt's lines.
+        follow: Go on printing until the run ends.
+    """
+    from relight.cli import phrases
+    from relight.storage.output import read_lines
+    from relight.storage.runs import read_run
+
+    store = storage.locate().open()
+    run = read_run(store, run_id)
+    if attempt and attempt > len(run.attempts) and not follow:
+        raise Refused(f"Run {run_id} has {phrases.count(len(run.attempts), 'attempt')}.")
+
+    def is_running() -> bool:
+        return follow and read_run(store, run_id).status == "RUNNING"
+
+    current = attempt or 1
+    for line in read_lines(store.at(run_id), rank=rank, attempt=attempt, follow=is_running):
+        if line.attempt > current:
+            current = line.attempt
+            print(f"--- attempt {current} ---")
+        print(harmless(phrases.printed(line)))
+
+
+def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
+    """Print where each trainer of a live run is in its code."""
+    from relight.storage.lease import request_stacks
+    from relight.storage.runs import read_run
+
+    store = storage.locate().open()
+    print(harmless(request_stacks(store, read_run(store, run_id))))
+
+
+def verify(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> ExitCode:
+    """Check a run's log, and every file of its checkpoints against its hash."""
+    from relight.storage import runs
+
+    problems = runs.verify(storage.locate().open(), run_id)
+    print(harmless("\n".join(problems) or f"The log and the checkpoints of {run_id} are whole."))
+    return ExitCode.ERROR if problems else ExitCode.OK

@@ -1,0 +1,158 @@
+"""A run's story, in sections: what `show` prints, and what `run` ends with."""
+
+from collections.abc import Iterator, Sequence
+from textwrap import indent
+
+from rich.text import Text
+
+from relight.cli import phrases
+from relight.cli.location import Location
+from relight.cli.terminal import columns, text
+from relight.schema.errors import Error
+from relight.schema.run import Attempt, Commit, Promotion, Run, Status, now
+
+MAX_ATTEMPTS = 20
+MAX_CHECKPOINTS = 20
+MAX_CONSEQUENCES = 3
+
+
+def listing(runs: Sequence[Run]) -> list[Text]:
+    titles = ("ID", "STATUS", "STEP", "ATTEMPTS", "GOODPUT", "STARTED")
+    rows: list[Sequence[Text | str]] = [[text(title, "bold") for title in titles]]
+    for run in runs:
+        facts = (str(run.step), str(len(run.attempts)), phrases.share(run.goodput))
+        rows.append((run.run_id, _coloured(run.status), *facts, phrases.moment(run.created_at)))
+    return columns(rows)
+
+
+def overview(run: Run) -> list[Text]:
+    title = Text.assemble(text(run.run_id, "bold"), "  ", _coloured(run.status))
+    facts = [(text(label, "dim"), fact) for label, fact in _facts(run) if fact]
+    return [title.append(f" at step {run.step}"), *columns(facts, indent=2)]
+
+
+def attempts(run: Run) -> list[Text]:
+    shown = run.attempts[-MAX_ATTEMPTS:]
+    lines = _earlier(len(run.attempts) - len(shown))
+    rows = columns([_attempt_row(attempt) for attempt in shown], indent=2)
+    for attempt, row in zip(shown, rows, strict=True):
+        lines += [row, *(text(f"       {remark}") for remark in _remarks(run, attempt))]
+    return section("Attempts", lines)
+
+
+def checkpoints(run: Run) -> list[Text]:
+    shown = run.checkpoints[-MAX_CHECKPOINTS:]
+    rows = [(f"step {c.step}", _size(c), phrases.metrics(c.metrics, 3), c.url) for c in shown]
+    lines = _earlier(len(run.checkpoints) - len(shown)) + columns(rows, indent=2)
+    for aside in run.set_aside:
+        why = f"damaged: {aside.problem}" if aside.reason == "damaged" else "the run was rewound"
+        lines.append(text(f"  step {aside.commit.step} is set aside, as {why}", "yellow"))
+    return section("Checkpoints", lines)
+
+
+def error(run: Run) -> list[Text]:
+    if run.error is None:
+        return []
+    lines = [text(indent(str(run.error), "  "), "red")]
+    if run.error.node:
+        lines.append(text(f"  on node {run.error.node}", "dim"))
+    if run.error.traceback:
+        lines += [Text(), text(indent(run.error.traceback.rstrip(), "  "))]
+    return section("Error", lines)
+
+
+def next_steps(run: Run, location: Location) -> list[Text]:
+    id = run.run_id
+    commands: list[tuple[str, ...]]
+    match run.status:
+        case Status.RUNNING:
+            commands = [("logs", id, "--follow"), ("cancel", id)]
+        case Status.FINISHED:
+            commands = [("show", id)] + [("fetch", id, "model")] * bool(run.checkpoints)
+        case Status.ERRORED:
+            commands = [("logs", id), ("resume", id)]
+        case _:
+            commands = [("resume", id)]
+    return section("Next", [text(f"  {location.command(*words)}") for words in commands])
+
+
+def section(title: str, lines: Sequence[Text]) -> list[Text]:
+    return [Text(), text(title, "bold"), *lines] if lines else []
+
+
+def promoted(name: str, promotion: Promotion) -> str:
+    if promotion.promoted:
+        return f"step {promotion.step} is now {name}@{promotion.version}: {promotion.reason}"
+    return f"step {promotion.step} was not promoted: {promotion.reason}"
+
+
+def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
+    entry = str(run.job.get("entrypoint", ""))
+    yield "trains", f"{run.entry_name} ({entry})" if run.entry_name else entry
+    yield "kept in", run.url
+    if run.created_at:
+        took_s = ((run.ended_at or run.created_at) - run.created_at).total_seconds()
+        took = f", and took {phrases.duration(took_s)}" if run.ended_at else ""
+        yield "started", phrases.moment(run.created_at) + took
+    if run.status == Status.RUNNING and run.owner:
+        yield "owner", f"process {run.owner.pid} on {run.owner.host}"
+        last = run.last_progress_at
+        yield "last progress", phrases.ago(last) if last else "none yet"
+        yield "waiting for", run.waiting_for
+    yield "metrics", phrases.metrics(run.metrics)
+    if run.goodput is not None:
+        yield "goodput", phrases.share(run.goodput)
+    if run.slow_rank is not None:
+        yield "slow rank", f"rank {run.slow_rank} is steadily slower than the others"
+    if run.promotion:
+        yield "promotion", promoted(run.name, run.promotion)
+
+
+def _attempt_row(attempt: Attempt) -> tuple[Text | str, ...]:
+    took_s = ((attempt.ended_at or now()) - attempt.started_at).total_seconds()
+    pace = attempt.pace
+    return (
+        f"{attempt.number:>3}",
+        phrases.moment(attempt.started_at),
+        phrases.duration(took_s),
+        phrases.count(attempt.workers, "worker"),
+        f"steps {attempt.from_step + 1}-{pace.last_step}" if pace else "no steps",
+        _coloured(attempt.outcome or "running"),
+    )
+
+
+def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
+    earlier = [other for other in run.attempts if other.number < attempt.number]
+    if earlier and earlier[-1].job_version != attempt.job_version:
+        yield f"with job version {attempt.job_version}"
+    before = next((other for other in reversed(earlier) if other.pace), None)
+    if attempt.pace and before and before.pace and before.outcome not in ("finished", "cancelled"):
+        gap_s = (attempt.pace.first_at - before.pace.last_at).total_seconds()
+        again = phrases.count(max(before.pace.last_step - attempt.from_step, 0), "step")
+        yield f"recovered in {phrases.duration(gap_s)} from step to step, with {again} to redo"
+    if attempt.error:
+        yield phrases.headline(attempt.error)
+        yield from _consequences(attempt.consequences)
+    if attempt.note:
+        yield attempt.note
+
+
+def _consequences(errors: Sequence[Error]) -> Iterator[str]:
+    for error in errors[:MAX_CONSEQUENCES]:
+        yield f"as a consequence, {phrases.headline(error, 120)}"
+    if (more := len(errors) - MAX_CONSEQUENCES) > 0:
+        yield f"and errors on {phrases.count(more, 'more rank')}"
+
+
+def _size(commit: Commit) -> str:
+    if commit.folder is None:
+        return "external"
+    return phrases.size(sum(file.size_bytes for file in commit.files))
+
+
+def _earlier(hidden: int) -> list[Text]:
+    return [text(f"  ({hidden} earlier: see `relight show --json`)", "dim")] if hidden else []
+
+
+def _coloured(state: str) -> Text:
+    return text(state, phrases.COLOURS.get(state, ""))

@@ -1,0 +1,55 @@
+"""Printing. Text from users and from storage is shown as text: never as markup or as escapes."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mKA]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Terminal(Console):
+    """A reader that goes away, as `head` does, silences the output and ends nothing."""
+
+    def __init__(self) -> None:
+        # Soft wrapping leaves commands and ids in one piece, to be copied.
+        super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        discard_output()
+
+    def lines(self, lines: Iterable[Text]) -> None:
+        self.print(Text("\n").join(lines))
+
+
+def harmless(words: str) -> str:
+    """The text without colour codes, and with other control characters spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", words))
+
+
+def text(words: object, style: str = "") -> Text:
+    return Text(harmless(str(words)), style)
+
+
+def columns(rows: Sequence[Sequence[Text | str]], indent: int = 0) -> list[Text]:
+    """The rows with their cells lined up. Unlike a table, this never cuts a cell short."""
+    cells = [[cell if isinstance(cell, Text) else text(cell) for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        line = Text(" " * indent)
+        for cell, width in zip(row, widths, strict=True):
+            line.append_text(cell).append(" " * (width - cell.cell_len + 2))
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def discard_output() -> None:
+    """Python flushes stdout once more as it exits, and would complain of the pipe then."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

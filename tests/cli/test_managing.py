@@ -1,0 +1,41 @@
+import io
+from pathlib import Path
+
+import pytest
+
+from relight.schema.records import Ended
+from relight.schema.run import Status
+from relight.storage.lease import Lease
+from tests.cli.stored_runs import failed_once, recovered
+
+
+def test_a_checkpoint_and_a_promoted_model_can_be_fetched(relight):
+    recovered("runs", "a")
+    assert "digits@1" in relight("promote", "a", "--step", 10).out
+    assert relight("fetch", "digits@latest", "model").code == 0
+    assert relight("fetch", "a", "newest").code == 0
+    assert Path("model/model.pt").read_text() == "weights at 10"
+    assert Path("newest/model.pt").read_text() == "weights at 30"
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "deleted"),
+    [([], "", False), ([], "\n", False), ([], "y\n", True), (["--yes"], "", True)],
+)
+def test_delete_needs_a_yes(relight, monkeypatch, flags, typed, deleted):
+    recovered("runs", "a")
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    assert relight("delete", "a", *flags).code == (0 if deleted else 2)
+    assert relight("show", "a").code == (2 if deleted else 0)
+
+
+def test_cancel_waits_for_the_owner_and_says_how_to_go_on(relight):
+    log = failed_once("runs", "a")
+    with Lease(log, on_cancel=lambda: log.append(Ended(status=Status.ABORTED))):
+        out = relight("cancel", "a").out
+    assert out == "Run a is ABORTED at step 16. To go on:\n  relight resume a\n"
+
+
+def test_cancel_leaves_an_ended_run_as_it_is(relight):
+    recovered("runs", "a")
+    assert "already ended: it is FINISHED" in relight("cancel", "a").out
