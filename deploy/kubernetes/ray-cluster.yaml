@@ -1,0 +1,113 @@
+# A Ray cluster for relight, under KubeRay 1.1 or later: a head and a Prefect worker on steady
+# machines, and trainers on spot machines that come and go.
+#
+# It expects a Prefect server and a bucket. Replace `relight:latest` with your build of
+# deploy/Dockerfile, then:
+#   kubectl create secret generic relight \
+#       --from-literal=RAY_AUTH_TOKEN="$(openssl rand -hex 32)" \
+#       --from-literal=PREFECT_API_AUTH_STRING="$PREFECT_API_AUTH_STRING"
+#   kubectl create configmap relight \
+#       --from-literal=PREFECT_API_URL="$PREFECT_API_URL" \
+#       --from-literal=RELIGHT_STORAGE=s3://BUCKET/runs
+#   kubectl apply -f deploy/kubernetes/
+# Give the service account `relight` access to the bucket, through your cloud's workload identity.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: relight
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: relight
+  annotations:
+    # Each container starts Ray itself, with no shell in between to swallow SIGTERM.
+    ray.io/overwrite-container-cmd: "true"
+spec:
+  rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    idleTimeoutSeconds: 120
+    env:
+      - &auth-mode {name: RAY_AUTH_MODE, value: token}
+      - &auth-token
+        name: RAY_AUTH_TOKEN
+        valueFrom:
+          secretKeyRef: {name: relight, key: RAY_AUTH_TOKEN}
+
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams: {num-cpus: "0"}
+    template:
+      spec:
+        containers:
+          - name: ray-head
+            image: &image relight:latest
+            command: &start-ray [bash, -c, "ulimit -n 65536; exec $KUBERAY_GEN_RAY_START_CMD"]
+            env: [*auth-mode, *auth-token]
+            securityContext: &unprivileged
+              runAsNonRoot: true
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL]}
+            resources:
+              requests: {cpu: "1", memory: 4Gi}
+              limits: {cpu: "2", memory: 4Gi}
+
+  workerGroupSpecs:
+    # The flows run here, so keep this pod off spot machines.
+    - groupName: owner
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 1
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          serviceAccountName: relight
+          terminationGracePeriodSeconds: 75
+          containers:
+            - name: prefect-worker
+              image: *image
+              command: [bash, -c, "/deploy/register.sh && exec /deploy/worker.sh"]
+              env: [*auth-mode, *auth-token]
+              envFrom:
+                - configMapRef: {name: relight}
+                - secretRef: {name: relight}
+              securityContext: *unprivileged
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {cpu: "2", memory: 4Gi}
+
+    # relight asks the autoscaler for what a job's `workers.max` lacks.
+    - groupName: spot
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          serviceAccountName: relight
+          terminationGracePeriodSeconds: 40  # SIGTERM drains the node for 30 s, in which runs save
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:  # any one of them: GKE, EKS, Karpenter, AKS
+                  - matchExpressions:
+                      - {key: cloud.google.com/gke-spot, operator: In, values: ["true"]}
+                  - matchExpressions:
+                      - {key: eks.amazonaws.com/capacityType, operator: In, values: [SPOT]}
+                  - matchExpressions:
+                      - {key: karpenter.sh/capacity-type, operator: In, values: [spot]}
+                  - matchExpressions:
+                      - {key: kubernetes.azure.com/scalesetpriority, operator: In, values: [spot]}
+          tolerations:
+            - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+            - {key: kubernetes.azure.com/scalesetpriority, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-node
+              image: *image
+              command: *start-ray
+              env: [*auth-mode, *auth-token]
+              securityContext: *unprivileged
+              resources:  # for GPUs, add nvidia.com/gpu here and `resources: {GPU: 1}` to the job
+                requests: {cpu: "4", memory: 16Gi}
+                limits: {cpu: "4", memory: 16Gi}
