@@ -45,6 +45,9 @@ class Backend(ABC):
     parts_in_order = False
     cancels_hung_calls = False
     """Whether `bounded` really ends a call, so that another try cannot run beside it."""
+    may_be_atomic = True
+    probe_rounds = 1
+    """How many races `create` must get right before it is trusted."""
 
     @abstractmethod
     def read(self, path: str, offset: int, limit: int) -> bytes | None:

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from fsspec import AbstractFileSystem
+
 from relight.storage.backend import Backend, Parts
 
 
 class Generic(Backend):
     parts_in_order = True
+    probe_rounds = 20
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
+        # The inherited method checks and then writes, which a race on one machine may not show.
+        self.may_be_atomic = type(fs).pipe_file is not AbstractFileSystem.pipe_file or fs.async_impl
 
     def read(self, path: str, offset: int, limit: int) -> bytes | None:
         try:

@@ -19,7 +19,6 @@ from relight.schema.errors import Refused, StorageError
 from relight.schema.run import inside
 from relight.storage.backend import Backend, Parts
 from relight.storage.disk import Disk
-from relight.storage.generic import Generic
 from relight.storage.threads import in_order
 
 T = TypeVar("T")
@@ -28,6 +27,7 @@ MAX_READ_BYTES = 256 * 2**20
 FIRST_TRY_S = 10
 SLOWEST_BYTES_PER_S = 2**20
 PROBE_S = 8
+RACERS = 4
 
 
 def never() -> bool:
@@ -162,18 +162,9 @@ class Store:
         """Raise `Refused` unless runs can be kept here."""
         if self.protocol == "memory":
             raise Refused("memory:// storage is seen by one process only. Use a folder or s3://.")
-        store = self.within(PROBE_S)
         path = f".probe-{uuid.uuid4().hex}"
         try:
-            store.write(path, b"")
-            try:
-                store.names(after=path[:-1])
-                # A look-alike that ignores the condition fails at once; a racy one needs a race.
-                rounds, racers = (20, 8) if isinstance(self._backend, Generic) else (1, 2)
-                sound = all(store._race(path, racers) for _ in range(rounds))
-            finally:
-                with suppress(StorageError):
-                    store.within(2).remove([path])
+            sound = self._backend.may_be_atomic and self.within(PROBE_S)._creates_once(path)
         except StorageError as error:
             raise Refused(str(error).replace(f"/{path}", "")) from None
         if not sound:
@@ -182,10 +173,19 @@ class Store:
                 "write one run. Use a disk, or an S3 service with conditional writes."
             )
 
-    def _race(self, path: str, racers: int) -> bool:
-        self.remove([path])
-        wins = in_order(lambda racer: self.create(path, bytes([racer])), range(racers), racers)
-        return sum(wins) == 1 and not self.create(path, b"late")
+    def _creates_once(self, path: str) -> bool:
+        def one_wins() -> bool:
+            self.remove([path])
+            wins = in_order(lambda n: self.create(path, bytes([n])), range(RACERS), RACERS)
+            return sum(wins) == 1 and not self.create(path, b"late")
+
+        self.write(path, b"")
+        try:
+            self.at(path).names()  # without the right to list, S3 denies reads of absent files
+            return all(one_wins() for _ in range(self._backend.probe_rounds))
+        finally:
+            with suppress(StorageError):
+                self.within(2).remove([path])
 
     def _connect(self) -> tuple[Backend, str]:
         try:
@@ -196,6 +196,8 @@ class Store:
                 return S3(bucket, self._options), root
 
             import fsspec
+
+            from relight.storage.generic import Generic
 
             options = {**self._options, "skip_instance_cache": True, "use_listings_cache": False}
             fs, root = fsspec.url_to_fs(self.url, **options)

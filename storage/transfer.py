@@ -17,7 +17,10 @@ from relight.storage.store import Store, never
 from relight.storage.threads import each, in_order
 
 PART_BYTES = 8 * 2**20
-IN_FLIGHT_BYTES = 8 * PART_BYTES
+SENDING_BYTES = 64 * 2**20
+RANGE_BYTES = 4 * 2**20
+RECEIVING_BYTES = 40 * 2**20
+"""Less than is sent at once, as a range is held twice while its pieces are joined."""
 MAX_PARTS = 10_000  # S3's limit
 
 
@@ -132,9 +135,10 @@ def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], boo
 
     parts = [(source, number) for source in sources for number in range(len(source.offsets))]
     largest = max((min(s.size_bytes, s.offsets.step) for s in sources), default=0)
+    workers = 1 if large and target.parts_in_order else _workers(target, largest, SENDING_BYTES)
     try:
         each(begin, large, target.workers)
-        each(put, parts, 1 if large and target.parts_in_order else _workers(target, largest))
+        each(put, parts, workers)
         each(finish, large, target.workers)
     finally:
         with suppress(StorageError):  # the sweep gets what is left
@@ -147,17 +151,17 @@ def _contents(
     """Each file with its parts, which must be read to their end before the next file's."""
 
     def offsets(file: File) -> range:
-        return range(0, file.size_bytes or 1, PART_BYTES)
+        return range(0, file.size_bytes or 1, RANGE_BYTES)
 
     def read(part: tuple[File, int]) -> bytes | None:
         file, offset = part
         left = file.size_bytes - offset
         # The last part asks for a byte more, which only a file that has grown can give.
-        return source.read_part(file.name, offset, PART_BYTES if left > PART_BYTES else left + 1)
+        return source.read_part(file.name, offset, RANGE_BYTES if left > RANGE_BYTES else left + 1)
 
-    largest = min(max((file.size_bytes for file in files), default=0), PART_BYTES)
+    largest = min(max((file.size_bytes for file in files), default=0), RANGE_BYTES)
     wanted = ((file, offset) for file in files for offset in offsets(file))
-    parts = in_order(read, wanted, _workers(source, largest))
+    parts = in_order(read, wanted, _workers(source, largest, RECEIVING_BYTES))
     for file in files:
         yield file, islice(parts, len(offsets(file)))
 
@@ -210,5 +214,5 @@ def _raise_first(source: Store, problems: Sequence[str]) -> None:
         raise CheckpointDamaged(f"{problems[0]} (in {source.url})")
 
 
-def _workers(store: Store, part_bytes: int) -> int:
-    return max(1, min(store.workers, IN_FLIGHT_BYTES // max(part_bytes, 1)))
+def _workers(store: Store, part_bytes: int, budget_bytes: int) -> int:
+    return max(1, min(store.workers, budget_bytes // max(part_bytes, 1)))

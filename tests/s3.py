@@ -1,0 +1,294 @@
+"""S3 servers on loopback, and a proxy that injects faults between them and relight."""
+
+from __future__ import annotations
+
+import http.client
+import logging
+import os
+import re
+import secrets
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Literal, Self
+from urllib.parse import unquote
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+MINIO = os.environ.get("RELIGHT_TEST_MINIO")
+SERVERS = ["moto", "minio"] if MINIO else ["moto"]
+
+
+@dataclass(frozen=True)
+class S3Server:
+    port: int
+    key: str = field(default_factory=lambda: f"key{secrets.token_hex(8)}")
+    secret: str = field(default_factory=lambda: f"secret{secrets.token_hex(12)}")
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `storage_options`."""
+        return {"endpoint_url": self.endpoint, "key": self.key, "secret": self.secret}
+
+    @property
+    def env(self) -> dict[str, str]:
+        """For the standard credential chain."""
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": self.key,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def client(self) -> Any:
+        import boto3
+
+        return boto3.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=self.key,
+            aws_secret_access_key=self.secret,
+            region_name="us-east-1",
+        )
+
+    def new_bucket(self) -> str:
+        """Make a bucket, and return its URL."""
+        name = f"bucket-{secrets.token_hex(6)}"
+        self.client().create_bucket(Bucket=name)
+        return f"s3://{name}"
+
+
+def s3_server(name: str) -> Any:
+    """The context manager for one of `SERVERS`."""
+    return {"moto": moto_server, "minio": minio_server}[name]()
+
+
+@contextmanager
+def moto_server() -> Iterator[S3Server]:
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    app, lock = create_backend_app("s3"), threading.Lock()
+
+    def one_at_a_time(environ: Any, start_response: Any) -> Any:
+        with lock:  # moto's conditional PUT checks and then writes
+            return app(environ, start_response)
+
+    server = make_server("127.0.0.1", 0, one_at_a_time, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    try:
+        yield S3Server(server.server_port)
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@contextmanager
+def minio_server(binary: str | None = None) -> Iterator[S3Server]:
+    if not (binary := binary or MINIO):
+        raise RuntimeError("Set RELIGHT_TEST_MINIO to MinIO's binary (conda-forge: minio-server).")
+    server = S3Server(free_port())
+    with tempfile.TemporaryDirectory(prefix="relight-minio-") as folder:
+        env = {
+            "PATH": os.environ["PATH"],
+            "HOME": folder,
+            "MINIO_ROOT_USER": server.key,
+            "MINIO_ROOT_PASSWORD": server.secret,
+            "MINIO_BROWSER": "off",
+            "MINIO_UPDATE": "off",
+            "MINIO_CALLHOME_ENABLE": "off",
+        }
+        command = [binary, "server", "--quiet", "--address", f"127.0.0.1:{server.port}", "data"]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(command, cwd=folder, env=env, stdout=quiet, stderr=quiet) as process:
+            try:
+                deadline = time.monotonic() + 60
+                while not _is_ready(server.port):
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise RuntimeError(f"MinIO did not start (exit code {process.poll()}).")
+                    time.sleep(0.05)
+                yield server
+            finally:
+                process.kill()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _is_ready(port: int) -> bool:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", "/minio/health/cluster")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
+
+
+FaultKind = Literal["503", "403", "lost_reply", "hang", "slow", "unconditional"]
+
+
+@dataclass
+class Fault:
+    kind: FaultKind
+    method: str | None
+    path: str
+    times: int | None
+    delay_s: float
+    fired: int = 0
+    lifted: threading.Event = field(default_factory=threading.Event)
+
+    def lift(self) -> None:
+        """End the fault. Requests that hang in it are dropped, and never reach the server."""
+        self.lifted.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.lift()
+
+    def matches(self, method: str, path: str) -> bool:
+        spent = self.lifted.is_set() or self.fired == self.times
+        return not spent and self.method in (None, method) and bool(re.search(self.path, path))
+
+
+class FaultProxy:
+    """Stands in front of a server. Point relight at `options` or `env`.
+
+    with FaultProxy(server) as proxy, proxy.inject("503", method="PUT", path="/log/") as fault:
+        ...
+        assert fault.fired
+    """
+
+    def __init__(self, upstream: S3Server) -> None:
+        self.upstream = upstream
+        self.requests: list[tuple[str, str]] = []
+        """The method and the path, with its query, of every request so far."""
+        self._faults: list[Fault] = []
+        self._lock = threading.Lock()
+        self._http = _Server(self)
+        front = replace(upstream, port=self._http.server_port)
+        self.endpoint, self.options, self.env = front.endpoint, front.options, front.env
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._http.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.heal()
+        self._http.shutdown()
+        self._http.server_close()
+
+    def inject(
+        self,
+        kind: FaultKind,
+        *,
+        method: str | None = None,
+        path: str = "",
+        times: int | None = None,
+        delay_s: float = 0.5,
+    ) -> Fault:
+        """Spoil requests whose path and query match the regular expression, `times` or until lifted.
+
+        `lost_reply` lets the server act and then hangs up; `slow` waits `delay_s` first;
+        `unconditional` drops `If-None-Match`, as some S3 look-alikes do.
+        """
+        self._faults.append(fault := Fault(kind, method, path, times, delay_s))
+        return fault
+
+    def heal(self) -> None:
+        for fault in self._faults:
+            fault.lift()
+
+    def admit(self, method: str, path: str) -> Fault | None:
+        with self._lock:
+            self.requests.append((method, path))
+            fault = next((fault for fault in self._faults if fault.matches(method, path)), None)
+            if fault:
+                fault.fired += 1
+            return fault
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, proxy: FaultProxy) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.proxy = proxy
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with suppress(OSError, http.client.HTTPException):  # clients hang up, and are killed
+            super().handle()
+
+    def relay(self) -> None:
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
+        if len(body) < length:
+            raise ConnectionAbortedError
+        fault = self.server.proxy.admit(self.command, unquote(self.path))
+        match fault:
+            case Fault(kind="503"):
+                return self.refuse(503, "ServiceUnavailable")
+            case Fault(kind="403"):
+                return self.refuse(403, "AccessDenied")
+            case Fault(kind="hang"):
+                fault.lifted.wait()
+                raise ConnectionAbortedError
+            case Fault(kind="lost_reply"):
+                self.forward(body)
+                raise ConnectionAbortedError
+            case Fault(kind="slow"):
+                fault.lifted.wait(fault.delay_s)
+            case Fault(kind="unconditional"):
+                del self.headers["If-None-Match"]
+        return self.reply(*self.forward(body))
+
+    do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = relay
+
+    def forward(self, body: bytes) -> tuple[int, dict[str, str], bytes]:
+        connection = http.client.HTTPConnection("127.0.0.1", self.server.proxy.upstream.port)
+        try:
+            # The Host header stays as the client signed it.
+            connection.request(self.command, self.path, body, dict(self.headers))
+            response = connection.getresponse()
+            return response.status, dict(response.headers), response.read()
+        finally:
+            connection.close()
+
+    def refuse(self, status: int, code: str) -> None:
+        body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>".encode()
+        self.reply(status, {"Content-Type": "application/xml"}, body)
+
+    def reply(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        headers = {name.lower(): value for name, value in headers.items()}
+        if self.command == "HEAD":
+            body = b""
+        else:
+            headers["content-length"] = str(len(body))
+        self.send_response_only(status)
+        for name in headers.keys() - {"connection", "transfer-encoding"}:
+            self.send_header(name, headers[name])
+        self.end_headers()
+        self.wfile.write(body)
