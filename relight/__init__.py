@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from relight.training.calls import restore as restore
     from relight.training.calls import save as save
     from relight.training.calls import should_save as should_save
+    from relight.training.durable import durable as durable
     from relight.training.sampler import Sampler as Sampler
     from relight.training.session import Checkpoint as Checkpoint
     from relight.training.session import Context as Context
@@ -43,6 +44,7 @@ _MODULES = {
     "storage.models": "Model promote read_model",
     "storage.runs": "cancel delete fetch list_runs read_run verify",
     "training.calls": "baseline context dataset heartbeat report restore save should_save",
+    "training.durable": "durable",
     "training.sampler": "Sampler",
     "training.session": "Checkpoint Context",
     "training.state": "State",

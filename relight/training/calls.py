@@ -51,15 +51,7 @@ def save(
         return
     if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):
         session.mistake(f"save needs a folder or a URL, and {str(path)!r:.200} is neither.")
-    files: dict[str, Writer] = {}
-    for file in _walk(Path(path)):
-        name = file.relative_to(path).as_posix()
-        if not file.is_file() or not name.isprintable():
-            session.mistake(f"{str(file)!r} is not a plain file with a printable name: remove it.")
-        files[name] = functools.partial(_copy, file)
-        if len(files) > MAX_FILES:
-            session.mistake(f"{path} holds over {MAX_FILES} files: pack them into fewer.")
-    session.save(files, step, metrics, sharded)
+    session.save(files_in(Path(path)), step, metrics, sharded)
 
 
 def restore() -> Checkpoint | None:
@@ -93,6 +85,19 @@ def checked(metrics: object, step: object) -> tuple[dict[str, Any], int]:
     except ValueError as problem:
         message = str(problem)
     current().mistake(message)
+
+
+def files_in(folder: Path) -> dict[str, Writer]:
+    session = current()
+    files: dict[str, Writer] = {}
+    for file in _walk(folder):
+        name = file.relative_to(folder).as_posix()
+        if not file.is_file() or not name.isprintable():
+            session.mistake(f"{str(file)!r} is not a plain file with a printable name: remove it.")
+        files[name] = functools.partial(_copy, file)
+        if len(files) > MAX_FILES:
+            session.mistake(f"{folder} holds over {MAX_FILES} files: pack them into fewer.")
+    return files
 
 
 def _walk(folder: Path) -> Iterator[Path]:

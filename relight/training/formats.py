@@ -15,7 +15,7 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
 
 def suffix() -> str:
-    return ".pt" if "torch" in sys.modules else ".pkl"
+    return ".pt" if sys.modules.get("torch") else ".pkl"
 
 
 def json_writer(value: Any) -> Writer:

@@ -1,5 +1,7 @@
 """Turns what trainers report into JSON values."""
 
+import functools
+import logging
 import numbers
 import operator
 from collections.abc import Mapping
@@ -57,6 +59,22 @@ def plain_metrics(metrics: object) -> dict[str, Any]:
         raise ValueError(f"metrics should be a dict, not {type(metrics).__name__}.")
     result: dict[str, Any] = plain(metrics, "", 0)
     return result
+
+
+def reportable(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The metrics that are JSON, for code that was written for a runner that takes anything."""
+    result: dict[str, Any] = {}
+    for key, value in metrics.items():
+        try:
+            result |= plain_metrics({key: value})
+        except ValueError:
+            _warn_left_out(key)
+    return result
+
+
+@functools.cache
+def _warn_left_out(key: str) -> None:
+    logging.getLogger("relight").warning("relight: metric %r is not JSON, so it is left out.", key)
 
 
 def _key(key: object) -> str:

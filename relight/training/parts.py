@@ -33,8 +33,7 @@ class Part:
         return {"file": self.file}, self._on_rank_0(self.target.state_dict())
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        file = entry["file"]
-        self.target.load_state_dict(formats.load(checkpoint.fetch([file]) / file))
+        self.target.load_state_dict(read(self.name, checkpoint, entry))
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         """The tensors that must be finite, by name."""
@@ -50,8 +49,19 @@ def part(name: str, target: Stateful) -> Part:
     for method in ("state_dict", "load_state_dict"):
         if not callable(getattr(target, method, None)):
             raise TypeError(f"State cannot keep {name}: {type(target).__name__} has no {method}().")
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return Part(name, target)
     from relight.training.torch_parts import torch_part
 
     return torch_part(name, target)
+
+
+def read(name: str, checkpoint: Checkpoint, entry: Entry) -> Any:
+    """An object's saved state, with any sharded tensors made whole."""
+    file = entry["file"]
+    state = formats.load(checkpoint.fetch([file]) / file)
+    if not file.endswith(".pt"):
+        return state
+    from relight.training import shards
+
+    return shards.join(name, state, checkpoint, layout_of=lambda key: None)

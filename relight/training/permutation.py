@@ -29,7 +29,7 @@ def _feistel(values: Numbers, size: int, round_keys: Numbers) -> Numbers:
     row, column = np.divmod(values, side)
     for key in round_keys:
         row, column = column, (row + _scrambled(column + key) % side) % side
-    return row * side + column
+    return np.asarray(row * side + column)
 
 
 def _scrambled(values: Numbers) -> Numbers:

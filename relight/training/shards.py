@@ -83,7 +83,7 @@ def _is_first_replica(tensor: Any) -> bool:
 
 def _box(tensor: Any) -> Any:
     """The offsets and sizes of this rank's piece within the whole tensor."""
-    from torch.distributed.checkpoint import ChunkStorageMetadata
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     if not is_sharded(tensor):
         return ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape)
@@ -122,8 +122,7 @@ def _plan(
     tensors: dict[str, torch.Tensor], folder: str, checkpoint: Checkpoint
 ) -> dict[str, list[Any]]:
     """What to copy out of each file that this rank needs."""
-    from torch.distributed import checkpoint as dcp
-    from torch.distributed.checkpoint.metadata import TensorProperties
+    from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
     indexes = [file for file in checkpoint.files if re.fullmatch(rf"{folder}/\d+\.json", file)]
@@ -132,8 +131,8 @@ def _plan(
     reads = defaultdict(list)
     for key, tensor in tensors.items():
         holders = [file for file in indexes if key in saved[file]]
-        boxes = [dcp.ChunkStorageMetadata(**saved[file][key]) for file in holders]
-        stored = dcp.TensorStorageMetadata(TensorProperties(), tensor.shape, boxes)
+        boxes = [metadata.ChunkStorageMetadata(**saved[file][key]) for file in holders]
+        stored = metadata.TensorStorageMetadata(metadata.TensorProperties(), tensor.shape, boxes)
         items = create_read_items_for_chunk_list(key, stored, [_box(tensor)])
         if sum(item.lengths.numel() for item in items) != local(tensor).numel():
             raise ValueError(f"the pieces in {folder} do not add up to {key}")

@@ -9,7 +9,7 @@ from relight.schema.errors import CheckpointMismatch, RelightError, clip
 from relight.training import formats, generators
 from relight.training.calls import checked
 from relight.training.divergence import refuse_if_diverged
-from relight.training.parts import Stateful, part
+from relight.training.parts import Stateful, part, read
 from relight.training.session import Checkpoint, current
 
 MANIFEST = "state.json"
@@ -77,6 +77,14 @@ class State:
         elif self._loop == "finished":
             self._save()
 
+    @staticmethod
+    def read(checkpoint: Checkpoint, name: str) -> Any:
+        """One object's state dict from any checkpoint that a `State` saved, such as a baseline."""
+        objects = _manifest(checkpoint)["objects"]
+        if name not in objects:
+            raise _mismatch(checkpoint, f"it holds {sorted(objects)}, and no {name!r}")
+        return read(name, checkpoint, objects[name])
+
     def _leave_loop(self) -> None:
         # An exception leaves the loop the same way as `break`, so the step may be half done.
         self._loop = "broken"
@@ -107,7 +115,10 @@ class State:
         self._last_saved = self.step
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        manifest = self._manifest(checkpoint)
+        manifest = _manifest(checkpoint)
+        saved, given = sorted(manifest["objects"]), sorted(each.name for each in self._parts)
+        if saved != given:
+            raise _mismatch(checkpoint, f"it holds {saved}, and State was given {given}")
         for each in self._parts:
             try:
                 each.restore(checkpoint, manifest["objects"][each.name])
@@ -122,17 +133,6 @@ class State:
         self.ended = manifest["ended"]
         self._restore_generators(checkpoint)
 
-    def _manifest(self, checkpoint: Checkpoint) -> Any:
-        if MANIFEST not in checkpoint.files:
-            raise _mismatch(checkpoint, f"it has no {MANIFEST}, so no State saved it")
-        manifest = _read_json(checkpoint, MANIFEST)
-        if manifest.get("format") != FORMAT:
-            raise _mismatch(checkpoint, f"its {MANIFEST} is not in format {FORMAT}")
-        saved, given = sorted(manifest["objects"]), sorted(each.name for each in self._parts)
-        if saved != given:
-            raise _mismatch(checkpoint, f"it holds {saved}, and State was given {given}")
-        return manifest
-
     def _restore_generators(self, checkpoint: Checkpoint) -> None:
         rank = self._session.context.rank
         if _generators_file(rank) in checkpoint.files:
@@ -142,6 +142,15 @@ class State:
             # another rank's state would repeat that rank's.
             generators.seed(f"{_read_json(checkpoint, _generators_file(0))}/{self.step}/{rank}")
         self._restored_generators = generators.capture()
+
+
+def _manifest(checkpoint: Checkpoint) -> Any:
+    if MANIFEST not in checkpoint.files:
+        raise _mismatch(checkpoint, f"it has no {MANIFEST}, so no State saved it")
+    manifest = _read_json(checkpoint, MANIFEST)
+    if manifest.get("format") != FORMAT:
+        raise _mismatch(checkpoint, f"its {MANIFEST} is not in format {FORMAT}")
+    return manifest
 
 
 def _generators_file(rank: int) -> str:

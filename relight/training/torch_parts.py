@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from relight.training import formats, shards, wrappers
-from relight.training.parts import Entry, Part
+from relight.training.parts import Entry, Part, read
 from relight.training.session import Checkpoint, Writer
-from relight.training.trees import Key, leaves, mapped
+from relight.training.trees import Key, dotted, leaves, mapped
 
 
 class TensorPart(Part):
@@ -122,11 +122,23 @@ class OptimizerPart(TensorPart):
             group["lr"] = group["lr"] / old[base] * new[base] if old[base] else new[base]
 
 
-class SchedulerPart(TensorPart):
-    def _load(self, state: Any) -> None:
-        # These mirror the optimizer's settings, which may have been changed on purpose.
-        fresh = {key: leaf for key, leaf in leaves(self._state()) if "base_lrs" in key}
-        super()._load(mapped(state, fresh.get))
+class SchedulerPart(Part):
+    """A scheduler copies the optimizer's rates when it is built, so it must follow a change."""
+
+    def __init__(self, name: str, target: torch.optim.lr_scheduler.LRScheduler) -> None:
+        super().__init__(name, target)
+        state = leaves(target.state_dict())
+        self._base_rates = {dotted(key): float(leaf) for key, leaf in state if "base_lrs" in key}
+
+    def snapshot(self) -> tuple[Entry, dict[str, Writer]]:
+        entry, files = super().snapshot()
+        return entry | {"base_rates": self._base_rates}, files
+
+    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        state = read(self.name, checkpoint, entry)
+        if entry["base_rates"] != self._base_rates:
+            state = mapped(state, lambda key, leaf: self._base_rates.get(dotted(key), leaf))
+        self.target.load_state_dict(state)
 
 
 def torch_part(name: str, target: Any) -> Part:

@@ -1,0 +1,69 @@
+"""Saves the checkpoint folders that other libraries write, on their own terms."""
+
+import functools
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from relight.training.calls import checked, files_in
+from relight.training.session import Writer, current
+
+T = TypeVar("T")
+
+
+def save_folders(
+    folder: Path | None, *, step: int, metrics: Mapping[str, Any], remove: bool = False
+) -> None:
+    """Save the ranks' folders as one checkpoint, unless no rank has any. Every rank calls this.
+
+    Ranks may share a folder. Of files with one name, the lowest rank's is taken, so they need not
+    be equal. With `remove`, the folder is deleted.
+    """
+    session = current()
+    metrics, step = checked(metrics, step)
+    rank = session.context.rank
+    if session.context.world_size > 1 and not has_process_group():
+        files = files_in(folder) if folder and rank == 0 else {}
+        sharded = False
+    elif any(gathered(folder is not None)):  # also waits until every rank has written its files
+        files = files_in(folder) if folder and folder.exists() else {}
+        taken = {name for names in gathered(list(files))[:rank] for name in names}
+        files = {name: writer for name, writer in files.items() if name not in taken}
+        sharded = True
+    else:
+        return
+    with ExitStack() as stack:
+        if remove:
+            # Before the save, since the one that a stop asks for never returns.
+            files = _opened(folder, files, stack) if folder else {}
+            if sharded:
+                gathered(None)
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+        if sharded or files:
+            session.save(files, step, metrics, sharded)
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value, in the order of the ranks."""
+    world_size = current().context.world_size
+    if world_size == 1:
+        return [value]
+    if not has_process_group():
+        current().mistake("this call needs torch's process group: leave out `backend: none`.")
+    values = [value] * world_size
+    sys.modules["torch.distributed"].all_gather_object(values, value)
+    return values
+
+
+def has_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_initialized()
+
+
+def _opened(folder: Path, names: Iterable[str], stack: ExitStack) -> dict[str, Writer]:
+    streams = {name: stack.enter_context((folder / name).open("rb")) for name in names}
+    return {name: functools.partial(shutil.copyfileobj, file) for name, file in streams.items()}

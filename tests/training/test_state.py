@@ -1,0 +1,299 @@
+"""State on one worker."""
+
+import os
+import pickle
+import subprocess
+import sys
+import zipfile
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import relight
+from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged
+from tests.training.ranks import FolderSession, attempt, saved_steps
+
+
+class Box:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def save_once(folder, **objects):
+    return attempt(lambda: list(relight.State(**objects).steps(1)), folder)[1]
+
+
+def restore(folder, **objects):
+    return attempt(lambda: relight.State(**objects), folder)[0]
+
+
+def test_steps_saves_when_due_and_at_its_end_and_a_resume_does_only_the_rest(tmp_path):
+    steps, session = attempt(lambda: list(relight.State().steps(5)), tmp_path, every=2)
+    assert (steps, saved_steps(tmp_path), session.expected) == ([1, 2, 3, 4, 5], [2, 4, 5], 5)
+    assert attempt(lambda: list(relight.State().steps(5)), tmp_path)[0] == []
+    assert attempt(lambda: list(relight.State().steps(7)), tmp_path)[0] == [6, 7]
+
+
+def test_a_requested_save_is_taken_once_at_the_end_of_its_step(tmp_path):
+    def train():
+        state = relight.State(box=(box := Box()))
+        for step in state.steps(2):
+            state.save({"a": step})
+            state.save({"b": torch.tensor(step)})
+            box.value = step
+
+    _, session = attempt(train, tmp_path, every=1)
+    assert session.saves == [(1, {"a": 1, "b": 1}), (2, {"a": 2, "b": 2})]
+    assert torch.load(tmp_path / "1/box.pt") == {"value": 1}
+
+
+def test_last_ends_the_loop_also_after_a_resume(tmp_path):
+    def train():
+        state, seen = relight.State(), []
+        for step in state.steps(10):
+            seen.append(step)
+            state.save(last=step == 3)
+        return seen
+
+    assert attempt(train, tmp_path)[0] == [1, 2, 3]
+    assert attempt(train, tmp_path)[0] == []
+
+
+def test_a_loop_of_ones_own_resumes_where_it_stopped(tmp_path):
+    seen = []
+
+    def train():
+        state = relight.State()
+        while not state.ended:
+            seen.append(state.step + 1)
+            if seen[-1] == 4:
+                state.save(last=True)
+            state.advance()
+
+    attempt(train, tmp_path, stop_at=2)
+    assert seen == [1, 2]
+    attempt(train, tmp_path)
+    assert (seen, saved_steps(tmp_path)) == ([1, 2, 3, 4], [2, 4])
+
+
+@pytest.mark.parametrize(
+    ("break_at", "saves"), [(None, [(3, {}), (3, {"a": 1})]), (2, [(2, {"a": 1})])]
+)
+def test_a_save_after_the_loop_is_taken_at_once(tmp_path, break_at, saves):
+    def train():
+        state = relight.State()
+        for step in state.steps(3):
+            if step == break_at:
+                break
+        state.save({"a": 1})
+
+    assert attempt(train, tmp_path)[1].saves == saves
+
+
+def test_a_step_that_raises_is_not_saved_and_that_is_said(tmp_path, caplog):
+    def train():
+        state = relight.State()
+        for _ in state.steps(3):
+            state.save()
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        attempt(train, tmp_path)
+    assert saved_steps(tmp_path) == []
+    assert "step 1 was not saved" in caplog.text
+
+
+@pytest.mark.parametrize("stop_at", [1, 2, 3])
+def test_draws_around_two_loops_do_not_shift_a_resumed_run(tmp_path, stop_at):
+    def train():
+        torch.manual_seed(0)
+        state = relight.State()
+        for total in (2, 4):
+            torch.rand(1)
+            draws = [torch.rand(1).item() for _ in state.steps(total)]
+        return draws[-1]
+
+    assert attempt(train, tmp_path / "broken", stop_at=stop_at)[0] is None
+    assert attempt(train, tmp_path / "broken")[0] == attempt(train, tmp_path / "unbroken")[0]
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_compiled_and_tied_weights_are_saved_under_plain_names(tmp_path):
+    original = tied()
+    save_once(tmp_path, model=torch.compile(original, backend="eager"))
+
+    served = torch.load(tmp_path / "1/model.pt", weights_only=True)
+    torch.testing.assert_close(served, original.state_dict(), rtol=0, atol=0)
+    assert served["0.weight"].data_ptr() == served["1.weight"].data_ptr()
+
+    partly_compiled = tied()
+    partly_compiled[1] = torch.compile(partly_compiled[1], backend="eager")
+    restore(tmp_path, model=partly_compiled)
+    assert partly_compiled[1].weight is partly_compiled[0].weight
+    assert partly_compiled[1].bias.equal(original[1].bias)
+
+
+def test_saving_leaves_torchs_own_checksums_on(tmp_path):
+    save_once(tmp_path, model=tied())
+    assert {entry.CRC for entry in zipfile.ZipFile(tmp_path / "1/model.pt").infolist()} == {0}
+    assert torch.serialization.get_crc32_options()
+
+
+@pytest.mark.parametrize(
+    ("objects", "words"),
+    [
+        ({"model": nn.Sequential(nn.Linear(4, 4))}, r"Unexpected.*1\.weight"),
+        ({"model": nn.Sequential(*tied(), nn.Linear(1, 1))}, r"Missing.*2\.bias"),
+        ({"model": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 5))}, r"size mismatch for 1\.bias"),
+        ({"net": tied()}, r"holds \['model'\].*given \['net'\]"),
+        ({"model": Box()}, "KeyError: 'value'"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_names_the_keys(tmp_path, objects, words):
+    save_once(tmp_path, model=tied())
+    with pytest.raises(CheckpointMismatch, match=words):
+        restore(tmp_path, **objects)
+
+
+def test_another_kind_of_optimizer_is_a_mismatch(tmp_path):
+    save_once(tmp_path, optimizer=torch.optim.SGD(tied().parameters()))
+    with pytest.raises(CheckpointMismatch, match="betas"):
+        restore(tmp_path, optimizer=torch.optim.Adam(tied().parameters()))
+
+
+def test_a_checkpoint_of_plain_files_is_a_mismatch(tmp_path):
+    attempt(lambda: relight.save(Path(__file__).parent, step=1), tmp_path)
+    with pytest.raises(CheckpointMismatch, match=r"no state\.json"):
+        restore(tmp_path)
+
+
+def test_a_changed_learning_rate_wins_and_the_schedule_keeps_its_place(tmp_path, caplog):
+    def train(lr, total):
+        optimizer = torch.optim.AdamW(tied().parameters(), lr=lr, betas=(0.9, 1 - lr / 100))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        rates = []
+        for _ in relight.State(scheduler=scheduler, optimizer=optimizer).steps(total):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return rates, optimizer.param_groups[0]["betas"]
+
+    assert attempt(lambda: train(8, 2), tmp_path)[0] == ([8, 4], (0.9, 0.92))
+    assert attempt(lambda: train(4, 4), tmp_path)[0] == ([1, 0.5], (0.9, 0.96))
+    assert "lr 8 -> 4" in caplog.text
+    assert attempt(lambda: train(4, 5), tmp_path)[0] == ([0.25], (0.9, 0.96))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_that_are_not_finite_are_never_saved(tmp_path, value, dtype):
+    model = tied().to(dtype)
+    save_once(tmp_path, model=model)
+
+    def train():
+        for _ in relight.State(model=model).steps(2):
+            model[1].bias.data[2] = value
+
+    with pytest.raises(Diverged, match=r"diverged.*model\.1\.bias.*checkpoint is at step 1"):
+        attempt(train, tmp_path)
+    assert saved_steps(tmp_path) == [1]
+
+
+def test_large_weights_and_infinite_masks_are_not_divergence(tmp_path):
+    model = tied().half()
+    model[0].weight.data.fill_(60_000)
+    model.register_buffer("mask", torch.tensor(-float("inf")))
+    assert model[0].weight.sum().isinf()
+    assert save_once(tmp_path, model=model).saves == [(1, {})]
+
+
+def test_numpy_values_come_back_as_they_were(tmp_path):
+    value = [np.arange(6, dtype=np.int16).reshape(2, 3), np.float32(0.1), {1: b"x"}, {2}, (None,)]
+    save_once(tmp_path, box=Box(value))
+    restore(tmp_path, box=(box := Box()))
+    assert repr(box.value) == repr(value)
+
+
+@pytest.mark.parametrize("value", [Box(), deque(), np.array([Box()]), len])
+def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path, value):
+    with pytest.raises(ControllerError, match=r"box\.pt holds a \w+ at 'value\.0'"):
+        save_once(tmp_path, box=Box([value]))
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("file", ["box.pt", "box.pkl"])
+def test_loading_runs_no_pickled_code(tmp_path, file):
+    save_once(tmp_path, box=Box())
+    manifest = tmp_path / "1/state.json"
+    manifest.write_text(manifest.read_text().replace("box.pt", file))
+    with (tmp_path / "1" / file).open("wb") as stream:
+        dump = torch.save if file.endswith(".pt") else pickle.dump
+        dump({"value": MakesFolder(tmp_path / "ran")}, stream)
+
+    with pytest.raises(CheckpointMismatch, match="mkdir"):
+        restore(tmp_path, box=Box())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_read_gives_one_object_of_another_runs_checkpoint(tmp_path):
+    save_once(tmp_path, box=Box(7), model=tied())
+    checkpoint = FolderSession(tmp_path).restore()
+    assert relight.State.read(checkpoint, "box") == {"value": 7}
+    with pytest.raises(CheckpointMismatch, match="no 'net'"):
+        relight.State.read(checkpoint, "net")
+
+
+def test_an_object_without_state_dict_is_refused_by_name(tmp_path):
+    with pytest.raises(TypeError, match=r"epoch: int has no state_dict"):
+        restore(tmp_path, epoch=3)
+
+
+WITHOUT_TORCH = """
+import pathlib, random, sys
+sys.modules["torch"] = None
+import numpy, relight
+from tests.training.ranks import attempt
+
+class Total:
+    value = numpy.zeros(2)
+    def state_dict(self): return {"value": self.value}
+    def load_state_dict(self, state): self.value = state["value"]
+
+def train():
+    random.seed(0); numpy.random.seed(0)
+    total = Total()
+    for _ in relight.State(total=total).steps(4):
+        total.value = total.value + numpy.random.rand(2) + random.random()
+    return total.value.tolist()
+
+folder = pathlib.Path(sys.argv[1])
+assert attempt(train, folder / "broken", stop_at=2)[0] is None
+print(attempt(train, folder / "broken")[0] == attempt(train, folder / "unbroken")[0])
+"""
+
+
+def test_plain_objects_resume_where_torch_cannot_be_imported(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TORCH, tmp_path]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2]) == b"True\n"
