@@ -1,0 +1,7 @@
+# What TorchTrainer, ScalingConfig and RunConfig said.
+entrypoint: ray_train_function.py:train
+workers: 2
+config: {lr: 0.1, epochs: 30}
+checkpoint:
+  keep: 2
+  best: {metric: loss, mode: min}

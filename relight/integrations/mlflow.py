@@ -1,0 +1,111 @@
+"""A callback that keeps one MLflow run for each relight run."""
+
+import logging
+import os
+import re
+import time
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+
+from relight.integrations.curves import scalars
+from relight.schema.events import Event
+from relight.schema.run import Run, Status
+
+TAG = "relight.run_id"
+FLUSH_S = 2
+RETRY_S = 60
+MAX_PENDING = 100_000
+STATUSES = {Status.RUNNING: "RUNNING", Status.FINISHED: "FINISHED", Status.ABORTED: "KILLED"}
+
+
+class MLflow:
+    """The defaults are MLflow's own variables, and the job's name for the experiment."""
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+        self._tracking_uri = tracking_uri
+        self._experiment = experiment
+        self._runs: dict[str, _TrackedRun] = {}
+
+    def __call__(self, event: Event) -> None:
+        if event.run_id not in self._runs:
+            experiment = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            client = MlflowClient(self._tracking_uri)
+            self._runs[event.run_id] = _TrackedRun(client, experiment or event.run.name)
+        self._runs[event.run_id].add(event)
+        if event.kind == "run_ended":
+            del self._runs[event.run_id]
+
+
+class _TrackedRun:
+    def __init__(self, client: MlflowClient, experiment: str) -> None:
+        self._client = client
+        self._experiment = experiment
+        self._id: str | None = None
+        self._pending: list[Metric] = []
+        self._highest_steps: dict[str, int] = {}
+        self._flush_at = self._retry_at = 0.0
+
+    def add(self, event: Event) -> None:
+        at_ms = int(event.at.timestamp() * 1000)
+        for name, value in scalars(event).items():
+            self._pending.append(Metric(_allowed(name), value, at_ms, event.step or 0))
+        now = time.monotonic()
+        is_due = event.kind != "report" or now >= self._flush_at
+        if event.kind == "run_ended" or (is_due and now >= self._retry_at):
+            try:
+                self._send(event)
+            except (MlflowException, OSError) as problem:
+                # An exception here would end the attempt, and a chart is not worth that.
+                logging.getLogger("relight").warning("relight: MLflow failed: %s", problem)
+                del self._pending[:-MAX_PENDING]
+                self._retry_at = time.monotonic() + RETRY_S
+            self._flush_at = time.monotonic() + FLUSH_S
+
+    def _send(self, event: Event) -> None:
+        run_id = self._id = self._id or self._open(event.run)
+        # MLflow cannot take a point back, so a step that is done again keeps its first value.
+        highest: dict[str, int] = {}
+        new = []
+        for metric in self._pending:
+            if metric.key not in highest:
+                highest[metric.key] = self._highest_step(run_id, metric.key)
+            if metric.step > highest[metric.key]:
+                highest[metric.key] = metric.step
+                new.append(metric)
+        self._client.log_batch(run_id, metrics=new, synchronous=True)
+        self._highest_steps |= highest
+        self._pending.clear()
+        if event.kind == "run_ended":
+            self._client.set_terminated(run_id, STATUSES.get(event.run.status, "FAILED"))
+
+    def _highest_step(self, run_id: str, key: str) -> int:
+        if key in self._highest_steps:
+            return self._highest_steps[key]
+        return max((m.step for m in self._client.get_metric_history(run_id, key)), default=-1)
+
+    def _open(self, run: Run) -> str:
+        """The id of the MLflow run, which an earlier owner may have made."""
+        client = self._client
+        experiment = client.get_experiment_by_name(self._experiment)
+        experiment_id = (
+            experiment.experiment_id if experiment else client.create_experiment(self._experiment)
+        )
+        if found := client.search_runs([experiment_id], f"tags.`{TAG}` = '{run.run_id}'"):
+            client.update_run(found[0].info.run_id, "RUNNING")
+            return str(found[0].info.run_id)
+        created = client.create_run(experiment_id, tags={TAG: run.run_id}, run_name=run.run_id)
+        config = run.job.get("config", {})
+        params = [Param(_allowed(key), str(value)) for key, value in config.items()]
+        client.log_batch(created.info.run_id, params=params, synchronous=True)
+        return str(created.info.run_id)
+
+
+def _allowed(name: str) -> str:
+    """MLflow refuses a whole batch over one name with other characters, or like an odd path."""
+    parts = (re.sub(r"[^\w.\- ]", "_", part).strip(".") for part in name.split("/"))
+    return "/".join(part for part in parts if part)[:250] or "_"
+
+
+callback = MLflow()

@@ -1,0 +1,65 @@
+import pytest
+
+from relight import Event, Run, Status
+from tests.integrations.curves import in_mlflow, in_tensorboard
+
+pytestmark = pytest.mark.extras
+
+RUN = Run(run_id="r-1", name="digits", job={"config": {"lr": 0.1}})
+
+
+def attempt(number, from_step, to_step):
+    """Each loss is the number of the attempt that reported it."""
+    yield Event("attempt_started", RUN, step=from_step)
+    for step in range(from_step + 1, to_step + 1):
+        yield Event("report", RUN, step, rank=1, metrics={"loss": -1})
+        metrics = {"loss": number, "note": "text", "top@5": {"val": 0.5}}
+        yield Event("report", RUN, step, rank=0, metrics=metrics)
+        if step % 2 == 0:
+            yield Event("checkpoint", RUN, step)
+
+
+def tell_two_owners(new_callback):
+    """Attempt 1 fails, attempt 2 dies with its owner, and each has gone beyond its restore point."""
+    finished = Event("run_ended", RUN.model_copy(update={"status": Status.FINISHED}))
+    for events in ([*attempt(1, 0, 4), *attempt(2, 2, 6)], [*attempt(3, 4, 8), finished]):
+        callback = new_callback()
+        for event in events:
+            callback(event)
+
+
+def test_tensorboard_replaces_redone_steps(tmp_path):
+    from relight.integrations.tensorboard import TensorBoard
+
+    tell_two_owners(lambda: TensorBoard(tmp_path))
+    assert in_tensorboard(tmp_path / "r-1", "loss") == list(enumerate([1, 1, 2, 2, 3, 3, 3, 3], 1))
+    assert len(in_tensorboard(tmp_path / "r-1", "top@5/val")) == 8
+
+
+def test_mlflow_keeps_one_run_and_one_point_for_each_step(tmp_path):
+    from relight.integrations.mlflow import MLflow
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    tell_two_owners(lambda: MLflow(uri))
+
+    run, curve = in_mlflow(uri, "digits", "loss")
+    assert curve == list(enumerate([1, 1, 1, 1, 2, 2, 3, 3], 1))
+    assert (run.info.status, run.data.params) == ("FINISHED", {"lr": "0.1"})
+    assert run.data.metrics["top_5/val"] == 0.5
+
+
+def test_a_failing_mlflow_costs_a_warning_and_no_points(tmp_path, caplog):
+    from mlflow import MlflowClient
+
+    from relight.integrations.mlflow import MLflow
+
+    client = MlflowClient(uri := f"sqlite:///{tmp_path}/mlflow.db")
+    client.delete_experiment(experiment := client.create_experiment("digits"))
+    callback = MLflow(uri)
+    for event in attempt(1, 0, 2):
+        callback(event)
+    assert "MLflow failed" in caplog.text
+
+    client.restore_experiment(experiment)
+    callback(Event("run_ended", RUN))
+    assert in_mlflow(uri, "digits", "loss")[1] == [(1, 1), (2, 1)]
