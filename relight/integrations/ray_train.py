@@ -77,7 +77,7 @@ class TrainCalls:
         _warn_once("ray.train.get_preemption_info is always None: use relight.should_save.")
 
     def report_health(self, metrics: Mapping[str, float], step: int | None) -> None:
-        _warn_once("ray.train.health.report only counts as a heartbeat.")
+        _warn_once("Ray Train's health report only counts as a heartbeat.")
         calls.heartbeat()
 
     def get_all_reported_checkpoints(self, **options: Any) -> NoReturn:

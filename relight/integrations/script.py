@@ -1,0 +1,38 @@
+"""For a script that looks after a checkpoint folder of its own."""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+from relight.training import calls
+from relight.training.session import Checkpoint
+
+
+def restored_folder(parent: str | os.PathLike[str]) -> Path:
+    """A writable folder under `parent` that starts with the newest checkpoint's files, or empty.
+
+    The ranks on a node share it. Each attempt gets a new one, so the script never finds a file
+    that a killed trainer left half written.
+    """
+    context = calls.context()
+    attempts = Path(parent, context.run_id).absolute()
+    attempts.mkdir(parents=True, exist_ok=True)
+    folder, draft = attempts / f"attempt-{context.attempt}", attempts / "attempt-draft"
+    with (attempts / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            for earlier in attempts.glob("attempt-*"):
+                shutil.rmtree(earlier)
+            draft.mkdir()
+            if checkpoint := calls.restore():
+                _copy(checkpoint, draft)
+            draft.rename(folder)
+    return folder
+
+
+def _copy(checkpoint: Checkpoint, folder: Path) -> None:
+    source = checkpoint.path
+    for name in checkpoint.files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
