@@ -1,26 +1,15 @@
 """Whether to try again after an attempt, and when. A pure function of the run's history."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from relight.schema.job import Failure
 from relight.schema.run import Attempt, Run
+from relight.tasks.policies import GiveUp, Retry
 
 FIRST_DELAY_S = 1
 MAX_DELAY_S = 60
 MAX_CONTROLLER_FAILURES = 3
 """With no budget set, a mistake that comes back in every attempt must still end the run."""
-
-
-@dataclass(frozen=True, slots=True)
-class Retry:
-    delay_s: float
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class GiveUp:
-    reason: str
 
 
 def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:

@@ -36,6 +36,15 @@ def variables(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield from variables(value)
 
 
+def referenced(options: Mapping[str, Any]) -> Iterator[str]:
+    """The variables that `reveal` reads."""
+    for value in options.values():
+        if isinstance(value, Mapping):
+            yield from referenced(value)
+        elif isinstance(value, str) and (reference := _REFERENCE.fullmatch(value)):
+            yield reference[1]
+
+
 def reveal(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with each `${VARIABLE}` read from the environment.
 

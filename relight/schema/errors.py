@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import traceback
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from relight.schema.run import Run
 
 MAX_MESSAGE_CHARS = 4_000
 MAX_TRACEBACK_CHARS = 32_000
@@ -52,6 +55,18 @@ class CheckpointMismatch(RelightError):
 
 class Diverged(RelightError):
     """The weights are no longer finite. Never retried."""
+
+
+class RunNotFinished(RelightError):
+    """Raised by a flow whose run ended ERRORED, CRASHED or ABORTED."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.run = run
+
+    def __str__(self) -> str:
+        why = f": {self.run.error}" if self.run.error else "."
+        return f"{self.run.run_id} ended {self.run.status} at step {self.run.step}{why}"
 
 
 Kind = Literal[

@@ -1,0 +1,74 @@
+"""What relight's flows share: a server when none is set, and the run's id."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import Flow, get_client
+from prefect.client.schemas.objects import FlowRun
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_LOGGING_TO_API_ENABLED,
+    get_current_settings,
+    temporary_settings,
+)
+
+from relight.schema.errors import Refused
+from relight.schema.job import Job
+from relight.schema.job_file import parse_job
+from relight.storage.paths import new_run_id
+from relight.tasks.embedded import prefect_server
+
+
+class ServedFlow(Flow[..., Any]):
+    """Prefect's own temporary server would die of Ctrl-C, and outlive a SIGKILL."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _a_server():
+            return super().__call__(*args, **kwargs)
+
+
+@contextmanager
+def _a_server() -> Iterator[None]:
+    if get_current_settings().api.url:
+        yield
+        return
+    url = prefect_server.throwaway().address("The embedded Prefect server")
+    with temporary_settings({PREFECT_API_URL: url, PREFECT_LOGGING_TO_API_ENABLED: False}):
+        yield
+
+
+def job_of(parameters: Mapping[str, Any]) -> Job:
+    job = parameters["job"]
+    return job if isinstance(job, Job) else parse_job(job)
+
+
+def run_id_of(prefect_run: FlowRun, parameters: Mapping[str, Any]) -> str:
+    """A Prefect retry keeps the flow run, so it gets the same id and resumes."""
+    at = prefect_run.expected_start_time or prefect_run.created
+    given: str | None = parameters.get("run_id")
+    return given or new_run_id(job_of(parameters).name, prefect_run.id.hex[-8:], at)
+
+
+def current_run_id() -> str:
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return run_id_of(context.flow_run, flow_run.parameters)
+
+
+def flow_run_name() -> str:
+    """Prefect treats the name as a format string."""
+    return current_run_id().replace("{", "(").replace("}", ")")[:200]
+
+
+def check_server() -> None:
+    """Prefect's client would fail with a long traceback."""
+    if url := get_current_settings().api.url:
+        with get_client(sync_client=True) as client:
+            if problem := client.api_healthcheck():
+                raise Refused(
+                    f"No Prefect server answers at {url} ({problem}). Start it, or unset "
+                    "PREFECT_API_URL to use an embedded one."
+                )

@@ -1,0 +1,104 @@
+"""Runs a flow from this process, with Ray and Prefect starting side by side."""
+
+import gc
+import logging
+import os
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+
+from relight.schema.errors import Refused
+from relight.schema.events import Event
+from relight.schema.job import Job
+from relight.schema.job_check import check_job
+from relight.schema.run import Run
+from relight.storage.paths import check_run_id
+from relight.storage.store import Store
+from relight.tasks import watcher as watchers
+from relight.tasks.cancel import keeping_handlers
+from relight.tasks.embedded import prefect_server, ray_head
+from relight.tasks.watcher import Watcher
+
+
+class _Ending(Watcher):
+    """The run's end is known from here even if Prefect's server is down by then."""
+
+    run: Run | None = None
+
+    def event(self, event: Event) -> None:
+        if event.kind == "run_ended":
+            self.run = event.run
+
+
+def launch(
+    job: Job,
+    run_id: str | None = None,
+    *,
+    from_step: int | None = None,
+    retrain: bool = False,
+    watcher: Watcher | None = None,
+) -> Run | None:
+    """The run, however it ended, or None for a retraining that was skipped."""
+    job, watcher, ending = job.anchored(Path.cwd()), watcher or Watcher(), _Ending()
+    # The flow checks these too, but by then the servers have taken seconds to start.
+    check_job(job)
+    if run_id is not None:
+        check_run_id(run_id)
+    Store(job.storage, job.storage_options).probe()
+
+    with ExitStack() as stack:
+        stack.enter_context(keeping_handlers())
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(watchers.current.reset, watchers.current.set((watcher, ending)))
+        if job.cluster == "local":
+            stack.callback(ray_head.start_early(job))
+        watcher.waiting("Prefect to start")
+        _start_prefect()
+        try:
+            return _run_flow(job, run_id, from_step, retrain)
+        except Exception as error:
+            if ending.run is None:
+                raise
+            watcher.say(f"Prefect has not heard how the run ended: {error}")
+            return ending.run
+
+
+def _start_prefect() -> None:
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    sources = [home / "profiles.toml", *map(Path, (".env", "prefect.toml", "pyproject.toml"))]
+    may_name_one = any(s.is_file() and b"url" in s.read_bytes().lower() for s in sources)
+    if not os.environ.get("PREFECT_API_URL") and not may_name_one:
+        prefect_server.throwaway()  # a second earlier than Prefect's settings could tell us
+    from prefect.settings import get_current_settings
+
+    if not get_current_settings().api.url:
+        prefect_server.throwaway()
+
+
+def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool) -> Run | None:
+    gc.disable()  # a third of the time of these imports would go to collections
+    from relight import flows
+    from relight.flows.base import check_server
+
+    flow = flows.retrain if retrain else flows.train
+    gc.freeze()
+    gc.enable()
+    quieten_prefect()
+    check_server()
+    state = flow(job, run_id, from_step, return_state=True)
+    result = state.result(raise_on_failure=False)
+    if isinstance(result, Refused) and state.is_cancelled():
+        raise KeyboardInterrupt
+    run = getattr(result, "run", result)
+    if isinstance(run, BaseException):
+        raise run
+    assert run is None or isinstance(run, Run)
+    return run
+
+
+def quieten_prefect() -> None:
+    """The watcher has the terminal. Prefect's logs still go to its server."""
+    for logger in (logging.getLogger(), logging.getLogger("prefect")):
+        for handler in logger.handlers:
+            if type(handler).__name__ == "PrefectConsoleHandler":
+                handler.addFilter(lambda record: not record.name.startswith("prefect"))

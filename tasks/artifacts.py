@@ -1,0 +1,71 @@
+"""The run as a page of Markdown, for Prefect's UI."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from relight.schema.run import Attempt, Metrics, Run
+
+MAX_ROWS = 20
+MAX_CELL_CHARS = 300
+
+
+def key(run: Run) -> str:
+    """Prefect's keys hold lower-case letters, digits and dashes."""
+    return re.sub(r"[^a-z0-9]+", "-", run.run_id.lower()).strip("-") or "run"
+
+
+def summary(run: Run) -> str:
+    facts = [f"**{run.status}** at step {run.step}"]
+    if run.goodput is not None:
+        facts.append(f"goodput {run.goodput:.0%}")
+    if run.waiting_for:
+        facts.append(f"waiting for {_text(run.waiting_for)}")
+    if run.slow_rank is not None:
+        facts.append(f"rank {run.slow_rank} is slower than the others")
+    parts = [f"# {_text(run.run_id)}", " · ".join(facts)]
+    if run.error:
+        parts.append(f"**Error:** {_text(run.error)}")
+    if offer := run.promotion:
+        verdict = f"Promoted as version {offer.version}" if offer.promoted else "Not promoted"
+        parts.append(f"**{verdict}:** {_text(offer.reason)}")
+    parts += _table(
+        "Attempts", ["#", "Workers", "Steps", "Outcome", "Why"], list(map(_row, run.attempts))
+    )
+    parts += _table(
+        "Latest metrics", ["Metric", "Value"], [[k, _number(v)] for k, v in run.metrics.items()]
+    )
+    parts += _table(
+        "Checkpoints",
+        ["Step", "Metrics", "Folder"],
+        [[c.step, _metrics(c.metrics), c.folder or c.url] for c in run.checkpoints],
+    )
+    return "\n\n".join([*parts, f"Kept in {_text(run.url)}"])
+
+
+def _row(attempt: Attempt) -> list[object]:
+    reached = attempt.pace.last_step if attempt.pace else attempt.from_step
+    why = attempt.note or attempt.error or ""
+    steps = f"{attempt.from_step} → {reached}"
+    return [attempt.number, attempt.workers, steps, attempt.outcome or "running", why]
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Iterable[object]]) -> list[str]:
+    if not rows:
+        return []
+    lines = [header, ["---"] * len(header), *([*map(_text, row)] for row in rows[-MAX_ROWS:])]
+    note = f" (the last {MAX_ROWS} of {len(rows)})" if len(rows) > MAX_ROWS else ""
+    return [f"## {title}{note}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+
+
+def _metrics(metrics: Metrics) -> str:
+    return ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
+
+
+def _number(value: object) -> object:
+    return f"{value:.5g}" if isinstance(value, float) else value
+
+
+def _text(value: object) -> str:
+    """Users' text stays text: nothing in it can be taken for Markdown, HTML or a link."""
+    text = " ".join(str(value).split())[:MAX_CELL_CHARS]
+    return re.sub(r"[\\`*_\[\]<>|&~!#@]|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};", text)

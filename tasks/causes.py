@@ -1,0 +1,74 @@
+"""Which of an attempt's errors caused the others, and which rank is the odd one. Pure functions."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from relight.schema.errors import MAX_TRACEBACK_CHARS, Error, clip
+from relight.tasks.worker.lookout import WAITING_IN
+from relight.tasks.worker.messages import Stack
+
+MAX_CONSEQUENCES = 8
+SLOWER_BY = 1.5
+_PRECEDENCE = {"bug": 0, "lost": 1, "owner": 2, "damage": 3, "collective": 5}
+
+
+def cause_first(errors: Sequence[Error]) -> list[Error]:
+    """`errors` are in the order of their arrival, which decides between equals."""
+    return sorted(errors, key=lambda error: _PRECEDENCE.get(error.kind, 4))[: 1 + MAX_CONSEQUENCES]
+
+
+def odd_rank(stacks: Mapping[int, Stack]) -> int | None:
+    """The rank that the others wait for, if the stacks tell."""
+    places = {rank: _main_frames(stack) for rank, stack in stacks.items()}
+    alike = Counter(places.values())
+    in_collective = {r for r, at in places.items() if at and any(w in at[0] for w in WAITING_IN)}
+    for suspects in (
+        [rank for rank, stack in stacks.items() if stack.frozen],
+        [rank for rank in stacks if rank not in in_collective],
+        [rank for rank, at in places.items() if alike[at] < max(alike.values())],
+    ):
+        if suspects and (len(suspects) < len(stacks) or len(stacks) == 1):
+            return suspects[0]
+    return None
+
+
+def describe_stacks(stacks: Mapping[int, Stack]) -> str:
+    """Ranks that are at one place are listed together, the smallest groups first."""
+    groups: dict[tuple[bool, tuple[str, ...]], list[int]] = {}
+    for rank, stack in stacks.items():
+        groups.setdefault((stack.frozen, _main_frames(stack)), []).append(rank)
+    parts = []
+    for (frozen, frames), ranks in sorted(groups.items(), key=lambda group: len(group[1])):
+        title = ", ".join(f"rank {rank}" for rank in ranks)
+        shown = [frame for frame in reversed(frames) if "/relight/tasks/worker/t" not in frame]
+        body = "\n".join(shown) or "  (no stack: it did not answer, or has ended)"
+        parts.append(f"{title}{' (stopped by a signal)' if frozen else ''}:\n{body}")
+    return clip("\n\n".join(parts), MAX_TRACEBACK_CHARS)
+
+
+def stall(stacks: Mapping[int, Stack], timeout_s: float, nodes: Sequence[str]) -> Error:
+    rank = odd_rank(stacks)
+    message = f"no rank made a relight call for {timeout_s:g} s"
+    if rank is not None and len(nodes) > 1:
+        state = "was stopped by a signal" if stacks[rank].frozen else "is not where the others are"
+        message += f", and rank {rank} {state}"
+    message += ". If such a pause is normal, call heartbeat() or raise failure.stall_timeout_s."
+    node = None if rank is None else nodes[rank]
+    return Error("Stalled", message, "stall", rank, node, describe_stacks(stacks))
+
+
+def slow_rank(own_step_s: Mapping[int, float], step_s: float) -> int | None:
+    """The rank whose own work takes far longer than the others', and a real share of the step."""
+    if len(own_step_s) < 2:
+        return None
+    slowest = max(own_step_s, key=own_step_s.__getitem__)
+    usual_s = statistics.median(s for rank, s in own_step_s.items() if rank != slowest)
+    own_s = own_step_s[slowest]
+    return slowest if own_s > SLOWER_BY * usual_s and own_s - usual_s > step_s / 4 else None
+
+
+def _main_frames(stack: Stack) -> tuple[str, ...]:
+    """Innermost first. faulthandler prints the main thread last."""
+    last = stack.text.strip().rpartition("\n\n")[2]
+    return tuple(line for line in last.splitlines() if line.startswith("  File"))

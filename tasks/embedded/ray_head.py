@@ -1,0 +1,68 @@
+"""A one-node Ray on loopback, sized for a job."""
+
+import math
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relight.tasks.embedded.tether import Tethered
+
+if TYPE_CHECKING:
+    from relight.schema.job import Job
+
+LOOPBACK = "127.0.0.1"
+SMALL_OBJECT_STORE_BYTES = 100 << 20
+ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback alone
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+_started_early: list[Tethered] = []
+
+
+def start(job: "Job") -> Tethered:
+    if _started_early:
+        return _started_early.pop()
+    cpus = math.ceil(sum(job.demand(rank).get("CPU", 0) for rank in range(job.workers.max)))
+    settings: dict[str, Any] = {"num_cpus": cpus, "object_store_memory": SMALL_OBJECT_STORE_BYTES}
+    if job.datasets:
+        settings = {"num_cpus": cpus + (os.cpu_count() or 1)}
+    return Tethered(__name__, settings, ENV)
+
+
+def start_early(job: "Job") -> Callable[[], None]:
+    """Start it beside Prefect's server, for `start` to pick up. The result stops it if none did."""
+    _started_early.append(start(job))
+    return lambda: _started_early.pop().stop() if _started_early else None
+
+
+def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> None:
+    """What `ray start --head` does, through private classes so as to leave out the API server.
+
+    That server takes seconds to start, and asks cloud metadata addresses where it is running.
+    """
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class Head(Node):
+        def start_api_server(self, **options: Any) -> None:
+            pass
+
+    if str(folder.parent) == tempfile.gettempdir():
+        os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
+    ensure_token_if_auth_enabled(None, create_token_if_missing=True)
+    parameters = RayParams(
+        **{"node_ip_address": LOOPBACK, "temp_dir": str(folder), **settings},
+        include_dashboard=False,
+        include_log_monitor=False,
+        dashboard_agent_listen_port=0,
+        no_monitor=True,
+    )
+    announce(Head(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False).address)
+    while True:
+        signal.pause()

@@ -1,0 +1,140 @@
+"""The worker group: the slots that the run holds, and their order as ranks."""
+
+import itertools
+import os
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+
+from relight.schema.job import Job
+from relight.storage.log import Log
+from relight.tasks import connection, shipping
+from relight.tasks.cluster import Cluster, Machine
+from relight.tasks.inbox import Inbox
+from relight.tasks.placement import Node
+from relight.tasks.slots import Listener, Reservation, SlotHandle
+from relight.tasks.worker import messages as m
+
+STACKS_S = 5
+CLOSE_S = 3
+
+
+class Group:
+    def __init__(self, job: Job, log: Log, inbox: Inbox, code: bytes | None) -> None:
+        self.cluster = Cluster(inbox.put)
+        self.slots: list[SlotHandle] = []
+        self.ranks: list[SlotHandle] = []
+        """The slots of the present attempt."""
+        self._job, self._log, self._inbox = job, log, inbox
+        self._listener = Listener()
+        self._serials = itertools.count()
+        env, secrets = shipping.environment(job), shipping.secrets(job)
+        self._prepare = m.Prepare(
+            job, log.run.run_id, log.term, uuid.uuid4().hex, env, secrets, code
+        )
+
+    def news(self, timeout_s: float) -> Iterator[tuple[SlotHandle, m.News]]:
+        """Sleep until a slot has news, or something else wakes the owner."""
+        slot, batch = self._inbox.get(timeout_s) or (None, [])
+        for news in batch:
+            assert slot
+            if slot.lost:
+                return
+            match news:
+                case m.Ready():
+                    slot.ready = news
+                case m.Warned():
+                    self.cluster.warn(slot.machine.id, news)
+                case m.Lost(reason):
+                    slot.lost = reason
+                    slot.kill()
+            yield slot, news
+
+    def nodes(self, without: frozenset[str]) -> list[Node]:
+        """The nodes that can be planned with, counting what our own slots hold as free."""
+        held: dict[str, Counter[str]] = defaultdict(Counter)
+        kept = Counter(slot.machine.id for slot in self.slots)
+        for slot in self.slots:
+            held[slot.machine.id].update(slot.demand)
+        asked = {
+            name for rank in (*self._job.rank_resources, -1) for name in self._job.demand(rank)
+        }
+        nodes = []
+        for machine in self.cluster.machines.values():
+            if machine.id not in without and machine.id not in self.cluster.warned:
+                total = {n: a for n, a in machine.total.items() if n in asked or n[:5] != "node:"}
+                ours = held[machine.id]
+                free = {n: min(machine.free.get(n, 0) + ours[n], a) for n, a in total.items()}
+                nodes.append(Node(machine.id, free, total, kept[machine.id]))
+        return nodes
+
+    def fill(self, plan: Sequence[Machine]) -> list[SlotHandle]:
+        """A slot for each rank of the plan: one that we hold if there is one, else a new one."""
+        spare = defaultdict(list)
+        for slot in reversed(self.slots):
+            spare[slot.machine.id, frozenset(slot.demand.items())].append(slot)
+        filled = []
+        for rank, machine in enumerate(plan):
+            demand = self._job.demand(rank)
+            if kept := spare[machine.id, frozenset(demand.items())]:
+                filled.append(kept.pop())
+            else:
+                filled.append(self._start(machine, demand, self.reserve(demand, machine.id)))
+        return filled
+
+    def reserve(self, demand: Mapping[str, float], where: str | None) -> Reservation:
+        name = connection.reservation_name(self._log.run.url, self._log.term, next(self._serials))
+        return Reservation(name, demand, where)
+
+    def mend(self) -> None:
+        """Start lost slots again in their reservations, unless their node has gone too."""
+        for slot in [slot for slot in self.slots if slot.lost]:
+            self.slots.remove(slot)
+            self.cluster.suspect(slot.machine.id)
+            if slot.machine.id in self.cluster.machines and slot.reservation.is_placed():
+                self._start(slot.machine, slot.demand, slot.reservation)
+            else:
+                slot.reservation.release()
+
+    def keep_only(self, keep: Sequence[SlotHandle]) -> None:
+        kept = set(keep)
+        leaving = [slot for slot in self.slots if slot not in kept]
+        self.slots = list(keep)
+        # Not through `news`: it would drop what the other slots say meanwhile.
+        closed = [slot.close() for slot in leaving]
+        if closing := [reply for reply in closed if reply]:
+            wait(closing, CLOSE_S)
+        for slot in leaving:
+            slot.lost = "was released"
+            slot.kill()
+            slot.reservation.release()
+
+    def stacks(self, *, wake: bool) -> dict[int, m.Stack]:
+        """Where each rank is. Any thread may ask."""
+        answers = []
+        for slot in self.ranks:
+            slot.stack = Future()
+            answers.append(slot.stack)
+            slot.tell(m.DumpStack(wake))
+        wait(answers, STACKS_S)
+        none = m.Stack("", False)
+        return {rank: a.result() if a.done() else none for rank, a in enumerate(answers)}
+
+    def close(self) -> None:
+        self.ranks = []
+        try:
+            self.keep_only([])
+        finally:
+            self._listener.close()
+            self.cluster.close()
+
+    def _start(
+        self, machine: Machine, demand: Mapping[str, float], reservation: Reservation
+    ) -> SlotHandle:
+        slot = SlotHandle(machine, demand, reservation, self._listener, self._inbox)
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(int(demand.get("CPU", 1)), 1))
+        slot.tell(replace(self._prepare, env={**self._prepare.env, "OMP_NUM_THREADS": threads}))
+        self.slots.append(slot)
+        return slot

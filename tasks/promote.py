@@ -1,0 +1,92 @@
+"""The task that offers a finished run's checkpoint as the model with its name."""
+
+from relight.schema.errors import RelightError
+from relight.schema.job import Job, Promote
+from relight.schema.records import Offered
+from relight.schema.run import Commit, Metrics, ModelInfo, Promotion, Run, best_of, score
+from relight.storage import models
+from relight.tasks.owner import Owner
+from relight.tasks.stage import mark, stage
+
+MAX_SWAPS = 5
+
+
+class NotPromotable(RelightError):
+    """The run has no checkpoint, or not the metric, that promotion needs."""
+
+
+@stage("promote")
+def promote(owner: Owner) -> None:
+    run, rule = owner.log.run, owner.job.promote
+    commit, metrics = candidate(run, owner.job)
+    for _ in range(MAX_SWAPS):
+        current = models.read_model(owner.storage, run.name)
+        verdict = judge(run, commit, metrics, rule, current)
+        if verdict.promoted and verdict.version is None:
+            after = current.version if current else None
+            model = models.publish(owner.storage, run, commit, after=after, metrics=metrics)
+            if model is None:
+                continue  # somebody promoted another meanwhile, so that is the one to beat
+            verdict = verdict.model_copy(update={"version": model.version})
+        break
+    else:
+        raise NotPromotable(f"{run.name} kept being promoted by others. Resume to offer it again.")
+    owner.log.append(Offered(promotion=verdict))
+    if verdict.promoted:
+        message = f"Promoted step {commit.step} as {run.name}@{verdict.version}: {verdict.reason}."
+        owner.tell("model_promoted", step=commit.step, metrics=metrics, message=message)
+    else:
+        owner.say(f"Not promoted: {verdict.reason}.")
+    mark("Promoted" if verdict.promoted else "Not better", verdict.reason)
+
+
+def candidate(run: Run, job: Job) -> tuple[Commit, Metrics]:
+    """The best checkpoint, else the newest. What was last reported describes only the newest."""
+    if not run.checkpoints:
+        raise NotPromotable("The run saved no checkpoint, so there is no model to promote.")
+    best = job.checkpoint.best and best_of(run.checkpoints, job.checkpoint.best)
+    commit = best or run.checkpoints[-1]
+    is_last = commit is run.checkpoints[-1] and commit.step >= run.step
+    reported = {k: v for k, v in run.metrics.items() if is_last or k.startswith("baseline_")}
+    return commit, reported | commit.metrics
+
+
+def judge(
+    run: Run, commit: Commit, metrics: Metrics, rule: Promote | None, current: ModelInfo | None
+) -> Promotion:
+    ours = score(metrics, rule.metric) if rule else None
+    if rule and ours is None:
+        raise NotPromotable(
+            f"promote.metric is {rule.metric!r}, but step {commit.step} has no such finite "
+            f"number (its metrics: {', '.join(metrics) or 'none'}). Pass it to save."
+        )
+
+    def verdict(promoted: bool, reason: str, theirs: float | None = None) -> Promotion:
+        return Promotion(
+            promoted=promoted, reason=reason, step=commit.step, score=ours, baseline_score=theirs
+        )
+
+    if current is None:
+        return verdict(True, "it is the first model")
+    if (current.run_id, current.files) == (
+        run.run_id,
+        commit.files,
+    ) and current.step == commit.step:
+        return verdict(True, "it is promoted already").model_copy(
+            update={"version": current.version}
+        )
+    if rule is None or ours is None:
+        return verdict(True, "the job sets no promote rule")
+    measured = score(metrics, f"baseline_{rule.metric}")
+    if measured is None or current.version != run.baseline_version:
+        measured = score(current.metrics, rule.metric)
+    if measured is None:
+        return verdict(True, f"version {current.version} has no {rule.metric}")
+    better = (measured - ours if rule.mode == "min" else ours - measured) > rule.min_delta
+    margin = f" by more than {rule.min_delta:g}" if rule.min_delta else ""
+    return verdict(
+        better,
+        f"{rule.metric} {ours:.6g} {'beats' if better else 'does not beat'} version "
+        f"{current.version}'s {measured:.6g}{margin}",
+        measured,
+    )

@@ -1,0 +1,68 @@
+"""Each rank's place in an attempt, as `context()` and torchrun's variables give it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from relight.schema.job import Job
+from relight.training.session import Context
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    node_id: str
+    address: str
+    gpus: tuple[str, ...]
+
+
+def places(
+    job: Job, run_id: str, attempt: int, seats: Sequence[Seat], port: int
+) -> Iterator[tuple[Context, dict[str, str]]]:
+    neighbours: dict[str, list[int]] = defaultdict(list)
+    for rank, seat in enumerate(seats):
+        neighbours[seat.node_id].append(rank)
+    node_ranks = {node_id: index for index, node_id in enumerate(neighbours)}
+    for rank, seat in enumerate(seats):
+        local = neighbours[seat.node_id]
+        # NCCL must see the devices of its peers on the node. In this order, and with one GPU a
+        # worker, cuda:LOCAL_RANK is the rank's own.
+        visible = list(dict.fromkeys(gpu for peer in local for gpu in seats[peer].gpus))
+        context = Context(
+            rank=rank,
+            world_size=len(seats),
+            local_rank=local.index(rank),
+            local_world_size=len(local),
+            node_rank=node_ranks[seat.node_id],
+            node_id=seat.node_id,
+            attempt=attempt,
+            run_id=run_id,
+            name=job.name,
+            device_name=f"cuda:{visible.index(seat.gpus[0])}" if seat.gpus else "cpu",
+        )
+        env = {
+            "RANK": rank,
+            "ROLE_RANK": rank,
+            "LOCAL_RANK": context.local_rank,
+            "GROUP_RANK": context.node_rank,
+            "NODE_RANK": context.node_rank,
+            "WORLD_SIZE": len(seats),
+            "ROLE_WORLD_SIZE": len(seats),
+            "LOCAL_WORLD_SIZE": len(local),
+            "GROUP_WORLD_SIZE": len(neighbours),
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": seats[0].address,
+            "MASTER_PORT": port,
+            "TORCHELASTIC_RUN_ID": run_id,
+            "TORCHELASTIC_RESTART_COUNT": attempt - 1,
+            "TORCHELASTIC_MAX_RESTARTS": _max_restarts(job),
+            "TORCHELASTIC_USE_AGENT_STORE": job.backend != "none",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": job.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+            "RELIGHT_NODE_ADDRESS": seat.address,
+        }
+        if visible:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        yield context, {name: str(value) for name, value in env.items()}
+
+
+def _max_restarts(job: Job) -> int:
+    return 2**31 - 1 if job.failure.max_failures is None else job.failure.max_failures

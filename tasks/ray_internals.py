@@ -1,0 +1,43 @@
+"""Each use of a private part of Ray, so that an upgrade has one file to check."""
+
+import json
+from typing import Any
+
+import ray
+from ray._private import state
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup
+
+NOTICES = b"relight-notices"
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    return dict(state.available_resources_per_node())
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """Each with its deadline in Unix time, if it has one."""
+    return {node: ms / 1000 or None for node, ms in state.state.get_draining_nodes().items()}
+
+
+def post_notice(node_id: str, deadline: float) -> None:
+    internal_kv._internal_kv_put(node_id, json.dumps(deadline), namespace=NOTICES)
+
+
+def posted_notices() -> dict[str, float]:
+    nodes = internal_kv._internal_kv_list("", namespace=NOTICES)
+    values = {n.decode(): internal_kv._internal_kv_get(n, namespace=NOTICES) for n in nodes}
+    return {node: float(value) for node, value in values.items() if value}
+
+
+def remove_notice(node_id: str) -> None:
+    internal_kv._internal_kv_del(node_id, namespace=NOTICES)
+
+
+def placement_group_of(hex_id: str) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(hex_id)))
+
+
+def split_coordinator(iterator: Any) -> Any:
+    """The actor behind `streaming_split`. Its `shutdown_executor` withdraws its requests."""
+    return iterator._coord_actor

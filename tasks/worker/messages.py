@@ -1,0 +1,222 @@
+"""What the supervisor and a slot say to each other. Commands never wait: answers are news."""
+
+from dataclasses import dataclass, field
+
+from relight.schema.errors import Error
+from relight.schema.events import Line, Point
+from relight.schema.job import Job
+from relight.schema.run import File, Metrics, Pace
+from relight.training.session import Context
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A checkpoint that trainers may fetch."""
+
+    step: int
+    metrics: Metrics
+    url: str
+    folder: str | None
+    """Relative to the job's storage. None if it was saved as a URL."""
+    files: tuple[File, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    """The first command: all that holds for the slot's whole life."""
+
+    job: Job
+    run_id: str
+    term: int
+    token: str
+    """Names the scratch folder that this owner's slots on one node share."""
+    env: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    code: bytes | None = field(repr=False)
+    """The working folder as a zip, or None to use it where it is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listen:
+    """Open a new rendezvous store for the next attempt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    context: Context
+    env: dict[str, str]
+    restore: Source | None
+    baseline: Source | None
+    datasets: dict[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Hold the trainer at its next step boundary, until `Release`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Save at this step, and then stop or go on."""
+
+    step: int
+    stop: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    serial: int
+    folder: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """Give up every save that is not uploaded yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    grace_s: float = 0
+    """If above 0, the trainer gets SIGTERM and this long before it is killed."""
+
+
+@dataclass(frozen=True, slots=True)
+class DumpStack:
+    wake: bool
+    """Continue a trainer that a signal has stopped, so that it can answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    pass
+
+
+Command = Prepare | Listen | Launch | Hold | Release | Upload | Abandon | Stop | DumpStack | Close
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """How the trainer is doing. Every batch of news starts with one."""
+
+    attempt: int = 0
+    pace: Pace | None = None
+    quiet_s: float = 0
+    """Time since its last relight call, or since its launch."""
+    called: bool = False
+    gated: bool = False
+    """Whether it calls `should_save`."""
+    sharded_step: int = -1
+    """The step of its last sharded save."""
+    own_step_s: float | None = None
+    """Recent time a step, less the time spent waiting for peers."""
+    total_steps: int | None = None
+    entry_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    lines: list[Line]
+    points: list[Point]
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    passed: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """The trainer has been told to take the stop's save. If parked, it does nothing more."""
+
+    parked: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A snapshot is in the slot's memory, hashed."""
+
+    serial: int
+    step: int
+    repeat: int
+    """How many saves of this kind the rank had made at this step before."""
+    sharded: bool
+    url: str | None
+    files: tuple[File, ...]
+    metrics: Metrics
+    stall_s: float
+    for_stop: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Abandoned:
+    """No upload is in flight any more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """The trainer ended well, and all of its saves have been offered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """The trainer's processes are gone, and all that it said and saved has been passed on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    text: str
+    frozen: bool
+    """A signal had stopped the process."""
+
+
+@dataclass(frozen=True, slots=True)
+class Warned:
+    deadline: float
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """The slot is of no more use. If it is dead or silent, the owner says so on its behalf."""
+
+    reason: str
+
+
+News = (
+    Ready
+    | Listening
+    | Status
+    | Output
+    | Held
+    | Stopping
+    | Offer
+    | Uploaded
+    | Abandoned
+    | Failed
+    | Returned
+    | Stopped
+    | Stack
+    | Warned
+    | Lost
+)

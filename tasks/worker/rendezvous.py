@@ -1,0 +1,51 @@
+"""Where an attempt's ranks meet. Each attempt gets a new store, on a port that cannot clash."""
+
+import os
+import signal
+import socket
+from datetime import timedelta
+
+import psutil
+
+NO_TIMEOUT_S = 7 * 24 * 3600
+
+
+def listen(address: str) -> socket.socket:
+    """The kernel picks the port, and the socket stays open, so nobody else can take it."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+def serve(address: str, port: int, fd: int) -> None:
+    """Run the store in a process of its own, so that it outlives any one rank."""
+    from torch.distributed import TCPStore
+
+    store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+    while store:
+        signal.pause()
+
+
+def join(backend: str, device: str, stall_timeout_s: float | None) -> None:
+    """Start the process group from torchrun's environment variables."""
+    import torch
+    import torch.distributed as dist
+
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    # Above the stall timeout, so that a hang is reported with stacks and not as a bare timeout.
+    timeout_s = min(stall_timeout_s * 2 + 60, NO_TIMEOUT_S) if stall_timeout_s else NO_TIMEOUT_S
+    dist.init_process_group(
+        # With both, collectives on CPU tensors work in a GPU job too.
+        "cpu:gloo,cuda:nccl" if backend == "nccl" else backend,
+        timeout=timedelta(seconds=timeout_s),
+    )
+    # Or a rank that returns at once would hang up on peers that are still connecting.
+    dist.all_reduce(torch.zeros(1))
+
+
+def interface(address: str) -> dict[str, str]:
+    """Point gloo at the node's address. By itself it follows the host name, often to loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            return {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", name)}
+    return {}

@@ -1,0 +1,124 @@
+"""The training calls as a trainer carries them out: by talking to its slot."""
+
+import os
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from relight.schema.errors import ControllerError, Error
+from relight.tasks.worker import trainer_messages as say
+from relight.tasks.worker.buffers import Filler
+from relight.tasks.worker.channel import Channel
+from relight.tasks.worker.messages import Failed, Launch, Source
+from relight.training.session import Checkpoint, Session, Writer
+
+
+class TrainerSession(Session):
+    def __init__(self, slot: Channel, launch: Launch, buffer_fds: Sequence[int]) -> None:
+        self.context = launch.context
+        self.step = 0
+        """The highest step that any call has named."""
+        self._slot, self._launch = slot, launch
+        self._buffers = [Filler(fd) for fd in buffer_fds]
+        self._asking = threading.Lock()
+        self._verdict: tuple[int, say.Verdict] = (-1, "go")
+        self._datasets: dict[str, Any] = {}
+
+    def report(self, metrics: dict[str, Any], step: int) -> None:
+        self.step = max(self.step, step)
+        self._slot.send(say.Report(step, metrics))
+
+    def should_save(self, step: int) -> bool:
+        if step != self._verdict[0]:
+            self._park_if_stopping()
+            self.step = max(self.step, step)
+            self._verdict = step, self._ask(say.Boundary(step))
+        return self._verdict[1] != "go"
+
+    def save(
+        self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
+    ) -> None:
+        began = time.monotonic()
+        number: int = self._ask(say.Reserve())
+        try:
+            extents = self._buffers[number].fill(files)
+        except BaseException:
+            self._slot.send(say.Unreserve(number))
+            raise
+        stall_s = time.monotonic() - began
+        self._slot.send(say.Snapshot(number, extents, None, step, metrics, sharded, stall_s))
+        self._park_if_stopping()
+
+    def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
+        self._slot.send(say.Snapshot(None, {}, url, step, metrics, False, 0))
+        self._park_if_stopping()
+
+    def restore(self) -> Checkpoint | None:
+        return self._checkpoint("restore", self._launch.restore)
+
+    def baseline(self) -> Checkpoint | None:
+        return self._checkpoint("baseline", self._launch.baseline)
+
+    def expect(self, total_steps: int) -> None:
+        self._slot.send(say.Alive(total_steps=total_steps))
+
+    def heartbeat(self) -> None:
+        self._slot.send(say.Alive())
+
+    def dataset(self, name: str) -> Any:
+        if name not in self._launch.datasets:
+            known = ", ".join(self._launch.datasets) or "none"
+            self.mistake(f"dataset({name!r}) is not among the job's datasets, which are: {known}.")
+        self.heartbeat()
+        if name not in self._datasets:
+            _join_ray()
+            self._datasets[name] = pickle.loads(self._launch.datasets[name])
+        return self._datasets[name]
+
+    def mistake(self, message: str) -> NoReturn:
+        frames = [f for f in traceback.extract_stack() if "/relight/tasks/" not in f.filename]
+        calls = "".join(traceback.format_list([f for f in frames if f.filename[0] != "<"]))
+        trace = f"Traceback (most recent call last):\n{calls}ControllerError: {message}\n"
+        self._slot.send(Failed(Error("ControllerError", message, "controller", traceback=trace)))
+        raise ControllerError(message)
+
+    def _checkpoint(
+        self, which: Literal["restore", "baseline"], source: Source | None
+    ) -> Checkpoint | None:
+        self.heartbeat()
+        if source is None:
+            return None
+
+        def fetch(names: Collection[str] | None) -> Path:
+            return Path(self._ask(say.Fetch(which, None if names is None else list(names))))
+
+        names = tuple(file.name for file in source.files)
+        return Checkpoint(source.step, source.metrics, source.url, names, fetch)
+
+    def _ask(self, request: object) -> Any:
+        with self._asking:
+            self._slot.send(request)
+            if (answer := self._slot.receive()) is None:
+                os._exit(1)  # the slot is gone, and the keeper is about to kill us
+            return answer
+
+    def _park_if_stopping(self) -> None:
+        if self._verdict[1] == "stop":
+            self._slot.send(say.Parked())
+            threading.Event().wait()
+
+
+def _join_ray() -> None:
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(
+            address=os.environ["RELIGHT_RAY_ADDRESS"],
+            _node_ip_address=os.environ["RELIGHT_NODE_ADDRESS"],
+            log_to_driver=False,
+            logging_level="ERROR",
+        )
