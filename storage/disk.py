@@ -55,6 +55,7 @@ class Disk(Backend):
 
     def begin(self, path: str, size_bytes: int) -> Parts:
         draft = _new_draft(Path(path))
+        draft.touch()
 
         def put(number: int, offset: int, data: bytes) -> None:
             with _still_there(draft), draft.open("r+b") as file:
@@ -113,16 +114,14 @@ def _size(entry: os.DirEntry[str]) -> int:
 
 def _new_draft(path: Path) -> Path:
     _make_folder(path.parent)
-    draft = Path(temporary(f"{path.parent}/"))
-    draft.touch(exist_ok=False)
-    return draft
+    return Path(temporary(f"{path.parent}/"))
 
 
 @contextmanager
 def _draft(path: Path, data: bytes, durable: bool) -> Iterator[Path]:
     draft = _new_draft(path)
     try:
-        with draft.open("r+b") as file:
+        with draft.open("xb") as file:
             file.write(data)
             file.flush()
             if durable:

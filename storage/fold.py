@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from relight.schema import history
-from relight.schema.errors import RunNotFound, StorageError
+from relight.schema.errors import RunNotFound
 from relight.schema.records import Deleted, Entry
 from relight.schema.run import Run
 from relight.storage import paths
@@ -12,18 +12,23 @@ from relight.storage.sealed import NewerFormat, Unreadable, Versioned, seal, uns
 from relight.storage.store import Store
 from relight.storage.threads import in_order
 
-SUMMARY_TIMEOUT_S = 5
-
 
 class Summary(Versioned):
     """A cached fold. The log can always rebuild it."""
 
     run: Run
+    final: bool = False
+    """The run has ended, and no record follows. A claimer takes this back before it claims."""
 
 
 def run_folder(storage: Store, run_id: str) -> Store:
     paths.check_run_id(run_id)
     return storage.at(run_id)
+
+
+def blank(store: Store) -> Run:
+    """The run before its first record."""
+    return Run(run_id=store.name, url=store.url)
 
 
 def existing(storage: Store, run_id: str) -> Run:
@@ -49,6 +54,12 @@ def load(store: Store) -> Run | None:
         return _catch_up(store, _read_summary(store))
 
 
+def glance(store: Store) -> Run | None:
+    """`load`, but in one request for a run that has ended: its final summary is believed."""
+    summary = _read_summary(store)
+    return _here(store, summary.run) if summary and summary.final else _catch_up(store, summary)
+
+
 def replay(store: Store) -> Run | None:
     """The run from its records alone."""
     return _catch_up(store, None)
@@ -65,21 +76,19 @@ def needed_entry(store: Store, index: int) -> Entry:
     return entry
 
 
-def write_summary(store: Store, run: Run) -> None:
-    with suppress(StorageError):
-        data = seal(Summary(run=run.located(".")))
-        store.within(SUMMARY_TIMEOUT_S).write(paths.SUMMARY, data, durable=False)
+def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
+    store.write(paths.SUMMARY, seal(Summary(run=run.located("."), final=final)), durable=durable)
 
 
-def _read_summary(store: Store) -> Run | None:
+def _read_summary(store: Store) -> Summary | None:
     data = store.read(paths.SUMMARY)
     with suppress(Unreadable, NewerFormat):
-        return unseal(Summary, data, paths.SUMMARY).run if data else None
+        return unseal(Summary, data, paths.SUMMARY) if data else None
     return None
 
 
-def _catch_up(store: Store, summary: Run | None) -> Run | None:
-    known = summary.log_length if summary else 0
+def _catch_up(store: Store, summary: Summary | None) -> Run | None:
+    known = summary.run.log_length if summary else 0
     # The listing takes in the summary's own last record, to notice a log that lost its end.
     after = paths.numbered(known - 2) if known > 1 else ""
     length = max(paths.numbers(store.names(paths.LOG, after=after)), default=-1) + 1
@@ -87,18 +96,21 @@ def _catch_up(store: Store, summary: Run | None) -> Run | None:
         raise _gap(store, known - 1)
     if length == 0:
         return None
-    run_id = store.url.rpartition("/")[2]
-    run = (summary or Run(run_id=run_id)).model_copy(update={"run_id": run_id})
+    run = summary.run if summary else blank(store)
     if length > known:
         last = needed_entry(store, length - 1)
         if isinstance(last.record, Deleted):  # the records before a tombstone may be gone
-            return Run(run_id=run_id, url=store.url, log_length=length, deleted=True)
-        for entry in in_order(
-            partial(needed_entry, store), range(known, length - 1), store.workers
-        ):
+            return blank(store).model_copy(update={"log_length": length, "deleted": True})
+        between = range(known, length - 1)
+        for entry in in_order(partial(needed_entry, store), between, store.workers):
             run = history.apply(run, entry)
         run = history.apply(run, last)
-    return run.located(store.url)
+    return _here(store, run)
+
+
+def _here(store: Store, run: Run) -> Run:
+    """A run takes its id and its URLs from where it lies, so that it can be moved."""
+    return run.model_copy(update={"run_id": store.name}).located(store.url)
 
 
 def _gap(store: Store, index: int) -> Unreadable:

@@ -10,7 +10,7 @@ from typing import Self
 from pydantic import AwareDatetime, ValidationError
 
 from relight.schema.errors import Replaced, StorageError
-from relight.schema.run import Data, Pulse, now
+from relight.schema.run import Data, Pulse, Status, now
 from relight.storage import paths
 from relight.storage.log import Log
 from relight.storage.store import Store
@@ -42,7 +42,10 @@ def beat_interval_s(lease_s: float) -> float:
 
 
 class Lease:
-    """The callbacks run on the lease's thread; `on_cancel` and `on_replaced` at most once."""
+    """Beats until it is stopped, or the run ends or is taken over.
+
+    The callbacks run on its own threads; `on_cancel` and `on_replaced` at most once.
+    """
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Lease:
 
     def _repeat(self, work: Callable[[], None]) -> None:
         failing = False
-        while not self._stopped.is_set():
+        while not self._stopped.is_set() and self._log.run.status == Status.RUNNING:
             try:
                 work()
                 failing = False

@@ -112,7 +112,9 @@ def _is_running(run: Run) -> bool:
 
 
 def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
-    log = Log(store, run or Run(run_id=store.url.rpartition("/")[2], url=store.url))
+    if run and not _is_running(run):
+        fold.write_summary(store, run, final=False, durable=True)
+    log = Log(store, run or fold.blank(store))
     try:
         log.append(claimed)
     except Replaced:

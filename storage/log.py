@@ -2,16 +2,18 @@
 
 import threading
 import uuid
+from contextlib import suppress
 
 from relight.schema import history
 from relight.schema.errors import Replaced, StorageError
-from relight.schema.records import Claimed, Deleted, Ended, Entry, Record
-from relight.schema.run import OwnerInfo, Run, now
+from relight.schema.records import Claimed, Deleted, Entry, Record
+from relight.schema.run import OwnerInfo, Run, Status, now
 from relight.storage import fold, paths
 from relight.storage.sealed import seal, unseal
 from relight.storage.store import Store
 
 SUMMARY_EVERY = 10
+SUMMARY_TIMEOUT_S = 5
 
 
 class Log:
@@ -69,9 +71,17 @@ class Log:
             self._unsettled, self._replaced = None, self._why_replaced(winner)
             return
         self.run, self._unsettled = history.apply(self.run, entry), None
-        due = self.run.log_length % SUMMARY_EVERY == 0 or isinstance(entry.record, Claimed | Ended)
+        ended = self.run.status != Status.RUNNING
+        due = ended or index == self.term or self.run.log_length % SUMMARY_EVERY == 0
         if due and not isinstance(entry.record, Deleted):
-            fold.write_summary(self.store, self.run)
+            self._summarise(final=ended)
+
+    def _summarise(self, *, final: bool) -> None:
+        store = self.store.within(SUMMARY_TIMEOUT_S)
+        with suppress(StorageError):
+            fold.write_summary(store, self.run, final=final)
+            if final and store.read(paths.record(self.run.log_length)) is not None:
+                fold.write_summary(store, self.run)  # a claim slipped in since the end
 
     def _why_replaced(self, entry: Entry) -> str:
         when = f"at {entry.at:%Y-%m-%d %H:%M:%S %Z}"

@@ -21,6 +21,7 @@ Item = TypeVar("Item", Line, Point)
 SEGMENT_BYTES = 256 * 2**10
 BACKLOG_BYTES = 8 * 2**20
 MAX_LINE_CHARS = 64_000
+WRITE_S = 30
 CLOSE_S = 10
 FOLLOW_S = 0.5
 NO_RANK = -1
@@ -32,7 +33,7 @@ class Journal:
 
     def __init__(self, run_store: Store, term: int) -> None:
         self._closing, self._wake = threading.Event(), threading.Event()
-        store = run_store.within(CLOSE_S / 2)
+        store = run_store.within(WRITE_S)
         self._lines = _Stream(store, paths.LINES, term, self._wake)
         self._points = _Stream(store, paths.POINTS, term, self._wake)
         self._interval_s = 1 if store.is_local else 2
@@ -54,6 +55,8 @@ class Journal:
         self._closing.set()
         self._wake.set()
         self._thread.join(CLOSE_S)
+        if self._thread.is_alive():
+            logger.warning("The last output and metrics were not stored within %d s.", CLOSE_S)
 
     def _run(self) -> None:
         last = False

@@ -37,7 +37,7 @@ def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]
 
     def read(run_id: str) -> Run | None:
         try:
-            run = fold.load(storage.at(run_id))
+            run = fold.glance(storage.at(run_id))
             return _with_lease(storage, run) if run and not run.deleted else None
         except RelightError as error:
             logger.warning("Run %s is left out: %s", run_id, error)

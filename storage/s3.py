@@ -5,6 +5,7 @@ since its file methods expand globs, make mistyped buckets and swallow failed de
 """
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ import s3fs
 from botocore import exceptions as boto
 
 from relight.storage.backend import Backend, Parts, is_temporary, temporary, without_temporary
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -44,6 +47,7 @@ class S3(Backend):
         config = {
             "max_pool_connections": 4 * self.workers,  # the lease must not queue behind a transfer
             "retries": {"total_max_attempts": 1},
+            "user_agent": "relight",  # building the default one is a seventh of a request's CPU
             "read_timeout": 3600,  # `bounded` sets the real limit
             "s3": {"payload_signing_enabled": False},  # the CRC32 on each request is far cheaper
             **options.get("config_kwargs", {}),
@@ -185,12 +189,19 @@ class S3(Backend):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def _abort_under(self, prefix: str, only: Callable[[str], bool]) -> None:
-        query = {"Prefix": prefix}
-        while True:
-            page = self._request("list_multipart_uploads", **query)
-            for upload in page.get("Uploads", ()):
+        try:
+            for upload in self._uploads(Prefix=prefix):
                 if upload["Key"].startswith(prefix) and only(upload["Key"]):
                     self._abort(upload["Key"], upload["UploadId"])
+        except Rejected as error:
+            if error.status not in (403, 501):  # a policy that lacks this right can still train
+                raise
+            logger.warning("Unfinished uploads under %s cannot be aborted: %s", prefix, error)
+
+    def _uploads(self, **query: str) -> Iterator[Any]:
+        while True:
+            page = self._request("list_multipart_uploads", **query)
+            yield from page.get("Uploads", ())
             if not page.get("IsTruncated"):
                 return
             query.update(KeyMarker=page["NextKeyMarker"], UploadIdMarker=page["NextUploadIdMarker"])

@@ -69,6 +69,10 @@ class Store:
         return hash(self.url)
 
     @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
     def is_local(self) -> bool:
         return self.protocol == "file"
 

@@ -4,18 +4,27 @@
 process alive for ever.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+IDLE_S = 2
+
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
 
 def spawn(call: Callable[[], R]) -> Future[R]:
+    """Start the call at once, on an idle thread or else on a new one."""
     future: Future[R] = Future()
 
     def run() -> None:
@@ -24,8 +33,24 @@ def spawn(call: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="relight-storage", daemon=True).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], name="relight-storage", daemon=True).start()
+    inbox.put(run)
     return future
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=IDLE_S)()
+            _idle.append(inbox)
+        except Empty:
+            with suppress(ValueError):  # it was taken just now, and its call is on the way
+                _idle.remove(inbox)
+                return
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:

@@ -7,7 +7,7 @@ from relight.schema.run import Run
 from relight.storage import fold, paths
 from relight.storage.heartbeat import beat_interval_s
 from relight.storage.lease import is_live
-from relight.storage.sealed import Versioned, seal, unseal
+from relight.storage.sealed import Unreadable, Versioned, seal, unseal
 from relight.storage.store import Store
 
 
@@ -42,14 +42,17 @@ def _holds(storage: Store, turn: Turn) -> bool:
         run = _load(storage, turn.run_id)
         return run is not None and (run.deleted or run.term >= turn.log_length)
 
-    if not claimed():
-        # This takes as long as the holder's own wait for an earlier owner of its run.
-        if is_live(storage, turn.run_id):
-            return True
-        deadline = time.monotonic() + turn.lease_s
-        while time.monotonic() < deadline and not claimed():
-            time.sleep(beat_interval_s(turn.lease_s))
-    return is_live(storage, turn.run_id)
+    try:
+        if not claimed():
+            # This takes as long as the holder's own wait for an earlier owner of its run.
+            if is_live(storage, turn.run_id):
+                return True
+            deadline = time.monotonic() + turn.lease_s
+            while time.monotonic() < deadline and not claimed():
+                time.sleep(beat_interval_s(turn.lease_s))
+        return is_live(storage, turn.run_id)
+    except Unreadable:  # one damaged run must not stop every later retraining
+        return False
 
 
 def _load(storage: Store, run_id: str) -> Run | None:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal, Self
 from urllib.parse import unquote
@@ -51,6 +52,7 @@ class S3Server:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
 
+    @cache  # noqa: B019
     def client(self) -> Any:
         import boto3
 
@@ -204,7 +206,7 @@ class FaultProxy:
         times: int | None = None,
         delay_s: float = 0.5,
     ) -> Fault:
-        """Spoil requests whose path and query match the regular expression, `times` or until lifted.
+        """Spoil requests whose path and query match the pattern, `times` or until lifted.
 
         `lost_reply` lets the server act and then hangs up; `slow` waits `delay_s` first;
         `unconditional` drops `If-None-Match`, as some S3 look-alikes do.

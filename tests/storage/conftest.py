@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from aiobotocore.session import AioSession
 
 from relight.storage import transfer
 from relight.storage.store import Store
@@ -17,6 +18,12 @@ def started() -> Iterator[Callable[[str], S3Server]]:
         yield cache(lambda name: stack.enter_context(s3_server(name)))
 
 
+@pytest.fixture(scope="package")
+def session() -> AioSession:
+    """Shared, since each new one loads botocore's service models again."""
+    return AioSession()
+
+
 @pytest.fixture(params=["disk", *SERVERS])
 def place(request, started, tmp_path: Path) -> tuple[str, dict]:
     """The URL and the options of an empty storage, on each backend."""
@@ -27,8 +34,9 @@ def place(request, started, tmp_path: Path) -> tuple[str, dict]:
 
 
 @pytest.fixture
-def storage(place) -> Store:
-    return Store(*place)
+def storage(place, session) -> Store:
+    url, options = place
+    return Store(url, {**options, "session": session})
 
 
 @pytest.fixture
@@ -48,9 +56,9 @@ def proxy(server) -> Iterator[FaultProxy]:
 
 
 @pytest.fixture
-def s3(server, proxy) -> Store:
+def s3(server, proxy, session) -> Store:
     """A bucket, reached through the proxy."""
-    return Store(server.new_bucket(), proxy.options)
+    return Store(server.new_bucket(), {**proxy.options, "session": session})
 
 
 @pytest.fixture(scope="package")

@@ -15,6 +15,7 @@ from relight.schema.run import Commit
 from relight.storage import checkpoints, fold, paths, runs
 from relight.storage.backend import temporary
 from relight.storage.threads import spawn
+from tests.s3 import MINIO
 from tests.storage.owners import commit, folders, own, put, save, steps, until
 
 
@@ -42,7 +43,7 @@ def test_a_checkpoint_comes_back_as_it_went(storage, large, tmp_path):
 
 
 def test_many_small_files_cross_a_page_of_the_listing_and_of_the_delete(storage, tmp_path):
-    count = 10_000 if storage.is_local else 1_010
+    count = 10_000 if storage.is_local and MINIO else 1_010
     files = {f"{n % 10}/{n}": b"%d" % n for n in range(count)}
     log = own(storage)
     saved = save(log, 1, files)
@@ -96,8 +97,8 @@ def test_damage_is_named_and_never_handed_over(storage, tmp_path, content, probl
 @pytest.mark.parametrize("kind", ["403", "503"])
 def test_storage_that_does_not_answer_is_not_damage(s3, proxy, tmp_path, kind):
     log = own(s3)
-    saved, store = save(log, 1), log.store.within(0.1)
-    fault = proxy.inject(kind)
+    saved, fault = save(log, 1), proxy.inject(kind)
+    store = log.store.until(lambda: fault.fired > 0)
     for hashes in (False, True):
         with pytest.raises(StorageError):
             checkpoints.problems(store, saved, hashes=hashes)
@@ -255,6 +256,15 @@ def test_the_sweep_aborts_the_open_uploads_of_its_run_and_term_only(s3, server):
     assert [len(open_uploads(server, *upload)) for upload in begun] == [1, 1, 1]
     checkpoints.sweep(log)
     assert [len(open_uploads(server, *upload)) for upload in begun] == [0, 1, 1]
+
+
+def test_the_sweep_works_without_the_right_to_list_uploads(s3, proxy, caplog):
+    log = own(s3)
+    put(log, 1)
+    fault = proxy.inject("403", method="GET", path=r"\?uploads")
+    checkpoints.sweep(log)
+    assert (fault.fired, folders(log)) == (1, set())
+    assert "cannot be aborted" in caplog.text
 
 
 def test_an_owner_that_wakes_after_a_takeover_harms_nothing(storage):

@@ -63,11 +63,11 @@ def test_a_lost_reply_writes_the_record_once(s3, proxy):
 @pytest.mark.parametrize(("then", "numbers"), [(1, [1]), (2, [1, 2])])
 def test_an_append_that_failed_is_settled_by_the_next(s3, proxy, kind, then, numbers):
     log = own(s3)
-    log.store, patient = log.store.within(0.2), log.store
-    with proxy.inject(kind, method="PUT", path="/log/") as fault, pytest.raises(StorageError):
+    fault = proxy.inject(kind, method="PUT", path="/log/")
+    log.store = log.store.until(lambda: fault.fired > 0)
+    with fault, pytest.raises(StorageError):
         log.append(attempt(1))
     assert fault.fired
-    log.store = patient
     log.append(attempt(then))
     assert [a.number for a in fold.replay(log.store).attempts] == numbers
 

@@ -129,10 +129,12 @@ def test_a_live_retraining_holds_the_turn_until_it_ends(storage):
     assert models.take_turn(storage, "net", "second", LONG_S) is None
 
 
-def test_a_holder_that_died_or_never_came_blocks_nothing(disk):
+def test_a_holder_that_died_never_came_or_is_damaged_blocks_nothing(disk):
     assert models.take_turn(disk, "net", "never-came", BRIEF_S) is None
     assert models.take_turn(disk, "net", "died", BRIEF_S) is None
     own(disk, "died")
+    assert models.take_turn(disk, "net", "damaged", BRIEF_S) is None
+    own(disk, "damaged").store.write("log/0000000001.json", b"?")
     assert models.take_turn(disk, "net", "next", BRIEF_S) is None
 
 

@@ -18,7 +18,8 @@ from relight.schema.records import Damaged, Deleted
 from relight.schema.run import Commit, Status
 from relight.storage import fold, paths
 from relight.storage.lease import Lease
-from tests.storage.owners import commit, finish, own, save
+from relight.storage.threads import spawn
+from tests.storage.owners import LONG_S, commit, finish, own, save, until
 
 
 def test_a_generated_id_holds_the_name_and_the_time_in_utc():
@@ -53,14 +54,40 @@ def test_a_missing_run_says_where_it_was_looked_for(place):
 
 def test_the_list_is_newest_first_and_holds_readable_runs_only(storage, caplog):
     for run_id in ("b", "broken", "c", "a"):
-        finish(own(storage, run_id))
+        own(storage, run_id)
     own(storage, "deleted")
     relight.delete(storage, "deleted")
-    for path in ("notes.txt", "data/log/today.txt", "_models/x", f"broken/{paths.record(2)}"):
+    for path in ("notes.txt", "data/log/today.txt", "_models/x", f"broken/{paths.record(1)}"):
         storage.write(path, b"?")
     assert [run.run_id for run in relight.list_runs(storage)] == ["a", "c", "b"]
     [warning] = caplog.messages
     assert "Run broken is left out" in warning
+
+
+def test_the_list_costs_one_request_for_each_ended_run(s3, proxy):
+    ended = [finish(own(s3, run_id)) for run_id in "abc"]
+    proxy.requests.clear()
+    assert relight.list_runs(s3) == ended[::-1]
+    assert len(proxy.requests) == 1 + len(ended)
+
+
+def test_the_list_sees_a_resume_whose_owner_wrote_nothing_but_its_claim(s3, proxy):
+    finish(own(s3))
+    proxy.inject("slow", method="PUT", path="summary", times=1, delay_s=0)
+    fault = proxy.inject("403", method="PUT", path="summary")
+    resumed = own(s3, lease_s=LONG_S)
+    assert fault.fired
+    assert relight.list_runs(s3) == [resumed.run]
+
+
+def test_the_list_sees_a_resume_that_overtook_the_last_owner_s_summary(s3, proxy):
+    first = own(s3)
+    with proxy.inject("slow", method="PUT", path="summary", times=1, delay_s=LONG_S) as fault:
+        ending = spawn(lambda: finish(first))
+        until(lambda: fault.fired)
+        resumed = own(s3, lease_s=LONG_S)
+    ending.result()
+    assert relight.list_runs(s3) == [resumed.run]
 
 
 @pytest.fixture

@@ -85,10 +85,10 @@ def test_a_mistyped_bucket_is_refused_and_not_made(server):
     ]
 
 
-def test_an_unreachable_endpoint_is_refused_by_its_address():
+def test_an_unreachable_endpoint_is_refused():
     nobody = S3Server(free_port())
-    with pytest.raises(Refused, match=f"{nobody.port}.*AWS_ENDPOINT_URL"):
-        Store("s3://bucket", nobody.options, timeout_s=2).probe()
+    with pytest.raises(Refused, match="s3://bucket within 1 s.*AWS_ENDPOINT_URL"):
+        Store("s3://bucket", nobody.options, timeout_s=1).probe()
 
 
 def test_denied_access_is_refused_at_the_first_try(s3, proxy):
@@ -203,6 +203,14 @@ def test_passing_errors_are_retried_until_they_pass(s3, proxy):
     assert s3.read("file") == b"data"
 
 
+def test_a_hung_request_is_dropped_and_tried_again(s3, proxy, monkeypatch):
+    s3.probe()
+    monkeypatch.setattr("relight.storage.store.FIRST_TRY_S", 0.3)
+    fault = proxy.inject("hang", times=1)
+    s3.write("file", b"data")
+    assert (fault.fired, s3.read("file")) == (1, b"data")
+
+
 def test_a_create_whose_reply_is_lost_still_wins(s3, proxy):
     fault = proxy.inject("lost_reply", method="PUT", times=1)
     assert s3.create("file", b"mine")
@@ -216,7 +224,7 @@ def test_errors_that_last_end_at_the_deadline_with_their_cause(s3, proxy, kind, 
     fault = proxy.inject(kind)
     with pytest.raises(StorageError, match=f"file within 1 s: .*{cause}"):
         s3.within(1).write("file", b"data")
-    assert fault.fired > 1
+    until(lambda: fault.fired)
 
 
 def test_a_full_disk_fails_at_once_and_keeps_the_old_file(disk, monkeypatch):

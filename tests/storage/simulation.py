@@ -1,0 +1,226 @@
+"""Several owners race for one run, with a fault possible at every storage call.
+
+The owners run the real code, each on a thread, but only one thread moves at a time and a seeded
+generator picks which. No owner renews its lease, so any may be replaced at any moment.
+"""
+
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from relight.schema.errors import Refused, Replaced, StorageError
+from relight.schema.job import Best, Checkpoints
+from relight.schema.records import Claimed, Committed, Ended, Entry, Retired
+from relight.schema.run import Commit, OwnerInfo, Progress, Status
+from relight.storage import checkpoints, fold, lease, paths
+from relight.storage.backend import Backend, Parts
+from relight.storage.log import Log
+from relight.storage.store import Store
+
+T = TypeVar("T")
+
+RUN = "/simulated/run"
+SETTINGS = Checkpoints(keep=2, best=Best(metric="loss"))
+ODDS = {"none": 88, "pause": 4, "crash": 1, "error": 2, "denied": 1, "lost_reply": 3, "late": 1}
+
+
+class Crash(BaseException):
+    """The owner's process is gone."""
+
+
+class Violation(BaseException):
+    """Not an `Exception`, so that the code under test cannot take it for a storage error."""
+
+
+class Simulation:
+    def __init__(self, seed: int, owners: int = 4) -> None:
+        self.seed, self.random = seed, random.Random(seed)
+        self.files: dict[str, bytes] = {}
+        self.trace: list[tuple[int, str]] = []
+        self.seen: Counter[str] = Counter()
+        self._owners = owners
+        self._entries: list[Entry] = []
+        self._live: dict[int, list[str]] = {}
+        self._acknowledged: set[str | None] = set()
+        self._in_flight: list[Callable[[], object]] = []
+        self._turns = {owner: threading.Semaphore(0) for owner in range(owners)}
+        self._asleep_until = {owner: self.random.randrange(1 + 60 * owner) for owner in self._turns}
+        self._failure: BaseException | None = None
+
+    def run(self) -> None:
+        threads = [threading.Thread(target=self._live_out, args=[n]) for n in range(self._owners)]
+        for thread in threads:
+            thread.start()
+        self._pass_turn()
+        for thread in threads:
+            thread.join()
+        try:
+            if self._failure:
+                raise self._failure
+            self._check_the_end()
+        except BaseException as failure:
+            raise AssertionError(f"seed {self.seed}: {failure!r}") from failure
+
+    # The owners
+
+    def _live_out(self, owner: int) -> None:
+        self._turns[owner].acquire()
+        try:
+            for _ in range(2):
+                try:
+                    self._own(owner)
+                except (Crash, Replaced, Refused, StorageError) as ending:
+                    self.seen[type(ending).__name__] += 1
+                self._asleep_until[owner] = len(self.trace) + self.random.randrange(150)
+        except BaseException as failure:
+            self._failure = self._failure or failure
+        del self._asleep_until[owner]
+        self._pass_turn()
+
+    def _own(self, owner: int) -> None:
+        claimed = Claimed(owner=OwnerInfo(host="simulated", pid=owner, flow="train", lease_s=1e-12))
+        log = lease.claim(self._store(owner), "run", lambda run: claimed)
+        checkpoints.sweep(log)
+        point = log.run.checkpoints[-1] if log.run.checkpoints else None
+        step = point.step if point else 0
+        for serial in range(self.random.randint(1, 6)):
+            step += self.random.choice([0, 1, 1])
+            with suppress(StorageError):  # an owner may go on after an error, as an attempt's retry
+                self._save(log, step, serial, pinned=point.index if point else None)
+            if self.random.random() < 0.3:
+                checkpoints.sweep(log)
+        checkpoints.trim(log, SETTINGS)
+        checkpoints.sweep(log)
+        log.append(Ended(status=Status.FINISHED))
+        self.seen["Ended"] += 1
+
+    def _save(self, log: Log, step: int, serial: int, pinned: int | None) -> None:
+        folder = paths.checkpoint_folder(log.term, 1, step, serial)
+        views = {name: memoryview(f"{folder}/{name}".encode()) for name in ("a", "b")}
+        checkpoints.upload(log.store, folder, views)
+        files = tuple(checkpoints.describe(name, view) for name, view in views.items())
+        metrics = {"loss": self.random.random()}
+        commit = Commit(step=step, attempt=1, folder=folder, files=files, metrics=metrics)
+        checkpoints.commit(log, commit, Progress(), SETTINGS, pinned=pinned)
+        self._acknowledged.add(folder)
+
+    def _store(self, owner: int | None) -> Store:
+        store = Store("/simulated")
+        store._backend = _Memory(self, owner)
+        return store
+
+    # The scheduler
+
+    def call(self, owner: int, call: Callable[[], T]) -> T:
+        fault = self.random.choices(list(ODDS), list(ODDS.values()))[0]
+        self.trace.append((owner, fault))
+        self.seen[fault] += 1
+        if fault == "pause":
+            self._asleep_until[owner] = len(self.trace) + self.random.randrange(100)
+        self._pass_turn()
+        self._turns[owner].acquire()
+        if self._in_flight and self.random.random() < 0.1:
+            self._in_flight.pop(0)()
+        if fault == "late":  # the call times out, and reaches storage some time after
+            self._in_flight.append(call)
+        if fault == "lost_reply" or (fault in ("crash", "denied") and self.random.random() < 0.5):
+            call()
+        match fault:
+            case "crash":
+                raise Crash
+            case "denied":
+                raise PermissionError(fault)
+            case "error" | "lost_reply" | "late":
+                raise ConnectionError(fault)
+        return call()
+
+    def _pass_turn(self) -> None:
+        if self._asleep_until:
+            time = max(len(self.trace), min(self._asleep_until.values()))
+            awake = [owner for owner, until in self._asleep_until.items() if until <= time]
+            self._turns[self.random.choice(awake)].release()
+
+    # The promises
+
+    def changed(self, path: str) -> None:
+        """Checks the files themselves, and shares no code with the fold."""
+        if path.startswith(f"{RUN}/log/"):
+            self._logged(path)
+        for index, files in self._live.items():
+            if missing := [file for file in files if file not in self.files]:
+                raise Violation(f"a live file is gone: {missing[0]}, of commit {index}")
+
+    def _logged(self, path: str) -> None:
+        index = len(self._entries)
+        if path != f"{RUN}/{paths.record(index)}":
+            raise Violation(f"two writers: {path} changed, in a log of {index} records")
+        entry = Entry.model_validate_json(self.files[path])
+        term = index if isinstance(entry.record, Claimed) else self._entries[-1].term
+        if entry.term != term:
+            raise Violation(f"two writers: term {entry.term} wrote in term {term}")
+        if any(entry.nonce == earlier.nonce for earlier in self._entries):
+            raise Violation(f"record {index} was written twice")
+        self._entries.append(entry)
+        match entry.record:
+            case Committed(commit=commit, retires=retires):
+                self._live[index] = [f"{RUN}/{commit.folder}/{file.name}" for file in commit.files]
+            case Retired(commits=retires):
+                pass
+            case _:
+                return
+        self._live = {i: files for i, files in self._live.items() if i not in retires}
+        if not self._live:
+            raise Violation("the last checkpoint was retired")
+
+    def _check_the_end(self) -> None:
+        logged = {e.record.commit.folder for e in self._entries if isinstance(e.record, Committed)}
+        assert self._acknowledged <= logged, "a commit was lost"
+        storage = self._store(None)
+        claimed = Claimed(owner=OwnerInfo(host="simulated", pid=0))
+        log = lease.claim(storage, "run", lambda run: claimed)
+        checkpoints.sweep(log)
+        assert log.run == fold.replay(log.store), "the summary disagrees with the log"
+        assert [commit.index for commit in log.run.checkpoints] == list(self._live)
+        left = {path for path in self.files if path.startswith(f"{RUN}/checkpoints/")}
+        assert left == {file for files in self._live.values() for file in files}, "files are left"
+        self.seen["commits"] += len(logged)
+
+
+class _Memory(Backend):
+    workers = 1
+
+    def __init__(self, simulation: Simulation, owner: int | None) -> None:
+        self._simulation, self._owner, self._files = simulation, owner, simulation.files
+
+    def bounded(self, call: Callable[[], T], timeout_s: float) -> T:
+        return call() if self._owner is None else self._simulation.call(self._owner, call)
+
+    def read(self, path: str, offset: int, limit: int) -> bytes | None:
+        return self._files[path][offset : offset + limit] if path in self._files else None
+
+    def write(self, path: str, data: bytes, durable: bool = True) -> None:
+        self._files[path] = data
+        self._simulation.changed(path)
+
+    def create(self, path: str, data: bytes) -> bool:
+        if absent := path not in self._files:
+            self.write(path, data)
+        return absent
+
+    def begin(self, path: str, size_bytes: int) -> Parts:
+        raise Violation("the simulation's files are all small")
+
+    def names(self, folder: str, after: str) -> list[str]:
+        return [path.partition("/")[0] for path in self.sizes(folder)]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        inside = (path for path in self._files if path.startswith(f"{folder}/"))
+        return {path.removeprefix(f"{folder}/"): len(self._files[path]) for path in inside}
+
+    def remove(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            if self._files.pop(path, None) is not None:
+                self._simulation.changed(path)

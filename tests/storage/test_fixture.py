@@ -1,0 +1,51 @@
+"""Every release must open what format 1 wrote. Never regenerate the fixture: add another."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+import relight
+from relight.storage import fold, models, output
+from relight.storage.store import Store
+from tests.storage.owners import own, save, steps
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
+RUN_ID = "digits-1"
+
+
+@pytest.fixture
+def old(tmp_path) -> Store:
+    return Store(shutil.copytree(FIXTURE, tmp_path / "storage"))
+
+
+@pytest.mark.parametrize("read", [fold.load, fold.glance, fold.replay])
+def test_the_stored_run_opens_whole(old, read):
+    run = read(old.at(RUN_ID))
+    assert (run.name, run.status, run.step, run.log_length) == ("digits", "FINISHED", 25, 16)
+    assert [(a.outcome, a.workers) for a in run.attempts] == [
+        ("failed", 2),
+        ("lost", 2),
+        ("finished", 1),
+    ]
+    assert str(run.attempts[0].error) == "ValueError on rank 1: bad batch"
+    assert (steps(run), [aside.commit.step for aside in run.set_aside]) == ([20, 25], [30])
+    assert run.checkpoints[-1].metrics == {"loss": 0.04, "norm": math.inf}
+    assert (run.promotion.version, run.job["entrypoint"]) == (1, "train.py:train")
+
+
+def test_its_files_output_and_model_are_all_there(old, tmp_path):
+    assert relight.verify(old, RUN_ID) == []
+    assert [line.text for line in output.read_lines(old.at(RUN_ID))] == ["done"]
+    assert [point.step for point in output.read_points(old.at(RUN_ID))] == [25]
+    for source in (RUN_ID, "digits@1"):
+        fetched = relight.fetch(old, source, tmp_path / source)
+        assert (fetched / "model.bin").read_text() == "weights at step 25\n"
+
+
+def test_it_can_be_resumed(old):
+    assert models.take_turn(old, "digits", "digits-2", 1) is None
+    log = own(old, RUN_ID)
+    save(log, 30)
+    assert (steps(log.run), log.run.set_aside) == ([20, 25, 30], ())
