@@ -47,6 +47,7 @@ class LiveView(Watcher):
     def event(self, event: Event) -> None:
         match event.kind:
             case "run_started":
+                self._waiting_for = None
                 self._print(text(f"Run {event.run_id} is kept in {event.run.url}", "bold"))
             case "attempt_started":
                 self._attempt_started(event)
