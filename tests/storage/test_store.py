@@ -87,7 +87,7 @@ def test_a_mistyped_bucket_is_refused_and_not_made(server):
 
 def test_an_unreachable_endpoint_is_refused():
     nobody = S3Server(free_port())
-    with pytest.raises(Refused, match="s3://bucket within 1 s.*AWS_ENDPOINT_URL"):
+    with pytest.raises(Refused, match=r"s3://bucket within 1 s.*AWS_ENDPOINT_URL"):
         Store("s3://bucket", nobody.options, timeout_s=1).probe()
 
 
