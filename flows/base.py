@@ -1,7 +1,8 @@
 """What relight's flows share: a server when none is set, and the run's id."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from prefect import Flow, get_client
@@ -28,6 +29,10 @@ class ServedFlow(Flow[..., Any]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _a_server():
             return super().__call__(*args, **kwargs)
+
+
+def served_flow(**options: Any) -> Callable[[Callable[..., Any]], ServedFlow]:
+    return partial(ServedFlow, persist_result=False, **options)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The flow `relight-train`."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from relight.flows import failure_policy, hooks, save_policy, scaling_policy
-from relight.flows.base import ServedFlow, current_run_id, flow_run_name
+from relight.flows.base import ServedFlow, current_run_id, flow_run_name, served_flow
 from relight.schema.errors import RelightError, RunNotFinished
 from relight.schema.job import Job
 from relight.schema.records import Ended
@@ -74,13 +73,11 @@ def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) 
 
 
 def run_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
-    return partial(
-        ServedFlow,
+    return served_flow(
         name=name,
         flow_run_name=flow_run_name,
         on_cancellation=[hooks.finish_cancelled],
         on_crashed=[hooks.finish_crashed],
-        persist_result=False,
     )
 
 

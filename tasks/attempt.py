@@ -36,10 +36,10 @@ def _this(owner: Owner) -> int:
 def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     restore = restore_point.choose(owner)
     fleet.open()
-    port = None
-    while port is None:
+    store = None
+    while store is None:
         slots = fleet.sizing.gather()
-        port = _open_rendezvous(owner, fleet, slots[0])
+        store = _open_rendezvous(owner, fleet, slots[0])
     splits = _split_datasets(owner, fleet, len(slots))
     owner.wait_for(None)
 
@@ -52,7 +52,7 @@ def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     if isinstance(splits, Error):
         supervisor.fail(splits)
     else:
-        _launch(owner, slots, port, restore, splits)
+        _launch(owner, slots, store, restore, splits)
     owner.tell("attempt_started", step=from_step)
     mark("Completed", f"{len(slots)} workers on {len(nodes)} nodes, from step {from_step}")
     return Attempt(supervisor, restore)
@@ -104,21 +104,21 @@ def decide(
             return None
 
 
-def _open_rendezvous(owner: Owner, fleet: Fleet, first: SlotHandle) -> int | None:
+def _open_rendezvous(owner: Owner, fleet: Fleet, first: SlotHandle) -> m.Listening | None:
     """None if a slot was lost meanwhile, so that the group must be gathered again."""
     first.tell(m.Listen())
-    port = None
-    while port is None and not first.lost:
+    store = None
+    while store is None and not first.lost:
         owner.check()
         for _, news in fleet.group.news(0.25):
             if isinstance(news, m.Listening):
-                port = news.port
+                store = news
             elif isinstance(news, m.Failed):
                 raise StartFailed(f"A worker cannot start {news.error.message}")
     if any(slot.lost for slot in fleet.group.slots):
         first.tell(m.Stop())
         return None
-    return port
+    return store
 
 
 def _split_datasets(owner: Owner, fleet: Fleet, workers: int) -> dict[str, list[bytes]] | Error:
@@ -140,7 +140,7 @@ def _split_datasets(owner: Owner, fleet: Fleet, workers: int) -> dict[str, list[
 def _launch(
     owner: Owner,
     slots: Sequence[SlotHandle],
-    port: int,
+    store: m.Listening,
     restore: Commit | None,
     splits: dict[str, list[bytes]],
 ) -> None:
@@ -149,7 +149,7 @@ def _launch(
     baseline = restore_point.baseline(owner.storage, run)
     seats = [ranks.Seat(s.machine.id, s.machine.address, s.ready.gpus) for s in slots if s.ready]
     ray_address = {"RELIGHT_RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    for context, env in ranks.places(owner.job, run.run_id, len(run.attempts), seats, port):
+    for context, env in ranks.places(owner.job, run.run_id, len(run.attempts), seats, store):
         shards = {name: iterators[context.rank] for name, iterators in splits.items()}
         slots[context.rank].silence_s = SILENCE_S
         slots[context.rank].tell(m.Launch(context, env | ray_address, source, baseline, shards))

@@ -5,7 +5,7 @@ import os
 import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import ray
 
@@ -39,7 +39,7 @@ def answers(host: str, port: int, timeout_s: float) -> bool:
 
 
 @contextmanager
-def connected(address: str, *, node_address: str | None = None) -> Iterator[None]:
+def connected(address: str, *, embedded: bool = False) -> Iterator[None]:
     """A connection that the caller's process has made itself is used, and left open."""
     if ray.is_initialized():
         ours = ray.get_runtime_context().gcs_address
@@ -48,14 +48,14 @@ def connected(address: str, *, node_address: str | None = None) -> Iterator[None
         yield
         return
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    with keeping_handlers(), warnings.catch_warnings():  # ray.init takes over SIGTERM
+    reach = ray_internals.loopback_only() if embedded else nullcontext()
+    with keeping_handlers(), reach, warnings.catch_warnings():  # ray.init takes over SIGTERM
         warnings.simplefilter("ignore")
         try:
             ray.init(
                 address,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                **({"_node_ip_address": node_address} if node_address else {}),
             )
         except Exception as error:
             raise RelightError(f"Cannot join the Ray cluster at {address}: {error}") from None

@@ -38,7 +38,7 @@ class Fleet:
         if job.cluster == "local":
             held.callback((head := ray_head.start(job)).stop)
             address = head.address("The embedded Ray", owner.check)
-            held.enter_context(connection.connected(address, node_address=ray_head.LOOPBACK))
+            held.enter_context(connection.connected(address, embedded=True))
         else:
             held.enter_context(connection.connected(job.cluster))
             if owner.log.term:

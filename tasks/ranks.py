@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from relight.schema.job import Job
+from relight.tasks.worker.messages import Listening
 from relight.training.session import Context
 
 
@@ -16,7 +17,7 @@ class Seat:
 
 
 def places(
-    job: Job, run_id: str, attempt: int, seats: Sequence[Seat], port: int
+    job: Job, run_id: str, attempt: int, seats: Sequence[Seat], store: Listening
 ) -> Iterator[tuple[Context, dict[str, str]]]:
     neighbours: dict[str, list[int]] = defaultdict(list)
     for rank, seat in enumerate(seats):
@@ -50,8 +51,8 @@ def places(
             "LOCAL_WORLD_SIZE": len(local),
             "GROUP_WORLD_SIZE": len(neighbours),
             "ROLE_NAME": "default",
-            "MASTER_ADDR": seats[0].address,
-            "MASTER_PORT": port,
+            "MASTER_ADDR": store.host,
+            "MASTER_PORT": store.port,
             "TORCHELASTIC_RUN_ID": run_id,
             "TORCHELASTIC_RESTART_COUNT": attempt - 1,
             "TORCHELASTIC_MAX_RESTARTS": _max_restarts(job),

@@ -1,14 +1,26 @@
 """Each use of a private part of Ray, so that an upgrade has one file to check."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import state
+from ray._private import ray_constants, state
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
 NOTICES = b"relight-notices"
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Or `ray.init` swaps 127.0.0.1 for the machine's outward address, and listens there."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -45,9 +45,8 @@ def claim_run(
         changed = run is None or not _is_same(run, job)
         if from_step is not None:
             restore_point.check_step(owner.storage, run, from_step)
-        elif run and run.status == Status.FINISHED and not changed:
-            if flow == "train" or run.promotion:
-                raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
+        elif run and _is_done(run, flow) and not changed:
+            raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
         us = {"flow": flow, "flow_run_id": flow_run.id, "lease_s": job.lease_s}
         model = None if run else models.read_model(owner.storage, job.name)
         owner.predecessor = run.trained_by if run and not run.ended_at else None
@@ -144,6 +143,10 @@ def _unless_a_callback_failed(owner: Owner, ending: Ended) -> Ended:
 
 def _as_if(run: Run, ending: Ended) -> Run:
     return history.apply(run, Entry(term=run.term, nonce="", at=now(), record=ending))
+
+
+def _is_done(run: Run, flow: str) -> bool:
+    return run.status == Status.FINISHED and (flow == "train" or run.promotion is not None)
 
 
 def _is_same(run: Run, job: Job) -> bool:

@@ -4,8 +4,13 @@ import atexit
 import functools
 import gc
 import os
+import shutil
 import socket
+import sqlite3
+import tempfile
 from collections.abc import Callable
+from contextlib import closing, suppress
+from importlib import metadata
 from pathlib import Path
 
 from relight.tasks.embedded.tether import Tethered
@@ -30,24 +35,21 @@ def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: boo
     listener = socket.create_server(("127.0.0.1", port))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
     os.environ["PREFECT_API_URL"] = url
+    database, blank = folder / "prefect.db", _blank_database()
     if not lasting:
+        with suppress(OSError):
+            shutil.copyfile(blank, database)
         os.environ.update(
             PREFECT_HOME=str(folder),
-            PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{folder}/prefect.db",
-            PREFECT_SERVER_DATABASE_MIGRATE_ON_START="false",
+            PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
+            PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not database.exists()),
             PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
             PREFECT_SERVER_UI_ENABLED="false",
         )
     gc.disable()
-    import sqlalchemy
     import uvicorn
     from prefect.server.api.server import create_app
-    from prefect.server.database.orm_models import Base
 
-    if not lasting:  # running every migration instead would take several seconds
-        with sqlalchemy.create_engine(f"sqlite:///{folder}/prefect.db").begin() as database:
-            database.exec_driver_sql("PRAGMA synchronous = OFF")
-            Base.metadata.create_all(database)
     app = create_app(ephemeral=not lasting, final=True)
     gc.freeze()
     gc.enable()
@@ -56,6 +58,23 @@ def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: boo
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
+                if not lasting and not blank.exists():
+                    _keep_copy(database, blank)
                 announce(url)
 
     Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
+
+
+def _blank_database() -> Path:
+    """Migrating a new database takes several seconds, so only the first start does it."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache / "relight" / f"prefect-{metadata.version('prefect')}.db"
+
+
+def _keep_copy(database: Path, copy: Path) -> None:
+    with suppress(OSError, sqlite3.Error):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as drafts:
+            with closing(sqlite3.connect(database)) as connection:
+                connection.execute("VACUUM INTO ?", [f"{drafts}/draft"])
+            os.replace(f"{drafts}/draft", copy)

@@ -42,7 +42,7 @@ class Lookout(threading.Thread):
             self._slot.send(OwnTime(self._own_step_s()))
 
     def _own_step_s(self) -> float:
-        """Ranks in lockstep all take the same time a step. The slow one is the one never waiting."""
+        """Ranks in lockstep all take the same time a step: the slow one never waits."""
         main, first_step = threading.main_thread().ident or 0, self._calls.step
         began, samples, own = time.monotonic(), 0, 0
         while samples < WINDOW_SAMPLES or self._calls.step - first_step < WINDOW_STEPS:

@@ -102,6 +102,7 @@ class Ready:
 
 @dataclass(frozen=True, slots=True)
 class Listening:
+    host: str
     port: int
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -10,8 +11,18 @@ import psutil
 NO_TIMEOUT_S = 7 * 24 * 3600
 
 
-def listen(address: str) -> socket.socket:
+def listen(address: str) -> tuple[str, socket.socket]:
     """The kernel picks the port, and the socket stays open, so nobody else can take it."""
+    if address == "127.0.0.1":
+        # torch would reach that as ::ffff:127.0.0.1, ask a name server what that is called, and
+        # warn when it gets no answer.
+        with suppress(OSError):
+            socket.getaddrinfo("localhost", None, socket.AF_INET6)
+            return "localhost", _listen("::1")
+    return address, _listen(address)
+
+
+def _listen(address: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
 

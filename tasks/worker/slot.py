@@ -139,12 +139,13 @@ class Worker:
             return spare
 
     def _listen(self) -> None:
-        with rendezvous.listen(self._address) as listener:
+        host, listener = rendezvous.listen(self._address)
+        with listener:
             port = listener.getsockname()[1]
             if _uses_torch(self._job):
-                request = "rendezvous", self._address, port
+                request = "rendezvous", host, port
                 self._rendezvous = Fork(self._templates.plain(), request, [listener.fileno()])
-        self._outbox.put(m.Listening(port))
+        self._outbox.put(m.Listening(host, port))
 
     def _launch(self, launch: m.Launch) -> None:
         self._env = launch.env

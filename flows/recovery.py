@@ -1,0 +1,58 @@
+"""The flow `relight-recover`: takes up the runs whose owner died, with no person involved."""
+
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.states import Failed
+
+from relight.flows.base import served_flow
+from relight.schema.errors import RelightError
+from relight.schema.run import Run, Status
+from relight.storage.runs import list_runs
+from relight.storage.store import Store
+from relight.tasks.recovery import (
+    RECOVERING,
+    close_run,
+    correct_states,
+    find_storages,
+    is_lapsed,
+    schedule_resume,
+)
+
+
+def needs_closing(run: Run, max_recoveries: int) -> bool:
+    """Its lease has lapsed, or a crash hook has ended it. A bug of ours is left to a person."""
+    if is_lapsed(run):
+        return True
+    lost = run.status == Status.CRASHED and run.error is not None and run.error.type == "OwnerLost"
+    return lost and run.recoveries < max_recoveries
+
+
+@served_flow(name="relight-recover")
+def recover(
+    storages: list[str] = [],  # noqa: B006 - Prefect's form shows the default
+    storage_options: dict[str, Any] = {},  # noqa: B006
+    max_recoveries: int = 3,
+) -> Any:
+    """Find runs whose owner died, free what they held, correct their state, and resume them.
+
+    Args:
+        storages: Where to look, besides the storage of each flow run that is still Running.
+        storage_options: Options for fsspec. Write a credential as ${VARIABLE}.
+        max_recoveries: How often a run is resumed without making progress in between.
+    """
+    resumed, problems = [], []
+    for url, options in (find_storages() | dict.fromkeys(storages, storage_options)).items():
+        try:
+            storage = Store(url, options, timeout_s=30)
+            runs = list_runs(storage)
+            for run in runs:
+                if needs_closing(run, max_recoveries):
+                    run = close_run(storage, run, resume=run.recoveries < max_recoveries)
+                if run.error and run.error.type == RECOVERING and schedule_resume(storage, run):
+                    resumed.append(run.run_id)
+            correct_states(runs)
+        except RelightError as error:  # one storage must not keep the others from recovery
+            get_run_logger().error("%s", error)
+            problems.append(str(error))
+    return Failed(message=" ".join(problems)) if problems else resumed

@@ -1,0 +1,94 @@
+"""`relight serve`: a job's deployments, served from this process."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import prefect
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_RUNNER_POLL_FREQUENCY,
+    PREFECT_UI_URL,
+    get_current_settings,
+    temporary_settings,
+)
+from prefect.types.entrypoint import EntrypointType
+
+from relight.flows.base import check_server
+from relight.flows.recovery import recover
+from relight.flows.retraining import retrain
+from relight.flows.training import train
+from relight.schema import credentials
+from relight.schema.errors import Refused
+from relight.schema.job import Job
+from relight.schema.job_check import check_job
+from relight.storage.store import Store
+from relight.tasks import connection
+from relight.tasks.embedded import prefect_server
+
+RECOVER_EVERY_S = 60
+POLL_S = 2
+MAX_RUNS = 100
+"""Prefect's default of 5 would leave recovery waiting behind five long runs."""
+
+
+def serve(
+    job: Job, *, cron: str | None = None, port: int = 4200, say: Callable[[str], None] = print
+) -> None:
+    """Until Ctrl-C or SIGTERM, which also cancel the runs that are going on."""
+    job = job.anchored(Path.cwd())
+    check_job(job)
+    _check_cron(cron)
+    Store(job.storage, job.storage_options).probe()
+    check_server()
+    # The deployments hold only the names of these variables, and the flows inherit them.
+    os.environ.update(credentials.variables(job.storage_options))
+    with ExitStack() as stack:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: POLL_S}
+        if not get_current_settings().api.url:
+            settings |= _start_server(stack, port, say)
+        stack.enter_context(temporary_settings(settings))
+        deployments = _deployments(job, cron)
+        for deployment in deployments:
+            deployment.apply()
+        retraining = f"on the schedule {cron} (UTC)" if cron else "when asked"
+        say(f"Serving {job.name}: train when asked, retrain {retraining}, recover every minute.")
+        say(f"Open {get_current_settings().ui_url}/deployments")
+        prefect.serve(*deployments, print_starting_message=False, limit=MAX_RUNS)
+
+
+def _deployments(job: Job, cron: str | None) -> list[Any]:
+    fields = job.model_dump(mode="json")
+    # By module: a path to the flow's file would hold only from this folder.
+    common: dict[str, Any] = {"name": job.name, "entrypoint_type": EntrypointType.MODULE_PATH}
+    where = {"storages": [job.storage], "storage_options": fields["storage_options"]}
+    return [
+        train.to_deployment(parameters={"job": fields}, **common),
+        retrain.to_deployment(parameters={"job": fields}, cron=cron, **common),
+        recover.to_deployment(parameters=where, interval=RECOVER_EVERY_S, **common),
+    ]
+
+
+def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> dict[Any, str]:
+    if connection.answers("127.0.0.1", port, 1):
+        raise Refused(
+            f"Port {port} is in use. Choose another with --port, or if that is a Prefect server, "
+            f"set PREFECT_API_URL=http://127.0.0.1:{port}/api."
+        )
+    say("Starting a Prefect server on this machine.")
+    stack.callback((server := prefect_server.with_ui(port)).stop)
+    url = server.address("The Prefect server")
+    return {PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}
+
+
+def _check_cron(cron: str | None) -> None:
+    try:
+        if cron is not None:
+            CronSchedule(cron=cron)
+    except ValueError:
+        raise Refused(f"{cron!r} is no cron schedule. Each night at 2 is '0 2 * * *'.") from None

@@ -1,0 +1,160 @@
+"""The tasks of `relight-recover`."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from prefect import get_client, get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import filters
+from prefect.client.schemas.objects import FlowRun, StateType
+
+from relight.schema import history
+from relight.schema.errors import Error, RelightError, RunIsLive
+from relight.schema.records import Claimed, Ended
+from relight.schema.run import Run, Status, now
+from relight.storage import checkpoints, lease, paths
+from relight.storage.store import Store
+from relight.tasks import connection, flow_states
+
+RECOVERING = "Recovering"
+"""The type of the error of a crashed run that is about to be resumed."""
+FLOWS = ["relight-train", "relight-retrain"]
+UNENDED = [StateType.RUNNING, StateType.CANCELLING]
+LOOK_BACK = timedelta(days=7)
+OWN_TURN = timedelta(seconds=10)
+"""For this long after a run has ended, its flow gets to set its state by itself."""
+PAGE = 200
+
+_task = partial(task, cache_policy=NO_CACHE, persist_result=False)
+
+
+def is_lapsed(run: Run) -> bool:
+    return run.status == Status.CRASHED and run.ended_at is None
+
+
+@_task(name="find storages")
+def find_storages() -> dict[str, dict[str, Any]]:
+    """Those of the flow runs that Prefect thinks are going on, with their options."""
+    found = {}
+    state = filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=UNENDED))
+    with get_client(sync_client=True) as client:
+        for flow_run in client.read_flow_runs(
+            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=FLOWS)),
+            flow_run_filter=filters.FlowRunFilter(state=state),
+        ):
+            job = flow_run.parameters.get("job")
+            storage = str(job.get("storage")) if isinstance(job, dict) else ""
+            # A relative path meant something only in the folder where that flow ran.
+            if job and (storage.startswith("/") or "://" in storage):
+                found[storage] = job.get("storage_options") or {}
+    return found
+
+
+@_task(name="close run", task_run_name="close {seen.run_id}")
+def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
+    """Take the run from its dead owner, free what that held, and end it."""
+
+    def record(run: Run | None) -> Claimed:
+        if run is None or run.log_length != seen.log_length:
+            raise RunIsLive("somebody else has taken it up")
+        return lease.tidying(run)
+
+    with get_client(sync_client=True) as client:
+        flow_run = next(_flow_runs(client, [seen]), None)
+        lost = seen.error or history.lapsed(seen).error
+        if _was_cancelled(storage, seen, flow_run):
+            ending = Ended(status=Status.ABORTED)
+        elif resume and lost and _deployment(client, seen, flow_run):
+            error = Error(RECOVERING, f"{lost.message}; relight-recover is resuming it", "owner")
+            ending = Ended(status=Status.CRASHED, error=error, recovering=True)
+        elif is_lapsed(seen):
+            ending = Ended(status=Status.CRASHED, error=lost)
+        else:
+            return seen
+        try:
+            log = lease.claim(storage, seen.run_id, record)
+        except RunIsLive:  # its clock or its storage was off, or somebody resumed it first
+            return seen
+        with lease.Lease(log):
+            checkpoints.sweep(log)
+            _free_cluster(log.run)
+            run = log.append(ending)
+        if flow_run and flow_run.state and not flow_run.state.is_final():
+            client.set_flow_run_state(flow_run.id, flow_states.state_of(run), force=True)
+    get_run_logger().info("%s lost its owner, and is now %s.", run.run_id, run.status)
+    if run.status == Status.CRASHED and not ending.recovering:
+        why = "no deployment can run it" if resume else f"it was resumed {run.recoveries} times"
+        get_run_logger().warning("It is not resumed, as %s. Use `relight resume`.", why)
+    return run
+
+
+def schedule_resume(storage: Store, run: Run) -> bool:
+    """Harmless to repeat: Prefect keeps one flow run for each crash."""
+    with get_client(sync_client=True) as client:
+        deployment = _deployment(client, run, next(_flow_runs(client, [run]), None))
+        if deployment:
+            resumed = client.create_flow_run_from_deployment(
+                deployment,
+                parameters={"job": run.job | {"storage": storage.url}, "run_id": run.run_id},
+                name=run.run_id,
+                idempotency_key=f"relight-recover {run.run_id} {run.term}",
+            )
+            get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
+    return deployment is not None
+
+
+def correct_states(runs: Sequence[Run]) -> None:
+    """Tell Prefect how runs ended that it did not hear of, since it was down."""
+    ended = [r for r in runs if r.ended_at and OWN_TURN < now() - r.ended_at < LOOK_BACK]
+    by_id = {run.trained_by.flow_run_id: run for run in ended if run.trained_by}
+    with get_client(sync_client=True) as client:
+        for flow_run in _flow_runs(client, ended):
+            run, state = by_id[str(flow_run.id)], flow_run.state
+            true_state = flow_states.state_of(run)
+            if state and run.ended_at and state.type != true_state.type:
+                # One that began to run after the end is a retry, on its way to claim the run.
+                stale = state.is_running() and state.timestamp < run.ended_at
+                if stale or state.is_crashed() or state.is_cancelling():
+                    client.set_flow_run_state(flow_run.id, true_state, force=True)
+                    get_run_logger().info("%s is %s, not %s.", run.run_id, run.status, state.name)
+
+
+def _flow_runs(client: SyncPrefectClient, of: Sequence[Run]) -> Iterator[FlowRun]:
+    ids = []
+    for run in of:
+        with suppress(ValueError):
+            ids.append(uuid.UUID((run.trained_by and run.trained_by.flow_run_id) or ""))
+    for start in range(0, len(ids), PAGE):
+        chosen = filters.FlowRunFilterId(any_=ids[start : start + PAGE])
+        yield from client.read_flow_runs(flow_run_filter=filters.FlowRunFilter(id=chosen))
+
+
+def _was_cancelled(storage: Store, run: Run, flow_run: FlowRun | None) -> bool:
+    state = flow_run.state if flow_run else None
+    if state and (state.is_cancelling() or state.is_cancelled()):
+        return True
+    return storage.at(run.run_id).read(paths.cancel(run.term)) is not None
+
+
+def _deployment(client: SyncPrefectClient, run: Run, flow_run: FlowRun | None) -> uuid.UUID | None:
+    """The one that started the run, else one of the same flow, by choice with the job's name."""
+    name = filters.FlowFilterName(any_=[f"relight-{run.trained_by and run.trained_by.flow}"])
+    deployments = client.read_deployments(flow_filter=filters.FlowFilter(name=name))
+    own = flow_run.deployment_id if flow_run else None
+    deployments.sort(key=lambda deployment: (deployment.id != own, deployment.name != run.name))
+    return deployments[0].id if deployments else None
+
+
+def _free_cluster(run: Run) -> None:
+    if (address := str(run.job.get("cluster", "local"))) != "local":
+        try:
+            connection.check_reachable(address)
+            with connection.connected(address):
+                connection.evict_earlier_owners(run.url, run.term)
+        except RelightError as error:
+            get_run_logger().warning("What it held in Ray stays until it resumes: %s", error)

@@ -1,0 +1,43 @@
+"""A real Prefect server with its UI, which tests can stop and start again."""
+
+import httpx
+
+from relight.tasks.embedded import prefect_server
+
+
+class PrefectServer:
+    def __init__(self):
+        self._port = 0
+        self.start()
+
+    def start(self):
+        self._server = prefect_server.with_ui(self._port)
+        self.url = self._server.address("The tests' Prefect server")
+        self._port = httpx.URL(self.url).port
+
+    def stop(self):
+        self._server.stop()
+
+    def post(self, path, **body):
+        response = httpx.post(f"{self.url}/{path}", json=body, timeout=60)
+        return response.raise_for_status().json()
+
+    def flow_runs(self, name):
+        """Oldest first."""
+        return self.post(
+            "flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC"
+        )
+
+    def state(self, flow_run_id):
+        response = httpx.get(f"{self.url}/flow_runs/{flow_run_id}", timeout=60)
+        return response.raise_for_status().json()["state_type"]
+
+    def tasks(self, flow_run_id):
+        which = {"id": {"any_": [flow_run_id]}}
+        return self.post("task_runs/filter", flow_runs=which, sort="EXPECTED_START_TIME_ASC")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()

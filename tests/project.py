@@ -1,0 +1,217 @@
+"""A user's project folder: write a training function, run it, and read what it did."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import relight
+from relight.flows.launch import launch
+from relight.schema.errors import RunNotFound
+from relight.storage import output
+from relight.storage.store import Store
+from relight.tasks.watcher import Watcher
+from tests.waiting import kill_family, until
+
+RELIGHT = str(Path(sys.executable).with_name("relight"))
+
+PRELUDE = '''
+import json, os, signal, sys, tempfile, time
+from pathlib import Path
+
+import relight
+
+SHARED = Path({shared!r})
+
+
+def note(**fields):
+    """The trainer's own record, apart from anything that relight keeps."""
+    context = relight.context()
+    where = dict(rank=context.rank, attempt=context.attempt, pid=os.getpid(), node=context.node_id)
+    with open(SHARED / "notes", "a") as notes:
+        notes.write(json.dumps(where | fields) + "\\n")
+
+
+def on(rank, attempt=1):
+    return (relight.context().rank, relight.context().attempt) == (rank, attempt)
+
+
+def flag(name):
+    return (SHARED / name).exists()
+
+
+def wait_for(name):
+    while not flag(name):
+        time.sleep(0.02)
+
+
+def die():
+    note(died=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save(step, files=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in ({{"step": step}} if files is None else files).items():
+            Path(folder, name).write_text(str(text))
+        relight.save(folder, step=step, **options)
+
+
+def resumed():
+    checkpoint = relight.restore()
+    return int((checkpoint.path / "step").read_text()) if checkpoint else 0
+
+
+def loop(each_step=lambda step: None):
+    """Take steps, saving when asked, until the flag `finish` is up."""
+    step = resumed()
+    while not flag("finish"):
+        step += 1
+        each_step(step)
+        time.sleep(0.02)
+        note(step=step)
+        relight.report({{"loss": 1 / step}}, step=step)
+        if relight.should_save(step):
+            save(step, sharded=True)
+
+'''
+
+
+class Recorder(Watcher):
+    def __init__(self):
+        self.events, self.said, self.waits = [], [], []
+
+    def event(self, event):
+        self.events.append(event)
+
+    def say(self, text):
+        self.said.append(text)
+
+    def waiting(self, what):
+        self.waits.append(what or "")
+
+    @property
+    def warnings(self):
+        return [event.message for event in self.events if event.kind == "warning"]
+
+
+class Project:
+    def __init__(self, folder, cluster, api_url):
+        self.folder, self.shared = folder / "code", folder / "shared"
+        self.folder.mkdir()
+        self.shared.mkdir()
+        self.storage, self.storage_options = str(folder / "runs"), {}
+        self.run_id = f"run-{uuid.uuid4().hex[:8]}"
+        self.cluster = cluster
+        self.env = {"PREFECT_API_URL": api_url} if api_url else {}
+        self.watcher = Recorder()
+        self._processes = []
+        self._thread = ThreadPoolExecutor(1)
+
+    def job(self, source, **fields):
+        """Write train.py, with the prelude above, and job.yaml. Default: `backend: none`."""
+        code = PRELUDE.format(shared=str(self.shared)) + textwrap.dedent(source)
+        (self.folder / "train.py").write_text(code)
+        fields = {
+            "entrypoint": "train.py:train",
+            "storage": self.storage,
+            "storage_options": self.storage_options,
+            "cluster": self.cluster,
+            "backend": "none",
+            **fields,
+        }
+        (self.folder / "job.yaml").write_text(json.dumps(fields))
+        return relight.Job(**fields).anchored(self.folder)
+
+    def run(self, job, meanwhile=None, **options):
+        """Run the flow in this process. `meanwhile` acts on the run from another thread."""
+
+        def act():
+            try:
+                meanwhile()
+            except BaseException:
+                relight.cancel(self.storage, self.run_id, storage_options=self.storage_options)
+                raise
+
+        acting = meanwhile and self._thread.submit(act)
+        run = launch(job, self.run_id, watcher=self.watcher, **options)
+        if acting:
+            acting.result(timeout=60)
+        return run
+
+    def start(self, *arguments, program=RELIGHT):
+        """Start a command, as a shell would. Its output is in `.output()`."""
+        log = self.shared / f"output-{len(self._processes)}"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [program, *map(str, arguments)],
+                cwd=self.folder,
+                env={**os.environ, "RELIGHT_STORAGE": self.storage, **self.env},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        process.output = log.read_text
+        self._processes.append(process)
+        return process
+
+    def start_run(self):
+        return self.start("run", "job.yaml", "--run-id", self.run_id)
+
+    def cli(self, *arguments, code=0, program=RELIGHT):
+        """Run a command to its end, check its exit code, and return its output."""
+        process = self.start(*arguments, program=program)
+        assert process.wait(240) == code, process.output()
+        return process.output()
+
+    def read(self, run_id=None):
+        """The stored run, or None."""
+        try:
+            options = self.storage_options
+            return relight.read_run(self.storage, run_id or self.run_id, storage_options=options)
+        except RunNotFound:
+            return None
+
+    def until(self, condition, what="the run"):
+        """Wait until the condition holds for the stored run, and return that."""
+        return until(lambda: (run := self.read()) and condition(run) and run, what)
+
+    def notes(self, *keys, **values):
+        """The trainers' notes that have these keys and values."""
+        file = self.shared / "notes"
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        notes = map(json.loads, lines)
+        return [n for n in notes if n.keys() >= {*keys} and values.items() <= n.items()]
+
+    def steps(self, **values):
+        return [note["step"] for note in self.notes("step", **values)]
+
+    def until_training(self, attempt=1, steps=3, rank=0):
+        until(lambda: len(self.steps(attempt=attempt, rank=rank)) >= steps, f"attempt {attempt}")
+
+    def raise_flag(self, name):
+        (self.shared / name).touch()
+
+    def lines(self, **which):
+        store = Store(self.storage, self.storage_options).at(self.run_id)
+        return [line.text for line in output.read_lines(store, **which)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._thread.shutdown(wait=False)
+        for process in self._processes:
+            if process.poll() is None:
+                kill_family(process.pid)
+            process.wait()
+            print(f"--- {process.args}\n{process.output()[-6000:]}")  # shown if the test failed
+        if run := "://" not in self.storage and self.read():
+            print(
+                run.status, run.error, *(f"\n{a.outcome} {a.error} {a.note}" for a in run.attempts)
+            )

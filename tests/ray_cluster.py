@@ -1,0 +1,87 @@
+"""A real Ray head, and raylets that join and leave it."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from relight.tasks.embedded import ray_head
+from relight.tasks.embedded.tether import Tethered
+from tests.waiting import kill_family, until
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+@dataclass
+class Raylet:
+    process: subprocess.Popen
+    name: str
+
+    @property
+    def id(self):
+        def find():
+            assert self.process.poll() is None, "the raylet did not start"
+            return [n["NodeID"] for n in ray.nodes() if n["NodeName"] == self.name]
+
+        if "_id" not in vars(self):
+            [self._id] = until(find, "the raylet to join")
+        return self._id
+
+    def crash(self):
+        kill_family(self.process.pid)
+        self.process.wait()
+
+
+class RayCluster:
+    def __init__(self, env=None, **settings):
+        self._env = {**ray_head.ENV, **(env or {})}
+        settings = {"object_store_memory": 200 << 20, **settings}
+        self.head = Tethered(ray_head.__name__, settings, self._env)
+        self.raylets = []
+
+    @property
+    def address(self):
+        return self.head.address("The tests' Ray")
+
+    def add_node(self, resources, *, options=(), prefix=(), env=None):
+        """Returns at once. Asking for the raylet's `id` waits until it has joined."""
+        name = uuid.uuid4().hex
+        command = [
+            *(*prefix, RAY, "start", "--block", f"--address={self.address}", "--num-cpus=0"),
+            *(f"--resources={json.dumps(resources)}", f"--node-name={name}"),
+            *("--object-store-memory=80000000", "--dashboard-agent-listen-port=0"),
+            *("--min-worker-port=0", "--max-worker-port=0", "--include-log-monitor=false"),
+            *options,
+        ]
+        with (self.head.folder / f"{name}.out").open("w") as output:
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, **self._env, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        self.raylets.append(Raylet(process, name))
+        return self.raylets[-1]
+
+    def remove_nodes(self):
+        while self.raylets:
+            self.raylets.pop().crash()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.remove_nodes()
+        self.head.stop()
+
+
+def reservations(run_id):
+    """The states of the placement groups that a run still holds or asks for."""
+    groups = ray.util.placement_group_table().values()
+    return sorted(g["state"] for g in groups if run_id in g["name"] and g["state"] != "REMOVED")
