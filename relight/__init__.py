@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from relight.schema.errors import ControllerError as ControllerError
     from relight.schema.errors import RelightError as RelightError
+    from relight.schema.errors import RunNotFinished as RunNotFinished
     from relight.schema.events import Event as Event
     from relight.schema.job import Job as Job
     from relight.schema.run import Run as Run
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from relight.training.state import State as State
 
 _MODULES = {
-    "schema.errors": "ControllerError RelightError",
+    "schema.errors": "ControllerError RelightError RunNotFinished",
     "schema.events": "Event",
     "schema.job": "Job",
     "schema.run": "Run Status",

@@ -32,6 +32,10 @@ class PrefectServer:
         response = httpx.get(f"{self.url}/flow_runs/{flow_run_id}", timeout=60)
         return response.raise_for_status().json()["state_type"]
 
+    def cancel(self, flow_run_id):
+        """What the UI's button sends."""
+        self.post(f"flow_runs/{flow_run_id}/set_state", state={"type": "CANCELLING"})
+
     def tasks(self, flow_run_id):
         which = {"id": {"any_": [flow_run_id]}}
         return self.post("task_runs/filter", flow_runs=which, sort="EXPECTED_START_TIME_ASC")

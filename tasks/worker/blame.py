@@ -1,12 +1,13 @@
 """Describes what went wrong in the user's code as plain data."""
 
+import importlib
 import re
 import signal
 from pathlib import Path
 
 from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged, Error, Kind
 
-_OURS = (str(Path(__file__).parent), "<frozen ")
+_OURS = (str(Path(__file__).parent), importlib.__file__, "<frozen ")
 _TYPOS = (ImportError, SyntaxError, NameError, AttributeError, TypeError)
 _BROKEN_PEER = re.compile(
     r"(gloo|nccl).*(closed by|reset by peer|broken pipe|read error|timed out|connectfullmesh"

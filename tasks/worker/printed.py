@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 
 MAX_LINE_CHARS = 16_000
 REDRAW_S = 10
+NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
+"""torch says this at each start wherever a node's address has no name, and it means nothing."""
 MIN_SECRET_CHARS = 4
 """Hiding a shorter value would garble ordinary text, and give the value away by doing so."""
 
@@ -17,7 +19,7 @@ def lines(fd: int, secrets: Sequence[str]) -> Iterator[str]:
     rest, shown_at = "", time.monotonic()
     while chunk := os.read(fd, 1 << 16):
         *whole, rest = redact(rest + decoder.decode(chunk), secrets).split("\n")
-        for line in whole:
+        for line in (line for line in whole if NOISE not in line):
             line = _last_drawn(line)
             yield from (
                 line[i : i + MAX_LINE_CHARS] for i in range(0, len(line) or 1, MAX_LINE_CHARS)

@@ -1,10 +1,12 @@
 """Where an attempt's ranks meet. Each attempt gets a new store, on a port that cannot clash."""
 
 import os
+import re
 import signal
 import socket
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 
@@ -14,11 +16,10 @@ NO_TIMEOUT_S = 7 * 24 * 3600
 def listen(address: str) -> tuple[str, socket.socket]:
     """The kernel picks the port, and the socket stays open, so nobody else can take it."""
     if address == "127.0.0.1":
-        # torch would reach that as ::ffff:127.0.0.1, ask a name server what that is called, and
-        # warn when it gets no answer.
-        with suppress(OSError):
-            socket.getaddrinfo("localhost", None, socket.AF_INET6)
-            return "localhost", _listen("::1")
+        # torch would reach that as ::ffff:127.0.0.1, and ask a name server what that is called.
+        with suppress(OSError, ValueError):
+            if re.search(r"(?m)^::1\s(.*\s)?localhost(\s|$)", Path("/etc/hosts").read_text()):
+                return "localhost", _listen("::1")
     return address, _listen(address)
 
 

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: install install-all demo test test-all lint bench
+
+install: .venv/installed
+install-all: .venv/installed-all
+
+# torch goes first, and alone: asked for through a range, pip may pick another build of it.
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) $$(grep '^torch==' constraints.txt)
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/installed-all: .venv/installed
+	$(PIP) --editable '.[all]'
+	touch $@
+
+demo: install
+	$(BIN)/relight demo
+
+test: install
+	$(BIN)/pytest -m 'not extras'
+
+# What `make test` leaves out: the large integrations, a browser, and network namespaces.
+test-all: install-all
+	$(BIN)/pytest $(ONLY)
+
+lint: install-all
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install-all
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,160 @@
+"""Runs as Prefect deployments: served, on a work pool, cancelled, crashed and recovered."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from relight.flows import recover
+from tests.ray_cluster import reservations
+from tests.served import Served
+from tests.waiting import is_alive, kill_family, until
+
+LOOP = "def train(): loop()"
+PREFECT = str(Path(sys.executable).with_name("prefect"))
+RARELY = {"every_steps": 1_000_000}
+
+
+def until_state(server, flow_run_id, state):
+    until(lambda: server.state(flow_run_id) == state, f"the flow run to be {state}")
+
+
+def assert_cancelled_with_a_save(project, server, flow_run_id, run_id):
+    until_state(server, flow_run_id, "CANCELLED")
+    run = until(lambda: (run := project.read(run_id)).status == "ABORTED" and run)
+    assert run.checkpoints[-1].step == project.steps(rank=0)[-1] == project.steps(rank=1)[-1]
+    assert not any(is_alive(note["pid"]) for note in project.notes())
+    until(lambda: "clean up: workers" in [task["name"] for task in server.tasks(flow_run_id)])
+
+
+def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefect_server):
+    project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY, lease_s=2)
+    served = Served(project, prefect_server)
+    schema = served.deployment("relight-train")["parameter_openapi_schema"]
+    assert all(
+        "description" in field for field in schema["definitions"]["Job"]["properties"].values()
+    )
+    flow_run = served.start()
+    project.until_training()
+    run_id = served.run().run_id
+    assert [found["id"] for found in prefect_server.flow_runs(run_id)] == [flow_run]
+
+    project.cli("flow-run", "cancel", flow_run, program=PREFECT)
+    assert_cancelled_with_a_save(project, prefect_server, flow_run, run_id)
+    assert reservations(run_id) == []
+    until(lambda: not is_alive(served.run().owner.pid), "the flow's process to end")
+
+    project.cli("flow-run", "retry", flow_run, program=PREFECT)
+    project.until_training(attempt=2)
+    assert project.steps(rank=0) == list(range(1, len(project.steps(rank=0)) + 1))
+    [artifact] = prefect_server.post(
+        "artifacts/filter", artifacts={"key": {"any_": [run_id]}}, sort="CREATED_DESC", limit=1
+    )
+    assert "Attempts" in artifact["data"] and "cancelled by" in artifact["data"]
+
+    os.kill(served.run().owner.pid, signal.SIGKILL)
+    run = until(lambda: (run := served.run()).ended_at and run, "the crash hook")
+    assert (run.status, run.attempts[1].outcome) == ("CRASHED", "lost")
+    until_state(prefect_server, flow_run, "CRASHED")
+
+
+def test_recovery_resumes_a_run_whose_runner_and_flow_were_killed(project, prefect_server):
+    project.job(LOOP, name=project.run_id, lease_s=2, checkpoint={"every_steps": 5})
+    served = Served(project, prefect_server)
+    flow_run = served.start()
+    until(lambda: served.run().checkpoints)
+
+    kill_family(served.process.pid)
+    until(lambda: served.run().status == "CRASHED")
+    until(lambda: not is_alive(project.notes()[0]["pid"]), "the trainer to die")
+    assert prefect_server.state(flow_run) == "RUNNING"
+
+    run_id = served.run().run_id
+    assert recover([project.storage]) == recover([project.storage]) == [run_id]
+    assert prefect_server.state(flow_run) == "CRASHED"
+    Served(project, prefect_server)
+    project.until_training(attempt=2)
+    project.raise_flag("finish")
+
+    run = until(lambda: (run := served.run()).status == "FINISHED" and run)
+    assert [attempt.outcome for attempt in run.attempts] == ["lost", "finished"]
+    assert project.steps(attempt=2)[0] == run.attempts[1].from_step + 1 > 5
+    assert len(prefect_server.flow_runs(run_id)) == 2
+
+
+def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_run(
+    project, prefect_server
+):
+    shutil.copy(Path(__file__).parents[2] / "deploy/prefect.yaml", project.folder)
+    job = project.job(LOOP, workers=2, cluster="local", checkpoint=RARELY)
+    prefect_server.post("work_pools/", name="relight", type="process")
+    project.cli("--no-prompt", "deploy", "--name", "train", program=PREFECT)
+    project.env["PREFECT_WORKER_QUERY_SECONDS"] = "1"
+    project.start("worker", "start", "--pool", "relight", program=PREFECT)
+    [deployment] = prefect_server.post(
+        "deployments/filter", deployments={"name": {"any_": ["train"]}}
+    )
+    parameters = {"job": job.model_dump(mode="json"), "run_id": project.run_id}
+    flow_run = prefect_server.post(
+        f"deployments/{deployment['id']}/create_flow_run", parameters=parameters
+    )["id"]
+    project.until_training()
+    family = psutil.Process(project.read().owner.pid).children(recursive=True)
+
+    prefect_server.cancel(flow_run)
+
+    assert_cancelled_with_a_save(project, prefect_server, flow_run, project.run_id)
+    until(lambda: not any(is_alive(process.pid) for process in family), "Ray to be gone")
+
+
+def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, prefect_server):
+    project.job(LOOP, lease_s=3)
+    owner = project.start_run()
+    project.until_training()
+    [flow_run] = prefect_server.flow_runs(project.run_id)
+
+    prefect_server.stop()
+    try:
+        before = project.read().step
+        project.until(
+            lambda run: (
+                run.status == "RUNNING"
+                and run.checkpoints
+                and run.checkpoints[-1].step > before + 200
+            )
+        )
+        project.raise_flag("finish")
+        assert owner.wait(200) == 0
+    finally:
+        prefect_server.start()
+
+    assert "Traceback" not in owner.output()
+    assert prefect_server.state(flow_run["id"]) == "RUNNING"
+    until(
+        lambda: (
+            recover([project.storage]) == [] and prefect_server.state(flow_run["id"]) == "COMPLETED"
+        )
+    )
+
+
+@pytest.mark.extras
+def test_cancel_by_a_click_in_the_ui(project, prefect_server):
+    from playwright.sync_api import sync_playwright
+
+    project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
+    served = Served(project, prefect_server)
+    flow_run = served.start()
+    project.until_training()
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page()
+        page.route(lambda url: "//127.0.0.1" not in url, lambda route: route.abort())
+        page.goto(f"{prefect_server.url.removesuffix('/api')}/runs/flow-run/{flow_run}")
+        page.get_by_role("button", name="Cancel").click()
+        page.get_by_role("button", name="Confirm").click()
+        assert_cancelled_with_a_save(project, prefect_server, flow_run, served.run().run_id)
