@@ -56,7 +56,7 @@ def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float)
             what = f"{_count(mistakes, 'ControllerError')}, which progress does not forgive"
     if _over(in_a_row, limit):
         return _spent(what, "max_failures_without_progress", limit)
-    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row}{_of(limit)} without progress")
+    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_of(limit)}")
 
 
 def _without_progress(attempts: Sequence[Attempt]) -> int:
@@ -94,4 +94,4 @@ def _count(count: int, noun: str) -> str:
 
 
 def _of(limit: int | None) -> str:
-    return "" if limit is None else f" of {limit} allowed"
+    return "" if limit is None else f", of {limit} allowed"
