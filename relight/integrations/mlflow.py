@@ -17,6 +17,8 @@ TAG = "relight.run_id"
 FLUSH_S = 2
 RETRY_S = 60
 MAX_PENDING = 100_000
+# MLflow's own retries outlast the time that a callback may take, and so would end the run.
+PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 STATUSES = {Status.RUNNING: "RUNNING", Status.FINISHED: "FINISHED", Status.ABORTED: "KILLED"}
 
 
@@ -30,6 +32,8 @@ class MLflow:
 
     def __call__(self, event: Event) -> None:
         if event.run_id not in self._runs:
+            for name, value in PATIENCE.items():
+                os.environ.setdefault(name, value)
             experiment = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
             client = MlflowClient(self._tracking_uri)
             self._runs[event.run_id] = _TrackedRun(client, experiment or event.run.name)

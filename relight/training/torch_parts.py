@@ -24,7 +24,7 @@ class TensorPart(Part):
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         file = entry["file"]
         whole = formats.load(checkpoint.fetch([file]) / file, mmap=self.is_copied_on_load)
-        self._load(shards.join(self.name, whole, checkpoint, self._layouts()))
+        self._load(shards.join(self.name, whole, checkpoint, self._layouts(whole)))
 
     def _state(self) -> Any:
         return self.target.state_dict()
@@ -32,9 +32,11 @@ class TensorPart(Part):
     def _load(self, state: Any) -> None:
         self.target.load_state_dict(state)
 
-    def _layouts(self) -> Callable[[Key], Any]:
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
         """Finds the live tensor that shows how the one at a key should be sharded."""
-        return dict(leaves(self._state())).get
+        # Asked only if need be, since an object that was never fitted may have no state to give.
+        was_sharded = any(getattr(leaf, "is_meta", False) for _, leaf in leaves(saved))
+        return dict(leaves(self._state() if was_sharded else {})).get
 
 
 class ModulePart(TensorPart):
@@ -70,6 +72,9 @@ class ModulePart(TensorPart):
         live = {wrappers.plain_key(key): key for key in self.target.state_dict()}
         self.target.load_state_dict(wrappers.renamed(state, lambda key: live.get(key, key)))
 
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
+        return dict(leaves(self._state())).get
+
     def _buffers(self) -> dict[str, torch.Tensor]:
         names = {wrappers.plain_key(key) for key, _ in self.target.named_buffers()}
         state = self._state().items()
@@ -100,7 +105,7 @@ class OptimizerPart(TensorPart):
         for index, parameter in enumerate(self._parameters()):
             yield f"parameter {index} of {self.name}", parameter
 
-    def _layouts(self) -> Callable[[Key], Any]:
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
         # A fresh optimizer has no state yet, and a step to make some would count as a step.
         by_index = dict(enumerate(self._parameters()))
         return lambda key: by_index.get(key[1]) if key[0] == "state" else None

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from relight import Event, Run, Status
@@ -63,3 +65,14 @@ def test_a_failing_mlflow_costs_a_warning_and_no_points(tmp_path, caplog):
     client.restore_experiment(experiment)
     callback(Event("run_ended", RUN))
     assert in_mlflow(uri, "digits", "loss")[1] == [(1, 1), (2, 1)]
+
+
+def test_an_mlflow_server_that_is_down_is_tried_once_and_then_left_alone(caplog):
+    from relight.integrations.mlflow import MLflow
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        callback = MLflow(f"http://127.0.0.1:{closed.getsockname()[1]}")
+        for event in attempt(1, 0, 4):
+            callback(event)
+    assert caplog.text.count("MLflow failed") == 1

@@ -265,6 +265,12 @@ def test_read_gives_one_object_of_another_runs_checkpoint(tmp_path):
         relight.State.read(checkpoint, "net")
 
 
+def test_an_object_that_has_no_state_until_it_is_fitted_can_be_restored(tmp_path):
+    save_once(tmp_path, box=Box(7))
+    restore(tmp_path, box=(unfitted := Box.__new__(Box)))
+    assert unfitted.value == 7
+
+
 def test_an_object_without_state_dict_is_refused_by_name(tmp_path):
     with pytest.raises(TypeError, match=r"epoch: int has no state_dict"):
         restore(tmp_path, epoch=3)
