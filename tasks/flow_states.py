@@ -5,6 +5,7 @@ from uuid import UUID
 
 from prefect import states
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import State
 from prefect.exceptions import ObjectNotFound
 
 from relight.schema.errors import RunNotFinished
@@ -18,8 +19,8 @@ _STATES = {
 }
 
 
-def state_of(run: Run, **fields: Any) -> states.State[Any]:
-    state: states.State[Any] = _STATES[run.status](message=str(RunNotFinished(run)), **fields)
+def state_of(run: Run, **fields: Any) -> State[Any]:
+    state: State[Any] = _STATES[run.status](message=str(RunNotFinished(run)), **fields)
     return state
 
 
@@ -30,5 +31,5 @@ def mark_replaced(client: SyncPrefectClient, flow_run_id: str) -> None:
     except ObjectNotFound:  # it ran on another server
         return
     if state and not state.is_final():
-        crashed = states.Crashed(message="Its process died, and another has taken the run over.")
-        client.set_flow_run_state(UUID(flow_run_id), crashed, force=True)
+        message = "Its process died, and another has taken the run over."
+        client.set_flow_run_state(UUID(flow_run_id), states.Crashed(message=message), force=True)

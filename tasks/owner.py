@@ -1,7 +1,7 @@
 """The owner: the process that holds a run, and tells everybody how it is going."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
@@ -35,7 +35,7 @@ class Owner:
         self.predecessor: OwnerInfo | None = None
         """The owner that this one took the run over from, if that never ended it."""
         self.last_stage: Any = None
-        self.stacks = lambda: "The run has no trainers at the moment."
+        self.stacks: Callable[[], str] = lambda: "The run has no trainers at the moment."
         self._watchers = watchers
         self._pulse = Pulse()
         self._total_steps: int | None = None

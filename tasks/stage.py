@@ -7,7 +7,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from prefect import allow_failure, task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, Failed, State
+from prefect.client.schemas.objects import State
+from prefect.states import Completed, Failed
 
 from relight.schema.errors import RelightError
 from relight.tasks.cancel import Cancelled
@@ -45,7 +46,8 @@ def stage(
             raised: list[Exception] = []
 
             def work() -> State[Any] | None:
-                _mark.set(marks := [])
+                marks: list[State[Any]] = []
+                _mark.set(marks)
                 try:
                     results.append(function(owner, *args, **kwargs))
                 except Cancelled as cancelled:

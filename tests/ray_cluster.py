@@ -15,6 +15,14 @@ from relight.tasks.embedded.tether import Tethered
 from tests.waiting import kill_family, until
 
 RAY = str(Path(sys.executable).with_name("ray"))
+# `ray start` will not join a cluster while Ray is told to keep to loopback, though that works.
+RAY_ON_LOOPBACK = """
+import types
+from ray.scripts import scripts
+allowed = {**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True}
+scripts.ray_constants = types.SimpleNamespace(**allowed)
+scripts.main()
+"""
 
 
 @dataclass
@@ -52,7 +60,8 @@ class RayCluster:
         """Returns at once. Asking for the raylet's `id` waits until it has joined."""
         name = uuid.uuid4().hex
         command = [
-            *(*prefix, RAY, "start", "--block", f"--address={self.address}", "--num-cpus=0"),
+            *(*prefix, sys.executable, "-c", RAY_ON_LOOPBACK),
+            *("start", "--block", f"--address={self.address}", "--num-cpus=0"),
             *(f"--resources={json.dumps(resources)}", f"--node-name={name}"),
             *("--object-store-memory=80000000", "--dashboard-agent-listen-port=0"),
             *("--min-worker-port=0", "--max-worker-port=0", "--include-log-monitor=false"),

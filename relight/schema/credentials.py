@@ -51,7 +51,7 @@ def reveal(options: Mapping[str, Any]) -> dict[str, Any]:
     A concealed credential whose variable is unset is left out, so that the backend's standard
     credential chain takes over.
     """
-    revealed = {}
+    revealed: dict[str, Any] = {}
     for key, value in options.items():
         if isinstance(value, Mapping):
             revealed[key] = reveal(value)

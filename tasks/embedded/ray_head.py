@@ -59,7 +59,7 @@ def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> Non
     parameters = RayParams(
         **{"node_ip_address": LOOPBACK, "temp_dir": str(folder), **settings},
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=None,
         dashboard_agent_listen_port=0,
         no_monitor=True,
     )

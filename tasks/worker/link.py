@@ -98,7 +98,7 @@ class Link:
             self.failure = error
             message = printed.redact(error.message, self._secrets)
             trace = error.traceback and printed.redact(error.traceback, self._secrets)
-            if error.kind != "exit":
+            if error.kind not in ("exit", "collective"):  # the latter is a mere consequence
                 for line in (trace or "").splitlines():
                     self._outbox.add(Line(*self._origin, time.time(), line))
             self._outbox.put(Failed(replace(error, message=message, traceback=trace)))

@@ -30,7 +30,7 @@ def _listen(address: str) -> socket.socket:
 
 def serve(address: str, port: int, fd: int) -> None:
     """Run the store in a process of its own, so that it outlives any one rank."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
     while store:

@@ -96,7 +96,7 @@ class Saves:
 
     def holding(self, wanted: Sequence[File]) -> dict[str, memoryview]:
         """Those of the files that a buffer still holds. They last until the next `reserve`."""
-        found = {}
+        found: dict[str, memoryview] = {}
         for buffer in self._buffers:
             names = [file.name for file in set(wanted) & set(buffer.files)]
             found |= buffers.views(buffer.fd, {name: buffer.extents[name] for name in names})

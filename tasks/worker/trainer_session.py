@@ -1,5 +1,6 @@
 """The training calls as a trainer carries them out: by talking to its slot."""
 
+import logging
 import os
 import pickle
 import threading
@@ -120,5 +121,5 @@ def _join_ray() -> None:
             address=os.environ["RELIGHT_RAY_ADDRESS"],
             _node_ip_address=os.environ["RELIGHT_NODE_ADDRESS"],
             log_to_driver=False,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
         )

@@ -101,6 +101,7 @@ def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_ser
             until(lambda: len(project.steps(rank=0)) > before + 100, "steps during the outage")
         lost = proxy.inject("lost_reply", method="PUT", path="/log/", times=2)
         until(lambda: lost.fired == 2)
+        project.until(lambda run: run.checkpoints[-1].step > before + 100, "saving to catch up")
         project.raise_flag("die")
         project.until_training(attempt=2)
         project.raise_flag("finish")

@@ -1,0 +1,90 @@
+"""The package as it is built and installed, and the rule that imports go one way."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import relight
+
+ROOT = Path(__file__).parents[1]
+SOURCES = ("relight", "flows", "tasks", "storage")
+
+
+def run(*command, code=0, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    copy = tmp_path / "checkout"
+    for folder in SOURCES:
+        junk = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=junk)
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, copy)
+    return copy
+
+
+def build_wheel(checkout):
+    """From the sdist, so that both are tested."""
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
+    return next(checkout.glob("dist/*.whl"))
+
+
+def test_the_wheel_holds_every_module_under_relight_and_nothing_else(checkout):
+    names = set(zipfile.ZipFile(build_wheel(checkout)).namelist())
+
+    modules = {f.relative_to(ROOT) for folder in SOURCES for f in (ROOT / folder).rglob("*.py")}
+    expected = {f"relight/{str(module).removeprefix('relight/')}" for module in modules}
+    assert {name for name in names if name.endswith(".py")} == expected
+    assert {"relight/flows/training.py", "relight/py.typed", "relight/examples/digits.yaml"} <= names
+    assert all(name.startswith("relight/") or ".dist-info/" in name for name in names)
+    assert any(name.endswith("/LICENSE") for name in names)
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.extras)])
+def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, source):
+    if source == "git":
+        run("git", "init", cwd=checkout)
+        run("git", "add", ".", cwd=checkout)
+        run("git", "-c", "user.name=t", "-c", "user.email=t@t.test", "commit", "-mt", cwd=checkout)
+    package = build_wheel(checkout) if source == "wheel" else f"git+{checkout.as_uri()}"
+    # A new environment that borrows our dependencies, but not our editable install.
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (next(venv.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(venv / "bin/python", "-m", "pip", "install", *offline, package, cwd=tmp_path)
+    shutil.rmtree(checkout)
+
+    output = run(venv / "bin/relight", "demo", "--storage", "runs", cwd=tmp_path)
+
+    [demo] = relight.list_runs(tmp_path / "runs")
+    assert demo.job["entrypoint"].startswith(str(venv))
+    assert [attempt.outcome for attempt in demo.attempts] == ["failed", "finished"]
+    assert "SIGKILL" in demo.attempts[0].error.message
+    assert demo.attempts[1].from_step > 0
+    assert demo.metrics["accuracy"] > 0.95
+    assert "recovered in" in output and "Traceback" not in output
+
+
+def test_import_linter_sees_a_bad_import_through_the_symlinks(checkout):
+    with (checkout / "storage/paths.py").open("a") as module:
+        module.write("import relight.tasks.placement\n")
+
+    output = run(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=checkout, code=1)
+
+    assert "relight.storage.paths -> relight.tasks.placement" in output
+
+
+def test_importing_relight_is_light():
+    heavy = "{'ray', 'prefect', 'torch', 'pydantic', 'fsspec'}"
+    code = f"import sys, relight; relight.report; print(sorted({heavy} & sys.modules.keys()))"
+    assert run(sys.executable, "-c", code) == "[]\n"
