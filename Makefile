@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install install-all demo test test-all lint bench
+.PHONY: install install-all demo test test-all lint bench chaos
 
 install: .venv/installed
 install-all: .venv/installed-all
@@ -36,3 +36,6 @@ lint: install-all
 
 bench: install-all
 	$(BIN)/python -m benchmarks
+
+chaos: install
+	$(BIN)/python -m tests.chaos

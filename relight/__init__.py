@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from relight.storage.runs import list_runs as list_runs
     from relight.storage.runs import read_run as read_run
     from relight.storage.runs import verify as verify
+    from relight.tasks.drain import drain as drain
     from relight.training.calls import baseline as baseline
     from relight.training.calls import context as context
     from relight.training.calls import dataset as dataset
@@ -44,6 +45,7 @@ _MODULES = {
     "schema.run": "Run Status",
     "storage.models": "Model promote read_model",
     "storage.runs": "cancel delete fetch list_runs read_run verify",
+    "tasks.drain": "drain",
     "training.calls": "baseline context dataset heartbeat report restore save should_save",
     "training.durable": "durable",
     "training.sampler": "Sampler",
