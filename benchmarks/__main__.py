@@ -1,0 +1,133 @@
+"""Run every benchmark, or those named. Results go to build/bench/.
+
+RELIGHT_TEST_MINIO=/path/to/minio python -m benchmarks [NAME...] [--quick]
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.figures import Figure
+from relight.tasks.worker import keeper
+
+RESULTS = Path("build/bench")
+CHART = Path("docs/recovery.png")
+MODULES = {
+    **dict.fromkeys(("step", "save", "recovery", "launch"), "peers"),
+    **dict.fromkeys(("preload", "memory", "restarts"), "slots"),
+    **dict.fromkeys(("notice", "move"), "notices"),
+    "supervisor": "supervisor",
+}
+"""In this order, those that share a cluster follow one another."""
+PROGRAMS = {
+    "placement": [],
+    "growth": ["--scales", "0.01"],
+    "transfer": ["--sizes-mb", "64", "--memory-mb", "64", "--repeats", "1"],
+}
+"""Benchmarks that print and store their own results, each with its options for `--quick`."""
+PROGRAM_S = 1800
+
+
+def isolate(scratch: str) -> None:
+    """Keep off the user's own Ray and Prefect, and off the network. Both read these on import."""
+    for name in list(os.environ):
+        if name.startswith(("PREFECT_", "RAY_", "RELIGHT_STORAGE")):
+            del os.environ[name]
+    tempfile.tempdir = scratch
+    os.environ.update(
+        TMPDIR=scratch,
+        RAY_TMPDIR=scratch,
+        RELIGHT_NOTICE_DIR=scratch,
+        PREFECT_HOME=f"{scratch}/prefect",
+        PYTHONPATH=str(Path(__file__).parent.parent),
+        OMP_NUM_THREADS="1",
+        GLOO_SOCKET_IFNAME="lo",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        DO_NOT_TRACK="1",
+        AWS_EC2_METADATA_DISABLED="true",
+        HF_HUB_OFFLINE="1",
+    )
+
+
+def run(name: str, sitting) -> list[Figure]:
+    if name in PROGRAMS:
+        sitting.close()
+        options = PROGRAMS[name] if sitting.quick else []
+        command = [sys.executable, "-m", f"benchmarks.{name}", *options]
+        subprocess.run(command, check=True, timeout=PROGRAM_S)
+        return []
+    figures = []
+    for figure in getattr(import_module(f"benchmarks.{MODULES[name]}"), name)(sitting):
+        print(figure)
+        figures.append(figure)
+    results = {"quick": sitting.quick, "cores": os.cpu_count(), "figures": [*map(asdict, figures)]}
+    (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=2))
+    if name == "recovery":
+        from benchmarks import chart
+
+        chart.draw(*figures, RESULTS / CHART.name if sitting.quick else CHART)
+    return figures
+
+
+def run_all(names: list[str], quick: bool) -> int:
+    """A missed target is a result. Only a benchmark that breaks makes the exit code 1."""
+    from benchmarks.sitting import Sitting
+
+    figures, broken = [], []
+    print("Columns: median, range, number of samples, ratio to the first row.")
+    with Sitting(quick) as sitting:
+        for name in names:
+            print(f"\n== {name}")
+            began = time.monotonic()
+            try:
+                figures += run(name, sitting)
+            except Exception:
+                traceback.print_exc()
+                broken.append(name)
+                sitting.close()
+            print(f"({name} took {time.monotonic() - began:.0f} s)")
+    targets = [(figure.title, target) for figure in figures for target in figure.targets]
+    print(f"\n{sum(target['met'] for _, target in targets)} of {len(targets)} targets met")
+    for title, target in targets:
+        if not target["met"]:
+            print(f"MISSED {title}: {target['target']}")
+    for name in broken:
+        print(f"BROKEN {name}")
+    return int(bool(broken))
+
+
+def main() -> int:
+    known = [*MODULES, *PROGRAMS]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+    parser.add_argument("--quick", action="store_true", help="a smoke test, with the least counts")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"no benchmark is called {min(unknown)}. Choose from: {', '.join(known)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keeper.adopt_orphans()
+    # A short path, since Ray's sockets lie deep in it.
+    with tempfile.TemporaryDirectory(prefix="rb", dir="/tmp") as scratch:
+        isolate(scratch)
+        try:
+            return run_all([name for name in known if name in (args.names or known)], args.quick)
+        finally:
+            keeper.kill_descendants()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,26 @@
+"""The README's chart."""
+
+from pathlib import Path
+from statistics import median
+
+from matplotlib.figure import Figure as Canvas
+
+from benchmarks.figures import Figure
+
+OURS, THEIRS, INK = "#e8590c", "#adb5bd", "#343a40"
+
+
+def draw(restart: Figure, goodput: Figure, path: Path) -> None:
+    canvas = Canvas(figsize=(7.5, 1.6), dpi=160, layout="constrained")
+    systems = sorted(restart.samples, key=lambda system: median(restart.samples[system]))
+    panels = (restart, "{:.2f} s"), (goodput, "{:.0f}%")
+    for axes, (figure, label) in zip(canvas.subplots(1, 2), panels, strict=True):
+        values = [median(figure.samples[system]) for system in systems]
+        colours = [OURS if system == "relight" else THEIRS for system in systems]
+        bars = axes.barh(systems, values, height=0.65, color=colours)
+        axes.bar_label(bars, fmt=label, padding=4, color=INK)
+        axes.set_title(figure.title, loc="left", fontsize=10, fontweight="bold", color=INK)
+        axes.set(xticks=[], xlim=(0, 1.25 * max(values) or 1), frame_on=False)
+        axes.tick_params(length=0, labelcolor=INK)
+        axes.invert_yaxis()
+    canvas.savefig(path)

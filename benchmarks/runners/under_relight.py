@@ -1,0 +1,13 @@
+"""The loop under relight. When to save is the job's setting."""
+
+import relight
+from benchmarks.runners.loop import Loop
+
+
+def train(config: dict) -> None:
+    loop = Loop(config)
+    state = relight.State(model=loop.model, optimizer=loop.optimizer, ballast=loop.ballast)
+    for step in state.steps(10**8):
+        loss = loop.step(step)
+        if config["report"]:
+            relight.report({"loss": loss}, step=step)
