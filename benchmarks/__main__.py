@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from dataclasses import asdict
@@ -17,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.figures import Figure
-from relight.tasks.worker import keeper
+from tests.isolation import isolated
 
 RESULTS = Path("build/bench")
 CHART = Path("docs/recovery.png")
@@ -35,30 +34,6 @@ PROGRAMS = {
 }
 """Benchmarks that print and store their own results, each with its options for `--quick`."""
 PROGRAM_S = 1800
-
-
-def isolate(scratch: str) -> None:
-    """Keep off the user's own Ray and Prefect, and off the network. Both read these on import."""
-    for name in list(os.environ):
-        if name.startswith(("PREFECT_", "RAY_", "RELIGHT_STORAGE")):
-            del os.environ[name]
-    tempfile.tempdir = scratch
-    os.environ.update(
-        TMPDIR=scratch,
-        RAY_TMPDIR=scratch,
-        RELIGHT_NOTICE_DIR=scratch,
-        PREFECT_HOME=f"{scratch}/prefect",
-        PYTHONPATH=str(Path(__file__).parent.parent),
-        OMP_NUM_THREADS="1",
-        GLOO_SOCKET_IFNAME="lo",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
-        RAY_USAGE_STATS_ENABLED="0",
-        PREFECT_SERVER_ANALYTICS_ENABLED="false",
-        DO_NOT_TRACK="1",
-        AWS_EC2_METADATA_DISABLED="true",
-        HF_HUB_OFFLINE="1",
-    )
 
 
 def run(name: str, sitting) -> list[Figure]:
@@ -119,14 +94,9 @@ def main() -> int:
     sys.stdout.reconfigure(line_buffering=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    keeper.adopt_orphans()
-    # A short path, since Ray's sockets lie deep in it.
-    with tempfile.TemporaryDirectory(prefix="rb", dir="/tmp") as scratch:
-        isolate(scratch)
-        try:
-            return run_all([name for name in known if name in (args.names or known)], args.quick)
-        finally:
-            keeper.kill_descendants()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    with isolated():
+        return run_all([name for name in known if name in (args.names or known)], args.quick)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import signal
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,15 +20,20 @@ from relight.tasks.cancel import keeping_handlers
 from relight.tasks.embedded import prefect_server, ray_head
 from relight.tasks.watcher import Watcher
 
+TELL_S = 5
+
 
 class _Ending(Watcher):
     """The run's end is known from here even if Prefect's server is down by then."""
 
-    run: Run | None = None
+    def __init__(self, watcher: Watcher) -> None:
+        self.run: Run | None = None
+        self.overdue = threading.Timer(TELL_S, watcher.waiting, ["Prefect to hear of the end"])
 
     def event(self, event: Event) -> None:
         if event.kind == "run_ended":
             self.run = event.run
+            self.overdue.start()
 
 
 def launch(
@@ -39,7 +45,8 @@ def launch(
     watcher: Watcher | None = None,
 ) -> Run | None:
     """The run, however it ended, or None for a retraining that was skipped."""
-    job, watcher, ending = job.anchored(Path.cwd()), watcher or Watcher(), _Ending()
+    job, watcher = job.anchored(Path.cwd()), watcher or Watcher()
+    ending = _Ending(watcher)
     # The flow checks these too, but by then the servers have taken seconds to start.
     check_job(job)
     if run_id is not None:
@@ -52,14 +59,15 @@ def launch(
         stack.callback(watchers.current.reset, watchers.current.set((watcher, ending)))
         if job.cluster == "local":
             stack.callback(ray_head.start_early(job))
-        watcher.waiting("Prefect to start")
+        stack.callback(ending.overdue.cancel)
+        watcher.waiting("Prefect")
         _start_prefect()
         try:
             return _run_flow(job, run_id, from_step, retrain)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             if ending.run is None:
                 raise
-            watcher.say(f"Prefect has not heard how the run ended: {error}")
+            watcher.say(f"Prefect has not heard how the run ended: {str(error) or 'Ctrl-C'}")
             return ending.run
 
 
@@ -98,6 +106,9 @@ def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool
 
 def quieten_prefect() -> None:
     """The watcher has the terminal. Prefect's logs still go to its server."""
+    logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
+    for name in ("prefect._internal", "EventsWorker", "APILogWorker"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     for logger in (logging.getLogger(), logging.getLogger("prefect")):
         for handler in logger.handlers:
             if type(handler).__name__ == "PrefectConsoleHandler":

@@ -54,7 +54,7 @@ def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     else:
         _launch(owner, slots, store, restore, splits)
     owner.tell("attempt_started", step=from_step)
-    mark("Completed", f"{len(slots)} workers on {len(nodes)} nodes, from step {from_step}")
+    mark("Completed", f"From step {from_step}. Workers: {len(slots)}, nodes: {len(nodes)}.")
     return Attempt(supervisor, restore)
 
 

@@ -17,7 +17,7 @@ from relight.schema import history
 from relight.schema.errors import Error, RelightError, RunIsLive
 from relight.schema.records import Claimed, Ended
 from relight.schema.run import Run, Status, now
-from relight.storage import checkpoints, lease, paths
+from relight.storage import checkpoints, fold, lease, paths
 from relight.storage.store import Store
 from relight.tasks import connection, flow_states
 
@@ -28,6 +28,7 @@ UNENDED = [StateType.RUNNING, StateType.CANCELLING]
 LOOK_BACK = timedelta(days=7)
 OWN_TURN = timedelta(seconds=10)
 """For this long after a run has ended, its flow gets to set its state by itself."""
+MAX_FALSE_STARTS = 5
 PAGE = 200
 
 _task = partial(task, cache_policy=NO_CACHE, persist_result=False)
@@ -94,18 +95,23 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
 
 
 def schedule_resume(storage: Store, run: Run) -> bool:
-    """Harmless to repeat: Prefect keeps one flow run for each crash."""
+    """Harmless to repeat: a new flow run is made only if the last died before it could claim."""
     with get_client(sync_client=True) as client:
         deployment = _deployment(client, run, next(_flow_runs(client, [run]), None))
-        if deployment:
+        for number in range(MAX_FALSE_STARTS) if deployment else ():
+            assert deployment
             resumed = client.create_flow_run_from_deployment(
                 deployment,
                 parameters={"job": run.job | {"storage": storage.url}, "run_id": run.run_id},
                 name=run.run_id,
-                idempotency_key=f"relight-recover {run.run_id} {run.term}",
+                idempotency_key=f"relight-recover {run.run_id} {run.term} {number}",
             )
-            get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
-    return deployment is not None
+            if not (resumed.state and (resumed.state.is_crashed() or resumed.state.is_failed())):
+                get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
+                return True
+            if fold.existing(storage, run.run_id).term != run.term:
+                break  # it did claim the run, after we looked
+    return False
 
 
 def correct_states(runs: Sequence[Run]) -> None:

@@ -19,7 +19,7 @@ from prefect.runtime import flow_run
 
 from relight.schema.events import Event, Line
 from relight.schema.run import Run, Status
-from relight.tasks import artifacts, flow_states
+from relight.tasks import artifacts, flow_states, prefect_backlog
 from relight.tasks.owner import Owner
 from relight.tasks.watcher import Watcher
 
@@ -50,6 +50,7 @@ class Story(Watcher):
         self._closed.set()
         if self._updater:
             self._updater.join(LAST_UPDATE_S)
+        prefect_backlog.bound_exit()
 
     def event(self, event: Event) -> None:
         run = event.run

@@ -3,15 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from relight.schema.errors import ControllerError, Error
 from relight.schema.events import Event
 from relight.schema.records import AttemptEnded
 from relight.schema.run import Commit, Outcome, now
 from relight.storage import checkpoints
-from relight.tasks import causes
+from relight.tasks import causes, outcomes
+from relight.tasks.agreement import Agreement
 from relight.tasks.cancel import STEP_GRACE_S, UPLOAD_GRACE_S
 from relight.tasks.commits import Commits, ConflictingUrls
 from relight.tasks.group import Group
@@ -32,13 +32,6 @@ UNGATED_CANCEL_S = 1
 SCRIPT_GRACE_S = 5
 STOP_S = 60
 ABANDON_S = 2
-
-
-@dataclass(frozen=True, slots=True)
-class _Stop:
-    outcome: Literal["cancelled", "preempted", "resized"]
-    reason: str
-    saves_before: int
 
 
 class Supervisor:
@@ -64,9 +57,9 @@ class Supervisor:
         self._ledger = Ledger(owner.log, self._job.checkpoint, pinned, owner.inbox.put)
         self._errors: list[Error] = []
         self._failed_at = math.inf
-        self._stop: _Stop | None = None
+        self._stop: outcomes.Stop | None = None
         self._warned: dict[str, m.Warned] = {}
-        self._held: dict[int, int | None] | None = None
+        self._agreement = Agreement(len(self._slots), self._tell_all)
         self._killing = False
         self._bad_from_step: int | None = None
         self._ticked_at = self._saved_at = time.monotonic()
@@ -140,9 +133,8 @@ class Supervisor:
             case m.Output(lines, points):
                 self._roster.note_metrics(rank, points)
                 self._owner.pass_on(lines, points)
-            case m.Held(passed) if self._held is not None:
-                self._held[rank] = passed
-                self._release_if_all_held()
+            case m.Held(passed):
+                self._agreement.held(rank, passed)
             case m.Offer():
                 self._offer(rank, news)
             case m.Uploaded(serial):
@@ -175,7 +167,7 @@ class Supervisor:
         lost_a_save = self._commits.drop_uploading(rank)
         done = rank in self._roster.returned or rank in self._roster.stopped
         self._roster.lose(rank)
-        self._release_if_all_held()
+        self._agreement.lose(rank)
         if lost_a_save or not done:
             machine = self._slots[rank].machine
             message = f"its worker on {machine.host} (node {machine.id[:8]}) {reason}"
@@ -203,38 +195,25 @@ class Supervisor:
         if cancel.reason and not (self._stop and self._stop.outcome == "cancelled"):
             self._begin_stop("cancelled", f"cancelled by {cancel.reason}")
 
-    def _begin_stop(self, outcome: Literal["cancelled", "preempted", "resized"], why: str) -> None:
-        first, self._stop = not self._stop, _Stop(outcome, why, self._commits.whole)
+    def _begin_stop(self, outcome: outcomes.StopKind, why: str) -> None:
+        first, self._stop = not self._stop, outcomes.Stop(outcome, why, self._commits.whole)
         self._owner.say(f"{why[0].upper()}{why[1:]}: saving, then stopping.")
         if first:
-            self._hold()
+            self._agreement.order_save(stop=True)
 
     def _order_save_if_due(self) -> None:
         if self._save_due_in_s() <= 0:
             self._saved_at = time.monotonic()
-            self._hold()
+            self._agreement.order_save(stop=False)
 
     def _save_due_in_s(self) -> float:
         settings = self._job.checkpoint
         untimed = settings.every_steps and not settings.every_s
-        busy = self._held is not None or not self._is_stored() or self._stop or self._errors
+        busy = self._agreement.is_under_way or not self._is_stored() or self._stop or self._errors
         if untimed or busy or not self._roster.gated:
             return math.inf
         interval_s = settings.every_s or self._interval_s
         return self._saved_at + interval_s - time.monotonic()
-
-    def _hold(self) -> None:
-        if self._held is None:
-            self._held = {}
-            self._tell_all(m.Hold())
-
-    def _release_if_all_held(self) -> None:
-        if self._held is not None and len(self._held) + len(self._roster.lost) >= len(self._slots):
-            step = max(
-                (passed + 1 for passed in self._held.values() if passed is not None), default=0
-            )
-            self._held = None
-            self._tell_all(m.Release(step, stop=self._stop is not None))
 
     def _tick(self) -> None:
         self._owner.show(self._attempt, self._roster.progress())
@@ -314,19 +293,10 @@ class Supervisor:
     def _outcome(self) -> Outcome:
         cause = causes.cause_first(self._errors)[0] if self._errors else None
         finished = len(self._roster.returned) == len(self._slots)
-        if cause is None and finished and not self._commits.left_files:
-            return "finished"
-        if cause and cause.kind == "bug":
-            return "failed"
-        if (self._stop and self._stop.outcome == "cancelled") or not (cause or self._stop):
-            return "cancelled"
-        if cause is None:
-            assert self._stop
-            return self._stop.outcome
-        # A preemption outranks the errors that it causes, also if its notice came a moment late.
         warned = (self._warned.keys() | self._group.cluster.warned.keys()) & set(self._nodes)
-        by_notice = cause.node in warned and cause.kind in ("lost", "exit", "storage")
-        return "preempted" if by_notice or (warned and cause.kind == "collective") else "failed"
+        return outcomes.outcome(
+            cause, self._stop, finished and not self._commits.left_files, warned
+        )
 
     def _record(self) -> AttemptEnded:
         outcome, progress = self._outcome(), self._roster.progress()
@@ -336,10 +306,7 @@ class Supervisor:
             kept = self._owner.log.run.checkpoints
             saved = kept[-1].step if kept else 0
             reached = max((pace.last_step for pace in self._roster.paces()), default=saved)
-            cost = f"stopped at step {saved}, with nothing lost"
-            if reached > saved:
-                cost = f"no save was stored in time, so steps {saved + 1} to {reached} are lost"
-            note = f"{self._stop.reason}; {cost}" if self._stop else cost
+            note = outcomes.stop_note(self._stop, saved, reached)
         return AttemptEnded(
             outcome=outcome,
             error=cause,

@@ -7,25 +7,16 @@ import tempfile
 
 import pytest
 
-# Before anything imports Ray or Prefect, which read these once.
+from tests.isolation import isolate
+
 HOME = tempfile.mkdtemp(prefix="rl-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "RELIGHT_STORAGE"))]:
-    del os.environ[name]
-os.environ.pop("RAY_ADDRESS", None)
+isolate(HOME)
 os.environ.update(
-    PREFECT_HOME=f"{HOME}/prefect",
-    PREFECT_SERVER_ANALYTICS_ENABLED="false",
-    DO_NOT_TRACK="1",
-    RAY_TMPDIR=HOME,
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_enable_worker_prestart="0",
     RAY_prestart_worker_first_driver="0",
     PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS="2",
     PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL="1",
-    RELIGHT_NOTICE_DIR=HOME,
-    AWS_EC2_METADATA_DISABLED="true",
 )
 
 

@@ -100,6 +100,9 @@ class Recorder(Watcher):
 
 
 class Project:
+    shows_output = True
+    """At its end. pytest passes that on if the test failed."""
+
     def __init__(self, folder, cluster, api_url):
         self.folder, self.shared = folder / "code", folder / "shared"
         self.folder.mkdir()
@@ -210,7 +213,8 @@ class Project:
             if process.poll() is None:
                 kill_family(process.pid)
             process.wait()
-            print(f"--- {process.args}\n{process.output()[-6000:]}")  # shown if the test failed
+            if self.shows_output:
+                print(f"--- {process.args}\n{process.output()[-6000:]}")
         if run := "://" not in self.storage and self.read():
             print(
                 run.status, run.error, *(f"\n{a.outcome} {a.error} {a.note}" for a in run.attempts)

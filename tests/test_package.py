@@ -44,7 +44,11 @@ def test_the_wheel_holds_every_module_under_relight_and_nothing_else(checkout):
     modules = {f.relative_to(ROOT) for folder in SOURCES for f in (ROOT / folder).rglob("*.py")}
     expected = {f"relight/{str(module).removeprefix('relight/')}" for module in modules}
     assert {name for name in names if name.endswith(".py")} == expected
-    assert {"relight/flows/training.py", "relight/py.typed", "relight/examples/digits.yaml"} <= names
+    assert {
+        "relight/flows/training.py",
+        "relight/py.typed",
+        "relight/examples/digits.yaml",
+    } <= names
     assert all(name.startswith("relight/") or ".dist-info/" in name for name in names)
     assert any(name.endswith("/LICENSE") for name in names)
 

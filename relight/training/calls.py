@@ -84,7 +84,7 @@ def checked(metrics: object, step: object) -> tuple[dict[str, Any], int]:
         return plain_metrics(metrics), plain_step(step)
     except ValueError as problem:
         message = str(problem)
-    current().mistake(message)
+    return current().mistake(message)
 
 
 def files_in(folder: Path) -> dict[str, Writer]:

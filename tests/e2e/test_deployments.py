@@ -113,6 +113,7 @@ def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_r
 
 def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, prefect_server):
     project.job(LOOP, lease_s=3)
+    project.env["PREFECT_CLIENT_MAX_RETRIES"] = "1"  # by default it tries for a minute
     owner = project.start_run()
     project.until_training()
     [flow_run] = prefect_server.flow_runs(project.run_id)
@@ -132,7 +133,8 @@ def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, p
     finally:
         prefect_server.start()
 
-    assert "Traceback" not in owner.output()
+    assert "Prefect has not heard" in owner.output()
+    assert not any(noise in owner.output() for noise in ("Traceback", "ERROR", "Error logging"))
     assert prefect_server.state(flow_run["id"]) == "RUNNING"
     until(
         lambda: (

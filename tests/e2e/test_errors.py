@@ -58,7 +58,7 @@ def test_an_exception_that_cannot_be_pickled_arrives_whole(project):
         """,
         failure={"fatal": ["ArithmeticError"]},
     )
-    with pytest.raises(RunNotFinished, match="ERRORED.*Odd on rank 0: this and that") as raised:
+    with pytest.raises(RunNotFinished, match=r"ERRORED.*Odd on rank 0: this and that") as raised:
         train(job)
 
     [attempt] = raised.value.run.attempts
@@ -243,7 +243,7 @@ def test_nothing_that_a_trainer_started_survives_the_run(project):
             batches = iter(torch.utils.data.DataLoader(range(1000), num_workers=2))
             next(batches)
             child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-            daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True)
+            daemon = subprocess.getoutput("setsid sleep 600 >/dev/null 2>&1 & echo $!")
             note(pids=[os.getpid(), child.pid, int(daemon), *(w.pid for w in batches._workers)])
             wait_for("seen")
             if on(0):

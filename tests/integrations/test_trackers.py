@@ -22,7 +22,7 @@ def attempt(number, from_step, to_step):
 
 
 def tell_two_owners(new_callback):
-    """Attempt 1 fails, attempt 2 dies with its owner, and each has gone beyond its restore point."""
+    """Attempt 1 fails, attempt 2 dies with its owner, each beyond its restore point."""
     finished = Event("run_ended", RUN.model_copy(update={"status": Status.FINISHED}))
     for events in ([*attempt(1, 0, 4), *attempt(2, 2, 6)], [*attempt(3, 4, 8), finished]):
         callback = new_callback()

@@ -1,0 +1,50 @@
+"""Strike a real deployment with random, overlapping faults, and check the promises after each run.
+
+RELIGHT_TEST_MINIO=/path/to/minio python -m tests.chaos [--faults 500] [--seed N]
+"""
+
+import argparse
+import random
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.isolation import isolated
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=500, help="how many in all")
+    parser.add_argument("--per-run", type=int, default=100, help="how many strike one run")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="the first run's")
+    args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    with isolated():
+        from relight.flows.launch import quieten_prefect
+        from tests.chaos.storm import weather
+        from tests.chaos.world import World
+
+        quieten_prefect()
+        counts, seed, failed = Counter(), args.seed, []
+        with World() as world:
+            while (left := args.faults - counts.total()) > 0 and not failed:
+                print(f"seed {seed}")
+                folder = Path(tempfile.mkdtemp())
+                strikes, failed = weather(world, folder, seed, min(left, args.per_run))
+                counts.update(strike.kind for strike in strikes)
+                print(f"seed {seed}: {len(strikes)} faults, {len(failed)} breaches")
+                for breach in failed:
+                    print(f"BROKEN {breach}")
+                seed += 1
+    for kind, count in sorted(counts.items()):
+        print(f"{count:5} {kind.replace('_', ' ')}")
+    print(f"{counts.total():5} faults in all, from seed {args.seed}")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,214 @@
+"""The faults. Each is a generator: it strikes, yields what it hit, and then lifts.
+
+One that finds nothing to hit returns without yielding, and is not counted.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+import relight
+from relight.storage import lease
+from relight.storage.store import Store
+from tests.chaos.world import LEASE_S, STALL_S
+from tests.waiting import is_alive, until
+
+WEIGHTS = {}
+NOTICE_S = 10
+
+
+@dataclass
+class Strike:
+    lasts_s: float = 0
+    attempt: int | None = None
+    rank: int | None = None
+    node: str | None = None
+    file: str | None = None
+    kind: str = ""
+    alone: bool = False
+    """No other fault overlapped with it."""
+    missed: bool = False
+    """It was lifted before anything met it."""
+
+
+def fault(weight):
+    return lambda function: WEIGHTS.setdefault(function, weight) and function
+
+
+def _one(chance, choices):
+    return chance.sample(choices, min(len(choices), 1))
+
+
+def _at(trainer, lasts_s=0):
+    return Strike(lasts_s, trainer["attempt"], trainer["rank"], trainer["node"])
+
+
+def _slot(trainer):
+    parents = psutil.Process(trainer["pid"]).parents()
+    return [process for process in parents if process.name().startswith("ray::Slot")]
+
+
+def _owner(trial):
+    run = trial.read()
+    alive = run.status == "RUNNING" and run.owner.flow == "train" and is_alive(run.owner.pid)
+    return [psutil.Process(run.owner.pid)] if alive else []
+
+
+def _paused(processes, strike):
+    try:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        yield strike
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def _either_side_of(chance, limit_s):
+    """Mostly a pause that is ridden out, and sometimes one that is not."""
+    return limit_s + chance.uniform(1, 4) if chance.random() < 0.25 else chance.uniform(0.2, 3)
+
+
+@fault(24)
+def trainer_killed(trial, chance):
+    for trainer in _one(chance, trial.trainers()):
+        psutil.Process(trainer["pid"]).kill()
+        yield _at(trainer)
+
+
+@fault(10)
+def trainer_paused(trial, chance):
+    for trainer in _one(chance, trial.trainers()):
+        strike = _at(trainer, _either_side_of(chance, STALL_S))
+        yield from _paused([psutil.Process(trainer["pid"])], strike)
+
+
+@fault(5)
+def slot_killed(trial, chance):
+    for trainer in _one(chance, trial.trainers()):
+        for slot in _slot(trainer):
+            slot.kill()
+            yield _at(trainer)
+
+
+@fault(6)
+def slot_paused(trial, chance):
+    for trainer in _one(chance, trial.trainers()):
+        if slot := _slot(trainer):
+            yield from _paused(slot, _at(trainer, _either_side_of(chance, 10)))
+
+
+@fault(2)
+def raylet_killed(trial, chance):
+    for raylet in _one(chance, trial.world.nodes()):
+        strike = Strike(node=raylet.id)
+        raylet.crash()
+        yield strike
+
+
+@fault(4)
+def raylet_paused(trial, chance):
+    """With all that runs on it, as when a machine freezes."""
+    for raylet in _one(chance, trial.world.nodes()):
+        root = psutil.Process(raylet.process.pid)
+        strike = Strike(_either_side_of(chance, 10), node=raylet.id)
+        yield from _paused([root, *root.children(recursive=True)], strike)
+
+
+@fault(1.2)
+def owner_killed(trial, chance):
+    for owner in _owner(trial):
+        owner.kill()
+        yield Strike()
+
+
+@fault(4)
+def owner_paused(trial, chance):
+    if owner := _owner(trial):
+        yield from _paused(owner, Strike(_either_side_of(chance, 2 * LEASE_S)))
+
+
+@fault(3)
+def notice(trial, chance):
+    world = trial.world
+    for raylet in _one(chance, [node for node in world.nodes() if node.name not in world.doomed]):
+        world.doomed.add(raylet.name)
+        relight.drain(raylet.id, within_s=NOTICE_S)
+        yield Strike(NOTICE_S, node=raylet.id)
+        raylet.crash()
+
+
+@fault(3)
+def node_added(trial, chance):
+    if trial.world.add_node():
+        yield Strike()
+
+
+def _spoil(trial, chance, kind, **which):
+    with trial.world.proxy.inject(kind, **which) as injected:
+        yield (strike := Strike(chance.uniform(1, 3)))
+    strike.missed = not injected.fired
+
+
+@fault(12)
+def s3_errors(trial, chance):
+    yield from _spoil(trial, chance, "503", path=chance.choice(["", "/log/", "/checkpoints/"]))
+
+
+@fault(12)
+def s3_lost_replies(trial, chance):
+    method, path = chance.choice([("PUT", "/log/"), ("POST", "upload"), ("PUT", ""), (None, "")])
+    yield from _spoil(trial, chance, "lost_reply", method=method, path=path)
+
+
+@fault(4)
+def s3_hangs(trial, chance):
+    yield from _spoil(trial, chance, "hang", path=chance.choice(["", "/checkpoints/"]))
+
+
+@fault(6)
+def checkpoint_damaged(trial, chance):
+    """The newest, as long as an older one is whole."""
+    kept, s3 = trial.read().checkpoints, trial.world.s3.client()
+    damaged = {strike.file for strike in trial.strikes}
+    whole = [c for c in kept if not any(f"{c.folder}/{f.name}" in damaged for f in c.files)]
+    if len(whole) > 1:
+        file = f"{whole[-1].folder}/{chance.choice(whole[-1].files).name}"
+        where = {"Bucket": trial.bucket, "Key": f"{trial.run_id}/{file}"}
+        data = bytearray(s3.get_object(**where)["Body"].read())
+        match chance.choice(["flipped", "cut short", "missing"]):
+            case "flipped":
+                data[len(data) // 2] ^= 0x40
+                s3.put_object(**where, Body=bytes(data))
+            case "cut short":
+                s3.put_object(**where, Body=bytes(data[:-1]))
+            case "missing":
+                s3.delete_object(**where)
+        yield Strike(file=file)
+
+
+@fault(1)
+def prefect_restarted(trial, chance):
+    world = trial.world
+    if world.prefect_is_up:
+        world.prefect_is_up = False
+        world.prefect.stop()
+        yield Strike(chance.uniform(0, 3))
+        world.prefect.start()
+        world.prefect_is_up = True
+
+
+@fault(1.2)
+def cancel_and_resume(trial, chance):
+    """`Trial.tend` resumes it."""
+    if _owner(trial):
+        run = trial.read()
+        if chance.random() < 0.5 and trial.world.prefect_is_up:
+            trial.world.prefect.cancel(run.owner.flow_run_id)
+        else:
+            lease.request_cancel(Store(trial.storage), run)
+        yield Strike()
+        until(lambda: (now := trial.read()).term > run.term or now.ended_at, "the cancel")

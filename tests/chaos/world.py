@@ -1,0 +1,132 @@
+"""What the faults strike: a served job on several raylets, with its runs on MinIO."""
+
+import os
+import threading
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import ray
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from relight.flows import recover
+from tests.prefect_server import PrefectServer
+from tests.project import Project
+from tests.ray_cluster import RayCluster
+from tests.s3 import FaultProxy, minio_server
+from tests.served import Served
+from tests.waiting import is_alive, until
+
+MIN_NODES, MAX_NODES = 2, 4
+SEAT = {"seat": 1}
+LEASE_S = 6
+STALL_S = 8
+TEND_S = 1
+
+
+class World(ExitStack):
+    """Only the job goes through the proxy, so the harness always sees what is really stored."""
+
+    def __init__(self):
+        super().__init__()
+        self.s3 = self.enter_context(minio_server())
+        os.environ.update(self.s3.env)
+        self.proxy = self.enter_context(FaultProxy(self.s3))
+        self.cluster = self.enter_context(RayCluster(num_cpus=0))
+        self.prefect = self.enter_context(PrefectServer())
+        self.prefect_is_up = True
+        self.enter_context(temporary_settings({PREFECT_API_URL: self.prefect.url}))
+        ray.init(self.cluster.address, log_to_driver=False, logging_level="ERROR")
+        self.callback(ray.shutdown)
+        self.doomed = set()
+        """The names of the raylets that have had a notice."""
+        self._adding = threading.Lock()
+        self.replace_nodes()
+
+    def nodes(self):
+        """The raylets that have joined and still run."""
+        names = {node["NodeName"] for node in ray.nodes() if node["Alive"]}
+        return [raylet for raylet in self._raylets() if raylet.name in names]
+
+    def add_node(self):
+        with self._adding:
+            return len(self._raylets()) < MAX_NODES and self.cluster.add_node(SEAT)
+
+    def replace_nodes(self):
+        """What an autoscaler would do."""
+        with self._adding:
+            staying = [raylet for raylet in self._raylets() if raylet.name not in self.doomed]
+            for _ in range(MIN_NODES - len(staying)):
+                self.cluster.add_node(SEAT)
+
+    def _raylets(self):
+        return [raylet for raylet in self.cluster.raylets if raylet.process.poll() is None]
+
+
+class Trial(Project):
+    """One run of the job, as a deployment, with somebody who resumes it after a cancel."""
+
+    def __init__(self, world, folder, *, steps, elastic):
+        super().__init__(folder, world.cluster.address, world.prefect.url)
+        self.world, self.steps_in_all, self.elastic = world, steps, elastic
+        self.storage = world.s3.new_bucket()
+        self.bucket = self.storage.removeprefix("s3://")
+        self.env |= world.proxy.env
+        self.strikes = []
+        self.job(
+            "",
+            entrypoint=f"{Path(__file__).with_name('job')}/train.py:train",
+            name=self.run_id,
+            backend="gloo",
+            config={"shared": str(self.shared), "steps": steps, "dropout": 0 if elastic else 0.2},
+            workers={"min": 1, "max": 3, "settle_s": 2} if elastic else 2,
+            resources={"CPU": 0, **SEAT},
+            checkpoint={"every_s": 1},
+            failure={"max_failures_without_progress": None, "stall_timeout_s": STALL_S},
+            lease_s=LEASE_S,
+        )
+        self._served = Served(self, world.prefect)
+        self._flow_run = self._served.start(run_id=self.run_id)
+        self._tended_at = 0
+
+    def tend(self):
+        """Does what the schedule of `relight-recover` does too, but without the minute's wait."""
+        if time.monotonic() - self._tended_at < TEND_S:
+            return
+        self._tended_at = time.monotonic()
+        self.world.replace_nodes()
+        assert self._served.process.poll() is None, "relight serve has ended"
+        run = self.read()
+        assert not run or run.status != "ERRORED", f"the run gave up: {run.error}"
+        if run and self.world.prefect_is_up:
+            with suppress(httpx.HTTPError):  # the server went down meanwhile
+                if run.status == "CRASHED":
+                    assert not run.error or run.error.kind == "owner", run.error.traceback
+                    self.recover()
+                elif run.status == "ABORTED" and not self._is_on_its_way(run):
+                    self._flow_run = self._served.start(run_id=self.run_id)
+
+    def recover(self):
+        recover([self.storage], max_recoveries=100, return_state=True)
+
+    def until(self, condition, what="the run"):
+        return super().until(lambda run: condition(run) or self.tend(), what)
+
+    def trainers(self):
+        """The first notes of the newest attempt's trainers that are alive."""
+        notes = self.notes("restored")
+        newest = max(note["attempt"] for note in notes)
+        return [note for note in notes if note["attempt"] == newest and is_alive(note["pid"])]
+
+    def unbroken(self):
+        """The same job again, with no fault."""
+        run_id = f"unbroken-{uuid.uuid4().hex[:8]}"
+        self._served.start(run_id=run_id)
+        return until(lambda: (run := self.read(run_id)) and run.ended_at and run, run_id)
+
+    def _is_on_its_way(self, run):
+        if self._flow_run == run.trained_by.flow_run_id:
+            return False
+        return self.world.prefect.state(self._flow_run) in ("SCHEDULED", "PENDING", "RUNNING")
