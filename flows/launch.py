@@ -107,8 +107,8 @@ def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool
 def quieten_prefect() -> None:
     """The watcher has the terminal. Prefect's logs still go to its server."""
     logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
-    for name in ("prefect._internal", "EventsWorker", "APILogWorker"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    for name in ("prefect._internal.concurrency", "EventsWorker", "APILogWorker"):
+        logging.getLogger(name).addFilter(lambda record: False)
     for logger in (logging.getLogger(), logging.getLogger("prefect")):
         for handler in logger.handlers:
             if type(handler).__name__ == "PrefectConsoleHandler":

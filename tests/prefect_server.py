@@ -3,6 +3,7 @@
 import httpx
 
 from relight.tasks.embedded import prefect_server
+from tests.waiting import until
 
 
 class PrefectServer:
@@ -19,8 +20,7 @@ class PrefectServer:
         self._server.stop()
 
     def post(self, path, **body):
-        response = httpx.post(f"{self.url}/{path}", json=body, timeout=60)
-        return response.raise_for_status().json()
+        return self._request("POST", path, json=body)
 
     def flow_runs(self, name):
         """Oldest first."""
@@ -29,8 +29,7 @@ class PrefectServer:
         )
 
     def state(self, flow_run_id):
-        response = httpx.get(f"{self.url}/flow_runs/{flow_run_id}", timeout=60)
-        return response.raise_for_status().json()["state_type"]
+        return self._request("GET", f"flow_runs/{flow_run_id}")["state_type"]
 
     def cancel(self, flow_run_id):
         """What the UI's button sends."""
@@ -39,6 +38,15 @@ class PrefectServer:
     def tasks(self, flow_run_id):
         which = {"id": {"any_": [flow_run_id]}}
         return self.post("task_runs/filter", flow_runs=which, sort="EXPECTED_START_TIME_ASC")
+
+    def _request(self, method, path, **options):
+        """503 is the server's "ask again" while SQLite is locked, which its own client obeys."""
+
+        def answer():
+            response = httpx.request(method, f"{self.url}/{path}", timeout=60, **options)
+            return response.status_code != 503 and response
+
+        return until(answer, "Prefect's database").raise_for_status().json()
 
     def __enter__(self):
         return self

@@ -16,9 +16,15 @@ from tests.waiting import kill_family, until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 # `ray start` will not join a cluster while Ray is told to keep to loopback, though that works.
+# And raylets that start together on one machine would pick the same names for their sockets.
 RAY_ON_LOOPBACK = """
-import types
+import os, types
+from ray._private.node import Node
 from ray.scripts import scripts
+socket_file = Node._prepare_socket_file
+Node._prepare_socket_file = lambda node, path, default_prefix: socket_file(
+    node, path, f"{default_prefix}-{os.getpid()}"
+)
 allowed = {**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True}
 scripts.ray_constants = types.SimpleNamespace(**allowed)
 scripts.main()

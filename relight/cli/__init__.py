@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        return int(_app()(arguments) or ExitCode.OK)
+        return int(build_app()(arguments) or ExitCode.OK)
     except CycloptsError as error:
         command = " ".join(["relight", *(error.command_chain or ()), "--help"])
         return _fail(f"{error}\nSee `{command}`.", ExitCode.REFUSED)
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"this is a bug in relight.\n{traceback.format_exc()}", ExitCode.CRASHED)
 
 
-def _app() -> App:
+def build_app() -> App:
     app = App(
         name="relight",
         help="Keep a distributed training run going through crashes, evictions and restarts.",

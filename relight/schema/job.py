@@ -203,9 +203,9 @@ class Job(_Section):
     notices_url: str | None = None
     """Where that cloud's metadata service answers. Default: its standard address."""
     failure: Failure = Failure()
-    """When to retry, and when to give up."""
+    """How many failures and evictions to survive, and how long to wait."""
     checkpoint: Checkpoints = Checkpoints()
-    """When to save, and what to keep."""
+    """How often to save, and which checkpoints to keep."""
     promote: Promote | None = None
     """When `retrain` promotes its model. Empty promotes every model."""
     lease_s: Annotated[Seconds, Field(ge=1)] = 30

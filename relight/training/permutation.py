@@ -36,4 +36,4 @@ def _scrambled(values: Numbers) -> Numbers:
     """SplitMix64's finaliser."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
-    return values ^ (values >> 31)
+    return np.asarray(values ^ (values >> 31), dtype=np.uint64)

@@ -1,11 +1,22 @@
 """Describes what went wrong in the user's code as plain data."""
 
+import builtins
 import importlib
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 
-from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged, Error, Kind
+from relight.schema.errors import (
+    MAX_MESSAGE_CHARS,
+    MAX_TRACEBACK_CHARS,
+    CheckpointMismatch,
+    ControllerError,
+    Diverged,
+    Error,
+    Kind,
+    clip,
+)
 
 _OURS = (str(Path(__file__).parent), importlib.__file__, "<frozen ")
 _TYPOS = (ImportError, SyntaxError, NameError, AttributeError, TypeError)
@@ -13,6 +24,10 @@ _BROKEN_PEER = re.compile(
     r"(gloo|nccl).*(closed by|reset by peer|broken pipe|read error|timed out|connectfullmesh"
     r"|connection refused|remote process exit|communicator was aborted)",
     re.IGNORECASE | re.DOTALL,
+)
+_CAUSE_IN_TEXT = re.compile(
+    r".*^ [^\n]*\n([\w.]+)(?:: (.*?))?\n\nThe above exception was the direct cause",
+    re.MULTILINE | re.DOTALL,
 )
 
 
@@ -22,7 +37,27 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
         frames = frames.tb_next
     error = Error.of(exception.with_traceback(frames))
+    if error.type == "RayTaskError(UserCodeException)":
+        return _from_pipeline(error, str(exception))
     return Error.of(exception, _kind(exception, error, loading))
+
+
+def _from_pipeline(error: Error, text: str) -> Error:
+    """Ray Data passes on the user's exception only as text, inside two of its own."""
+    text = re.sub(r"\x1b\[\d+m", "", text)
+    if not (cause := _CAUSE_IN_TEXT.match(text)):
+        return error
+    name = cause[1].rpartition(".")[2]
+    classes = getattr(getattr(builtins, cause[1], None), "__mro__", ())
+    trace = text[: cause.end()].rpartition("\n\n")[0].rpartition("ray.exceptions.RayTaskError")[2]
+    frames = trace.partition("\n")[2]
+    return replace(
+        error,
+        type=name,
+        message=clip(cause[2] or "", MAX_MESSAGE_CHARS),
+        traceback=clip(f"Traceback (in Ray Data's worker):\n{frames}\n", MAX_TRACEBACK_CHARS),
+        bases=(name, cause[1], *(base.__name__ for base in classes[1:-1])),
+    )
 
 
 def describe_exit(code: int, last_output: str) -> Error:

@@ -60,7 +60,7 @@ def test_every_kind_of_notice_costs_no_step_and_no_failure(project, spot, cluste
     def evict_one_by_one():
         project.until_training(1)
         project.cli(
-            "drain", "--node", node_of(project, 0, 1, nodes).id[:12], "--address", cluster.address
+            "drain", "--node", node_of(project, 0, 1, nodes).id[:12], "--cluster", cluster.address
         )
         project.until_training(2)
         subprocess.run(

@@ -1,0 +1,213 @@
+"""The manual is true: its code runs, its commands and jobs parse, and its links lead somewhere."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+import relight
+from relight.cli import build_app
+from relight.schema.job_file import parse_job
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+TORCH = """
+    import torch, relight
+    from contextlib import nullcontext
+    from pathlib import Path
+    from torch.nn.functional import cross_entropy
+    from torch.nn.parallel import DistributedDataParallel
+
+    def Net():
+        return torch.nn.Linear(4, 2)
+
+    data = torch.utils.data.TensorDataset(torch.randn(512, 4), torch.randint(2, (512,)))
+"""
+LOOP = f"""{TORCH}
+    def set_up(micro_batches=1):
+        model = DistributedDataParallel(Net())
+        optimizer = torch.optim.AdamW(model.parameters())
+        sampler = relight.Sampler(512, 64, micro_batches=micro_batches)
+        state = relight.State(model=model, optimizer=optimizer)
+        return model, optimizer, sampler, state, iter(sampler.loader(data, after=state.step))
+"""
+
+
+def blocks(page, language):
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.DOTALL | re.M)
+    return [textwrap.dedent(block) for block in found]
+
+
+def shown(name):
+    return blocks(ROOT / name, "python")
+
+
+def inside(block):
+    return textwrap.indent(block, "    ")
+
+
+def source(*parts):
+    return "\n".join(part if i % 2 else textwrap.dedent(part) for i, part in enumerate(parts))
+
+
+def finish(project, code, **fields):
+    run = project.run(project.job(code, **fields))
+    assert run.status == "FINISHED", run.error
+    return run
+
+
+def test_each_block_of_python_has_a_test_below():
+    counts = {page.stem: len(found) for page in PAGES if (found := blocks(page, "python"))}
+    assert counts == {
+        **dict.fromkeys(["README", "data", "operations", "lightning", "trackers", "tune"], 1),
+        "training": 6,
+        "scikit-learn": 2,
+        "transformers": 1,
+    }
+
+
+def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
+    (project.folder / "train.py").write_text(*shown("README.md"))
+    commands = [words for words in commands_in(ROOT / "README.md") if words[0] != "serve"]
+    for words in commands:
+        project.cli(*words, *["--cluster", project.cluster] * (words[0] != "show"))
+
+    run = project.read("first")
+    assert ([attempt.from_step for attempt in run.attempts], run.step) == ([0, 500], 1000)
+    assert run.metrics["loss"] < 1e-3
+
+
+def test_the_training_page(project):
+    whole, early, own, serve, serve_sharded, accumulate = shown("docs/training.md")
+    code = source(
+        LOOP,
+        whole.replace("def train(", "def first("),
+        """
+        def train(config):
+            first(config)
+            model, optimizer, sampler, state, batches = set_up(micro_batches=4)
+            total, evaluate = 8, lambda model: 0.0
+            train_step, converged = lambda step: step, lambda loss: loss == 510
+        """,
+        inside(accumulate + early + "note(ended_at=state.step)\nstate.ended = False\n" + own),
+    )
+    run = finish(project, code, backend="gloo", config={"lr": 0.1, "steps": 4})
+
+    assert (project.notes("ended_at")[0]["ended_at"], run.step) == (500, 510)
+    names = {"folder": Path(run.checkpoints[-1].url)}
+    exec(source(TORCH, "model = Net()", "", serve + serve_sharded), names)
+    assert names["weights"]["weight"].equal(names["model"].weight)
+
+
+def test_the_data_page(project):
+    [block] = shown("docs/data.md")
+    load = "def load():\n    import ray.data\n    return ray.data.range(600)\n"
+    code = load + block.replace("...", "note(rows=len(batch['id']))")
+    finish(project, code, config={"epochs": 1}, datasets={"train": "train.py:load"})
+
+    assert [note["rows"] for note in project.notes("rows")] == [256, 256, 88]
+
+
+def test_the_operations_page(project, monkeypatch):
+    project.job("def train(): note(ran=True)")
+    monkeypatch.chdir(project.folder)
+    [block] = shown("docs/operations.md")
+    names = {}
+    exec(block.replace("=2", f"=2, backend='none', cluster={project.cluster!r}"), names)
+
+    assert (names["run"].status, len(project.notes("ran"))) == ("FINISHED", 2)
+
+
+def test_the_scikit_learn_page(project):
+    fit, warm_start = shown("docs/integrations/scikit-learn.md")
+    model, _, loop = fit.partition("\n\n\n")
+    code = source(
+        "from sklearn.linear_model import SGDClassifier",
+        model,
+        """
+        def train():
+            import numpy
+            inputs = test_inputs = numpy.random.default_rng(0).normal(size=(100, 2))
+            targets = test_targets = (inputs[:, 0] > 0).astype(int)
+            model, sampler, classes, scores = Model(), relight.Sampler(100, 10), [0, 1], {}
+        """,
+        inside(warm_start + loop + "note(**scores)"),
+    )
+    project.run(project.job(code), retrain=True)
+    project.run_id += "-next"
+    project.run(project.job(code), retrain=True)
+
+    assert project.notes("baseline_accuracy")[0]["baseline_accuracy"] > 0.9
+
+
+SURROUNDINGS = {
+    "tune": (
+        "import relight; from relight.examples.tune_trainable import Digits",
+        "assert train.__name__ == 'DurableDigits'",
+    ),
+    "trackers": ("", "assert callable(board) and callable(mlflow)"),
+    "lightning": (
+        """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            weight = torch.nn.Parameter(torch.ones(1))
+            def training_step(self, batch): return (self.weight * batch).sum()
+            def validation_step(self, batch): pass
+            def configure_optimizers(self): return torch.optim.SGD([self.weight])
+        model, train_loader = Model(), torch.utils.data.DataLoader([1.0])
+        val_loader = train_loader
+        """,
+        "train({}); assert model.global_step == 30",
+    ),
+    "transformers": (
+        """
+        import transformers as t
+        model = t.GPT2LMHeadModel(t.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
+        rows = [{"input_ids": [1, 2], "labels": [1, 2]}]
+        trainer = t.Trainer(model, t.TrainingArguments(use_cpu=True), train_dataset=rows)
+        """,
+        "assert trainer.state.global_step == 3",
+    ),
+}
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("page", SURROUNDINGS)
+def test_an_integrations_page(page, tmp_path):
+    before, after = SURROUNDINGS[page]
+    code = source(before, *shown(f"docs/integrations/{page}.md"), after)
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def commands_in(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    commands = (shlex.split(line, comments=True) for line in lines)
+    return [words[words.index("relight") + 1 :] for words in commands if "relight" in words]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_its_commands_and_jobs_parse_and_its_links_hold(page, monkeypatch):
+    for words in commands_in(page):
+        build_app().parse_args(words)
+        assert all((ROOT / word).exists() for word in words if word.startswith("relight/"))
+    for name in re.findall(r"\$\{(\w+)\}", page.read_text()):
+        monkeypatch.setenv(name, "set")
+    for block in blocks(page, "yaml"):
+        parse_job({"entrypoint": "train.py:train", **json.loads(json.dumps(YAML().load(block)))})
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (linked := page.parent / target if target else page).exists(), target
+        if anchor:
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', ' ')}$", linked.read_text()), anchor
+
+
+@pytest.mark.parametrize("name", relight.__all__)
+def test_every_public_name_is_documented(name):
+    assert any(re.search(rf"[`.]{name}\b", page.read_text()) for page in PAGES)
