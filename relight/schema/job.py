@@ -115,6 +115,12 @@ class Workers(_Section):
         return range(self.min + -self.min % self.multiple_of, self.max + 1, self.multiple_of)
 
 
+# Prefect's server checks parameters against the JSON schema, so that must know the short form.
+WorkersOrNumber = Annotated[
+    Workers, BeforeValidator(lambda value: value, json_schema_input_type=Workers | int | str)
+]
+
+
 class Failure(_Section):
     """When to retry, and when to give up."""
 
@@ -180,7 +186,7 @@ class Job(_Section):
     """Options for fsspec. Write a credential as ${VARIABLE}, to read it from the environment."""
     config: dict[str, JsonValue] = {}
     """The training function's argument."""
-    workers: Workers = Workers()
+    workers: WorkersOrNumber = Workers()
     """A number of workers, or the bounds of an elastic group."""
     resources: dict[str, Amount] = {"CPU": 1}
     """Ray resources for each worker, such as CPU, GPU and memory (in bytes)."""

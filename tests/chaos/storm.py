@@ -12,9 +12,9 @@ from tests.chaos import faults, promises
 from tests.chaos.world import Trial
 from tests.waiting import until
 
-BURSTS = 1, 1, 2, 4, 6, 8, 10
-MAX_GAP_S = 1.2
-STEPS_A_FAULT = 25
+BURSTS = 1, 1, 1, 3, 6, 9, 12, 15
+MAX_GAP_S = 1.5
+STEPS_A_FAULT = 15
 SPARE_STEPS = 300
 
 

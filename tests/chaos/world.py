@@ -11,7 +11,10 @@ import httpx
 import ray
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
+import relight
 from relight.flows import recover
+from relight.schema.errors import RunNotFound
+from relight.storage.store import Store
 from tests.prefect_server import PrefectServer
 from tests.project import Project
 from tests.ray_cluster import RayCluster
@@ -24,6 +27,8 @@ SEAT = {"seat": 1}
 LEASE_S = 6
 STALL_S = 8
 TEND_S = 1
+LOOK_S = 0.3
+"""Reading the run all the time would take a core from it."""
 
 
 class World(ExitStack):
@@ -73,6 +78,7 @@ class Trial(Project):
         self.world, self.steps_in_all, self.elastic = world, steps, elastic
         self.storage = world.s3.new_bucket()
         self.bucket = self.storage.removeprefix("s3://")
+        self._store = Store(self.storage)
         self.env |= world.proxy.env
         self.strikes = []
         self.job(
@@ -112,7 +118,17 @@ class Trial(Project):
         recover([self.storage], max_recoveries=100, return_state=True)
 
     def until(self, condition, what="the run"):
-        return super().until(lambda run: condition(run) or self.tend(), what)
+        def look(run):
+            if not (found := condition(run)):
+                self.tend()
+                time.sleep(LOOK_S)
+            return found
+
+        return super().until(look, what)
+
+    def read(self, run_id=None):
+        with suppress(RunNotFound):
+            return relight.read_run(self._store, run_id or self.run_id)
 
     def trainers(self):
         """The first notes of the newest attempt's trainers that are alive."""

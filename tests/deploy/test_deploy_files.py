@@ -12,9 +12,11 @@ from prefect.server.events.schemas.automations import AutomationCreate
 from prefect.settings import get_current_settings
 from prefect.settings.legacy import _get_valid_setting_names
 from prefect.utilities.importtools import import_object
+from prefect.utilities.schema_tools.validation import preprocess_schema, validate
 from prefect.utilities.templating import apply_values
 from ruamel.yaml import YAML
 
+from relight.flows import train
 from relight.schema.job_check import check_job
 from relight.schema.job_file import parse_job
 
@@ -103,3 +105,10 @@ def test_the_worker_joins_ray_and_the_two_end_together(ending, tmp_path):
         os.kill(script.pid if ending == "SIGTERM" else ray, signal.SIGTERM)
         script.communicate(timeout=20)  # returns once no child holds the pipe
     assert (script.returncode == 0) == (ending == "SIGTERM")
+
+
+@pytest.mark.parametrize("workers", [2, "2:8", {"min": 2, "max": 8}])
+def test_prefects_server_takes_each_form_of_workers(workers):
+    parameters = {"job": {"entrypoint": "train.py:train", "workers": workers}}
+    schema = preprocess_schema(train.parameters.model_dump_for_openapi())
+    assert validate(parameters, schema) == []
