@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from relight.integrations import ray_train
+from relight.integrations.imports import when_imported
 from relight.schema.errors import Error
 from relight.schema.reference import Reference
 from relight.tasks.worker import blame, rendezvous, user_code
@@ -44,6 +45,7 @@ def main(channel_fd: int, output_fd: int, stack_fd: int, *buffer_fds: int) -> No
     session.install(calls := TrainerSession(slot, start.launch, buffer_fds))
     Lookout(slot, calls, Reference.parse(start.entrypoint)).start()
     ray_train.install_when_imported()
+    when_imported("torch.distributed", rendezvous.never_free_the_group)
 
     try:
         _run(slot, start)

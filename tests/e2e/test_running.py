@@ -149,7 +149,7 @@ def test_output_env_secrets_and_code_reach_the_right_places(project, prefect_ser
 
 def test_a_torchrun_script_runs_unchanged(project):
     (project.folder / "script.py").write_text(
-        "import os, signal, sys, torch, torch.distributed as dist\n"
+        "import os, signal, sys, weakref, torch, torch.distributed as dist\n"
         "if __name__ == '__main__':\n"
         "    dist.init_process_group('gloo')\n"
         "    dist.all_reduce(total := torch.ones(1))\n"
@@ -158,7 +158,9 @@ def test_a_torchrun_script_runs_unchanged(project):
         "    dist.barrier()\n"
         "    if restarts == '0' and dist.get_rank() == 1:\n"
         "        os.kill(os.getpid(), signal.SIGKILL)\n"
-        "    sys.exit(0)\n"
+        "    group = weakref.ref(dist.group.WORLD)\n"
+        "    dist.destroy_process_group()\n"
+        "    sys.exit(0 if group() else 'freeing the group can deadlock')\n"
     )
     flags = ["--workers", 2, "--cluster", project.cluster, "--run-id", project.run_id]
     project.cli("run", "script.py", *flags, "--", "--epochs", 3, "a b")

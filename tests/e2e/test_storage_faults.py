@@ -112,8 +112,8 @@ def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_ser
     assert project.steps(attempt=2, rank=1)[0] == run.attempts[1].from_step + 1 > 100
     assert relight.verify(project.storage, run.run_id, storage_options=proxy.options) == []
     bucket = project.storage.split("/")[2]
-    keys = [entry["Key"] for entry in s3.client.list_objects_v2(Bucket=bucket)["Contents"]]
-    stored = [s3.client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys]
+    keys = [entry["Key"] for entry in s3.client().list_objects_v2(Bucket=bucket)["Contents"]]
+    stored = [s3.client().get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys]
     stored.append(json.dumps(prefect_server.flow_runs(run.run_id)).encode())
     assert not any(s3.secret.encode() in data or s3.key.encode() in data for data in stored)
     assert len([key for key in keys if "/log/" in key]) == run.log_length
