@@ -22,9 +22,9 @@ demo: install
 	$(BIN)/relight demo
 
 test: install
-	$(BIN)/pytest -m 'not extras'
+	$(BIN)/pytest -m 'not slow'
 
-# What `make test` leaves out: the large integrations, a browser, and network namespaces.
+# Also the slowest tests: the integrations, a browser, network namespaces and chaos.
 test-all: install-all
 	$(BIN)/pytest $(ONLY)
 

@@ -13,7 +13,8 @@ trap 'exit 0' INT TERM
 
 ${KUBERAY_GEN_RAY_START_CMD:-ray start --address="${RAY_HEAD:?}" --num-cpus=0 --block} &
 ray=$!
-prefect worker start --pool relight --type process &
+# The worker stops by sending itself SIGINT, which a shell ignores in what it starts with `&`.
+env --default-signal=INT prefect worker start --pool relight --type process &
 worker=$!
 
 # Either is useless alone: end, so that the container is started again.

@@ -73,6 +73,7 @@ def test_each_block_of_python_has_a_test_below():
     }
 
 
+@pytest.mark.slow
 def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
     (project.folder / "train.py").write_text(*shown("README.md"))
     commands = [words for words in commands_in(ROOT / "README.md") if words[0] != "serve"]
@@ -84,6 +85,7 @@ def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
     assert run.metrics["loss"] < 1e-3
 
 
+@pytest.mark.slow
 def test_the_training_page(project):
     whole, early, own, serve, serve_sharded, accumulate = shown("docs/training.md")
     code = source(
@@ -106,6 +108,7 @@ def test_the_training_page(project):
     assert names["weights"]["weight"].equal(names["model"].weight)
 
 
+@pytest.mark.slow
 def test_the_data_page(project):
     [block] = shown("docs/data.md")
     load = "def load():\n    import ray.data\n    return ray.data.range(600)\n"
@@ -115,6 +118,7 @@ def test_the_data_page(project):
     assert [note["rows"] for note in project.notes("rows")] == [256, 256, 88]
 
 
+@pytest.mark.slow
 def test_the_operations_page(project, monkeypatch):
     project.job("def train(): note(ran=True)")
     monkeypatch.chdir(project.folder)
@@ -125,6 +129,7 @@ def test_the_operations_page(project, monkeypatch):
     assert (names["run"].status, len(project.notes("ran"))) == ("FINISHED", 2)
 
 
+@pytest.mark.slow
 def test_the_scikit_learn_page(project):
     fit, warm_start = shown("docs/integrations/scikit-learn.md")
     model, _, loop = fit.partition("\n\n\n")
@@ -178,7 +183,7 @@ SURROUNDINGS = {
 }
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 @pytest.mark.parametrize("page", SURROUNDINGS)
 def test_an_integrations_page(page, tmp_path):
     before, after = SURROUNDINGS[page]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not os.environ.get("RELIGHT_TEST_MINIO"), reason="needs RELIGHT_TEST_MINIO")
 def test_the_promises_hold_through_a_short_storm():

@@ -55,6 +55,7 @@ def test_each_epoch_is_split_evenly_over_the_ranks(project, requests):
     assert requests() == set()
 
 
+@pytest.mark.slow
 def test_every_attempts_request_is_withdrawn_after_failures_and_a_cancel(project, requests):
     job = project.job(
         """

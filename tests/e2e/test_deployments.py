@@ -111,6 +111,7 @@ def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_r
     until(lambda: not any(is_alive(process.pid) for process in family), "Ray to be gone")
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, prefect_server):
     project.job(LOOP, lease_s=3)
     project.env["PREFECT_CLIENT_MAX_RETRIES"] = "1"  # by default it tries for a minute
@@ -143,7 +144,7 @@ def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, p
     )
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 def test_cancel_by_a_click_in_the_ui(project, prefect_server):
     from playwright.sync_api import sync_playwright
 

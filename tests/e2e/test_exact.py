@@ -76,6 +76,7 @@ def test_a_run_killed_many_times_ends_bit_for_bit_like_an_unbroken_one(project, 
     torch.testing.assert_close(weights(killed), weights(unbroken), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_resized_run_sees_each_sample_once_and_ends_within_rounding(project):
     plain = {"dropout": 0, "loaders": 0}
     unbroken = project.run(job(project, 1, **plain))

@@ -11,7 +11,7 @@ import pytest
 HEAD, FAR = "10.213.0.1", "10.213.0.2"
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 def test_a_partitioned_node_is_left_behind_before_ray_gives_it_up():
     # In a namespace of its own, so that these addresses exist nowhere else.
     command = ["unshare", "--net", sys.executable, "-m", "tests.e2e.test_partition"]

@@ -4,6 +4,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 import relight
 from relight.examples import growing
 from relight.flows import retrain
@@ -65,6 +67,7 @@ def test_a_retraining_is_skipped_while_the_last_runs_but_not_once_that_has_crash
     assert retrain(job).promotion.version == 1
 
 
+@pytest.mark.slow
 def test_a_schedule_retrains_on_data_that_grows(project, prefect_server):
     data = project.shared / "data"
     growing.add_batch(data)

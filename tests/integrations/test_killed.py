@@ -50,6 +50,7 @@ def reported(project, key):
     return [(event.step, event.metrics[key]) for event in reports if key in event.metrics]
 
 
+@pytest.mark.slow
 def test_an_unchanged_torchrun_script_starts_again_and_finds_its_snapshot(project):
     shutil.copy(EXAMPLES / "torchrun_script.py", project.folder)
     job = project.job(
@@ -92,6 +93,7 @@ def test_a_scripts_own_folder_comes_back_as_it_was_saved(project):
     assert [note["found"] for note in project.notes("found", attempt=2)] == ["1", "1"]
 
 
+@pytest.mark.slow
 def test_a_ray_train_function_resumes_from_its_last_report(project):
     source = WATCH_STEPS.format(die_at=70, slow=False) + "from ray_train_function import train"
     run = project.run(example_job(project, "ray_train_function", source, config={"epochs": 4}))
@@ -103,6 +105,7 @@ def test_a_ray_train_function_resumes_from_its_last_report(project):
     assert losses[2] < losses[0]
 
 
+@pytest.mark.slow
 def test_a_ray_train_function_gets_its_share_of_a_dataset(project):
     job = project.job(
         """
@@ -122,6 +125,7 @@ def test_a_ray_train_function_gets_its_share_of_a_dataset(project):
     assert (len(first), sorted(first + second)) == (4, list(range(8)))
 
 
+@pytest.mark.slow
 def test_a_tune_class_resumes_and_is_shown_by_its_durable_name(project):
     source = """
         import tune_trainable
@@ -156,6 +160,7 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutTorch
 """
 
 
+@pytest.mark.slow
 def test_scikit_learn_trains_resumes_and_retrains_where_there_is_no_torch(project):
     source = """
         import importlib.util
@@ -214,7 +219,7 @@ def kill_then_cancel_then_finish(project, job, last_step):
     return run
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 def test_lightning_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(project):
     source = WATCH_STEPS.format(die_at=8, slow=True) + "from lightning_digits import train"
     checkpoint = {"every_steps": 5, "best": {"metric": "val_accuracy", "mode": "max"}}
@@ -227,7 +232,7 @@ def test_lightning_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(proje
     assert run.checkpoints[-1].metrics["val_accuracy"] > 0.6
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(project):
     import transformers
 
@@ -254,7 +259,7 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
     assert served.config.n_embd == 8
 
 
-@pytest.mark.extras
+@pytest.mark.slow
 def test_trackers_show_one_curve_across_a_killed_worker_and_a_killed_owner(project):
     uri = project.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{project.shared}/mlflow.db"
     project.job(

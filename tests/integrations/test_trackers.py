@@ -5,7 +5,7 @@ import pytest
 from relight import Event, Run, Status
 from tests.integrations.curves import in_mlflow, in_tensorboard
 
-pytestmark = pytest.mark.extras
+pytestmark = pytest.mark.slow
 
 RUN = Run(run_id="r-1", name="digits", job={"config": {"lr": 0.1}})
 

@@ -9,7 +9,7 @@ from relight.training.session import Context
 from tests.integrations import jobs
 from tests.training.ranks import attempt, on_ranks, saved_steps
 
-pytestmark = pytest.mark.extras
+pytestmark = pytest.mark.slow
 
 
 def steps_of_attempts(function, folder, stops):
