@@ -11,6 +11,7 @@ import ray
 from relight.tasks import connection, ray_internals
 from relight.tasks.worker.messages import Warned
 
+NOTICES_S = 0.08
 SURVEY_S = 0.25
 PROBE_S = 0.5
 UNSTATED_DEADLINE_S = 120
@@ -66,16 +67,21 @@ class Cluster:
         self._thread.join(2)
 
     def _keep_surveying(self) -> None:
+        due_at = 0.0
         while not self._closed:
             self._asked.clear()
             waiters = [self._waiters.pop() for _ in range(len(self._waiters))]
             try:
-                self._survey()
+                if waiters or time.monotonic() >= due_at:
+                    self._survey()
+                    due_at = time.monotonic() + SURVEY_S * max(1, len(self.machines) / 50)
+                else:
+                    self._read_notices()
             except Exception:
                 logging.getLogger(__name__).debug("The cluster did not answer", exc_info=True)
             for waiter in waiters:
                 waiter.set()
-            self._asked.wait(SURVEY_S * max(1, len(self.machines) / 50))
+            self._asked.wait(NOTICES_S)
 
     def _survey(self) -> None:
         free, machines = ray_internals.free_resources(), {}

@@ -5,7 +5,7 @@ import os
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from relight.schema.job import Job
@@ -29,6 +29,7 @@ class Group:
         """The slots of the present attempt."""
         self._job, self._log, self._inbox = job, log, inbox
         self._listener = Listener()
+        self._releasing, self._releases = ThreadPoolExecutor(1), list[Future[None]]()
         self._serials = itertools.count()
         env, secrets = shipping.environment(job), shipping.secrets(job)
         self._prepare = m.Prepare(
@@ -102,14 +103,18 @@ class Group:
         kept = set(keep)
         leaving = [slot for slot in self.slots if slot not in kept]
         self.slots = list(keep)
-        # Not through `news`: it would drop what the other slots say meanwhile.
-        closed = [slot.close() for slot in leaving]
-        if closing := [reply for reply in closed if reply]:
-            wait(closing, CLOSE_S)
+        closing = list(filter(None, (slot.close() for slot in leaving)))
         for slot in leaving:
             slot.lost = "was released"
-            slot.kill()
-            slot.reservation.release()
+
+        def release() -> None:
+            wait(closing, CLOSE_S)
+            for slot in leaving:
+                slot.kill()
+                slot.reservation.release()
+
+        if leaving:  # the next attempt need not wait for them to tidy their nodes
+            self._releases.append(self._releasing.submit(release))
 
     def stacks(self, *, wake: bool) -> dict[int, m.Stack]:
         """Where each rank is. Any thread may ask."""
@@ -126,7 +131,10 @@ class Group:
         self.ranks = []
         try:
             self.keep_only([])
+            for release in self._releases:
+                release.result()
         finally:
+            self._releasing.shutdown()
             self._listener.close()
             self.cluster.close()
 

@@ -1,7 +1,9 @@
 """Keeps weights that are no longer finite from displacing the last good checkpoint."""
 
 import cmath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from relight.schema.errors import Diverged
@@ -10,14 +12,29 @@ from relight.training.session import current
 NAMES_SHOWN = 3
 
 
-def refuse_if_diverged(weights: Iterable[tuple[str, Any]], step: int, last_saved: int) -> None:
-    """Raise `Diverged` on every rank if any rank's weights are not finite. Every rank calls it."""
+def start_check(
+    weights: Iterable[tuple[str, Any]], step: int, last_saved: int
+) -> Callable[[], None]:
+    """The result raises `Diverged` on every rank if a weight to be saved is not finite.
+
+    Every rank calls both. In between, weights on the CPU are read by another thread, as that takes
+    half as long as copying them.
+    """
     by_identity: dict[int, tuple[str, Any]] = {}
     for name, tensor in weights:
         by_identity.setdefault(id(tensor), (name, tensor))
     if not by_identity:
-        return
-    names = _from_any_rank(_not_finite(dict(by_identity.values())))
+        return lambda: None
+    pieces = _saved_here(dict(by_identity.values()))
+    found: Callable[[], list[str]] = partial(_not_finite, pieces)
+    if pieces and all(piece.is_cpu for piece in pieces.values()):
+        thread = ThreadPoolExecutor(1)
+        found = thread.submit(found).result
+        thread.shutdown(wait=False)
+    return lambda: _refuse(_from_any_rank(found()), step, last_saved)
+
+
+def _refuse(names: list[str], step: int, last_saved: int) -> None:
     if not names:
         return
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
@@ -33,16 +50,21 @@ def refuse_if_diverged(weights: Iterable[tuple[str, Any]], step: int, last_saved
     )
 
 
-def _not_finite(weights: dict[str, Any]) -> list[str]:
+def _saved_here(weights: dict[str, Any]) -> dict[str, Any]:
+    """Each rank's piece of a sharded weight, and rank 0's copy of any other."""
     import torch
 
-    from relight.training.shards import local
+    from relight.training.shards import is_sharded, local
 
-    pieces = {
+    return {
         name: local(tensor)
         for name, tensor in weights.items()
         if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
+        if current().context.rank == 0 or is_sharded(tensor)
     }
+
+
+def _not_finite(pieces: dict[str, Any]) -> list[str]:
     # A sum reads the memory once and allocates nothing, where isfinite() makes several passes.
     # All sums are started before any is read, so that a GPU is waited for once.
     sums = {

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from relight.schema.errors import CheckpointMismatch, RelightError, clip
 from relight.training import formats, generators
 from relight.training.calls import checked
-from relight.training.divergence import refuse_if_diverged
+from relight.training.divergence import start_check
 from relight.training.parts import Stateful, part, read
-from relight.training.session import Checkpoint, current
+from relight.training.session import Checkpoint, Writer, current
 
 MANIFEST = "state.json"
 FORMAT = 1
@@ -100,10 +100,10 @@ class State:
         self._requested = None
         self.ended |= last
         weights = (weight for each in self._parts for weight in each.weights())
-        refuse_if_diverged(weights, self.step, self._last_saved)
+        refuse_if_diverged = start_check(weights, self.step, self._last_saved)
 
         rank = self._session.context.rank
-        files = {_generators_file(rank): formats.json_writer(generators.capture())}
+        files: dict[str, Writer] = {}
         entries = {}
         for each in self._parts:
             entries[each.name], own_files = each.snapshot()
@@ -111,6 +111,13 @@ class State:
         if rank == 0:
             manifest = {"format": FORMAT, "ended": self.ended, "objects": entries}
             files[MANIFEST] = formats.json_writer(manifest)
+        write_generators = formats.json_writer(generators.capture())
+
+        def finish(stream: Any) -> None:
+            refuse_if_diverged()  # in the last file's writer, so that an error voids the save
+            write_generators(stream)
+
+        files[_generators_file(rank)] = finish
         self._session.save(files, self.step, metrics, sharded=True)
         self._last_saved = self.step
 

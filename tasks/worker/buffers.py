@@ -6,6 +6,7 @@ It is a memfd: unlike /dev/shm that has no size limit, and it goes away with its
 import io
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -49,7 +50,7 @@ class Filler:
         mapped = self._mapped
         room = max(min(self._end, len(mapped)) - start, 0)
         if room:
-            mapped[start : start + room] = data[:room]
+            _copy(mapped[start : start + room], data[:room])
         # New pages cost far less through a write than through a fault for each.
         while room < len(data):
             room += os.pwrite(self._fd, data[room:], start + room)
@@ -61,6 +62,14 @@ class Filler:
 
     def _map(self, size: int) -> None:
         self._mapped = memoryview(mmap.mmap(self._fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+
+
+def _copy(target: memoryview, data: memoryview) -> None:
+    """NumPy lets go of the GIL meanwhile, which the check for divergence needs."""
+    if numpy := sys.modules.get("numpy"):
+        numpy.copyto(numpy.frombuffer(target, "B"), numpy.frombuffer(data, "B"))
+    else:
+        target[:] = data
 
 
 class _Stream(io.RawIOBase):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from relight.schema.errors import RelightError
 
-FILE_POLL_S = 0.25
+FILE_POLL_S = 0.1
 CLOUD_POLL_S = 1
 STALE_AFTER_S = 30
 """A machine that is still up this long after its deadline was not evicted after all."""

@@ -97,7 +97,7 @@ def one_rank_diverges():
     state = relight.State(model=model)
     try:
         for step in state.steps(STEPS):
-            if step == 5 and dist.get_rank() == 1:
+            if step == 5 and dist.get_rank() == 0:
                 model[0].bias.data[3] = float("nan")
     except Diverged as error:
         return str(error), [step for step, _ in current().saves]
