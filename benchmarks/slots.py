@@ -63,7 +63,8 @@ def restarts(sitting: Sitting) -> Iterator[Figure]:
     first, last = f"first {ends}", f"last {ends}"
     for what, unit in rows[0]:
         values = [row[what, unit] for row in rows]
-        samples = {last: values[-ends:], first: values[:ends]}
+        middle = values[(count - ends) // 2 :][:ends]
+        samples = {last: values[-ends:], f"middle {ends}": middle, first: values[:ends]}
         yield Figure(f"{count} restarts: {what}", unit, samples).at_most(NOISE, first)
 
 

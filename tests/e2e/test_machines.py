@@ -2,7 +2,9 @@
 
 import signal
 import subprocess
+import threading
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -82,6 +84,25 @@ def test_every_kind_of_notice_costs_no_step_and_no_failure(project, spot, cluste
     assert_no_step_was_repeated(project, run)
     assert all("nothing lost" in attempt.note for attempt in run.attempts[:-1])
     assert reservations(run.run_id) == []
+
+
+def test_a_clouds_notice_stops_the_ranks_with_a_save_and_has_a_budget_of_its_own(project):
+    class Gcp(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(b"TRUE" if project.steps() else b"FALSE")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gcp) as cloud:
+        threading.Thread(target=cloud.serve_forever, daemon=True).start()
+        watch = {"notices": "gcp", "notices_url": f"http://127.0.0.1:{cloud.server_port}"}
+        budgets = {"max_preemptions": 0}
+        run = project.run(project.job(LOOP, workers=2, checkpoint=RARELY, failure=budgets, **watch))
+        cloud.shutdown()
+
+    assert (run.status, sizes(run)) == ("ERRORED", [(2, "preempted")])
+    assert "(gcp)" in run.attempts[0].note and "max_preemptions" in run.error.message
+    assert run.checkpoints[-1].step == project.steps(rank=0)[-1] == project.steps(rank=1)[-1]
 
 
 def test_two_notices_close_together_then_the_hosts_come_back(project, spot, tmp_path):
