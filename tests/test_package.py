@@ -53,7 +53,8 @@ def test_the_wheel_holds_every_module_under_relight_and_nothing_else(checkout):
     assert any(name.endswith("/LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, source):
     if source == "git":
         run("git", "init", cwd=checkout)

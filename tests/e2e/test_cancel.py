@@ -40,6 +40,7 @@ def test_cancel_while_waiting(project, prefect_server, waiting_for, fields):
     cancel_when(project, prefect_server, job, is_waiting)
 
 
+@pytest.mark.slow
 def test_cancel_ends_a_stuck_collective_and_gives_up_a_hanging_upload(project, prefect_server):
     source = """
         import torch, torch.distributed as dist

@@ -47,6 +47,7 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     assert_cancelled_with_a_save(project, prefect_server, flow_run, run_id)
     assert reservations(run_id) == []
     until(lambda: not is_alive(served.run().owner.pid), "the flow's process to end")
+    assert "Traceback" not in served.process.output()
 
     project.cli("flow-run", "retry", flow_run, program=PREFECT)
     project.until_training(attempt=2)
@@ -62,6 +63,7 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     until_state(prefect_server, flow_run, "CRASHED")
 
 
+@pytest.mark.slow
 def test_recovery_resumes_a_run_whose_runner_and_flow_were_killed(project, prefect_server):
     project.job(LOOP, name=project.run_id, lease_s=2, checkpoint={"every_steps": 5})
     served = Served(project, prefect_server)
@@ -86,6 +88,7 @@ def test_recovery_resumes_a_run_whose_runner_and_flow_were_killed(project, prefe
     assert len(prefect_server.flow_runs(run_id)) == 2
 
 
+@pytest.mark.slow
 def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_run(
     project, prefect_server
 ):

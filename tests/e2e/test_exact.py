@@ -59,7 +59,7 @@ def job(project, workers, **config):
     )
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 3])
 def test_a_run_killed_many_times_ends_bit_for_bit_like_an_unbroken_one(project, workers):
     unbroken = project.run(job(project, workers))
     chance = random.Random(workers)

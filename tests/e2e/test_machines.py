@@ -105,6 +105,7 @@ def test_a_clouds_notice_stops_the_ranks_with_a_save_and_has_a_budget_of_its_own
     assert run.checkpoints[-1].step == project.steps(rank=0)[-1] == project.steps(rank=1)[-1]
 
 
+@pytest.mark.slow
 def test_two_notices_close_together_then_the_hosts_come_back(project, spot, tmp_path):
     nodes = [spot.add(1, env={"RELIGHT_NOTICE_DIR": str(tmp_path)})[0], *spot.add(2)]
     job = project.job(
@@ -137,6 +138,7 @@ def test_two_notices_close_together_then_the_hosts_come_back(project, spot, tmp_
     assert reservations(run.run_id) == []
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_is_a_preemption_if_it_warned_and_else_a_failure(project, spot):
     nodes = spot.add(3)
     job = project.job(
@@ -258,6 +260,7 @@ def test_a_hang_is_a_stall_that_names_the_odd_rank(project):
     assert run.status == "FINISHED"
 
 
+@pytest.mark.slow
 def test_a_slow_rank_and_the_stacks_show_while_the_run_goes_on(project):
     job = project.job(
         """

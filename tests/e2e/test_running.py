@@ -55,6 +55,7 @@ def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
     assert "Traceback" not in owner.output()
 
 
+@pytest.mark.slow
 def test_a_flow_that_raises_leaves_no_ray_and_the_next_run_works(alone):
     alone.job("def train(config): assert config['good']", failure={"max_failures": 0})
     (alone.folder / "twice.py").write_text(
