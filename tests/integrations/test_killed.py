@@ -238,8 +238,9 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
 
     model, text = project.shared / "tiny", project.shared / "text"
     vocab = {token: index for index, token in enumerate(["<|endoftext|>", *"abc"])}
-    sizes = {"vocab_size": 4, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    sizes = {"vocab_size": 4, "n_positions": 8, "n_embd": 32, "n_layer": 1, "n_head": 1}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(model)
     transformers.GPT2Tokenizer(vocab=vocab, merges=[]).save_pretrained(model)
     text.write_text("abc" * 400)
@@ -248,7 +249,7 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
         project,
         "finetune_gpt2",
         WATCH_STEPS.format(die_at=8, slow=True) + "from finetune_gpt2 import finetune as train",
-        config={"model": str(model), "text": str(text), "block": 8, "steps": 60, "lr": 0.02},
+        config={"model": str(model), "text": str(text), "block": 8, "steps": 60, "lr": 0.005},
         checkpoint={"every_steps": 5},
         workers=2,
     )
@@ -256,7 +257,7 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
 
     assert run.checkpoints[-1].metrics["eval_loss"] < 0.5
     served = transformers.AutoModelForCausalLM.from_pretrained(run.checkpoints[-1].url)
-    assert served.config.n_embd == 8
+    assert served.config.n_embd == 32
 
 
 @pytest.mark.slow
