@@ -66,10 +66,10 @@ def resumed():
     return int((checkpoint.path / "step").read_text()) if checkpoint else 0
 
 
-def loop(each_step=lambda step: None):
+def loop(each_step=lambda step: None, finished=lambda: flag("finish")):
     """Take steps, saving when asked, until the flag `finish` is up."""
     step = resumed()
-    while not flag("finish"):
+    while not finished():
         step += 1
         each_step(step)
         time.sleep(0.02)

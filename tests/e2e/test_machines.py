@@ -151,7 +151,12 @@ def test_a_node_that_dies_is_a_preemption_if_it_warned_and_else_a_failure(projec
                 if on(rank=1) and number == 8:
                     note(stuck=True)
                     time.sleep(600)
-            loop(step)
+
+            def finished():  # together, or one rank would leave the other in its all-reduce
+                dist.all_reduce(seen := torch.tensor(int(flag("finish"))))
+                return bool(seen)
+
+            loop(step, finished)
         """,
         workers={"min": 2, "max": 3},
         resources=spot.demand,
