@@ -21,7 +21,9 @@ from relight.schema.job import Job
 from relight.schema.records import AttemptStarted, Claimed
 from relight.schema.run import File, OwnerInfo, Pace, now
 from relight.storage import lease
+from relight.tasks.hearing import Hearing
 from relight.tasks.owner import Owner
+from relight.tasks.settling import settle
 from relight.tasks.supervisor import Supervisor
 from relight.tasks.watcher import Watcher
 from relight.tasks.worker import messages as m
@@ -123,11 +125,11 @@ def measure(size: int, samples: int) -> tuple[list[float], list[float]]:
             owner.hold(lease.claim(owner.storage, owner.run_id, lambda run: claimed))
             owner.log.append(AttemptStarted(number=1, workers=size, from_step=0))
             policies = replace(POLICIES, save_interval_s=lambda *_: group.save_interval_s)
-            supervisor = Supervisor(owner, group, policies, lambda: None, None)
+            hearing = Hearing(owner, group, None)
+            supervisor = Supervisor(owner, group, hearing, policies, lambda: None)
             driving = thread.submit(group.drive, samples)
             outcome, why = supervisor.supervise()
-            supervisor.kill_trainers()
-            supervisor.settle(lambda: None)
+            settle(owner, hearing, lambda: None)
             assert outcome == "cancelled", why
             return driving.result(60)
         finally:

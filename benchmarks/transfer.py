@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 import s3fs
 
-from relight.storage import checkpoints
+from relight.storage import transfer
 from relight.storage.store import Store
 from tests.s3 import S3Server, minio_server
 
@@ -60,11 +60,11 @@ def compare(server: S3Server, size_mb: int, repeats: int) -> list[dict]:
         dest, described = Path(scratch, "restored"), []
 
         def upload() -> None:
-            described[:] = [checkpoints.describe("w", view)]
-            checkpoints.upload(store, "c", {"w": view})
+            described[:] = [transfer.describe("w", view)]
+            transfer.upload(store, "c", {"w": view})
 
         sides = {
-            "relight": (upload, lambda: checkpoints.download(store, "c", described, dest)),
+            "relight": (upload, lambda: transfer.download(store, "c", described, dest)),
             "s3fs": (
                 lambda: fs.put_file(f"{scratch}/w", f"{url}/c/w"),
                 lambda: fs.get_file(f"{url}/c/w", str(dest / "w")),
@@ -91,7 +91,7 @@ def extra_memory_mb(server: S3Server, size_mb: int) -> dict[str, float]:
     store = Store(server.new_bucket(), server.options)
     store.probe()
     with tempfile.TemporaryDirectory() as scratch, snapshot(Path(scratch, "w"), size_mb) as view:
-        files = [checkpoints.describe("w", view)]
+        files = [transfer.describe("w", view)]
         before = psutil.Process().memory_info().rss
 
         def peak_mb(action: Callable[[], object]) -> float:
@@ -102,10 +102,8 @@ def extra_memory_mb(server: S3Server, size_mb: int) -> dict[str, float]:
 
         return {
             "size_mb": size_mb,
-            "upload_mb": peak_mb(lambda: checkpoints.upload(store, "c", {"w": view})),
-            "restore_mb": peak_mb(
-                lambda: checkpoints.download(store, "c", files, Path(scratch, "r"))
-            ),
+            "upload_mb": peak_mb(lambda: transfer.upload(store, "c", {"w": view})),
+            "restore_mb": peak_mb(lambda: transfer.download(store, "c", files, Path(scratch, "r"))),
         }
 
 

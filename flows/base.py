@@ -1,6 +1,5 @@
 """What relight's flows share: a server when none is set, and the run's id."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,21 +16,14 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from relight.schema.errors import Refused, RelightError
+from relight.flows.quiet import drop_engine_tracebacks
+from relight.schema.errors import Refused
 from relight.schema.job import Job
 from relight.schema.job_file import parse_job
 from relight.storage.paths import new_run_id
 from relight.tasks.embedded import prefect_server
 
-
-def _is_unexpected(record: logging.LogRecord) -> bool:
-    """A deployment's engine would follow each cancel or refusal with a traceback of its own."""
-    return not (record.exc_info and isinstance(record.exc_info[1], RelightError)) or (
-        "Engine execution exited" not in record.getMessage()
-    )
-
-
-logging.getLogger("prefect.flow_runs").addFilter(_is_unexpected)
+drop_engine_tracebacks()
 
 
 class ServedFlow(Flow[..., Any]):

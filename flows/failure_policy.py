@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from relight.schema.job import Failure
 from relight.schema.run import Attempt, Run
+from relight.schema.wording import count
 from relight.tasks.policies import GiveUp, Retry
 
 FIRST_DELAY_S = 1
@@ -31,19 +32,19 @@ def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
 
 
 def _after_preemption(attempts: Sequence[Attempt], failure: Failure) -> Retry | GiveUp:
-    count = sum(attempt.outcome == "preempted" for attempt in attempts)
-    if _over(count, failure.max_preemptions):
-        return _spent(_count(count, "preemption"), "max_preemptions", failure.max_preemptions)
-    return Retry(0, f"preemption {count}{_of(failure.max_preemptions)}")
+    seen = sum(attempt.outcome == "preempted" for attempt in attempts)
+    if _over(seen, failure.max_preemptions):
+        return _spent(count(seen, "preemption"), "max_preemptions", failure.max_preemptions)
+    return Retry(0, f"preemption {seen}{_of(failure.max_preemptions)}")
 
 
 def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float) -> Retry | GiveUp:
     in_all = sum(map(_is_failure, attempts))
     if _over(in_all, failure.max_failures):
-        return _spent(_count(in_all, "failure"), "max_failures", failure.max_failures)
+        return _spent(count(in_all, "failure"), "max_failures", failure.max_failures)
 
     in_a_row, limit = _without_progress(attempts), failure.max_failures_without_progress
-    what = f"{_count(in_a_row, 'failure')} in a row without progress"
+    what = f"{count(in_a_row, 'failure')} in a row without progress"
     if _is_controllers(attempts[-1]):
         mistakes = sum(map(_is_controllers, attempts))
         if limit is None and failure.max_failures is None and mistakes > MAX_CONTROLLER_FAILURES:
@@ -53,17 +54,17 @@ def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float)
             )
         if mistakes >= in_a_row:
             in_a_row = mistakes
-            what = f"{_count(mistakes, 'ControllerError')}, which progress does not forgive"
+            what = f"{count(mistakes, 'ControllerError')}, which progress does not forgive"
     if _over(in_a_row, limit):
         return _spent(what, "max_failures_without_progress", limit)
     return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_of(limit)}")
 
 
 def _without_progress(attempts: Sequence[Attempt]) -> int:
-    count = 0
+    seen = 0
     for attempt in attempts:
-        count = (0 if attempt.progressed else count) + _is_failure(attempt)
-    return count
+        seen = (0 if attempt.progressed else seen) + _is_failure(attempt)
+    return seen
 
 
 def _delay_s(in_a_row: int, jitter: float) -> float:
@@ -81,16 +82,12 @@ def _is_controllers(attempt: Attempt) -> bool:
     return attempt.outcome == "failed" and error is not None and error.kind == "controller"
 
 
-def _over(count: int, limit: int | None) -> bool:
-    return limit is not None and count > limit
+def _over(seen: int, limit: int | None) -> bool:
+    return limit is not None and seen > limit
 
 
 def _spent(what: str, field: str, limit: int | None) -> GiveUp:
     return GiveUp(f"{what}, and failure.{field} allows {limit}")
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _of(limit: int | None) -> str:

@@ -1,13 +1,13 @@
 """Runs a flow from this process, with Ray and Prefect starting side by side."""
 
 import gc
-import logging
 import os
 import signal
 import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from relight.flows.quiet import quieten_prefect
 from relight.schema.errors import Refused
 from relight.schema.events import Event
 from relight.schema.job import Job
@@ -102,14 +102,3 @@ def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool
         raise run
     assert run is None or isinstance(run, Run)
     return run
-
-
-def quieten_prefect() -> None:
-    """The watcher has the terminal. Prefect's logs still go to its server."""
-    logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
-    for name in ("prefect._internal.concurrency", "EventsWorker", "APILogWorker"):
-        logging.getLogger(name).addFilter(lambda record: False)
-    for logger in (logging.getLogger(), logging.getLogger("prefect")):
-        for handler in logger.handlers:
-            if type(handler).__name__ == "PrefectConsoleHandler":
-                handler.addFilter(lambda record: not record.name.startswith("prefect"))

@@ -16,6 +16,7 @@ from relight.schema.run import Run, Status
 from relight.tasks import flow_states, watcher
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
 from relight.tasks.fleet import Fleet
+from relight.tasks.flow_run_page import FlowRunPage
 from relight.tasks.owner import Owner
 from relight.tasks.policies import Policies
 from relight.tasks.promote import promote
@@ -50,11 +51,11 @@ def run_to_its_end(owner: Owner, fleet: Fleet, *, promoting: bool) -> Run:
 
 def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) -> Any:
     """Claim the run and see it through. Returns the run if it finished, else a Prefect state."""
-    story = Story()
-    watchers = [story, *watcher.current.get()]
+    page = FlowRunPage()
+    watchers = [Story(), page, *watcher.current.get()]
     owner = Owner(job.anchored(Path.cwd()), current_run_id(), watchers)
     fleet = Fleet(owner, POLICIES)
-    story.follow(owner)
+    page.follow(owner)
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
     with owner.cancel.on_signals():
@@ -67,7 +68,7 @@ def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) 
             return state(message=str(refusal), data=refusal)
         finally:
             owner.close()
-            story.close()
+            page.close()
     finished = run.status == Status.FINISHED
     return run if finished else flow_states.state_of(run, data=RunNotFinished(run))
 

@@ -16,9 +16,6 @@ from relight.storage.backend import is_temporary
 from relight.storage.log import Log
 from relight.storage.retention import surplus
 from relight.storage.store import Store
-from relight.storage.transfer import describe as describe
-from relight.storage.transfer import download as download
-from relight.storage.transfer import upload as upload
 
 logger = logging.getLogger(__name__)
 

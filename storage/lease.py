@@ -7,14 +7,14 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from relight.schema.errors import Error, Refused, RelightError, Replaced, RunIsLive
 from relight.schema.records import Claimed, Ended
 from relight.schema.run import OwnerInfo, Run, Status
 from relight.storage import fold, paths
 from relight.storage.checkpoints import sweep
-from relight.storage.heartbeat import Lease as Lease
-from relight.storage.heartbeat import beat_interval_s
+from relight.storage.heartbeat import Lease, beat_interval_s
 from relight.storage.log import Log, who
 from relight.storage.store import Store, never
 
@@ -50,14 +50,7 @@ def is_live(storage: Store, run_id: str) -> bool:
     return run is not None and _is_running(run) and _watch(store, run, never)[1]
 
 
-def close_lapsed(
-    storage: Store,
-    run_id: str,
-    status: Status,
-    error: Error | None = None,
-    *,
-    recovering: bool = False,
-) -> Run:
+def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | None = None) -> Run:
     """End a run whose owner is dead. One that has ended is returned as it is."""
     store, run = storage.at(run_id), fold.existing(storage, run_id)
     if _is_running(run):
@@ -72,17 +65,18 @@ def close_lapsed(
     log = _take(store, run, tidying(run))
     with Lease(log):
         sweep(log)
-        return log.append(Ended(status=status, error=error, recovering=recovering))
+        return log.append(Ended(status=status, error=error))
 
 
-def tidying(run: Run | None) -> Claimed:
-    """The claim of a process that holds a run only to tidy it."""
-    owner = OwnerInfo(host=socket.gethostname(), pid=os.getpid())
+def this_process(**fields: Any) -> OwnerInfo:
     with suppress(KeyError, OSError):  # a container's user may have no name
-        owner = owner.model_copy(update={"user": getpass.getuser()})
-    if run and run.owner:
-        owner = owner.model_copy(update={"lease_s": run.owner.lease_s})
-    return Claimed(owner=owner)
+        fields["user"] = getpass.getuser()
+    return OwnerInfo(host=socket.gethostname(), pid=os.getpid(), **fields)
+
+
+def tidying(run: Run) -> Claimed:
+    """The claim of a process that holds a run only to tidy it."""
+    return Claimed(owner=this_process(lease_s=run.owner.lease_s) if run.owner else this_process())
 
 
 def request_cancel(storage: Store, run: Run) -> None:

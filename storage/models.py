@@ -16,7 +16,6 @@ from relight.storage import fold, paths, transfer
 from relight.storage.export import at_step, export, files_of
 from relight.storage.sealed import Versioned, seal, unseal
 from relight.storage.store import Storage, Store, opened
-from relight.storage.turns import take_turn as take_turn
 
 
 class Model(ModelInfo):
@@ -53,9 +52,9 @@ def read_model(
     return _read(home, _latest(home) if version is None else version)
 
 
-def model_files(storage: Store, model: ModelInfo) -> tuple[Store, str]:
-    """The store and the folder to hand to `checkpoints.download`."""
-    return storage, f"{paths.MODELS}/{model.name}/files/{model.url.rpartition('/')[2]}"
+def folder_of(model: ModelInfo) -> str:
+    """Where its files are, relative to the storage."""
+    return f"{paths.MODELS}/{model.name}/files/{model.url.rpartition('/')[2]}"
 
 
 def publish(
@@ -91,7 +90,7 @@ def _candidate(storage: Store, run_id: str, step: int | None) -> tuple[Store, Mo
     except Refused:  # the run or the checkpoint is gone, but a copy may have been promoted before
         for model in _versions(storage):
             if model.run_id == run_id and step in (None, model.step):
-                return storage.at(model_files(storage, model)[1]), model
+                return storage.at(folder_of(model)), model
         raise
     source, files = files_of(storage, run, commit)
     return source, _draft(run.name, run_id, commit.step, commit.metrics, files)

@@ -1,6 +1,6 @@
 """The owner's side of the gates: it finds a step that no rank has passed yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from relight.tasks.worker.messages import Command, Hold, Release
 
@@ -19,20 +19,21 @@ class Agreement:
     def order_save(self, *, stop: bool) -> None:
         self._stop |= stop
         if self._passed is None:
-            self._passed = {}
+            self._passed = dict.fromkeys(self._lost)
             self._tell_all(Hold())
 
     def held(self, rank: int, passed: int | None) -> None:
         if self._passed is not None:
             self._passed[rank] = passed
-            self._release_if_all_held()
+            if len(self._passed) == self._workers:
+                self._release(self._passed.values())
 
     def lose(self, rank: int) -> None:
         self._lost.add(rank)
-        self._release_if_all_held()
+        if self._passed is not None and rank not in self._passed:
+            self.held(rank, None)
 
-    def _release_if_all_held(self) -> None:
-        if self._passed is not None and len(self._passed) + len(self._lost) >= self._workers:
-            steps = (passed + 1 for passed in self._passed.values() if passed is not None)
-            release, self._passed = Release(max(steps, default=0), self._stop), None
-            self._tell_all(release)
+    def _release(self, passed: Iterable[int | None]) -> None:
+        step = max((step + 1 for step in passed if step is not None), default=0)
+        self._passed = None
+        self._tell_all(Release(step, self._stop))

@@ -13,8 +13,10 @@ from relight.schema.records import AttemptEnded, AttemptStarted, Ended
 from relight.schema.run import Commit, Run, Status
 from relight.tasks import ranks, restore_point
 from relight.tasks.fleet import Fleet
+from relight.tasks.hearing import Hearing
 from relight.tasks.owner import Owner
 from relight.tasks.policies import GiveUp, Retry
+from relight.tasks.settling import settle
 from relight.tasks.sizing import StartFailed
 from relight.tasks.slots import SILENCE_S, SlotHandle
 from relight.tasks.stage import mark, stage
@@ -24,6 +26,7 @@ from relight.tasks.worker import messages as m
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    hearing: Hearing
     supervisor: Supervisor
     restore: Commit | None
 
@@ -48,27 +51,28 @@ def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     started = AttemptStarted(number=number, workers=len(slots), from_step=from_step, nodes=nodes)
     owner.log.append(started)
     fleet.group.ranks = slots
-    supervisor = Supervisor(owner, fleet.group, fleet.policies, fleet.sizing.larger_size, restore)
+    hearing = Hearing(owner, fleet.group, restore)
+    supervisor = Supervisor(owner, fleet.group, hearing, fleet.policies, fleet.sizing.larger_size)
     if isinstance(splits, Error):
-        supervisor.fail(splits)
+        hearing.fail(splits)
     else:
         _launch(owner, slots, store, restore, splits)
     owner.tell("attempt_started", step=from_step)
     mark("Completed", f"From step {from_step}. Workers: {len(slots)}, nodes: {len(nodes)}.")
-    return Attempt(supervisor, restore)
+    return Attempt(hearing, supervisor, restore)
 
 
 @stage("supervise", attempt=_this)
 def supervise(owner: Owner, attempt: Attempt) -> None:
     outcome, why = attempt.supervisor.supervise()
-    attempt.supervisor.kill_trainers()
     names = {"finished": "Completed", "cancelled": "Stopped"}
     mark(names.get(outcome, outcome.capitalize()), why, failed=outcome == "failed")
 
 
 @stage("stop group", attempt=_this)
 def stop_group(owner: Owner, fleet: Fleet, attempt: Attempt) -> AttemptEnded:
-    ended = attempt.supervisor.settle(trainers_gone=fleet.datasets.shut_down)
+    settle(owner, attempt.hearing, trainers_gone=fleet.datasets.shut_down)
+    ended = attempt.supervisor.record()
     fleet.datasets.wait()
     fleet.group.ranks = []
     owner.log.append(ended)

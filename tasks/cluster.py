@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ray
 
 from relight.tasks import connection, ray_internals
-from relight.tasks.worker.messages import Warned
+from relight.tasks.worker.messages import Notice
 
 NOTICES_S = 0.08
 SURVEY_S = 0.25
@@ -33,7 +33,7 @@ class Cluster:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.machines: dict[str, Machine] = {}
         """The nodes that Ray thinks alive, less those that we know are not."""
-        self.warned: dict[str, Warned] = {}
+        self.warned: dict[str, Notice] = {}
         self._wake = wake
         self._suspects: set[str] = set()
         self._lock = threading.Lock()
@@ -44,7 +44,7 @@ class Cluster:
         self._thread.start()
         self.refresh()
 
-    def warn(self, node_id: str, notice: Warned) -> None:
+    def warn(self, node_id: str, notice: Notice) -> None:
         with self._lock:
             known = self.warned.get(node_id)
             if not known or notice.deadline < known.deadline:
@@ -105,10 +105,10 @@ class Cluster:
     def _read_notices(self) -> None:
         now, draining = time.time(), ray_internals.draining_nodes()
         for node_id, deadline in draining.items():
-            self.warn(node_id, Warned(deadline or now + UNSTATED_DEADLINE_S, "Ray's drain"))
+            self.warn(node_id, Notice(deadline or now + UNSTATED_DEADLINE_S, "Ray's drain"))
         for node_id, deadline in ray_internals.posted_notices().items():
             if now < deadline + NOTICE_LINGERS_S:
-                self.warn(node_id, Warned(deadline, "relight drain"))
+                self.warn(node_id, Notice(deadline, "relight drain"))
             else:
                 ray_internals.remove_notice(node_id)
         with self._lock:

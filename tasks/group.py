@@ -46,7 +46,7 @@ class Group:
             match news:
                 case m.Ready():
                     slot.ready = news
-                case m.Warned():
+                case m.Notice():
                     self.cluster.warn(slot.machine.id, news)
                 case m.Lost(reason):
                     slot.lost = reason
@@ -114,7 +114,8 @@ class Group:
                 slot.reservation.release()
 
         if leaving:  # the next attempt need not wait for them to tidy their nodes
-            self._releases.append(self._releasing.submit(release))
+            unsettled = [r for r in self._releases if not r.done() or r.exception()]
+            self._releases = [*unsettled, self._releasing.submit(release)]
 
     def stacks(self, *, wake: bool) -> dict[int, m.Stack]:
         """Where each rank is. Any thread may ask."""

@@ -11,7 +11,7 @@ from relight.schema.errors import Replaced
 from relight.schema.events import Event, EventKind, Line, Point
 from relight.schema.job import Job
 from relight.schema.run import OwnerInfo, Progress, Pulse, Run
-from relight.storage.lease import Lease
+from relight.storage.heartbeat import Lease
 from relight.storage.log import Log
 from relight.storage.output import Journal
 from relight.storage.store import Store

@@ -68,13 +68,9 @@ def judge(
 
     if current is None:
         return verdict(True, "it is the first model")
-    if (current.run_id, current.files) == (
-        run.run_id,
-        commit.files,
-    ) and current.step == commit.step:
-        return verdict(True, "it is promoted already").model_copy(
-            update={"version": current.version}
-        )
+    if (current.run_id, current.step, current.files) == (run.run_id, commit.step, commit.files):
+        already = verdict(True, "it is promoted already")
+        return already.model_copy(update={"version": current.version})
     if rule is None or ours is None:
         return verdict(True, "the job sets no promote rule")
     measured = score(metrics, f"baseline_{rule.metric}")

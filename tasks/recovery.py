@@ -18,6 +18,7 @@ from relight.schema.errors import Error, RelightError, RunIsLive
 from relight.schema.records import Claimed, Ended
 from relight.schema.run import Run, Status, now
 from relight.storage import checkpoints, fold, lease, paths
+from relight.storage.heartbeat import Lease
 from relight.storage.store import Store
 from relight.tasks import connection, flow_states
 
@@ -28,6 +29,7 @@ UNENDED = [StateType.RUNNING, StateType.CANCELLING]
 LOOK_BACK = timedelta(days=7)
 OWN_TURN = timedelta(seconds=10)
 """For this long after a run has ended, its flow gets to set its state by itself."""
+FALSE_STARTS = StateType.CRASHED, StateType.FAILED
 MAX_FALSE_STARTS = 5
 PAGE = 200
 
@@ -81,7 +83,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
             log = lease.claim(storage, seen.run_id, record)
         except RunIsLive:  # its clock or its storage was off, or somebody resumed it first
             return seen
-        with lease.Lease(log):
+        with Lease(log):
             checkpoints.sweep(log)
             _free_cluster(log.run)
             run = log.append(ending)
@@ -90,7 +92,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
     get_run_logger().info("%s lost its owner, and is now %s.", run.run_id, run.status)
     if run.status == Status.CRASHED and not ending.recovering:
         why = "no deployment can run it" if resume else f"it was resumed {run.recoveries} times"
-        get_run_logger().warning("It is not resumed, as %s. Use `relight resume`.", why)
+        _leave_to_a_person(run, why)
     return run
 
 
@@ -98,19 +100,25 @@ def schedule_resume(storage: Store, run: Run) -> bool:
     """Harmless to repeat: a new flow run is made only if the last died before it could claim."""
     with get_client(sync_client=True) as client:
         deployment = _deployment(client, run, next(_flow_runs(client, [run]), None))
-        for number in range(MAX_FALSE_STARTS) if deployment else ():
-            assert deployment
+        if deployment is None:
+            _leave_to_a_person(run, "no deployment can run it")
+            return False
+        for number in range(MAX_FALSE_STARTS):
             resumed = client.create_flow_run_from_deployment(
                 deployment,
                 parameters={"job": run.job | {"storage": storage.url}, "run_id": run.run_id},
                 name=run.run_id,
                 idempotency_key=f"relight-recover {run.run_id} {run.term} {number}",
             )
-            if not (resumed.state and (resumed.state.is_crashed() or resumed.state.is_failed())):
+            if resumed.state_type not in (*FALSE_STARTS, StateType.CANCELLED):
                 get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
                 return True
             if fold.existing(storage, run.run_id).term != run.term:
-                break  # it did claim the run, after we looked
+                return False  # it did claim the run, after we looked
+            if resumed.state_type == StateType.CANCELLED:
+                _leave_to_a_person(run, "somebody cancelled the flow run that was to resume it")
+                return False
+    _leave_to_a_person(run, f"{MAX_FALSE_STARTS} flow runs died before they could claim it")
     return False
 
 
@@ -128,6 +136,10 @@ def correct_states(runs: Sequence[Run]) -> None:
                 if stale or state.is_crashed() or state.is_cancelling():
                     client.set_flow_run_state(flow_run.id, true_state, force=True)
                     get_run_logger().info("%s is %s, not %s.", run.run_id, run.status, state.name)
+
+
+def _leave_to_a_person(run: Run, why: str) -> None:
+    get_run_logger().warning("%s is not resumed, as %s. Use `relight resume`.", run.run_id, why)
 
 
 def _flow_runs(client: SyncPrefectClient, of: Sequence[Run]) -> Iterator[FlowRun]:

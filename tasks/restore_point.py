@@ -53,6 +53,4 @@ def baseline(storage: Store, run: Run) -> Source | None:
     model: ModelInfo | None = models.read_model(storage, run.name, run.baseline_version)
     if model is None:
         return None
-    return Source(
-        model.step, model.metrics, model.url, models.model_files(storage, model)[1], model.files
-    )
+    return Source(model.step, model.metrics, model.url, models.folder_of(model), model.files)

@@ -47,11 +47,10 @@ def claim_run(
             restore_point.check_step(owner.storage, run, from_step)
         elif run and _is_done(run, flow) and not changed:
             raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
-        us = {"flow": flow, "flow_run_id": flow_run.id, "lease_s": job.lease_s}
         model = None if run else models.read_model(owner.storage, job.name)
         owner.predecessor = run.trained_by if run and not run.ended_at else None
         return Claimed(
-            owner=lease.tidying(None).owner.model_copy(update=us),
+            owner=lease.this_process(flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s),
             job=json.loads(job.model_dump_json()) if changed else None,
             baseline_version=model.version if model else None,
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from relight.schema.errors import RelightError
 from relight.schema.run import now
+from relight.schema.wording import count
 from relight.tasks import placement
 from relight.tasks.group import Group
 from relight.tasks.owner import Owner
@@ -86,8 +87,9 @@ class Sizing:
         if (seen := (capacity, {node.id for node in nodes})) != self._seen[0]:
             self._seen = seen, time.monotonic()
         unchanged_s = time.monotonic() - self._seen[1]
-        if self._policies.should_grow(self._workers, len(ranks), capacity, unchanged_s):
-            self._growing = self._fill(nodes, capacity), time.monotonic()
+        grow = self._policies.should_grow(self._workers, len(ranks), capacity, unchanged_s)
+        if grow and (slots := self._fill(nodes, capacity)):  # none if a node has just left
+            self._growing = slots, time.monotonic()
         return None
 
     def withdraw(self) -> None:
@@ -107,12 +109,12 @@ class Sizing:
         usable = {node.id for node in nodes}
         self._group.keep_only(slots or [s for s in self._group.slots if s.machine.id in usable])
         if slots:
-            return slots, f"{_workers(len(slots))} to start"
+            return slots, f"{count(len(slots), 'worker')} to start"
         least = self._workers.sizes[0]
         why = placement.shortage(self._demands[:least], nodes)
         if warned := len(self._group.cluster.warned.keys() & self._group.cluster.machines):
             why += f", not counting {warned} under an eviction notice"
-        return [], f"room for {_workers(least)}: {why}"
+        return [], f"room for {count(least, 'worker')}: {why}"
 
     def _fill(self, nodes: Sequence[Node], capacity: int) -> list[SlotHandle]:
         size = self._policies.size_for(self._workers, capacity)
@@ -152,7 +154,3 @@ class Sizing:
             where = f"!in({','.join(shunned)})" if shunned else None
             self._requests = [self._group.reserve(d, where) for d in self._demands[capacity:]]
             self._requested = capacity, shunned
-
-
-def _workers(count: int) -> str:
-    return f"{count} worker{'' if count == 1 else 's'}"

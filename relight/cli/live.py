@@ -17,6 +17,7 @@ from relight.cli import phrases, story
 from relight.cli.terminal import Terminal, text
 from relight.schema.events import Event, Line
 from relight.schema.run import Metrics
+from relight.schema.wording import count
 from relight.tasks.watcher import Watcher
 
 QUIET_S = 10
@@ -83,9 +84,7 @@ class LiveView(Watcher):
         with self._lock:
             self._said_at.clear()
         start = f"the checkpoint at step {attempt.from_step}" if attempt.from_step else "the start"
-        self.say(
-            f"Attempt {attempt.number}: {phrases.count(attempt.workers, 'worker')}, from {start}."
-        )
+        self.say(f"Attempt {attempt.number}: {count(attempt.workers, 'worker')}, from {start}.")
 
     def _report(self, event: Event) -> None:
         self._step = max(self._step or 0, event.step or 0)

@@ -46,10 +46,6 @@ def size(size_bytes: int) -> str:
     return f"{size_bytes} B"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def share(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.0%}"
 

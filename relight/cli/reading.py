@@ -9,6 +9,7 @@ from relight.cli.exit_code import ExitCode
 from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
 from relight.cli.terminal import Terminal, harmless
 from relight.schema.errors import Refused
+from relight.schema.wording import count
 
 MAX_PLOTS = 3
 MAX_PLOT_WIDTH = 100
@@ -99,7 +100,7 @@ def logs(
     store = storage.locate().open()
     run = read_run(store, run_id)
     if attempt and attempt > len(run.attempts) and not follow:
-        raise Refused(f"Run {run_id} has {phrases.count(len(run.attempts), 'attempt')}.")
+        raise Refused(f"Run {run_id} has {count(len(run.attempts), 'attempt')}.")
 
     def is_running() -> bool:
         return follow and read_run(store, run_id).status == "RUNNING"

@@ -10,6 +10,7 @@ from relight.cli.location import Location
 from relight.cli.terminal import columns, text
 from relight.schema.errors import Error
 from relight.schema.run import Attempt, Commit, Promotion, Run, Status, now
+from relight.schema.wording import count
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
@@ -66,7 +67,7 @@ def next_steps(run: Run, location: Location) -> list[Text]:
     commands: list[tuple[str, ...]]
     match run.status:
         case Status.RUNNING:
-            commands = [("logs", id, "--follow"), ("cancel", id)]
+            commands = [("logs", id, "--follow"), ("stacks", id), ("cancel", id)]
         case Status.FINISHED:
             commands = [("show", id)] + [("fetch", id, "model")] * bool(run.checkpoints)
         case Status.ERRORED:
@@ -115,7 +116,7 @@ def _attempt_row(attempt: Attempt) -> tuple[Text | str, ...]:
         f"{attempt.number:>3}",
         phrases.moment(attempt.started_at),
         phrases.duration(took_s),
-        phrases.count(attempt.workers, "worker"),
+        count(attempt.workers, "worker"),
         f"steps {attempt.from_step + 1}-{pace.last_step}" if pace else "no steps",
         _coloured(attempt.outcome or "running"),
     )
@@ -128,7 +129,7 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
     before = next((other for other in reversed(earlier) if other.pace), None)
     if attempt.pace and before and before.pace and before.outcome not in ("finished", "cancelled"):
         gap_s = (attempt.pace.first_at - before.pace.last_at).total_seconds()
-        again = phrases.count(max(before.pace.last_step - attempt.from_step, 0), "step")
+        again = count(max(before.pace.last_step - attempt.from_step, 0), "step")
         yield f"recovered in {phrases.duration(gap_s)} from step to step, with {again} to redo"
     if attempt.error:
         yield phrases.headline(attempt.error)
@@ -141,7 +142,7 @@ def _consequences(errors: Sequence[Error]) -> Iterator[str]:
     for error in errors[:MAX_CONSEQUENCES]:
         yield f"as a consequence, {phrases.headline(error, 120)}"
     if (more := len(errors) - MAX_CONSEQUENCES) > 0:
-        yield f"and errors on {phrases.count(more, 'more rank')}"
+        yield f"and errors on {count(more, 'more rank')}"
 
 
 def _size(commit: Commit) -> str:

@@ -192,8 +192,9 @@ class Stack:
 
 
 @dataclass(frozen=True, slots=True)
-class Warned:
+class Notice:
     deadline: float
+    """When the node goes, in Unix time."""
     source: str
 
 
@@ -218,6 +219,6 @@ News = (
     | Returned
     | Stopped
     | Stack
-    | Warned
+    | Notice
     | Lost
 )

@@ -7,10 +7,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from relight.schema.errors import RelightError
+from relight.tasks.worker.messages import Notice
 
 FILE_POLL_S = 0.1
 CLOUD_POLL_S = 1
@@ -18,13 +18,6 @@ STALE_AFTER_S = 30
 """A machine that is still up this long after its deadline was not evicted after all."""
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Notice:
-    deadline: float
-    """When the machine goes, in Unix time."""
-    source: str
 
 
 def watch(
@@ -56,7 +49,7 @@ def watch(
     return stopped.set
 
 
-def announce(within_s: float) -> Notice:
+def announce(within_s: float) -> None:
     """Tell the watchers on this machine that it goes away in `within_s` seconds."""
     now, file = time.time(), _file(os.getuid())
     try:
@@ -70,7 +63,6 @@ def announce(within_s: float) -> Notice:
             f"Cannot write the notice to {file}: {error.strerror}. "
             "Set RELIGHT_NOTICE_DIR to a writable folder, here and for the node's Ray."
         ) from None
-    return Notice(now + within_s, "relight drain")
 
 
 def _announced(raylet_started_at: float) -> dict[Hashable, float]:

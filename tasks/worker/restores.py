@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from relight.storage import checkpoints, transfer
+from relight.storage import transfer
 from relight.storage.store import Store
 from relight.tasks.worker.messages import Source
 from relight.tasks.worker.scratch import Scratch
@@ -38,7 +38,7 @@ class Restores:
         if not folder.exists() or not all((folder / file.name).exists() for file in files):
             with self._scratch.turn():
                 missing = [file for file in files if not (folder / file.name).exists()]
-                checkpoints.download(store, inner, missing, folder)
+                transfer.download(store, inner, missing, folder)
         return folder
 
     def clear_earlier(self) -> None:

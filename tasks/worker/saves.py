@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from relight.schema.errors import Error, StorageError
 from relight.schema.run import File
-from relight.storage import checkpoints
+from relight.storage import transfer
 from relight.storage.store import Store
 from relight.tasks.worker import buffers
 from relight.tasks.worker.messages import Abandoned, Failed, News, Offer, Upload, Uploaded
@@ -61,7 +61,7 @@ class Saves:
             if snapshot.buffer is not None:
                 buffer = self._offered[serial] = self._buffers[snapshot.buffer]
                 views = buffers.views(buffer.fd, snapshot.extents)
-                files = tuple(checkpoints.describe(name, data) for name, data in views.items())
+                files = tuple(transfer.describe(name, data) for name, data in views.items())
                 buffer.extents, buffer.files = snapshot.extents, files
             _, _, url, step, metrics, sharded, stall_s = snapshot
             self._tell(Offer(serial, step, repeat, sharded, url, files, metrics, stall_s, for_stop))
@@ -77,7 +77,7 @@ class Saves:
         def upload() -> None:
             try:
                 views = buffers.views(buffer.fd, {n: buffer.extents[n] for n in order.names})
-                checkpoints.upload(self._store, order.folder, views, abandoned=abandoned.is_set)
+                transfer.upload(self._store, order.folder, views, abandoned=abandoned.is_set)
                 self._tell(Uploaded(order.serial))
             except StorageError as error:
                 if not abandoned.is_set():

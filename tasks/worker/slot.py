@@ -85,7 +85,7 @@ class Worker:
 
     def warm_up(self) -> None:
         raylet_started_at = psutil.Process(os.getppid()).create_time()
-        notices.watch(self._job.notices, self._job.notices_url, raylet_started_at, self._warn)
+        notices.watch(self._job.notices, self._job.notices_url, raylet_started_at, self._outbox.put)
         threading.Thread(target=self._watch_owner, daemon=True).start()
         claim = f"{self._prepared.run_id}/{paths.record(self._prepared.term)}"
         if self._storage.within(SEE_STORAGE_S).read(claim) is None:
@@ -194,9 +194,6 @@ class Worker:
             self._fresh_spare()
 
         threading.Thread(target=learn, daemon=True).start()
-
-    def _warn(self, notice: notices.Notice) -> None:
-        self._outbox.put(m.Warned(notice.deadline, notice.source))
 
     def _watch_owner(self) -> None:
         """An owner that is paused or cut off may be replaced, and its trainers must not go on."""

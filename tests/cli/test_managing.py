@@ -5,7 +5,7 @@ import pytest
 
 from relight.schema.records import Ended
 from relight.schema.run import Status
-from relight.storage.lease import Lease
+from relight.storage.heartbeat import Lease
 from tests.cli.stored_runs import failed_once, recovered
 
 

@@ -11,7 +11,7 @@ from relight.cli.plot import curves, plot
 from relight.schema import records
 from relight.schema.events import Point
 from relight.schema.run import Pulse
-from relight.storage.lease import Lease
+from relight.storage.heartbeat import Lease
 from tests.cli.stored_runs import claim, errored, failed_once, recovered
 
 SPELT_OUT = r"[bold]:smile: [/oops] \x1b]0;title\x07"

@@ -110,7 +110,11 @@ def test_a_clouds_notice_arrives_once_despite_errors(cloud, watching, monkeypatc
 def test_each_announcement_arrives_once_and_no_cloud_is_asked(watching):
     delivered = watching()
     for within_s in (30, 5):
-        assert notices.announce(within_s) == delivered.get(timeout=PATIENCE_S)
+        before = time.time()
+        notices.announce(within_s)
+        notice = delivered.get(timeout=PATIENCE_S)
+        assert notice.source == "relight drain"
+        assert before + within_s <= notice.deadline <= time.time() + within_s
     assert watching.requests.empty()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from relight.schema.job import Checkpoints
 from relight.schema.records import Claimed, Ended
 from relight.schema.run import Commit, OwnerInfo, Progress, Run, Status
-from relight.storage import checkpoints, lease, paths
+from relight.storage import checkpoints, lease, paths, transfer
 from relight.storage.log import Log
 from relight.storage.store import Store
 
@@ -33,8 +33,8 @@ def put(log: Log, step: int, files: Mapping[str, bytes] | None = None, **metrics
     files = {"weights": b"step %d" % step} if files is None else files
     views = {name: memoryview(data) for name, data in files.items()}
     folder = paths.checkpoint_folder(log.term, 1, step, next(_serials))
-    checkpoints.upload(log.store, folder, views)
-    described = tuple(checkpoints.describe(name, view) for name, view in views.items())
+    transfer.upload(log.store, folder, views)
+    described = tuple(transfer.describe(name, view) for name, view in views.items())
     return Commit(step=step, attempt=1, folder=folder, files=described, metrics=metrics)
 
 

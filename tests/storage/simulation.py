@@ -15,7 +15,7 @@ from relight.schema.errors import Refused, Replaced, StorageError
 from relight.schema.job import Best, Checkpoints
 from relight.schema.records import Claimed, Committed, Ended, Entry, Retired
 from relight.schema.run import Commit, OwnerInfo, Progress, Status
-from relight.storage import checkpoints, fold, lease, paths
+from relight.storage import checkpoints, fold, lease, paths, transfer
 from relight.storage.backend import Backend, Parts
 from relight.storage.log import Log
 from relight.storage.store import Store
@@ -100,8 +100,8 @@ class Simulation:
     def _save(self, log: Log, step: int, serial: int, pinned: int | None) -> None:
         folder = paths.checkpoint_folder(log.term, 1, step, serial)
         views = {name: memoryview(f"{folder}/{name}".encode()) for name in ("a", "b")}
-        checkpoints.upload(log.store, folder, views)
-        files = tuple(checkpoints.describe(name, view) for name, view in views.items())
+        transfer.upload(log.store, folder, views)
+        files = tuple(transfer.describe(name, view) for name, view in views.items())
         metrics = {"loss": self.random.random()}
         commit = Commit(step=step, attempt=1, folder=folder, files=files, metrics=metrics)
         checkpoints.commit(log, commit, Progress(), SETTINGS, pinned=pinned)

@@ -12,7 +12,7 @@ from relight.schema.errors import CheckpointDamaged, ControllerError, Replaced, 
 from relight.schema.job import Best, Checkpoints
 from relight.schema.records import Damaged, Rewound
 from relight.schema.run import Commit
-from relight.storage import checkpoints, fold, paths, runs
+from relight.storage import checkpoints, fold, paths, runs, transfer
 from relight.storage.backend import temporary
 from relight.storage.threads import spawn
 from tests.s3 import MINIO
@@ -20,7 +20,7 @@ from tests.storage.owners import commit, folders, own, put, save, steps, until
 
 
 def restore(log, saved, dest: Path) -> dict[str, bytes]:
-    checkpoints.download(log.store, saved.folder, saved.files, dest)
+    transfer.download(log.store, saved.folder, saved.files, dest)
     return files_in(dest)
 
 
@@ -58,9 +58,9 @@ def test_a_transfer_holds_a_few_parts_and_lets_go_of_the_caller_s_memory(disk, t
     with mmap.mmap(-1, 256 * 2**20) as memory:  # it cannot be closed while any view of it lives
         tracemalloc.start()
         try:
-            file = checkpoints.describe("large", memoryview(memory))
-            checkpoints.upload(disk, "c", {"large": memoryview(memory)})
-            checkpoints.download(disk, "c", [file], tmp_path / "out")
+            file = transfer.describe("large", memoryview(memory))
+            transfer.upload(disk, "c", {"large": memoryview(memory)})
+            transfer.download(disk, "c", [file], tmp_path / "out")
             assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
         finally:
             tracemalloc.stop()
@@ -69,7 +69,7 @@ def test_a_transfer_holds_a_few_parts_and_lets_go_of_the_caller_s_memory(disk, t
 @pytest.mark.parametrize("name", ["../up", "/root", "a/../b", "", "bad\udcff"])
 def test_a_file_name_that_is_not_plain_is_refused(name):
     with pytest.raises(ControllerError, match="cannot be a file of a checkpoint"):
-        checkpoints.describe(name, memoryview(b""))
+        transfer.describe(name, memoryview(b""))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_storage_that_does_not_answer_is_not_damage(s3, proxy, tmp_path, kind):
         with pytest.raises(StorageError):
             checkpoints.problems(store, saved, hashes=hashes)
     with pytest.raises(StorageError):
-        checkpoints.download(store, saved.folder, saved.files, tmp_path)
+        transfer.download(store, saved.folder, saved.files, tmp_path)
     assert fault.fired
 
 
@@ -140,7 +140,7 @@ def test_a_large_upload_survives_a_lost_reply_at_each_stage(s3, server, proxy, l
 def test_an_upload_that_fails_for_good_gives_the_cause_and_aborts(s3, server, proxy, large):
     fault = proxy.inject("403", path="partNumber=2")
     with pytest.raises(StorageError, match="c/large: access denied"):
-        checkpoints.upload(s3, "c", {"large": memoryview(large)})
+        transfer.upload(s3, "c", {"large": memoryview(large)})
     assert fault.fired
     assert (s3.sizes(), open_uploads(server, s3, "c/large")) == ({}, [])
 
@@ -148,7 +148,7 @@ def test_an_upload_that_fails_for_good_gives_the_cause_and_aborts(s3, server, pr
 def test_an_abandoned_upload_stops_retrying(s3, proxy, large):
     fault = proxy.inject("503", path="partNumber")
     with pytest.raises(StorageError):
-        checkpoints.upload(s3, "c", {"large": memoryview(large)}, abandoned=lambda: fault.fired > 0)
+        transfer.upload(s3, "c", {"large": memoryview(large)}, abandoned=lambda: fault.fired > 0)
     assert 0 < fault.fired <= 2
     assert s3.sizes() == {}
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import relight
-from relight.storage import fold, models, output
+from relight.storage import fold, output
 from relight.storage.store import Store
+from relight.storage.turns import take_turn
 from tests.storage.owners import own, save, steps
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
@@ -45,7 +46,7 @@ def test_its_files_output_and_model_are_all_there(old, tmp_path):
 
 
 def test_it_can_be_resumed(old):
-    assert models.take_turn(old, "digits", "digits-2", 1) is None
+    assert take_turn(old, "digits", "digits-2", 1) is None
     log = own(old, RUN_ID)
     save(log, 30)
     assert (steps(log.run), log.run.set_aside) == ([20, 25, 30], ())

@@ -10,8 +10,7 @@ from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.records import AttemptStarted, Claimed
 from relight.schema.run import OwnerInfo, Progress, Pulse, Status
 from relight.storage import fold, lease, paths, runs
-from relight.storage.heartbeat import Beat, read_beat
-from relight.storage.lease import Lease
+from relight.storage.heartbeat import Beat, Lease, read_beat
 from relight.storage.store import Store
 from relight.storage.threads import spawn
 from tests.storage.owners import LONG_S, finish, folders, own, put, save, steps, until
@@ -199,8 +198,8 @@ def test_closing_a_lapsed_run_sweeps_and_ends_it_once(storage):
     log, error = own(storage), Error("OwnerLost", "gone", "owner")
     kept = save(log, 1)
     put(log, 2)
-    run = lease.close_lapsed(storage, "run", Status.CRASHED, error, recovering=True)
-    assert (run.status, run.error, run.recoveries) == (Status.CRASHED, error, 1)
+    run = lease.close_lapsed(storage, "run", Status.CRASHED, error)
+    assert (run.status, run.error) == (Status.CRASHED, error)
     assert (run.owner.flow, folders(log)) == ("other", {kept.folder})
     assert lease.close_lapsed(storage, "run", Status.ABORTED) == run
 

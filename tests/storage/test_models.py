@@ -5,9 +5,10 @@ import pytest
 import relight
 from relight.schema.errors import CheckpointDamaged, Refused, RunNotFound, StorageError
 from relight.schema.run import Commit
-from relight.storage import checkpoints, models
-from relight.storage.lease import Lease
+from relight.storage import models, transfer
+from relight.storage.heartbeat import Lease
 from relight.storage.threads import in_order, spawn
+from relight.storage.turns import take_turn
 from tests.storage.owners import BRIEF_S, LONG_S, commit, finish, own, save, until
 
 
@@ -24,7 +25,7 @@ def test_a_published_model_outlives_its_run(storage, large, tmp_path):
     assert (model.version, model.run_id, model.step, model.metrics) == (1, "run", 7, {"loss": 0.5})
     assert relight.read_model(storage, "net") == relight.read_model(storage, "net", 1) == model
     assert (model.fetch(tmp_path / "out") / "large").read_bytes() == large
-    checkpoints.download(*models.model_files(storage, model), model.files[1:], tmp_path / "warm")
+    transfer.download(storage, models.folder_of(model), model.files[1:], tmp_path / "warm")
     assert (tmp_path / "warm/a/b").read_bytes() == b"small"
 
 
@@ -120,29 +121,29 @@ def test_a_model_carries_no_credential(s3, server):
 
 def test_a_live_retraining_holds_the_turn_until_it_ends(storage):
     for _ in range(2):
-        assert models.take_turn(storage, "net", "first", LONG_S) is None
+        assert take_turn(storage, "net", "first", LONG_S) is None
     log = own(storage, "first", lease_s=5)
     with Lease(log):
-        assert models.take_turn(storage, "net", "second", LONG_S) == "first"
-        assert models.take_turn(storage, "another", "second", LONG_S) is None
+        assert take_turn(storage, "net", "second", LONG_S) == "first"
+        assert take_turn(storage, "another", "second", LONG_S) is None
     finish(log)
-    assert models.take_turn(storage, "net", "second", LONG_S) is None
+    assert take_turn(storage, "net", "second", LONG_S) is None
 
 
 def test_a_holder_that_died_never_came_or_is_damaged_blocks_nothing(disk):
-    assert models.take_turn(disk, "net", "never-came", BRIEF_S) is None
-    assert models.take_turn(disk, "net", "died", BRIEF_S) is None
+    assert take_turn(disk, "net", "never-came", BRIEF_S) is None
+    assert take_turn(disk, "net", "died", BRIEF_S) is None
     own(disk, "died")
-    assert models.take_turn(disk, "net", "damaged", BRIEF_S) is None
+    assert take_turn(disk, "net", "damaged", BRIEF_S) is None
     own(disk, "damaged").store.write("log/0000000001.json", b"?")
-    assert models.take_turn(disk, "net", "next", BRIEF_S) is None
+    assert take_turn(disk, "net", "next", BRIEF_S) is None
 
 
 def test_a_holder_about_to_resume_its_ended_run_is_waited_for(s3, proxy):
     finish(own(s3, "first"))
-    assert models.take_turn(s3, "net", "first", LONG_S) is None
+    assert take_turn(s3, "net", "first", LONG_S) is None
     proxy.requests.clear()
-    rival = spawn(lambda: models.take_turn(s3, "net", "second", LONG_S))
+    rival = spawn(lambda: take_turn(s3, "net", "second", LONG_S))
     until(lambda: sum("first/summary" in path for _, path in proxy.requests) >= 3)
     with Lease(own(s3, "first", lease_s=5)):
         assert rival.result() == "first"

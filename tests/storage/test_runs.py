@@ -17,7 +17,7 @@ from relight.schema.errors import (
 from relight.schema.records import Damaged, Deleted
 from relight.schema.run import Commit, Status
 from relight.storage import fold, paths
-from relight.storage.lease import Lease
+from relight.storage.heartbeat import Lease
 from relight.storage.threads import spawn
 from tests.storage.owners import LONG_S, commit, finish, own, save, until
 

@@ -30,7 +30,7 @@ def batch(group, step):
     return [index for sampler in group for index in sampler.indices(step)]
 
 
-@settings(deadline=None, max_examples=50)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(1, 120), st.integers(1, 40), st.integers(1, 6), st.integers(), st.booleans())
 def test_an_epoch_has_each_sample_once_in_the_same_batches_at_any_size(
     size, batch_size, workers, seed, shuffle
@@ -43,7 +43,7 @@ def test_an_epoch_has_each_sample_once_in_the_same_batches_at_any_size(
     assert sorted(itertools.chain(*batches)) == list(range(size))
 
 
-@settings(deadline=None, max_examples=50)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.integers(1, 30), st.integers(1, 6), st.integers(1, 4), st.integers(1, 9))
 def test_weights_make_each_sample_count_the_same(batch_size, workers, parts, step):
     group = samplers(workers, 31, batch_size, micro_batches=parts)

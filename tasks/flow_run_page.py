@@ -1,0 +1,102 @@
+"""The flow run's page in Prefect: its summary, its progress bar and its Cancel button.
+
+Each call is made from a thread of our own, since with the server down one blocks for a minute.
+"""
+
+import contextvars
+import logging
+import threading
+from collections.abc import Callable
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.runtime import flow_run
+
+from relight.schema.events import Event
+from relight.schema.run import Run, Status
+from relight.tasks import artifacts, flow_states, prefect_backlog
+from relight.tasks.owner import Owner
+from relight.tasks.watcher import Watcher
+
+UPDATE_S = 3
+CANCEL_POLL_S = 2
+LAST_UPDATE_S = 3
+
+
+class FlowRunPage(Watcher):
+    def __init__(self) -> None:
+        self._flow_run_id = UUID(flow_run.id)
+        self._closed = threading.Event()
+        self._total_steps: int | None = None
+        self._ended: Run | None = None
+        self._shown: dict[str, tuple[UUID, object]] = {}
+        self._updater: threading.Thread | None = None
+
+    def follow(self, owner: Owner) -> None:
+        self._owner = owner
+        # A flow that a script or the CLI started gets no signal when it is cancelled in the UI.
+        self._repeat(self._look_for_cancel, CANCEL_POLL_S)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._updater:
+            self._updater.join(LAST_UPDATE_S)
+        prefect_backlog.bound_exit()
+
+    def event(self, event: Event) -> None:
+        if event.kind == "run_started":
+            self._updater = self._repeat(self._update, UPDATE_S)
+        elif event.kind == "run_ended":
+            self._ended = event.run
+
+    def expecting(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+
+    def _look_for_cancel(self, client: SyncPrefectClient) -> None:
+        if not self._closed.is_set():
+            state = client.read_flow_run(self._flow_run_id).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                self._owner.cancel.request("Prefect")
+
+    def _update(self, client: SyncPrefectClient) -> None:
+        run = self._ended or self._owner.run
+        self._show(client, "markdown", artifacts.summary(run), run, "")
+        if self._total_steps:
+            done = 1 if run.status == Status.FINISHED else min(run.step / self._total_steps, 1)
+            self._show(client, "progress", round(100.0 * done, 1), run, "-progress")
+        if (earlier := self._owner.predecessor) and earlier.flow_run_id:
+            if earlier.flow_run_id != str(self._flow_run_id):
+                flow_states.mark_replaced(client, earlier.flow_run_id)
+            self._owner.predecessor = None
+
+    def _show(
+        self, client: SyncPrefectClient, kind: str, data: object, run: Run, suffix: str
+    ) -> None:
+        if kind not in self._shown:
+            key = artifacts.key(run) + suffix
+            artifact = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run_id)
+            self._shown[kind] = client.create_artifact(artifact).id, data
+        elif self._shown[kind][1] != data:
+            client.update_artifact(self._shown[kind][0], ArtifactUpdate(data=data))
+            self._shown[kind] = self._shown[kind][0], data
+
+    def _repeat(
+        self, work: Callable[[SyncPrefectClient], None], every_s: float
+    ) -> threading.Thread:
+        """Until closed, and once more then."""
+
+        def repeat() -> None:
+            with get_client(sync_client=True) as client:
+                last = False
+                while not last:
+                    last = self._closed.wait(every_s)
+                    try:
+                        work(client)
+                    except Exception:
+                        logging.getLogger(__name__).debug("Prefect did not answer", exc_info=True)
+
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[repeat], daemon=True)
+        thread.start()
+        return thread
