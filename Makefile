@@ -9,6 +9,7 @@ install-all: .venv/installed-all
 
 # torch goes first, and alone: asked for through a range, pip may pick another build of it.
 .venv/installed: pyproject.toml constraints.txt
+	@echo "Setting up .venv, which takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) $$(grep '^torch==' constraints.txt)
 	$(PIP) --editable '.[dev]'

@@ -1,5 +1,6 @@
 """What relight's flows share: a server when none is set, and the run's id."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,14 +17,16 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from relight.flows.quiet import drop_engine_tracebacks
+from relight.flows import quiet
 from relight.schema.errors import Refused
 from relight.schema.job import Job
 from relight.schema.job_file import parse_job
 from relight.storage.paths import new_run_id
 from relight.tasks.embedded import prefect_server
 
-drop_engine_tracebacks()
+quiet.drop_engine_tracebacks()
+if quiet.SERVED in os.environ:
+    quiet.drop_chatter()
 
 
 class ServedFlow(Flow[..., Any]):

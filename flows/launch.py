@@ -13,6 +13,7 @@ from relight.schema.events import Event
 from relight.schema.job import Job
 from relight.schema.job_check import check_job
 from relight.schema.run import Run
+from relight.storage.lease import refuse_if_seen_alive
 from relight.storage.paths import check_run_id
 from relight.storage.store import Store
 from relight.tasks import watcher as watchers
@@ -51,7 +52,9 @@ def launch(
     check_job(job)
     if run_id is not None:
         check_run_id(run_id)
-    Store(job.storage, job.storage_options).probe()
+    (storage := Store(job.storage, job.storage_options)).probe()
+    if run_id is not None:
+        refuse_if_seen_alive(storage, run_id)
 
     with ExitStack() as stack:
         stack.enter_context(keeping_handlers())

@@ -1,8 +1,14 @@
 """Keeps what Prefect says, and relight has said better, off the terminal."""
 
 import logging
+import os
+import sys
+from collections.abc import Callable
 
 from relight.schema.errors import RelightError
+
+SERVED = "RELIGHT_SERVED"
+"""Set for the processes that `relight serve` starts, which share its terminal."""
 
 
 def quieten_prefect() -> None:
@@ -10,10 +16,13 @@ def quieten_prefect() -> None:
     logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
     for name in ("prefect._internal.concurrency", "EventsWorker", "APILogWorker"):
         logging.getLogger(name).addFilter(lambda record: False)
-    for logger in (logging.getLogger(), logging.getLogger("prefect")):
-        for handler in logger.handlers:
-            if type(handler).__name__ == "PrefectConsoleHandler":
-                handler.addFilter(lambda record: not record.name.startswith("prefect"))
+    _filter_console(lambda record: not record.name.startswith("prefect"))
+
+
+def drop_chatter() -> None:
+    """Of the lines below a warning, keep the runs' own: Prefect has several for each task."""
+    prefects = os.path.join(os.path.dirname(sys.modules["prefect"].__file__ or ""), "")
+    _filter_console(lambda r: r.levelno != logging.INFO or not r.pathname.startswith(prefects))
 
 
 def drop_engine_tracebacks() -> None:
@@ -24,3 +33,10 @@ def drop_engine_tracebacks() -> None:
         return not (ours and "Engine execution exited" in record.getMessage())
 
     logging.getLogger("prefect.flow_runs").addFilter(is_news)
+
+
+def _filter_console(shown: Callable[[logging.LogRecord], bool]) -> None:
+    for logger in (logging.getLogger(), logging.getLogger("prefect")):
+        for handler in logger.handlers:
+            if type(handler).__name__ == "PrefectConsoleHandler":
+                handler.addFilter(shown)

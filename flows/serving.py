@@ -18,6 +18,7 @@ from prefect.settings import (
 )
 from prefect.types.entrypoint import EntrypointType
 
+from relight.flows import quiet
 from relight.flows.base import check_server
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
@@ -47,6 +48,8 @@ def serve(
     check_server()
     # The deployments hold only the names of these variables, and the flows inherit them.
     os.environ.update(credentials.variables(job.storage_options))
+    os.environ[quiet.SERVED] = "1"
+    quiet.drop_chatter()
     with ExitStack() as stack:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: POLL_S}
@@ -60,6 +63,7 @@ def serve(
         say(f"Serving {job.name}: train when asked, retrain {retraining}, recover every minute.")
         say(f"Open {get_current_settings().ui_url}/deployments")
         prefect.serve(*deployments, print_starting_message=False, limit=MAX_RUNS)
+    say("Stopped. The schedules are paused until the job is served again.")
 
 
 def _deployments(job: Job, cron: str | None) -> list[Any]:

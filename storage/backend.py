@@ -1,5 +1,6 @@
 """What a kind of storage must provide. Each call is one try: `Store` adds retries and deadlines."""
 
+import math
 import re
 import uuid
 from abc import ABC, abstractmethod
@@ -48,6 +49,8 @@ class Backend(ABC):
     may_be_atomic = True
     probe_rounds = 1
     """How many races `create` must get right before it is trusted."""
+    warned_at = -math.inf
+    """When a store on this connection last said that it is failing."""
 
     @abstractmethod
     def read(self, path: str, offset: int, limit: int) -> bytes | None:

@@ -1,6 +1,7 @@
 """Who owns a run: claiming it, telling a live owner from a dead one, and asking things of it."""
 
 import getpass
+import math
 import os
 import socket
 import time
@@ -19,6 +20,8 @@ from relight.storage.log import Log, who
 from relight.storage.store import Store, never
 
 POLL_S = 0.2
+GLANCE_S = 1.5
+"""A live owner beats at least once a second."""
 
 
 def claim(
@@ -48,6 +51,15 @@ def is_live(storage: Store, run_id: str) -> bool:
     store = fold.run_folder(storage, run_id)
     run = fold.load(store)
     return run is not None and _is_running(run) and _watch(store, run, never)[1]
+
+
+def refuse_if_seen_alive(storage: Store, run_id: str) -> None:
+    """A quick look, for a quick refusal. Only `claim` can tell that an owner is dead."""
+    store = fold.run_folder(storage, run_id)
+    if (run := fold.load(store)) and _is_running(run):
+        run, alive = _watch(store, run, never, at_most_s=GLANCE_S)
+        if run and alive:
+            raise _is_live(run)
 
 
 def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | None = None) -> Run:
@@ -122,13 +134,15 @@ def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
     raise Refused(f"Run {log.run.run_id} was deleted just now.")
 
 
-def _watch(store: Store, run: Run, cancelled: Callable[[], bool]) -> tuple[Run | None, bool]:
+def _watch(
+    store: Store, run: Run, cancelled: Callable[[], bool], at_most_s: float = math.inf
+) -> tuple[Run | None, bool]:
     """Watch a running run until it shows life, ends, or has been silent for its owner's lease."""
     lease_s = run.owner.lease_s if run.owner else 0
     poll_s = beat_interval_s(lease_s) / 2
     first = store.read(paths.lease(run.term))
     silent_s, last_look = 0.0, time.monotonic()
-    while silent_s < lease_s:
+    while silent_s < min(lease_s, at_most_s):
         if cancelled():
             raise Refused(f"Cancelled while waiting for the owner of {run.run_id}.")
         time.sleep(poll_s)

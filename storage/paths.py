@@ -22,6 +22,12 @@ def new_run_id(name: str, unique: str | None = None, at: datetime | None = None)
 
 
 def check_run_id(run_id: str) -> None:
+    folder, _, last = run_id.rstrip("/").rpartition("/")
+    if folder and is_name(last):
+        raise Refused(
+            f"{run_id!r} cannot be a run id, as it is a path. The run in that folder has the id "
+            f"{last!r}, and the storage {folder!r}."
+        )
     check_name(run_id, "run id")
 
 

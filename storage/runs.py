@@ -78,7 +78,13 @@ def fetch(
     storage_options: Options = None,
 ) -> Path:
     """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder."""
-    storage = opened(storage, storage_options)
+    return fetch_named(opened(storage, storage_options), source, dest, step)[0]
+
+
+def fetch_named(
+    storage: Store, source: str, dest: str | os.PathLike[str], step: int | None
+) -> tuple[Path, str]:
+    """`fetch`, with a name for what the source turned out to be."""
     check_empty(Path(dest).expanduser())
     if "@" in source:
         if step is not None:
@@ -86,12 +92,12 @@ def fetch(
         return _fetch_model(storage, source, dest)
     run = fold.existing(storage, source)
     if step is not None:
-        return export(*files_of(storage, run, at_step(run, step)), dest)
+        return export(*files_of(storage, run, at_step(run, step)), dest), f"step {step} of {source}"
     if not run.checkpoints:
         raise Refused(f"Run {source} has no checkpoint to fetch.")
     for commit in reversed(run.checkpoints):
         try:
-            return export(*files_of(storage, run, commit), dest)
+            return export(*files_of(storage, run, commit), dest), f"step {commit.step} of {source}"
         except CheckpointDamaged as error:
             logger.warning("Step %d is damaged, so it is passed over: %s", commit.step, error)
     raise CheckpointDamaged(f"Every checkpoint of {source} is damaged: see `relight verify`.")
@@ -125,7 +131,7 @@ def cancel(
     return run
 
 
-def _fetch_model(storage: Store, source: str, dest: str | os.PathLike[str]) -> Path:
+def _fetch_model(storage: Store, source: str, dest: str | os.PathLike[str]) -> tuple[Path, str]:
     name, _, version = source.rpartition("@")
     if version != "latest" and not (version.isdecimal() and len(version) <= 10):
         raise Refused(
@@ -136,7 +142,7 @@ def _fetch_model(storage: Store, source: str, dest: str | os.PathLike[str]) -> P
         latest = read_model(storage, name)
         hint = f"The latest version is {latest.version}." if latest else "None was promoted."
         raise Refused(f"There is no model {source} in {storage.url}. {hint}")
-    return model.fetch(dest)
+    return model.fetch(dest), f"{name}@{model.version}"
 
 
 def _with_lease(storage: Store, run: Run) -> Run:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 import re
 import time
@@ -21,6 +22,8 @@ from relight.storage.backend import Backend, Parts
 from relight.storage.disk import Disk
 from relight.storage.threads import in_order
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 MAX_READ_BYTES = 256 * 2**20
@@ -28,6 +31,9 @@ FIRST_TRY_S = 10
 SLOWEST_BYTES_PER_S = 2**20
 PROBE_S = 8
 RACERS = 4
+SILENT_S = 3
+"""A call that has been failing for longer says so."""
+WARN_EVERY_S = 30
 
 
 def never() -> bool:
@@ -215,6 +221,7 @@ class Store:
 
     def _call(self, verb: str, path: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         backend, deadline = self._backend, time.monotonic() + self.timeout_s
+        what = f"Cannot {verb} {self.url}/{path}".rstrip("/")
         # A hung connection is dropped early. Each try gets longer, in case the line is only slow.
         patience_s = min(FIRST_TRY_S, self.timeout_s / 2) + size_bytes / SLOWEST_BYTES_PER_S
 
@@ -225,21 +232,32 @@ class Store:
             patience_s *= 2
             return backend.bounded(call, limit_s)
 
+        def explain(error: BaseException | None) -> str:
+            assert isinstance(error, Exception)
+            return self._redact(backend.explain(error)).rstrip(".")
+
+        def warn(state: tenacity.RetryCallState) -> None:
+            slow = (state.seconds_since_start or 0) > SILENT_S and self.timeout_s > FIRST_TRY_S
+            if slow and state.outcome and time.monotonic() - backend.warned_at > WARN_EVERY_S:
+                backend.warned_at, cause = time.monotonic(), explain(state.outcome.exception())
+                logger.warning("%s yet: %s. Trying for up to %g s.", what, cause, self.timeout_s)
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
                 lambda error: isinstance(error, Exception) and backend.is_passing(error)
             ),
             stop=lambda _: time.monotonic() >= deadline or self._abandoned(),
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+            before_sleep=warn,
             reraise=True,
         )
         try:
             return retrying(once)
         except Exception as error:
             tried = f" within {self.timeout_s:g} s" if time.monotonic() >= deadline else ""
-            cause = self._redact(backend.explain(error)).rstrip(".")
+            cause = explain(error)
         # Raised out here, so that the backend's own error, which is not redacted, is not chained.
-        raise StorageError(f"Cannot {verb} {f'{self.url}/{path}'.rstrip('/')}{tried}: {cause}.")
+        raise StorageError(f"{what}{tried}: {cause}.")
 
     def _redact(self, text: str) -> str:
         secrets = [value for _, value in credentials.variables(self._options)]

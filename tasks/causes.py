@@ -1,5 +1,6 @@
 """Which of an attempt's errors caused the others, and which rank is the odd one. Pure functions."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,9 @@ from relight.tasks.worker.messages import Stack
 
 MAX_CONSEQUENCES = 8
 SLOWER_BY = 1.5
+WORRYING_S = 30
+WORRYING_STEPS = 5
+_OURS = "/relight/tasks/worker/t", "<frozen runpy>"
 _PRECEDENCE = {"bug": 0, "lost": 1, "owner": 2, "damage": 3, "collective": 5}
 
 
@@ -41,10 +45,19 @@ def describe_stacks(stacks: Mapping[int, Stack]) -> str:
     parts = []
     for (frozen, frames), ranks in sorted(groups.items(), key=lambda group: len(group[1])):
         title = ", ".join(f"rank {rank}" for rank in ranks)
-        shown = [frame for frame in reversed(frames) if "/relight/tasks/worker/t" not in frame]
+        shown = [frame for frame in reversed(frames) if not any(o in frame for o in _OURS)]
         body = "\n".join(shown) or "  (no stack: it did not answer, or has ended)"
         parts.append(f"{title}{' (stopped by a signal)' if frozen else ''}:\n{body}")
     return clip("\n\n".join(parts), MAX_TRACEBACK_CHARS)
+
+
+def silence(quiet_s: float, step_s: float, timeout_s: float | None) -> str | None:
+    """What the run waits for, once its ranks have been quiet for long enough to worry somebody."""
+    worrying_s = min(max(WORRYING_S, WORRYING_STEPS * step_s), (timeout_s or math.inf) / 2)
+    if quiet_s <= worrying_s:
+        return None
+    then = f"retries after {timeout_s:g} s" if timeout_s else "has no failure.stall_timeout_s"
+    return f"a relight call from any rank (it {then}; `relight stacks` shows where they are)"
 
 
 def stall(stacks: Mapping[int, Stack], timeout_s: float, nodes: Sequence[str]) -> Error:

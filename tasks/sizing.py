@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from relight.schema.errors import RelightError
 from relight.schema.run import now
@@ -50,7 +51,7 @@ class Sizing:
                 planned_at = time.monotonic()
             if slots and all(slot.ready for slot in slots):
                 return slots
-            self._owner.wait_for(why)
+            self._owner.wait_for(why if slots else f"{why} (for up to {timeout_s:g} s)")
             if time.monotonic() > deadline:
                 raise StartFailed(
                     f"Gave up after {timeout_s:g} s of waiting for {why}. "
@@ -112,6 +113,13 @@ class Sizing:
             return slots, f"{count(len(slots), 'worker')} to start"
         least = self._workers.sizes[0]
         why = placement.shortage(self._demands[:least], nodes)
+        if self._owner.job.cluster == "local" and nodes:
+            empty = [replace(node, free=node.total) for node in nodes]
+            if placement.place(self._demands[:least], empty) is None:  # and no node will join
+                raise StartFailed(
+                    f"This machine has no room for {count(least, 'worker')}: {why}. "
+                    "Ask for less in `resources`, or set `cluster` to a Ray that has more."
+                )
         if warned := len(self._group.cluster.warned.keys() & self._group.cluster.machines):
             why += f", not counting {warned} under an eviction notice"
         return [], f"room for {count(least, 'worker')}: {why}"

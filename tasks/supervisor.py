@@ -109,14 +109,19 @@ class Supervisor:
         owner.save_cost_s = self._commits.cost_s or owner.save_cost_s
         self._interval_s = self._policies.save_interval_s(owner.log.run, now(), owner.save_cost_s)
         hearing.check_shards()
-        timeout_s = self._job.failure.stall_timeout_s
-        watched = roster.called or not self._job.is_script
-        if timeout_s and watched and roster.quiet_s() > timeout_s:
-            stacks = self._group.stacks(wake=True)
-            running = {rank: stack for rank, stack in stacks.items() if rank not in roster.returned}
-            hearing.fail(causes.stall(running, timeout_s, hearing.nodes))
-        elif not self._stop and not roster.returned and (size := self._larger_size()):
+        if roster.called or not self._job.is_script:
+            self._look_for_stall()
+        if not (self._stop or hearing.errors or roster.returned) and (size := self._larger_size()):
             self._begin_stop("resized", f"growing from {len(hearing.slots)} to {size} workers")
+
+    def _look_for_stall(self) -> None:
+        timeout_s, quiet_s = self._job.failure.stall_timeout_s, self._roster.quiet_s()
+        step_s = next((pace.step_s for pace in self._roster.paces()), 0)
+        self._owner.wait_for(causes.silence(quiet_s, step_s, timeout_s))
+        if timeout_s and quiet_s > timeout_s:
+            stacks = self._group.stacks(wake=True)
+            running = {r: stack for r, stack in stacks.items() if r not in self._roster.returned}
+            self._hearing.fail(causes.stall(running, timeout_s, self._hearing.nodes))
 
     def _is_over(self) -> bool:
         if self._roster.all_ended():

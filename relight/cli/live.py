@@ -55,7 +55,7 @@ class LiveView(Watcher):
             case "report":
                 self._report(event)
             case "checkpoint" if self._is_due("checkpoint"):
-                self._print(text(f"Saved step {event.step}.", "dim"))
+                self._print(text(f"Newest checkpoint: step {event.step}.", "dim"))
             case "warning" if self._is_due(f"warning: {event.message}"):
                 self._print(text(f"Warning: {event.message}", "yellow"))
             case "attempt_ended":

@@ -19,11 +19,15 @@ def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
 
     location = storage.locate()
     store = location.open()
-    print(harmless(f"Stopping {run_id} ..."), file=sys.stderr)
+    if not runs.read_run(store, run_id).ended_at:
+        print(harmless(f"Stopping {run_id} ..."), file=sys.stderr)
     run = runs.cancel(store, run_id)
     if run.status == "ABORTED":
         resume = location.command("resume", run_id)
-        print(harmless(f"Run {run_id} is ABORTED at step {run.step}. To go on:\n  {resume}"))
+        saved = run.checkpoints[-1].step if run.checkpoints else 0
+        start = f"its checkpoint at step {saved}" if saved else "the start, as it has no checkpoint"
+        go_on = "To go on" if saved == run.step else f"To go on from {start}"
+        print(harmless(f"Run {run_id} is ABORTED at step {run.step}. {go_on}:\n  {resume}"))
     else:
         print(harmless(f"Run {run_id} had already ended: it is {run.status}."))
 
@@ -76,8 +80,8 @@ def fetch(
     """
     from relight.storage import runs
 
-    folder = runs.fetch(storage.locate().open(), source, dest, step=step)
-    print(harmless(f"Fetched {source} into {folder}"))
+    folder, what = runs.fetch_named(storage.locate().open(), source, dest, step)
+    print(harmless(f"Fetched {what} into {folder}"))
 
 
 def delete(

@@ -45,7 +45,7 @@ class Changes:
     cluster: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
     """`local` for an embedded Ray, or a Ray address."""
     set: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE", show_default=False)] = ()
-    """Change a field of the job, such as config.lr=0.1. Repeat it for more."""
+    """Change a field of the job, such as config.lr=0.1 or resources.GPU=1. Repeat it for more."""
 
     def overrides(self) -> Sequence[str]:
         overrides = [] if self.cluster is None else [f"cluster={self.cluster}"]

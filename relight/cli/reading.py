@@ -101,6 +101,9 @@ def logs(
     run = read_run(store, run_id)
     if attempt and attempt > len(run.attempts) and not follow:
         raise Refused(f"Run {run_id} has {count(len(run.attempts), 'attempt')}.")
+    workers = max((each.workers for each in run.attempts), default=0)
+    if rank and rank >= workers and not follow:
+        raise Refused(f"Run {run_id} has had at most {count(workers, 'worker')}, ranked from 0.")
 
     def is_running() -> bool:
         return follow and read_run(store, run_id).status == "RUNNING"

@@ -18,11 +18,13 @@ MAX_CONSEQUENCES = 3
 
 
 def listing(runs: Sequence[Run]) -> list[Text]:
-    titles = ("ID", "STATUS", "STEP", "ATTEMPTS", "GOODPUT", "STARTED")
+    titles = ("ID", "STATUS", "STEP", "ATTEMPTS", "GOODPUT", "STARTED", "LAST PROGRESS")
     rows: list[Sequence[Text | str]] = [[text(title, "bold") for title in titles]]
     for run in runs:
         facts = (str(run.step), str(len(run.attempts)), phrases.share(run.goodput))
-        rows.append((run.run_id, _coloured(run.status), *facts, phrases.moment(run.created_at)))
+        last = phrases.ago(run.last_progress_at) if run.last_progress_at else "-"
+        started = phrases.moment(run.created_at)
+        rows.append((run.run_id, _coloured(run.status), *facts, started, last))
     return columns(rows)
 
 
@@ -127,7 +129,9 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
     if earlier and earlier[-1].job_version != attempt.job_version:
         yield f"with job version {attempt.job_version}"
     before = next((other for other in reversed(earlier) if other.pace), None)
-    if attempt.pace and before and before.pace and before.outcome not in ("finished", "cancelled"):
+    was_cut_short = before and before.outcome not in ("finished", "cancelled")
+    went_on = attempt.progressed or attempt.outcome != "failed"
+    if was_cut_short and went_on and attempt.pace and before and before.pace:
         gap_s = (attempt.pace.first_at - before.pace.last_at).total_seconds()
         again = count(max(before.pace.last_step - attempt.from_step, 0), "step")
         yield f"recovered in {phrases.duration(gap_s)} from step to step, with {again} to redo"
@@ -140,7 +144,10 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
 
 def _consequences(errors: Sequence[Error]) -> Iterator[str]:
     for error in errors[:MAX_CONSEQUENCES]:
-        yield f"as a consequence, {phrases.headline(error, 120)}"
+        if error.kind == "collective":  # torch's message is a path in its sources, and a port
+            yield f"as a consequence, rank {error.rank}'s collective broke"
+        else:
+            yield f"also {phrases.headline(error, 120)}"
     if (more := len(errors) - MAX_CONSEQUENCES) > 0:
         yield f"and errors on {count(more, 'more rank')}"
 

@@ -96,7 +96,9 @@ class _TrackedRun:
         experiment_id = (
             experiment.experiment_id if experiment else client.create_experiment(self._experiment)
         )
-        if found := client.search_runs([experiment_id], f"tags.`{TAG}` = '{run.run_id}'"):
+        pattern = re.sub(r"\W", "_", run.run_id)  # a filter has no way to escape a quote
+        alike = client.search_runs([experiment_id], f"tags.`{TAG}` LIKE '{pattern}'")
+        if found := [other for other in alike if other.data.tags[TAG] == run.run_id]:
             client.update_run(found[0].info.run_id, "RUNNING")
             return str(found[0].info.run_id)
         created = client.create_run(experiment_id, tags={TAG: run.run_id}, run_name=run.run_id)

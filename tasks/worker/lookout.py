@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import time
+from itertools import pairwise
 from types import FrameType
 
 from relight.schema.reference import Reference
@@ -38,8 +39,10 @@ class Lookout(threading.Thread):
         self._slot.send(Imported(modules, os.environ.copy()))
         while not self._calls.step:
             time.sleep(1)
-        while self._calls.context.world_size > 1:
-            self._slot.send(OwnTime(self._own_step_s()))
+        if self._calls.context.world_size > 1:
+            windows = iter(self._own_step_s, None)
+            for earlier, later in pairwise(windows):  # a pause or a hang spoils only one window
+                self._slot.send(OwnTime(min(earlier, later)))
 
     def _own_step_s(self) -> float:
         """Ranks in lockstep all take the same time a step: the slow one never waits."""

@@ -12,8 +12,8 @@ from tests.cli.stored_runs import failed_once, recovered
 def test_a_checkpoint_and_a_promoted_model_can_be_fetched(relight):
     recovered("runs", "a")
     assert "digits@1" in relight("promote", "a", "--step", 10).out
-    assert relight("fetch", "digits@latest", "model").code == 0
-    assert relight("fetch", "a", "newest").code == 0
+    assert "digits@1" in relight("fetch", "digits@latest", "model").out
+    assert "step 30 of a" in relight("fetch", "a", "newest").out
     assert Path("model/model.pt").read_text() == "weights at 10"
     assert Path("newest/model.pt").read_text() == "weights at 30"
 
@@ -33,7 +33,10 @@ def test_cancel_waits_for_the_owner_and_says_how_to_go_on(relight):
     log = failed_once("runs", "a")
     with Lease(log, on_cancel=lambda: log.append(Ended(status=Status.ABORTED))):
         out = relight("cancel", "a").out
-    assert out == "Run a is ABORTED at step 16. To go on:\n  relight resume a\n"
+    assert out.splitlines() == [
+        "Run a is ABORTED at step 16. To go on from its checkpoint at step 10:",
+        "  relight resume a",
+    ]
 
 
 def test_cancel_leaves_an_ended_run_as_it_is(relight):

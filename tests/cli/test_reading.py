@@ -41,7 +41,7 @@ def test_show_tells_the_story_of_a_recovery(relight):
         "a  FINISHED at step 30",
         "steps 1-16   failed",
         f"ValueError on rank 1: bad batch {SPELT_OUT}",
-        "as a consequence, RuntimeError on rank 0",
+        "as a consequence, rank 0's collective broke",
         "recovered in 1.50 s from step to step, with 6 steps to redo",
         "loss by step",
         "goodput  60%",
@@ -71,6 +71,17 @@ def test_a_live_run_shows_its_stacks_and_what_it_waits_for(relight):
         out = relight("show", "a").out
     assert "waiting for    2 GPU" in out
     assert "last progress  none yet" in out
+    assert "relight stacks a" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [(["logs", "a", "--rank", 2], "at most 2 workers"), (["show", "runs/a/"], "has the id 'a'")],
+)
+def test_a_near_miss_gets_a_hint(relight, words, hint):
+    recovered("runs", "a")
+    result = relight(*words)
+    assert result.code == 2 and hint in result.err
 
 
 def test_json_is_strict_and_leaves_out_file_lists(relight):

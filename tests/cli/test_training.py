@@ -90,7 +90,7 @@ def test_a_flood_of_events_makes_few_lines(relight, capsys):
         "Attempt 1: 2 workers, from the start.",
         "[rank 1] 100% [red]",
         "step 1/1000  loss 0.5",
-        "Saved step 1.",
+        "Newest checkpoint: step 1.",
         "Warning: storage is slow",
         "Waiting for 2 GPU",
     ]

@@ -47,7 +47,9 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     assert_cancelled_with_a_save(project, prefect_server, flow_run, run_id)
     assert reservations(run_id) == []
     until(lambda: not is_alive(served.run().owner.pid), "the flow's process to end")
-    assert "Traceback" not in served.process.output()
+    output = served.process.output()
+    assert f"Run {run_id} is ABORTED" in output
+    assert "Traceback" not in output and "Finished in state Completed" not in output
 
     project.cli("flow-run", "retry", flow_run, program=PREFECT)
     project.until_training(attempt=2)

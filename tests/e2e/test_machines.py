@@ -262,6 +262,7 @@ def test_a_hang_is_a_stall_that_names_the_odd_rank(project):
     assert all("rank 0" in e.traceback and "rank 1" in e.traceback for e in errors)
     assert "sleeps_for_ever" in errors[1].traceback and "all_reduce" in errors[1].traceback
     assert "stopped by a signal" in errors[2].message
+    assert any("retries after 2 s" in wait for wait in project.watcher.waits)
     assert run.status == "FINISHED"
 
 

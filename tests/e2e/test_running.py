@@ -55,6 +55,15 @@ def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
     assert "Traceback" not in owner.output()
 
 
+def test_a_job_that_this_machine_can_never_hold_does_not_wait(alone, prefect_server):
+    alone.env["PREFECT_API_URL"] = prefect_server.url
+    alone.job(LOOP, resources={"spaceship": 1})
+
+    output = alone.cli("run", "job.yaml", code=1)
+
+    assert "This machine has no room for 1 worker: no node has any spaceship" in output
+
+
 @pytest.mark.slow
 def test_a_flow_that_raises_leaves_no_ray_and_the_next_run_works(alone):
     alone.job("def train(config): assert config['good']", failure={"max_failures": 0})

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,28 @@ def test_half_a_save_is_never_listed_and_its_files_are_swept(project):
     assert [checkpoint.step for checkpoint in run.checkpoints] == [1]
     assert [note["start"] for note in project.notes("start", attempt=2)] == [1, 1]
     assert not list(Path(project.storage).rglob("half"))
+
+
+@pytest.mark.slow
+def test_an_outage_of_20_s_costs_no_attempt(project, proxy):
+    job = project.job(LOOP, checkpoint={"every_s": 1})
+    so_far = []
+
+    def answer_503_for_20_s():
+        project.until(lambda run: run.checkpoints)
+        with proxy.inject("503") as outage:
+            until(lambda: outage.fired)
+            ends_at = time.monotonic() + 20
+            until(lambda: time.monotonic() > ends_at, "the outage to have lasted")
+            fired, so_far[:] = outage.fired, project.steps()
+            until(lambda: outage.fired > fired and project.steps() != so_far, "a step at its end")
+        project.until(lambda run: run.checkpoints[-1].step > so_far[-1], "saving to catch up")
+        project.raise_flag("finish")
+
+    run = project.run(job, answer_503_for_20_s)
+
+    assert [attempt.outcome for attempt in run.attempts] == ["finished"]
+    assert relight.verify(project.storage, run.run_id, storage_options=proxy.options) == []
 
 
 def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_server):

@@ -7,7 +7,7 @@ from tests.integrations.curves import in_mlflow, in_tensorboard
 
 pytestmark = pytest.mark.slow
 
-RUN = Run(run_id="r-1", name="digits", job={"config": {"lr": 0.1}})
+RUN = Run(run_id='r\'s "1"', name="digits", job={"config": {"lr": 0.1}})
 
 
 def attempt(number, from_step, to_step):
@@ -34,8 +34,10 @@ def test_tensorboard_replaces_redone_steps(tmp_path):
     from relight.integrations.tensorboard import TensorBoard
 
     tell_two_owners(lambda: TensorBoard(tmp_path))
-    assert in_tensorboard(tmp_path / "r-1", "loss") == list(enumerate([1, 1, 2, 2, 3, 3, 3, 3], 1))
-    assert len(in_tensorboard(tmp_path / "r-1", "top@5/val")) == 8
+    assert in_tensorboard(tmp_path / RUN.run_id, "loss") == list(
+        enumerate([1, 1, 2, 2, 3, 3, 3, 3], 1)
+    )
+    assert len(in_tensorboard(tmp_path / RUN.run_id, "top@5/val")) == 8
 
 
 def test_mlflow_keeps_one_run_and_one_point_for_each_step(tmp_path):

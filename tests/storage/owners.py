@@ -2,8 +2,7 @@
 
 import itertools
 import os
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from relight.schema.job import Checkpoints
@@ -58,10 +57,3 @@ def steps(run: Run) -> list[int]:
 def folders(log: Log) -> set[str]:
     """The checkpoint folders that hold any file."""
     return {f"checkpoints/{path.split('/')[0]}" for path in log.store.sizes("checkpoints")}
-
-
-def until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)

@@ -16,7 +16,8 @@ from relight.storage import checkpoints, fold, paths, runs, transfer
 from relight.storage.backend import temporary
 from relight.storage.threads import spawn
 from tests.s3 import MINIO
-from tests.storage.owners import commit, folders, own, put, save, steps, until
+from tests.storage.owners import commit, folders, own, put, save, steps
+from tests.waiting import until
 
 
 def restore(log, saved, dest: Path) -> dict[str, bytes]:

@@ -13,7 +13,8 @@ from relight.storage import fold, lease, paths, runs
 from relight.storage.heartbeat import Beat, Lease, read_beat
 from relight.storage.store import Store
 from relight.storage.threads import spawn
-from tests.storage.owners import LONG_S, finish, folders, own, put, save, steps, until
+from tests.storage.owners import LONG_S, finish, folders, own, put, save, steps
+from tests.waiting import until
 
 LIVE_S = 5
 """Long enough not to lapse, and short enough for frequent beats."""
@@ -202,6 +203,14 @@ def test_closing_a_lapsed_run_sweeps_and_ends_it_once(storage):
     assert (run.status, run.error) == (Status.CRASHED, error)
     assert (run.owner.flow, folders(log)) == ("other", {kept.folder})
     assert lease.close_lapsed(storage, "run", Status.ABORTED) == run
+
+
+def test_a_quick_look_refuses_a_live_run_and_lets_a_silent_one_pass(disk):
+    log = own(disk, lease_s=3600)
+    lease.refuse_if_seen_alive(disk, "run")
+    lease.refuse_if_seen_alive(disk, "no-such-run")
+    with Lease(log), pytest.raises(RunIsLive):
+        until(lambda: lease.refuse_if_seen_alive(disk, "run"))
 
 
 def test_a_live_run_is_not_closed(disk):

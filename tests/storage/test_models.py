@@ -9,7 +9,8 @@ from relight.storage import models, transfer
 from relight.storage.heartbeat import Lease
 from relight.storage.threads import in_order, spawn
 from relight.storage.turns import take_turn
-from tests.storage.owners import BRIEF_S, LONG_S, commit, finish, own, save, until
+from tests.storage.owners import BRIEF_S, LONG_S, commit, finish, own, save
+from tests.waiting import until
 
 
 def copies(storage) -> list[str]:

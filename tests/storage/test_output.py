@@ -6,7 +6,7 @@ from relight.schema.events import Line, Point
 from relight.storage import output
 from relight.storage.output import Journal, read_lines, read_points
 from relight.storage.threads import spawn
-from tests.storage.owners import until
+from tests.waiting import until
 
 
 def lines(count: int, width: int = 0) -> list[Line]:

@@ -19,7 +19,8 @@ from relight.schema.run import Commit, Status
 from relight.storage import fold, paths
 from relight.storage.heartbeat import Lease
 from relight.storage.threads import spawn
-from tests.storage.owners import LONG_S, commit, finish, own, save, until
+from tests.storage.owners import LONG_S, commit, finish, own, save
+from tests.waiting import until
 
 
 def test_a_generated_id_holds_the_name_and_the_time_in_utc():

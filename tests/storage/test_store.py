@@ -17,7 +17,8 @@ from relight.storage import runs
 from relight.storage.store import Store
 from relight.storage.threads import in_order, spawn
 from tests.s3 import MINIO, S3Server, free_port
-from tests.storage.owners import finish, own, save, until
+from tests.storage.owners import finish, own, save
+from tests.waiting import until
 
 
 def test_files_are_written_replaced_listed_and_removed(storage):
@@ -195,11 +196,12 @@ def test_a_credential_in_a_backend_s_error_is_blanked(tmp_path):
     assert failure.value.__context__ is None
 
 
-def test_passing_errors_are_retried_until_they_pass(s3, proxy):
+def test_passing_errors_are_retried_until_they_pass_and_the_wait_is_named(s3, proxy, caplog):
     with proxy.inject("503") as fault:
         writing = spawn(lambda: s3.write("file", b"data"))
-        until(lambda: fault.fired >= 3)
+        until(lambda: fault.fired >= 3 and "file yet" in caplog.text)
     writing.result()
+    assert caplog.text.count("HTTP 503") == 1
     assert s3.read("file") == b"data"
 
 
