@@ -92,6 +92,8 @@ def promoted(name: str, promotion: Promotion) -> str:
 def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
     entry = str(run.job.get("entrypoint", ""))
     yield "trains", f"{run.entry_name} ({entry})" if run.entry_name else entry
+    if isinstance(config := run.job.get("config"), dict):
+        yield "config", phrases.metrics(config)
     yield "kept in", run.url
     if run.created_at:
         took_s = ((run.ended_at or run.created_at) - run.created_at).total_seconds()

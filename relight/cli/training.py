@@ -57,6 +57,7 @@ def resume(
     """
     from relight.cli.location import Location
     from relight.schema.job_file import changed, load_job
+    from relight.schema.job_problems import did_you_mean
     from relight.storage.runs import read_run
 
     overrides = changes.overrides()
@@ -67,6 +68,10 @@ def resume(
     job = (job or changed(found.job, overrides)).model_copy(
         update={"storage": location.url, "storage_options": location.options}
     )
+    if isinstance(known := found.job.get("config"), dict):
+        for key in job.config.keys() - known.keys():
+            if hint := did_you_mean(key, known):
+                print(harmless(f"Warning: config.{key} is new to this run.{hint}"))
     retrain = found.trained_by is not None and found.trained_by.flow == "retrain"
     return _train(job, run_id, from_step=from_step, retrain=retrain)
 

@@ -105,11 +105,28 @@ def _check_code(field: str, file: Path, function: str | None) -> None:
     except (RecursionError, MemoryError):
         return  # too deep to look into here: the trainers will tell
     names = {s.get_name() for s in symbols if s.is_local() or s.is_declared_global()}
+    if function is None and (uncalled := _uncalled_entry(tree)):
+        raise JobError(
+            f"{field}: {file} would run as a script, and it never calls its {uncalled}(). "
+            f"Did you mean {file.name}:{uncalled}?"
+        )
     name = (function or "").partition(".")[0]
     if name and not names & {name, "__getattr__"} and not _may_define_any_name(tree):
         functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
         listing = f" It defines: {', '.join(functions[:10])}." if functions else " Define it there."
         raise JobError(f"{field}: {file} has no {name}.{did_you_mean(name, names) or listing}")
+
+
+def _uncalled_entry(tree: ast.Module) -> str | None:
+    """The function that looks like the entry point of a file that only defines things."""
+    defining = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign
+    body = tree.body[1:] if ast.get_docstring(tree) else tree.body
+    if not all(isinstance(node, defining | ast.AnnAssign) for node in body):
+        return None
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    plain = [n.name for n in body if isinstance(n, ast.FunctionDef) and not n.decorator_list]
+    entries = [name for name in plain if name.startswith(("train", "main"))]
+    return None if used & {*entries} else next(iter(entries), None)
 
 
 def _may_define_any_name(tree: ast.Module) -> bool:

@@ -44,6 +44,7 @@ def test_show_tells_the_story_of_a_recovery(relight):
         "as a consequence, rank 0's collective broke",
         "recovered in 1.50 s from step to step, with 6 steps to redo",
         "loss by step",
+        "config   lr 1",
         "goodput  60%",
     ):
         assert fact in out

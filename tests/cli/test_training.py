@@ -32,6 +32,7 @@ def test_flags_change_the_job(relight, launch, tmp_path):
 
 
 def test_a_script_gets_all_that_follows_two_dashes(relight, launch):
+    Path("train.py").write_text("print('training')")
     relight("run", "train.py", "--workers", 2, "--", "--workers", "3", "--help", "0.10")
     job = launch.call_args.args[0]
     assert (job.workers.max, job.args) == (2, ["--workers", "3", "--help", "0.10"])
@@ -59,6 +60,12 @@ def test_resume_goes_on_with_the_recorded_job_where_the_run_was_found(relight, l
     job, run_id = launch.call_args.args
     assert (run_id, job.storage, job.config) == ("a", f"{tmp_path}/runs", {"lr": 1, "decay": 0.5})
     assert (launch.call_args.kwargs["from_step"], launch.call_args.kwargs["retrain"]) == (10, True)
+
+
+def test_resume_warns_of_a_config_key_that_looks_mistyped(relight, launch):
+    errored("runs", "a")
+    assert "Did you mean lr?" in relight("resume", "a", "--set", "config.lrr=1").out
+    assert "Warning" not in relight("resume", "a", "--set", "config.decay=1").out
 
 
 def test_resume_takes_a_changed_job_file_and_looks_in_its_storage(relight, launch):

@@ -87,3 +87,18 @@ def test_a_missing_extra_is_named_only_where_it_is_needed(monkeypatch):
     assert "relight[torch]" in refusal()
     assert "relight[data]" in refusal(backend="none", datasets={"a": "outside.py:train"})
     assert refusal(backend="none") is refusal(cluster=REMOTE) is None
+
+
+@pytest.mark.parametrize(
+    ("rest", "refused"),
+    [
+        ("", True),
+        ("device = os.getenv('DEVICE')", True),
+        ("result = train()", False),
+        ("if __name__ == '__main__':\n    os.system('true')", False),
+    ],
+)
+def test_a_file_given_without_its_function_is_not_taken_for_a_script(rest, refused):
+    Path("job.py").write_text(f'"""A job."""\nimport os\ndef train(): ...\n{rest}')
+    message = refusal(entrypoint="job.py")
+    assert "Did you mean job.py:train?" in message if refused else message is None
