@@ -33,6 +33,7 @@ class Sizing:
         self._demands = [owner.job.demand(rank) for rank in range(self._workers.sizes[-1])]
         self._requests: list[Reservation] = []
         self._requested: object = None
+        self._had_room: set[str] = set()
         self._seen: tuple[object, float] = None, 0
         self._growing: tuple[list[SlotHandle], float] | None = None
 
@@ -150,14 +151,16 @@ class Sizing:
         """Show Ray's autoscaler what is missing, as reservations that fit nowhere yet.
 
         Unlike `request_resources` they are ours alone, and Ray drops them if we die. One that gets
-        placed has done its job, and makes way for a planned slot.
+        placed has found room, and makes way for a planned slot. Later ones stay off that node:
+        they would take its room again and again, and capacity would never settle.
         """
-        shunned = sorted({*avoided, *self._group.cluster.warned})
         if self._owner.job.cluster == "local":
             return
-        if any(request.is_placed() for request in self._requests[:8]):
-            self.withdraw()
-        elif self._requested != (capacity, shunned):
+        cluster = self._group.cluster
+        landed = {node for request in self._requests[:8] if (node := request.node())}
+        self._had_room = (self._had_room & cluster.machines.keys()) | landed
+        shunned = sorted({*avoided, *cluster.warned, *self._had_room})
+        if self._requested != (capacity, shunned):
             self.withdraw()
             where = f"!in({','.join(shunned)})" if shunned else None
             self._requests = [self._group.reserve(d, where) for d in self._demands[capacity:]]

@@ -34,6 +34,10 @@ class Reservation:
     def is_placed(self) -> bool:
         return bool(ray.util.placement_group_table(self.group)["state"] == "CREATED")
 
+    def node(self) -> str | None:
+        """Where Ray has put it, if anywhere."""
+        return ray.util.placement_group_table(self.group)["bundles_to_node_id"].get(0) or None
+
     def release(self) -> None:
         ray.util.remove_placement_group(self.group)
 
@@ -109,8 +113,8 @@ class SlotHandle:
                 if silent_s >= self.silence_s:
                     inbox.put((self, [m.Lost(f"has been silent for {silent_s} s")]))
                     return
-            if reply.exception():
-                inbox.put((self, [m.Lost("died")]))
+            if death := reply.exception():
+                inbox.put((self, [m.Lost(_how_it_died(death))]))
                 return
             started = True
             for news in (batch := reply.result()):
@@ -121,3 +125,9 @@ class SlotHandle:
             for _ in range(20):  # bounded, or the slot would take us for dead
                 if inbox.is_full:
                     await asyncio.sleep(0.1)
+
+
+def _how_it_died(death: BaseException) -> str:
+    if isinstance(death, ray.exceptions.OutOfMemoryError) or "low on memory" in str(death):
+        return "was killed by Ray, as its node ran low on memory"
+    return "died"

@@ -186,6 +186,28 @@ def test_a_node_that_dies_is_a_preemption_if_it_warned_and_else_a_failure(projec
     assert (run.attempts[1].error.type, run.attempts[1].error.rank) == ("WorkerLost", 1)
 
 
+def test_a_group_grows_onto_a_new_node_while_it_still_asks_for_more(project, spot):
+    spot.add(1)
+    workers = {"min": 1, "max": 3, "settle_s": 2}
+    job = project.job(LOOP, workers=workers, resources=spot.demand, checkpoint=RARELY)
+
+    def until_it_holds(*states):
+        until(lambda: reservations(project.run_id) == [*states], f"the reservations {states}")
+
+    def add_a_node():
+        project.until_training(1)
+        until_it_holds("CREATED", "PENDING", "PENDING")
+        spot.add(1)
+        project.until_training(2)
+        until_it_holds("CREATED", "CREATED", "PENDING")
+        project.raise_flag("finish")
+
+    run = project.run(job, add_a_node)
+
+    assert sizes(run) == [(1, "resized"), (2, "finished")]
+    assert_no_step_was_repeated(project, run)
+
+
 def test_a_node_that_keeps_failing_is_avoided(project, spot):
     good, bad = spot.add(2)
     job = project.job(
@@ -313,3 +335,14 @@ def test_a_killed_slot_is_started_again_in_its_place(project):
     assert "Slot" in note["slot"]
     assert sizes(run) == [(2, "failed"), (2, "finished")]
     until(lambda: not is_alive(note["pid"]), "the orphaned trainer to die")
+
+
+@pytest.mark.slow
+def test_a_slot_that_ray_kills_for_memory_is_told_as_that_and_ray_keeps_quiet(project, spot):
+    spot.add(1, env={"RAY_memory_usage_threshold": "0.001"})
+    project.job(LOOP, resources=spot.demand, failure={"max_failures": 0, "start_timeout_s": 60})
+
+    output = project.cli("run", "job.yaml", code=1)
+
+    assert "was killed by Ray, as its node ran low on memory" in output
+    assert "(raylet)" not in output
