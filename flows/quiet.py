@@ -20,9 +20,15 @@ def quieten_prefect() -> None:
 
 
 def drop_chatter() -> None:
-    """Of the lines below a warning, keep the runs' own: Prefect has several for each task."""
+    """Keep the runs' own lines, and Prefect's warnings. It would add several for each task."""
     prefects = os.path.join(os.path.dirname(sys.modules["prefect"].__file__ or ""), "")
-    _filter_console(lambda r: r.levelno != logging.INFO or not r.pathname.startswith(prefects))
+
+    def is_news(record: logging.LogRecord) -> bool:
+        raised = record.exc_info and record.exc_info[1]
+        routine = record.levelno == logging.INFO or record.name == "prefect.task_runs"
+        return bool(raised or not (routine and record.pathname.startswith(prefects)))
+
+    _filter_console(is_news)
 
 
 def drop_engine_tracebacks() -> None:

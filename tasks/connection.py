@@ -52,18 +52,15 @@ def connected(address: str, *, embedded: bool = False) -> Iterator[None]:
     with keeping_handlers(), reach, warnings.catch_warnings():  # ray.init takes over SIGTERM
         warnings.simplefilter("ignore")
         try:
-            ray.init(
-                address,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise RelightError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    try:
-        yield
-    finally:
-        with keeping_handlers():
-            ray.shutdown()
+    with ray_internals.silenced():
+        try:
+            yield
+        finally:
+            with keeping_handlers():
+                ray.shutdown()
 
 
 def reservation_name(run_url: str, term: int, serial: int) -> str:
