@@ -1,6 +1,6 @@
 """Strike a real deployment with random, overlapping faults, and check the promises after each run.
 
-RELIGHT_TEST_MINIO=/path/to/minio python -m tests.chaos [--faults 500] [--seed N]
+RELIGHT_TEST_MINIO=/path/to/minio python -m tests.chaos [--faults 500] [--seed N] [--only KIND...]
 """
 
 import argparse
@@ -19,22 +19,28 @@ def main():
     parser.add_argument("--faults", type=int, default=500, help="how many in all")
     parser.add_argument("--per-run", type=int, default=100, help="how many strike one run")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="the first run's")
+    parser.add_argument("--only", nargs="+", metavar="KIND", help="such as owner_paused")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with isolated():
-        from relight.flows.launch import quieten_prefect
+        from relight.flows.quiet import quieten_prefect
+        from tests.chaos.faults import WEIGHTS
         from tests.chaos.storm import weather
         from tests.chaos.world import World
 
+        kinds = {fault.__name__: fault for fault in WEIGHTS}
+        if unknown := set(args.only or ()) - kinds.keys():
+            parser.error(f"{min(unknown)} is no fault. Choose from: {', '.join(kinds)}")
+        weights = {kinds[name]: WEIGHTS[kinds[name]] for name in args.only or kinds}
         quieten_prefect()
         counts, seed, failed = Counter(), args.seed, []
         with World() as world:
             while (left := args.faults - counts.total()) > 0 and not failed:
                 print(f"seed {seed}")
                 folder = Path(tempfile.mkdtemp())
-                strikes, failed = weather(world, folder, seed, min(left, args.per_run))
+                strikes, failed = weather(world, folder, seed, min(left, args.per_run), weights)
                 counts.update(strike.kind for strike in strikes)
                 print(f"seed {seed}: {len(strikes)} faults, {len(failed)} breaches")
                 for breach in failed:

@@ -4,6 +4,7 @@ Each check yields a line for each breach. That no wait is endless is checked whi
 strike, as the run must train again after each burst.
 """
 
+import functools
 import io
 import json
 import tempfile
@@ -186,6 +187,7 @@ def _read(trial, key):
     return trial.world.s3.client().get_object(Bucket=trial.bucket, Key=key)["Body"].read()
 
 
+@functools.cache
 def _log(trial):
     return [json.loads(_read(trial, key)) for key in _keys(trial, "log")]
 

@@ -8,8 +8,8 @@ import httpx
 import psutil
 from botocore.exceptions import ClientError
 
-from tests.chaos import faults, promises
-from tests.chaos.world import Trial
+from tests.chaos import promises
+from tests.chaos.world import MAX_WORKERS, Trial
 from tests.waiting import until
 
 BURSTS = 1, 1, 1, 3, 6, 9, 12, 15
@@ -18,7 +18,7 @@ STEPS_A_FAULT = 15
 SPARE_STEPS = 300
 
 
-def weather(world, folder, seed, count):
+def weather(world, folder, seed, count, weights):
     """The faults that struck, and the promises that were broken.
 
     The seed sets which faults come in which order. What they hit also depends on timing.
@@ -26,7 +26,7 @@ def weather(world, folder, seed, count):
     steps, elastic = STEPS_A_FAULT * count + SPARE_STEPS, seed % 2 == 1
     with Trial(world, folder, steps=steps, elastic=elastic) as trial:
         try:
-            breaches = _weather(trial, random.Random(seed), count)
+            breaches = _weather(trial, random.Random(seed), count, weights)
         except AssertionError as error:
             breaches = [f"no_endless_wait: {error}"]
         if run := trial.read():
@@ -38,10 +38,10 @@ def weather(world, folder, seed, count):
         return _landed(trial), breaches
 
 
-def _weather(trial, chance, count):
+def _weather(trial, chance, count, weights):
     run = trial.until(lambda run: len(run.checkpoints) > 1, "the first checkpoints")
     while (left := count - len(_landed(trial))) > 0 and run.step < trial.steps_in_all - 100:
-        _burst(trial, chance, min(chance.choice(BURSTS), left))
+        _burst(trial, chance, min(chance.choice(BURSTS), left), weights)
         run = _until_calm(trial)
     trial.raise_flag("hurry")
     run = trial.until(lambda run: run.status == "FINISHED", "the run to finish")
@@ -60,8 +60,8 @@ def _landed(trial):
     return [strike for strike in trial.strikes if not strike.missed]
 
 
-def _burst(trial, chance, size):
-    kinds = chance.choices(list(faults.WEIGHTS), list(faults.WEIGHTS.values()), k=size)
+def _burst(trial, chance, size, weights):
+    kinds = chance.choices(list(weights), list(weights.values()), k=size)
     with ThreadPoolExecutor(size) as threads:
         striking, delay_s = [], 0
         for kind in kinds:
@@ -89,7 +89,10 @@ def _strike(trial, kind, chance, delay_s, alone):
 
 
 def _until_calm(trial):
-    """Until live trainers have taken a step from now on, and that step is committed."""
+    """Until live trainers have taken a step from now on, and that step is committed.
+
+    An elastic group must also have grown onto every new node.
+    """
     reached = max(trial.steps())
 
     def is_calm(run):
@@ -97,6 +100,8 @@ def _until_calm(trial):
             return True
         last, newest = run.attempts[-1], run.checkpoints[-1]
         if run.status != "RUNNING" or last.outcome or newest.attempt != last.number:
+            return False
+        if trial.elastic and last.workers < MAX_WORKERS and trial.world.has_idle_newcomer(run):
             return False
         return newest.step > reached + 1 and len(trial.trainers()) == last.workers
 

@@ -23,6 +23,7 @@ from tests.served import Served
 from tests.waiting import is_alive, until
 
 MIN_NODES, MAX_NODES = 2, 4
+MAX_WORKERS = 3
 SEAT = {"seat": 1}
 LEASE_S = 6
 STALL_S = 8
@@ -54,6 +55,12 @@ class World(ExitStack):
         """The raylets that have joined and still run."""
         names = {node["NodeName"] for node in ray.nodes() if node["Alive"]}
         return [raylet for raylet in self._raylets() if raylet.name in names]
+
+    def has_idle_newcomer(self, run):
+        """Whether a raylet that may stay has yet to be in any of the run's attempts."""
+        used = {node for attempt in run.attempts for node in attempt.nodes}
+        known = {node["NodeName"] for node in ray.nodes() if node["NodeID"] in used}
+        return any(raylet.name not in known | self.doomed for raylet in self._raylets())
 
     def add_node(self):
         with self._adding:
@@ -87,7 +94,7 @@ class Trial(Project):
             name=self.run_id,
             backend="gloo",
             config={"shared": str(self.shared), "steps": steps, "dropout": 0 if elastic else 0.2},
-            workers={"min": 1, "max": 3, "settle_s": 2} if elastic else 2,
+            workers={"min": 1, "max": MAX_WORKERS, "settle_s": 2} if elastic else 2,
             resources={"CPU": 0, **SEAT},
             checkpoint={"every_s": 1},
             failure={"max_failures_without_progress": None, "stall_timeout_s": STALL_S},
