@@ -20,7 +20,7 @@ from tests.waiting import kill_family, until
 RELIGHT = str(Path(sys.executable).with_name("relight"))
 
 PRELUDE = '''
-import json, os, signal, sys, tempfile, time
+import contextlib, json, os, signal, sys, tempfile, time
 from pathlib import Path
 
 import relight
@@ -66,10 +66,21 @@ def resumed():
     return int((checkpoint.path / "step").read_text()) if checkpoint else 0
 
 
-def loop(each_step=lambda step: None, finished=lambda: flag("finish")):
+def last_step(step):
+    """One for all ranks, or one of them could return just short of a save that another takes."""
+    agreed = SHARED / f"last-step-{{relight.context().attempt}}"
+    if not agreed.is_symlink():
+        notes = map(json.loads, (SHARED / "notes").read_text().split("\\n")[:-1])
+        steps = [n.get("step", 0) for n in notes if n["attempt"] == relight.context().attempt]
+        with contextlib.suppress(FileExistsError):
+            agreed.symlink_to(str(max([step, *steps]) + 1))
+    return int(agreed.readlink().name)
+
+
+def loop(each_step=lambda step: None):
     """Take steps, saving when asked, until the flag `finish` is up."""
     step = resumed()
-    while not finished():
+    while not (flag("finish") and step >= last_step(step)):
         step += 1
         each_step(step)
         time.sleep(0.02)
@@ -107,6 +118,7 @@ class Project:
         self.folder, self.shared = folder / "code", folder / "shared"
         self.folder.mkdir()
         self.shared.mkdir()
+        (self.shared / "notes").touch()
         self.storage, self.storage_options = str(folder / "runs"), {}
         self.run_id = f"run-{uuid.uuid4().hex[:8]}"
         self.cluster = cluster
@@ -186,9 +198,7 @@ class Project:
 
     def notes(self, *keys, **values):
         """The trainers' notes that have these keys and values."""
-        file = self.shared / "notes"
-        lines = file.read_text().split("\n")[:-1] if file.exists() else []
-        notes = map(json.loads, lines)
+        notes = map(json.loads, (self.shared / "notes").read_text().split("\n")[:-1])
         return [n for n in notes if n.keys() >= {*keys} and values.items() <= n.items()]
 
     def steps(self, **values):

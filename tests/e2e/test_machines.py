@@ -152,11 +152,7 @@ def test_a_node_that_dies_is_a_preemption_if_it_warned_and_else_a_failure(projec
                     note(stuck=True)
                     time.sleep(600)
 
-            def finished():  # together, or one rank would leave the other in its all-reduce
-                dist.all_reduce(seen := torch.tensor(int(flag("finish"))))
-                return bool(seen)
-
-            loop(step, finished)
+            loop(step)
         """,
         workers={"min": 2, "max": 3},
         resources=spot.demand,
