@@ -23,6 +23,15 @@ def until_state(server, flow_run_id, state):
     until(lambda: server.state(flow_run_id) == state, f"the flow run to be {state}")
 
 
+def until_the_runner_has_cancelled(server, flow_run_id):
+    """It sees the process gone up to 3 s late, and then forces Cancelled over any retry."""
+    which = {
+        "event": {"name": ["prefect.runner.cancelled-flow-run"]},
+        "related": {"id": [f"prefect.flow-run.{flow_run_id}"]},
+    }
+    until(lambda: server.post("events/filter", filter=which)["events"], "the runner's cancel")
+
+
 def assert_cancelled_with_a_save(project, server, flow_run_id, run_id):
     until_state(server, flow_run_id, "CANCELLED")
     run = until(lambda: (run := project.read(run_id)).status == "ABORTED" and run)
@@ -51,6 +60,7 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     assert f"Run {run_id} is ABORTED" in output
     assert "Traceback" not in output and "Finished in state Completed" not in output
 
+    until_the_runner_has_cancelled(prefect_server, flow_run)
     project.cli("flow-run", "retry", flow_run, program=PREFECT)
     project.until_training(attempt=2)
     assert project.steps(rank=0) == list(range(1, len(project.steps(rank=0)) + 1))
