@@ -204,6 +204,10 @@ class Project:
     def steps(self, **values):
         return [note["step"] for note in self.notes("step", **values)]
 
+    def assert_each_step_was_taken_once(self, rank=0):
+        steps = self.steps(rank=rank)  # read once, as the rank may still be training
+        assert steps and steps == list(range(1, len(steps) + 1))
+
     def until_training(self, attempt=1, steps=3, rank=0):
         until(lambda: len(self.steps(attempt=attempt, rank=rank)) >= steps, f"attempt {attempt}")
 

@@ -75,7 +75,7 @@ def test_a_plain_flow_sees_a_cancel_in_prefect_and_resumes_from_that_step(projec
     resumed = project.run(job, lambda: (project.until_training(2), project.raise_flag("finish")))
 
     assert (cancelled.status, resumed.status) == ("ABORTED", "FINISHED")
-    assert project.steps(rank=1) == list(range(1, len(project.steps(rank=1)) + 1))
+    project.assert_each_step_was_taken_once(rank=1)
     first = prefect_server.flow_runs(project.run_id)[0]
     assert first["state_type"] == "CANCELLED"
     tasks = until(lambda: len(found := prefect_server.tasks(first["id"])) == 8 and found)

@@ -37,13 +37,13 @@ def sizes(run):
 
 
 def node_of(project, rank, attempt, nodes):
+    project.until_training(attempt, steps=1, rank=rank)
     node_id = project.notes("step", rank=rank, attempt=attempt)[0]["node"]
     return next(node for node in nodes if node.id == node_id)
 
 
 def assert_no_step_was_repeated(project, run):
-    steps = project.steps(rank=0)
-    assert steps == list(range(1, len(steps) + 1))
+    project.assert_each_step_was_taken_once()
     for attempt in run.attempts[:-1]:
         last = {project.steps(rank=r, attempt=attempt.number)[-1] for r in range(attempt.workers)}
         assert last == {run.attempts[attempt.number].from_step}

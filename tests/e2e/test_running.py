@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -27,21 +29,27 @@ def family_of(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def commands_and_sockets(processes):
+    """Of those that are still there: a template that has warmed up replaces the spare trainer."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            yield process.cmdline(), process.net_connections()
+
+
 def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
     alone.job(LOOP, workers=2, backend="gloo")
     owner = alone.start_run()
     alone.until_training()
 
     family = family_of(owner)
-    commands = [" ".join(process.cmdline()) for process in family]
-    assert any("raylet" in command for command in commands)
-    assert not any("dashboard/dashboard.py" in command for command in commands)
-    sockets = [s for p in [psutil.Process(owner.pid), *family] for s in p.net_connections()]
-    addresses = {address.ip for s in sockets for address in (s.laddr, s.raddr) if address}
+    commands, sockets = zip(
+        *commands_and_sockets([psutil.Process(owner.pid), *family]), strict=True
+    )
+    assert any("raylet" in word for word in chain(*commands))
+    assert not any("dashboard/dashboard.py" in word for word in chain(*commands))
+    addresses = {address.ip for s in chain(*sockets) for address in (s.laddr, s.raddr) if address}
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    folders = {
-        Path(p.cmdline()[4]) for p in family if "relight.tasks.embedded.tether" in p.cmdline()
-    }
+    folders = {Path(words[4]) for words in commands if "relight.tasks.embedded.tether" in words}
     assert len(folders) == 2
 
     os.killpg(owner.pid, signal.SIGINT)
