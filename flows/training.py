@@ -13,7 +13,7 @@ from relight.schema.errors import RelightError, RunNotFinished
 from relight.schema.job import Job
 from relight.schema.records import Ended
 from relight.schema.run import Run, Status
-from relight.tasks import flow_states, watcher
+from relight.tasks import flow_states, prefect_runner, watcher
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
 from relight.tasks.fleet import Fleet
 from relight.tasks.flow_run_page import FlowRunPage
@@ -58,7 +58,7 @@ def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) 
     page.follow(owner)
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
-    with owner.cancel.on_signals():
+    with owner.cancel.on_signals(), prefect_runner.deferring_termination():
         try:
             if nothing := claim_run(owner, fleet, flow, from_step):
                 return nothing.run or Completed(name="Skipped", message=str(nothing))

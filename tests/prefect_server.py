@@ -31,6 +31,10 @@ class PrefectServer:
     def state(self, flow_run_id):
         return self._request("GET", f"flow_runs/{flow_run_id}")["state_type"]
 
+    def states(self, flow_run_id):
+        history = self._request("GET", "flow_run_states/", params={"flow_run_id": flow_run_id})
+        return [state["type"] for state in history]
+
     def cancel(self, flow_run_id):
         """What the UI's button sends."""
         self.post(f"flow_runs/{flow_run_id}/set_state", state={"type": "CANCELLING"})

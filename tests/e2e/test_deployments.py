@@ -23,13 +23,15 @@ def until_state(server, flow_run_id, state):
     until(lambda: server.state(flow_run_id) == state, f"the flow run to be {state}")
 
 
-def until_the_runner_has_cancelled(server, flow_run_id):
-    """It sees the process gone up to 3 s late, and then forces Cancelled over any retry."""
-    which = {
-        "event": {"name": ["prefect.runner.cancelled-flow-run"]},
-        "related": {"id": [f"prefect.flow-run.{flow_run_id}"]},
-    }
-    until(lambda: server.post("events/filter", filter=which)["events"], "the runner's cancel")
+def deploy_and_start(project, server, job):
+    """A flow run of the shipped deployment, on a work pool of its own."""
+    shutil.copy(Path(__file__).parents[2] / "deploy/prefect.yaml", project.folder)
+    pool = server.post("work_pools/", name=project.run_id, type="process")["name"]
+    project.cli("--no-prompt", "deploy", "--name", "train", "--pool", pool, program=PREFECT)
+    [deployment] = server.post("deployments/filter", work_pools={"name": {"any_": [pool]}})
+    parameters = {"job": job.model_dump(mode="json"), "run_id": project.run_id}
+    path = f"deployments/{deployment['id']}/create_flow_run"
+    return server.post(path, parameters=parameters)["id"]
 
 
 def assert_cancelled_with_a_save(project, server, flow_run_id, run_id):
@@ -55,24 +57,46 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     project.cli("flow-run", "cancel", flow_run, program=PREFECT)
     assert_cancelled_with_a_save(project, prefect_server, flow_run, run_id)
     assert reservations(run_id) == []
-    until(lambda: not is_alive(served.run().owner.pid), "the flow's process to end")
+    assert not is_alive(served.run().owner.pid)
     output = served.process.output()
     assert f"Run {run_id} is ABORTED" in output
     assert "Traceback" not in output and "Finished in state Completed" not in output
 
-    until_the_runner_has_cancelled(prefect_server, flow_run)
     project.cli("flow-run", "retry", flow_run, program=PREFECT)
     project.until_training(attempt=2)
-    assert project.steps(rank=0) == list(range(1, len(project.steps(rank=0)) + 1))
-    [artifact] = prefect_server.post(
-        "artifacts/filter", artifacts={"key": {"any_": [run_id]}}, sort="CREATED_DESC", limit=1
+    project.assert_each_step_was_taken_once()
+    assert prefect_server.states(flow_run).count("CANCELLED") == 1  # a second undoes a retry
+    until(
+        lambda: any(
+            "Attempts" in artifact["data"] and "cancelled by" in artifact["data"]
+            for artifact in prefect_server.post(
+                "artifacts/filter", artifacts={"key": {"any_": [run_id]}}
+            )
+        ),
+        "the artifact to show the cancel",
     )
-    assert "Attempts" in artifact["data"] and "cancelled by" in artifact["data"]
 
     os.kill(served.run().owner.pid, signal.SIGKILL)
     run = until(lambda: (run := served.run()).ended_at and run, "the crash hook")
     assert (run.status, run.attempts[1].outcome) == ("CRASHED", "lost")
     until_state(prefect_server, flow_run, "CRASHED")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
+def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, send, number):
+    project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
+    served = Served(project, prefect_server)
+    flow_run = served.start()
+    project.until_training()
+
+    send(served.process.pid, number)
+
+    served.process.wait(120)
+    assert_cancelled_with_a_save(project, prefect_server, flow_run, served.run().run_id)
+    assert "Traceback" not in served.process.output()
 
 
 @pytest.mark.slow
@@ -104,19 +128,10 @@ def test_recovery_resumes_a_run_whose_runner_and_flow_were_killed(project, prefe
 def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_run(
     project, prefect_server
 ):
-    shutil.copy(Path(__file__).parents[2] / "deploy/prefect.yaml", project.folder)
     job = project.job(LOOP, workers=2, cluster="local", checkpoint=RARELY)
-    prefect_server.post("work_pools/", name="relight", type="process")
-    project.cli("--no-prompt", "deploy", "--name", "train", program=PREFECT)
+    flow_run = deploy_and_start(project, prefect_server, job)
     project.env["PREFECT_WORKER_QUERY_SECONDS"] = "1"
-    project.start("worker", "start", "--pool", "relight", program=PREFECT)
-    [deployment] = prefect_server.post(
-        "deployments/filter", deployments={"name": {"any_": ["train"]}}
-    )
-    parameters = {"job": job.model_dump(mode="json"), "run_id": project.run_id}
-    flow_run = prefect_server.post(
-        f"deployments/{deployment['id']}/create_flow_run", parameters=parameters
-    )["id"]
+    project.start("worker", "start", "--pool", project.run_id, program=PREFECT)
     project.until_training()
     family = psutil.Process(project.read().owner.pid).children(recursive=True)
 
@@ -124,6 +139,25 @@ def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_r
 
     assert_cancelled_with_a_save(project, prefect_server, flow_run, project.run_id)
     until(lambda: not any(is_alive(process.pid) for process in family), "Ray to be gone")
+
+
+@pytest.mark.slow
+def test_an_evicted_owner_saves_and_its_flow_run_stays_rescheduled(project, prefect_server):
+    flow_run = deploy_and_start(project, prefect_server, project.job(LOOP, checkpoint=RARELY))
+    project.env["PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"] = "reschedule"
+    evicted = project.start("flow-run", "execute", flow_run, program=PREFECT)
+    project.until_training()
+
+    evicted.terminate()
+
+    assert evicted.wait(120) == 0
+    assert project.read().checkpoints[-1].step == project.steps()[-1]
+    assert prefect_server.state(flow_run) == "SCHEDULED"
+    project.start("flow-run", "execute", flow_run, program=PREFECT)
+    project.until_training(attempt=2)
+    project.raise_flag("finish")
+    until_state(prefect_server, flow_run, "COMPLETED")
+    project.assert_each_step_was_taken_once()
 
 
 @pytest.mark.slow

@@ -1,0 +1,35 @@
+"""Lets a run save when the Prefect runner that started its process wants it to end.
+
+Before its SIGTERM a runner says why: to cancel the flow run, or to reschedule it. Prefect's engine
+agrees to that only while its own handler is installed, and a runner that reschedules kills a flow
+that has not agreed, before it can save. This needs private parts of Prefect.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect._internal import control_listener
+from prefect.exceptions import TerminationSignal
+from prefect.utilities import engine
+
+
+@contextmanager
+def deferring_termination() -> Iterator[None]:
+    """Pass the present SIGTERM handler off as Prefect's, and raise what that would at the end.
+
+    The runner then sets the flow run's state alone. It does so seconds after this process has
+    ended, which would undo a retry if the flow had set Cancelled first.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    prefects = engine._prefect_sigterm_handler
+    vars(engine)["_prefect_sigterm_handler"] = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        engine._prefect_sigterm_handler = prefects
+    if control_listener.get_intent():
+        raise TerminationSignal(signal.SIGTERM)
