@@ -1,14 +1,15 @@
 """`relight serve`: a job's deployments, served from this process."""
 
+import asyncio
 import os
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import prefect
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.runner import Runner
 from prefect.settings import (
     PREFECT_API_URL,
     PREFECT_RUNNER_POLL_FREQUENCY,
@@ -56,13 +57,14 @@ def serve(
         if not get_current_settings().api.url:
             settings |= _start_server(stack, port, say)
         stack.enter_context(temporary_settings(settings))
-        deployments = _deployments(job, cron)
-        for deployment in deployments:
-            deployment.apply()
+        runner = Runner(limit=MAX_RUNS)
+        for deployment in _deployments(job, cron):
+            runner.add_deployment(deployment)
         retraining = f"on the schedule {cron} (UTC)" if cron else "when asked"
         say(f"Serving {job.name}: train when asked, retrain {retraining}, recover every minute.")
         say(f"Open {get_current_settings().ui_url}/deployments")
-        prefect.serve(*deployments, print_starting_message=False, limit=MAX_RUNS)
+        with suppress(KeyboardInterrupt):
+            asyncio.run(runner.start())
     say("Stopped. The schedules are paused until the job is served again.")
 
 

@@ -35,6 +35,10 @@ class PrefectServer:
         history = self._request("GET", "flow_run_states/", params={"flow_run_id": flow_run_id})
         return [state["type"] for state in history]
 
+    def events(self, resource_id):
+        found = self.post("events/filter", filter={"resource": {"id": [resource_id]}})["events"]
+        return {event["event"] for event in found}
+
     def cancel(self, flow_run_id):
         """What the UI's button sends."""
         self.post(f"flow_runs/{flow_run_id}/set_state", state={"type": "CANCELLING"})

@@ -53,6 +53,9 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
     project.until_training()
     run_id = served.run().run_id
     assert [found["id"] for found in prefect_server.flow_runs(run_id)] == [flow_run]
+    deployment = f"prefect.deployment.{served.deployment('relight-retrain')['id']}"
+    events = until(lambda: prefect_server.events(deployment), "the deployment's events")
+    assert "prefect.deployment.updated" not in events  # an update deletes its scheduled runs
 
     project.cli("flow-run", "cancel", flow_run, program=PREFECT)
     assert_cancelled_with_a_save(project, prefect_server, flow_run, run_id)

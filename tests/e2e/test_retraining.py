@@ -45,12 +45,8 @@ def test_only_a_better_model_is_promoted(project, prefect_server):
     model = relight.read_model(project.storage, "train")
     assert (model.fetch(project.shared / "model") / "step").read_text() == "3"
 
-    def events():
-        resource = {"id": [f"relight.run.{first.run_id}"]}
-        found = prefect_server.post("events/filter", filter={"resource": resource})["events"]
-        return {event["event"] for event in found}
-
-    until(lambda: events() == {"relight.model.promoted", "relight.run.ended"}, "the events")
+    events = {"relight.model.promoted", "relight.run.ended"}
+    until(lambda: prefect_server.events(f"relight.run.{first.run_id}") == events, "the events")
 
 
 def test_a_retraining_is_skipped_while_the_last_runs_but_not_once_that_has_crashed(project):
