@@ -57,6 +57,7 @@ def serve(
         if not get_current_settings().api.url:
             settings |= _start_server(stack, port, say)
         stack.enter_context(temporary_settings(settings))
+        # Not `prefect.serve`: it gives no moment between registering and serving to announce in.
         runner = Runner(limit=MAX_RUNS)
         for deployment in _deployments(job, cron):
             runner.add_deployment(deployment)
