@@ -153,7 +153,7 @@ def _versions(storage: Store) -> Iterator[Model]:
     """Every version of every model, the newest of each first."""
     for name in filter(paths.is_name, storage.names(paths.MODELS)):
         home = _home(storage, name)
-        yield from filter(None, (_read(home, version) for version in range(_latest(home), 0, -1)))
+        yield from filter(None, (_read(home, version) for version in reversed(_numbers(home))))
 
 
 def _home(storage: Store, name: str) -> Store:
@@ -161,8 +161,12 @@ def _home(storage: Store, name: str) -> Store:
     return storage.at(f"{paths.MODELS}/{name}")
 
 
+def _numbers(home: Store) -> list[int]:
+    return paths.numbers(home.names("versions"))
+
+
 def _latest(home: Store) -> int:
-    return max(paths.numbers(home.names("versions")), default=0)
+    return max(_numbers(home), default=0)
 
 
 def _read(home: Store, version: int) -> Model | None:
@@ -172,7 +176,8 @@ def _read(home: Store, version: int) -> Model | None:
 
 
 def _located(home: Store, record: Version) -> Model:
+    """A model takes its name and its URL from where it lies, so that neither leads elsewhere."""
     files = home.at(f"files/{record.folder}")
-    model = Model(**{**dict(record.model), "url": files.url})
+    model = Model(**{**dict(record.model), "name": home.name, "url": files.url})
     model._files = files
     return model

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import xxhash
@@ -148,22 +149,33 @@ def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], boo
 def _contents(
     source: Store, files: Sequence[File]
 ) -> Iterator[tuple[File, Iterator[bytes | None]]]:
-    """Each file with its parts, which must be read to their end before the next file's."""
+    """Each file with its parts, which must be read to their end before the next file's.
 
-    def offsets(file: File) -> range:
-        return range(0, file.size_bytes or 1, RANGE_BYTES)
+    Reading stops where a file really ends, however large its record says that it is.
+    """
+    ended: set[int] = set()
 
-    def read(part: tuple[File, int]) -> bytes | None:
-        file, offset = part
-        left = file.size_bytes - offset
+    def wanted() -> Iterator[tuple[int, int]]:
+        for number, file in enumerate(files):
+            for offset in range(0, file.size_bytes or 1, RANGE_BYTES):
+                if number in ended:
+                    break
+                yield number, offset
+
+    def read(part: tuple[int, int]) -> tuple[int, bytes | None]:
+        number, offset = part
+        left = files[number].size_bytes - offset
         # The last part asks for a byte more, which only a file that has grown can give.
-        return source.read_part(file.name, offset, RANGE_BYTES if left > RANGE_BYTES else left + 1)
+        limit = RANGE_BYTES if left > RANGE_BYTES else left + 1
+        data = source.read_part(files[number].name, offset, limit)
+        if data is None or len(data) < limit:
+            ended.add(number)
+        return number, data
 
     largest = min(max((file.size_bytes for file in files), default=0), RANGE_BYTES)
-    wanted = ((file, offset) for file in files for offset in offsets(file))
-    parts = in_order(read, wanted, _workers(source, largest, RECEIVING_BYTES))
-    for file in files:
-        yield file, islice(parts, len(offsets(file)))
+    parts = in_order(read, wanted(), _workers(source, largest, RECEIVING_BYTES))
+    for number, of_file in groupby(parts, key=itemgetter(0)):
+        yield files[number], (data for _, data in of_file)
 
 
 def _receive(source: Store, file: File, parts: Iterator[bytes | None], path: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field
 
 from relight.schema.errors import Error
-from relight.schema.run import Commit, Data, Outcome, OwnerInfo, Progress, Promotion, Status
+from relight.schema.run import Commit, Data, Outcome, OwnerInfo, Progress, Promotion, Status, Step
 
 FORMAT = 1
 
@@ -25,7 +25,7 @@ class AttemptStarted(Data):
     kind: Literal["attempt_started"] = "attempt_started"
     number: int
     workers: int
-    from_step: int
+    from_step: Step
     nodes: tuple[str, ...] = ()
 
 
@@ -63,7 +63,7 @@ class Rewound(Data):
     """`resume --from-step`: sets aside the checkpoints above this step."""
 
     kind: Literal["rewound"] = "rewound"
-    step: int
+    step: Step
 
 
 class Offered(Data):

@@ -6,13 +6,24 @@ import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, computed_field
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    computed_field,
+    model_validator,
+)
 
 from relight.schema.errors import Error
 from relight.schema.job import Best
 
+MAX_STEP = 2**63 - 1
+
+Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 Metrics = dict[str, Any]
 Outcome = Literal["finished", "failed", "preempted", "resized", "cancelled", "lost"]
 
@@ -58,13 +69,19 @@ class Commit(Data):
 
     index: int = -1
     """The log index of its record, which the fold fills in."""
-    step: int
+    step: Step
     attempt: int
     metrics: Metrics = {}
     folder: Annotated[str, AfterValidator(_in_checkpoints)] | None = None
     """Relative to the run. None if the caller looks after the files, at `url`."""
     url: str = ""
     files: tuple[File, ...] = ()
+
+    @model_validator(mode="after")
+    def _lies_somewhere(self) -> Self:
+        if self.folder is None and "://" not in self.url:  # or it would be read as a local path
+            raise ValueError(f"the checkpoint at step {self.step} has neither a folder nor a URL")
+        return self
 
     def score(self, metric: str) -> float | None:
         return score(self.metrics, metric)
@@ -96,9 +113,9 @@ class SetAside(Data):
 class Pace(Data):
     """The first and the last step that an attempt has finished."""
 
-    first_step: int
+    first_step: Step
     first_at: AwareDatetime
-    last_step: int
+    last_step: Step
     last_at: AwareDatetime
     saving_s: float = 0
     """Time between the two that training spent waiting for saves."""
@@ -124,7 +141,7 @@ class Progress(Data):
 class Attempt(Data):
     number: int
     workers: int
-    from_step: int
+    from_step: Step
     job_version: int
     nodes: tuple[str, ...] = ()
     """The ids of its nodes, in the order of their ranks."""
@@ -157,7 +174,7 @@ class ModelInfo(Data):
     name: str
     version: int
     run_id: str
-    step: int
+    step: Step
     metrics: Metrics = {}
     url: str
     files: tuple[File, ...] = ()
@@ -167,7 +184,7 @@ class ModelInfo(Data):
 class Promotion(Data):
     promoted: bool
     reason: str
-    step: int
+    step: Step
     version: int | None = None
     """The model's new version, if it was promoted."""
     score: float | None = None

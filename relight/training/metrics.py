@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relight.schema.errors import clip
+from relight.schema.run import MAX_STEP
 
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
@@ -16,7 +17,7 @@ MAX_TEXT_CHARS = 100_000
 
 def plain_step(step: Any) -> int:
     try:
-        if not isinstance(step, bool) and 0 <= operator.index(step) < 2**63:
+        if not isinstance(step, bool) and 0 <= operator.index(step) <= MAX_STEP:
             return operator.index(step)
     except TypeError:
         pass

@@ -95,6 +95,15 @@ def test_damage_is_named_and_never_handed_over(storage, tmp_path, content, probl
     assert files_in(tmp_path / "out") == {"fine": b"fine"}
 
 
+def test_a_file_is_read_to_its_real_end_and_no_further(storage, large):
+    log = own(storage)
+    saved = save(log, 1, {"large": large, "next": b"fine"})
+    claimed = saved.files[0].model_copy(update={"size_bytes": 2**60})
+    assert transfer.wrong_contents(log.store.at(saved.folder), [claimed, saved.files[1]]) == [
+        f"large is cut short: {len(large)} of {2**60} bytes"
+    ]
+
+
 @pytest.mark.parametrize("kind", ["403", "503"])
 def test_storage_that_does_not_answer_is_not_damage(s3, proxy, tmp_path, kind):
     log = own(s3)
@@ -197,7 +206,7 @@ def test_checkpoints_set_aside_stay_until_their_step_is_passed(disk):
 def test_a_url_checkpoint_is_neither_checked_nor_deleted(disk):
     disk.write("mine/weights", b"theirs")
     log = own(disk)
-    saved = commit(log, Commit(step=1, attempt=1, url=f"{disk.url}/mine"))
+    saved = commit(log, Commit(step=1, attempt=1, url=f"file://{disk.url}/mine"))
     assert checkpoints.problems(log.store, saved, hashes=True) == []
     commit(log, put(log, 2), keep=1)
     assert (steps(log.run), disk.read("mine/weights")) == ([2], b"theirs")

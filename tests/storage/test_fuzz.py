@@ -1,20 +1,23 @@
-"""Whatever storage holds, reading it gives a run or a clear error, and stays inside the run."""
+"""Whatever storage holds, using it gives a result or a clear error, and stays inside the run."""
 
 import json
 import os
 import tempfile
-from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+import relight
 from relight.schema.errors import RelightError
 from relight.schema.records import AttemptEnded, AttemptStarted, Damaged
-from relight.schema.run import Commit, File
-from relight.storage import fold, paths, runs, sealed
+from relight.schema.run import Commit, File, Pace, Progress, now
+from relight.storage import checkpoints, fold, paths, sealed
 from relight.storage.store import Store
 from tests.storage.owners import finish, own, save
 
@@ -25,17 +28,31 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
     max_leaves=3,
 )
+EXTREMES = {
+    str: ["neighbour", "checkpoints/../../neighbour", "/neighbour", None],
+    int: [-1, 2**60, 10**400],
+}
+SUMMARY = f"run/{paths.SUMMARY}"
+VERSION = f"{paths.MODELS}/net/versions/{paths.numbered(1)}"
+SEALED = [*(f"run/{paths.record(index)}" for index in range(7)), SUMMARY, VERSION]
+MAX_PATHS = 1000
+"""Several times what `use` touches in a sound run."""
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory) -> dict[str, bytes]:
-    log = own(Store(tmp_path_factory.mktemp("fuzz")))
+    storage = Store(tmp_path_factory.mktemp("fuzz"))
+    log = own(storage)
     log.append(AttemptStarted(number=1, workers=1, from_step=0))
     save(log, 1, loss=0.5)
     log.append(Damaged(commit=save(log, 2).index, problem=""))
-    log.append(AttemptEnded(outcome="finished"))
+    pace = Pace(first_step=1, first_at=now(), last_step=2, last_at=now() + timedelta(seconds=1))
+    log.append(AttemptEnded(outcome="finished", progress=Progress(pace=pace)))
     finish(log)
-    return {path: log.store.read(path) for path in sorted(log.store.sizes())}
+    relight.promote(storage, "run")
+    files = {path: storage.read(path) for path in storage.sizes()}
+    assert {path for path in files if path.endswith(".json")} == set(SEALED)
+    return files
 
 
 def places(value: Any) -> list[tuple[Any, Any]]:
@@ -46,47 +63,101 @@ def places(value: Any) -> list[tuple[Any, Any]]:
     return [place for key in keys for place in [(value, key), *places(value[key])]]
 
 
-def use(files: dict[str, bytes]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        storage = Store(folder)
+def opened(data: bytes) -> dict[str, Any]:
+    return {key: value for key, value in json.loads(data).items() if key != "checksum"}
+
+
+def edited(stored: dict[str, bytes], path: str, place: int, value: Any) -> dict[str, bytes]:
+    """The files with one field changed under a true checksum, and no summary to hide it."""
+    document = opened(stored[path])
+    container, key = places(document)[place]
+    container[key] = value
+    rest = json.dumps(document).encode().removeprefix(b"{")
+    others = {name: data for name, data in stored.items() if name != SUMMARY}
+    return {**others, path: sealed._head(rest) + rest}
+
+
+def resume(storage: Store) -> None:
+    log = own(storage)
+    checkpoints.sweep(log)
+    for step in (3, 4):  # enough to retire the edited checkpoints
+        save(log, step)
+    finish(log)
+
+
+def use(files: dict[str, bytes]) -> int:
+    """Do all that a person can do to the run, and count the calls that are refused."""
+    touched, refused, whole = [], 0, Store._whole
+
+    def watched(store: Store, path: str) -> str:
+        touched.append(whole(store, path))
+        if len(touched) > MAX_PATHS:
+            pytest.fail(f"No end to the calls, the last of them for {touched[-1]}")
+        return touched[-1]
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
+        storage, fetched = Store(f"{folder}/storage"), Path(folder, "fetched")
         for path, data in files.items():
-            storage.write(f"run/{path}", data, durable=False)
-        with suppress(RelightError):
-            run = runs.read_run(storage, "run")
-            json.loads(run.model_dump_json())
-            for commit in run.checkpoints:
-                assert not commit.folder or os.path.normpath(commit.url).startswith(run.url)
-        assert len(runs.list_runs(storage)) <= 1
-        with suppress(RelightError):
-            runs.verify(storage, "run")
-        assert storage.names() == ["run"]
+            storage.write(path, data)
+        calls = [
+            lambda: json.loads(relight.read_run(storage, "run").model_dump_json()),
+            lambda: relight.list_runs(storage),
+            lambda: relight.verify(storage, "run"),
+            lambda: relight.fetch(storage, "run", fetched / "newest"),
+            lambda: relight.fetch(storage, "run", fetched / "aside", step=2),
+            lambda: relight.fetch(storage, "net@1", fetched / "model"),
+            lambda: relight.promote(storage, "run", step=2),
+            lambda: resume(storage),
+            lambda: relight.delete(storage, "run"),
+            lambda: relight.promote(storage, "run", step=1),
+        ]
+        with mock.patch.object(Store, "_whole", watched):
+            for call in calls:
+                try:
+                    call()
+                except RelightError:
+                    refused += 1
+        assert set(os.listdir(folder)) <= {"storage", "fetched"}
+    # A run's name chooses its model, so an edited name may begin a new one.
+    for path in (os.path.relpath(path, storage.url) for path in touched):
+        assert path.partition("/")[0] in (".", "run", paths.MODELS), path
+    return refused
+
+
+def test_nothing_is_refused_before_an_edit(stored):
+    assert use(stored) == 0
+
+
+@pytest.mark.parametrize("path", SEALED)
+def test_no_extreme_value_leads_out_of_the_run_or_into_endless_work(stored, path):
+    refused = [
+        use(edited(stored, path, place, value))
+        for place, (container, key) in enumerate(places(opened(stored[path])))
+        for value in EXTREMES.get(type(container[key]), [])
+    ]
+    assert any(refused)
 
 
 @quick
 @given(st.data())
 def test_a_sealed_file_with_any_field_changed_opens_or_is_refused(stored, data):
-    path = data.draw(st.sampled_from([path for path in stored if path.endswith(".json")]))
-    document = json.loads(stored[path])
-    del document["checksum"]
-    found = places(document)
-    container, key = found[data.draw(st.integers(0, len(found) - 1))]
-    container[key] = data.draw(VALUES)
-    rest = json.dumps(document).encode().removeprefix(b"{")
-    files = {name: content for name, content in stored.items() if name != paths.SUMMARY}
-    use({**files, path: sealed._head(rest) + rest})
+    path = data.draw(st.sampled_from(SEALED))
+    place = data.draw(st.integers(0, len(places(opened(stored[path]))) - 1))
+    use(edited(stored, path, place, data.draw(VALUES)))
 
 
 @quick
 @given(st.integers(min_value=0), st.binary(min_size=1, max_size=3))
 @example(0, b"[" * 100_000)
 def test_a_summary_with_any_bytes_changed_changes_nothing(stored, position, junk):
-    summary = stored[paths.SUMMARY]
+    summary = stored[SUMMARY]
     position %= len(summary)
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(folder)
+        storage = Store(folder)
         spoiled = summary[:position] + junk + summary[position + len(junk) :]
-        for path, content in {**stored, paths.SUMMARY: spoiled}.items():
-            store.write(path, content, durable=False)
+        for path, content in {**stored, SUMMARY: spoiled}.items():
+            storage.write(path, content, durable=False)
+        store = storage.at("run")
         assert fold.load(store) == fold.glance(store) == fold.replay(store)
 
 

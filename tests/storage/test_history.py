@@ -38,7 +38,7 @@ def start(number: int, from_step: int = 0) -> AttemptStarted:
 
 
 def commit(step: int, attempt: int = 1) -> Committed:
-    return Committed(commit=Commit(step=step, attempt=attempt, url="elsewhere"))
+    return Committed(commit=Commit(step=step, attempt=attempt, url="s3://elsewhere"))
 
 
 def pace(first: int, last: int, first_at_s: float, saving_s: float = 0) -> Progress:

@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import pytest
@@ -30,6 +31,14 @@ def test_a_published_model_outlives_its_run(storage, large, tmp_path):
     assert (tmp_path / "warm/a/b").read_bytes() == b"small"
 
 
+def test_a_model_is_read_where_it_lies_whatever_name_it_was_given(disk):
+    save(own(disk), 1)
+    relight.promote(disk, "run")
+    os.rename(f"{disk.url}/_models/net", f"{disk.url}/_models/moved")
+    model = relight.read_model(disk, "moved")
+    assert (model.name, disk.read(f"{models.folder_of(model)}/weights")) == ("moved", b"step 1")
+
+
 def test_of_rival_promotions_one_wins_and_the_rest_leave_nothing(storage):
     log = own(storage)
     saved = save(log, 1)
@@ -57,7 +66,7 @@ def test_a_damaged_checkpoint_is_not_promoted(disk, content):
 
 def test_a_url_checkpoint_is_copied_if_it_can_be_read(disk, tmp_path):
     log = own(disk)
-    commit(log, Commit(step=1, attempt=1, url=f"{disk.url}/mine"))
+    commit(log, Commit(step=1, attempt=1, url=f"file://{disk.url}/mine"))
     with pytest.raises(StorageError, match=r"saved as a URL.*mine is not a folder with files"):
         relight.promote(disk, "run")
     disk.write("mine/weights", b"theirs")

@@ -138,7 +138,8 @@ def test_fetch_overwrites_nothing(disk, damaged, tmp_path):
 
 def test_fetch_reads_a_url_checkpoint(storage, tmp_path):
     storage.write("mine/a/weights", b"theirs")
-    commit(own(storage), Commit(step=1, attempt=1, url=f"{storage.url}/mine"))
+    root = f"file://{storage.url}" if storage.is_local else storage.url
+    commit(own(storage), Commit(step=1, attempt=1, url=f"{root}/mine"))
     assert (relight.fetch(storage, "run", tmp_path / "out") / "a/weights").read_bytes() == b"theirs"
 
 
