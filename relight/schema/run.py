@@ -20,8 +20,7 @@ from pydantic import (
 
 from relight.schema.errors import Error
 from relight.schema.job import Best
-
-MAX_STEP = 2**63 - 1
+from relight.schema.limits import MAX_STEP
 
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
 Metrics = dict[str, Any]
