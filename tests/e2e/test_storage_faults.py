@@ -13,6 +13,7 @@ from tests.ray_cluster import reservations
 from tests.s3 import FaultProxy, moto_server
 from tests.waiting import is_alive, until
 
+UPLOAD_TIMEOUT_S = 3
 LOOP = "def train(): loop()"
 THREE_SAVES = """
     def train():
@@ -142,17 +143,28 @@ def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_ser
     assert len([key for key in keys if "/log/" in key]) == run.log_length
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("403", "denied"), ("hang", "within")])
-def test_uploads_that_fail_for_good_end_the_run(project, proxy, kind, cause):
-    failure = {"max_failures": 0, "storage_timeout_s": 3}
-    job = project.job(LOOP, checkpoint={"every_steps": 5}, failure=failure)
+def error_when_uploads_meet(kind, project, proxy):
+    source = "def train(): loop(lambda step: note(began=step, at=time.monotonic()))"
+    failure = {"max_failures": 0, "storage_timeout_s": UPLOAD_TIMEOUT_S}
+    job = project.job(source, checkpoint={"every_steps": 5}, failure=failure)
     with proxy.inject(kind, method="PUT", path="/checkpoints/") as fault:
         run = project.run(job)
 
     assert fault.fired
     assert (run.status, run.error.type, run.checkpoints) == ("ERRORED", "StorageError", ())
-    assert cause in run.error.message.lower()
-    assert project.steps()[-1] <= 15  # both buffers were full by then
+    return run.error.message
+
+
+def test_uploads_that_are_denied_end_the_run(project, proxy):
+    assert "access denied" in error_when_uploads_meet("403", project, proxy)
+
+
+def test_uploads_that_hang_hold_up_training_and_then_end_the_run(project, proxy):
+    assert f"within {UPLOAD_TIMEOUT_S} s" in error_when_uploads_meet("hang", project, proxy)
+    # Steps 5 and 10 fill both buffers. Giving up frees one, and from then on steps race the kill.
+    began_at = {note["began"]: note["at"] for note in project.notes("began")}
+    still_trying_at = began_at[5] + UPLOAD_TIMEOUT_S
+    assert max(step for step, at in began_at.items() if at < still_trying_at) <= 15
 
 
 def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(project, proxy):
