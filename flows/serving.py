@@ -52,6 +52,8 @@ def serve(
     os.environ[quiet.SERVED] = "1"
     quiet.drop_chatter()
     with ExitStack() as stack:
+        # A script's `&` passes SIGINT on as ignored, and then Ctrl-C would stop only the runs.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: POLL_S}
         if not get_current_settings().api.url:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from relight.flows import recover
+from relight.tasks.cancel import keeping_handlers
 from tests.ray_cluster import reservations
 from tests.served import Served
 from tests.waiting import is_alive, kill_family, until
@@ -91,7 +92,9 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
 )
 def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, send, number):
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
-    served = Served(project, prefect_server)
+    with keeping_handlers():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a script's `&` passes it on
+        served = Served(project, prefect_server)
     flow_run = served.start()
     project.until_training()
 
