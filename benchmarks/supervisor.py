@@ -80,6 +80,7 @@ class StandInGroup(Watcher):
         self.owner = Owner(job, "stand-ins", [self])
         self.ranks = [StandInSlot(rank, self.owner) for rank in range(size)]
         self.cluster = SimpleNamespace(warned={})
+        self.driver = SimpleNamespace(lost=None)
         self.save_interval_s = math.inf
         self._reports = 0
         self._committed_at: list[float] = []

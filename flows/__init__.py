@@ -7,6 +7,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from relight.flows.proxies import bypass_for_loopback
+
 if TYPE_CHECKING:
     from relight.flows.recovery import recover as recover
     from relight.flows.retraining import retrain as retrain
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 # Prefect's client reports its use to its makers, from the moment that it is imported.
 os.environ.setdefault("DO_NOT_TRACK", "1")
+bypass_for_loopback()
 
 _HOMES = {"train": "training", "retrain": "retraining", "recover": "recovery"}
 __all__ = sorted(_HOMES)

@@ -17,7 +17,7 @@ from relight.storage.lease import refuse_if_seen_alive
 from relight.storage.paths import check_run_id
 from relight.storage.store import Store
 from relight.tasks import watcher as watchers
-from relight.tasks.cancel import keeping_handlers
+from relight.tasks.cancel import handling_signals
 from relight.tasks.embedded import prefect_server, ray_head
 from relight.tasks.watcher import Watcher
 
@@ -29,12 +29,22 @@ class _Ending(Watcher):
 
     def __init__(self, watcher: Watcher) -> None:
         self.run: Run | None = None
-        self.overdue = threading.Timer(TELL_S, watcher.waiting, ["Prefect to hear of the end"])
+        self._watcher = watcher
+        self._overdue: threading.Timer | None = None
 
     def event(self, event: Event) -> None:
         if event.kind == "run_ended":
             self.run = event.run
-            self.overdue.start()
+            what = "Prefect to hear of the end"
+            self._overdue = threading.Timer(TELL_S, self._watcher.waiting, [what])
+            self._overdue.start()
+
+    def waiting(self, what: str | None) -> None:
+        self.forget()  # the flow is paused, and will go on
+
+    def forget(self) -> None:
+        if self._overdue:
+            self._overdue.cancel()
 
 
 def launch(
@@ -57,12 +67,11 @@ def launch(
         refuse_if_seen_alive(storage, run_id)
 
     with ExitStack() as stack:
-        stack.enter_context(keeping_handlers())
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.enter_context(handling_signals(signal.default_int_handler))
         stack.callback(watchers.current.reset, watchers.current.set((watcher, ending)))
         if job.cluster == "local":
             stack.callback(ray_head.start_early(job))
-        stack.callback(ending.overdue.cancel)
+        stack.callback(ending.forget)
         watcher.waiting("Prefect")
         _start_prefect()
         try:

@@ -2,16 +2,20 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from datetime import datetime
 
 from relight.schema.errors import Error
 from relight.schema.job import Workers
 from relight.schema.run import Attempt, Run
+from relight.tasks.policies import StartFailure
 
 FIRST_AVOIDANCE_S = 30
 MAX_AVOIDANCE_S = 1800
 GOOD_SERVICE_S = 600
 """An attempt that trains for this long clears the record of its nodes."""
+CHANCE_LOSSES = 3
+"""This many workers may die as they start before their node is held to be the cause."""
 
 _HARDWARE = re.compile(r"CUDA (driver )?error|\bECC\b|\bXid\b|NVLink error|fallen off the bus")
 _USERS_FAULT = re.compile(
@@ -23,7 +27,7 @@ _USERS_FAULT = re.compile(
 def size_for(workers: Workers, capacity: int) -> int | None:
     """The largest size that the job allows and the cluster can hold, if there is one."""
     size = min(capacity, workers.max)
-    size -= size % workers.multiple_of
+    size -= size % workers.sizes.step
     return size if size >= workers.min else None
 
 
@@ -49,6 +53,13 @@ def avoided_nodes(run: Run, now: datetime) -> frozenset[str]:
         for node, count in strikes.items()
         if count > 1 and (now - struck_at[node]).total_seconds() < _avoidance_s(count)
     )
+
+
+def cannot_start(failures: Sequence[StartFailure], at: float) -> bool:
+    """Whether to leave out a node whose workers fail to start, for a while that doubles."""
+    losses = sum(failure.is_loss for failure in failures)
+    strikes = len(failures) - min(losses, CHANCE_LOSSES)
+    return strikes > 0 and at - failures[-1].at < _avoidance_s(strikes + 1)
 
 
 def _avoidance_s(strikes: int) -> int:

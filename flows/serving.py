@@ -19,7 +19,7 @@ from prefect.settings import (
 )
 from prefect.types.entrypoint import EntrypointType
 
-from relight.flows import quiet
+from relight.flows import quiet, streams
 from relight.flows.base import check_server
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
@@ -30,6 +30,7 @@ from relight.schema.job import Job
 from relight.schema.job_check import check_job
 from relight.storage.store import Store
 from relight.tasks import connection
+from relight.tasks.cancel import handling_signals
 from relight.tasks.embedded import prefect_server
 
 RECOVER_EVERY_S = 60
@@ -41,7 +42,7 @@ MAX_RUNS = 100
 def serve(
     job: Job, *, cron: str | None = None, port: int = 4200, say: Callable[[str], None] = print
 ) -> None:
-    """Until Ctrl-C or SIGTERM, which also cancel the runs that are going on."""
+    """Until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs that are going on."""
     job = job.anchored(Path.cwd())
     check_job(job)
     _check_cron(cron)
@@ -51,10 +52,9 @@ def serve(
     os.environ.update(credentials.variables(job.storage_options))
     os.environ[quiet.SERVED] = "1"
     quiet.drop_chatter()
-    with ExitStack() as stack:
-        # A script's `&` passes SIGINT on as ignored, and then Ctrl-C would stop only the runs.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with streams.never_blocking(), ExitStack() as stack:
+        stack.enter_context(handling_signals(_terminate))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the runner sets its own
         settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: POLL_S}
         if not get_current_settings().api.url:
             settings |= _start_server(stack, port, say)
@@ -68,7 +68,12 @@ def serve(
         say(f"Open {get_current_settings().ui_url}/deployments")
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
-    say("Stopped. The schedules are paused until the job is served again.")
+        say("Stopped. The schedules are paused until the job is served again.")
+
+
+def _terminate(number: int, frame: object) -> None:
+    """Prefect's runner cancels its runs only on SIGTERM. On any other signal they would crash."""
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _deployments(job: Job, cron: str | None) -> list[Any]:

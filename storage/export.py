@@ -1,14 +1,15 @@
-"""Handing a checkpoint's or a model's files to a person."""
+"""Handing a checkpoint's, a model's or the trainers' files to a person."""
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from relight.schema.errors import Refused, StorageError
 from relight.schema.run import Commit, File, Run
-from relight.storage import transfer
+from relight.storage import outputs, transfer
 from relight.storage.checkpoints import stored
 from relight.storage.store import Store
 
@@ -44,13 +45,26 @@ def check_empty(dest: Path) -> None:
 
 def export(source: Store, files: Sequence[File], dest: str | os.PathLike[str]) -> Path:
     """Download into a new or empty folder. On failure it is left as it was."""
+    return _export(partial(transfer.download, source, "", files), dest)
+
+
+def export_outputs(
+    run_store: Store, versions: Mapping[str, outputs.Version], dest: str | os.PathLike[str]
+) -> Path:
+    def download(staging: Path) -> None:
+        outputs.download(run_store, versions, staging / staging.name, staging)
+
+    return _export(download, dest)
+
+
+def _export(download: Callable[[Path], None], dest: str | os.PathLike[str]) -> Path:
     dest = Path(dest).expanduser()
     check_empty(dest)
     existed = dest.exists()
     # Inside an existing folder, which may be a mount or someone's working directory.
     staging = (dest if existed else dest.parent) / f".relight-fetch-{os.urandom(6).hex()}"
     try:
-        transfer.download(source, "", files, staging)
+        download(staging)
         if existed:
             for entry in list(staging.iterdir()):
                 entry.rename(dest / entry.name)

@@ -12,6 +12,7 @@ SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
 LINES = "output"
 POINTS = "metrics"
+OUTPUTS = "outputs"
 MODELS = "_models"
 MAX_ID_BYTES = 230
 

@@ -10,9 +10,11 @@ from typing import Any
 from relight.schema import history
 from relight.schema.errors import CheckpointDamaged, Refused, RelightError, RunIsLive
 from relight.schema.run import Run, Status, now
+from relight.schema.wording import count
 from relight.storage import checkpoints, fold, lease, paths
+from relight.storage import outputs as stored_outputs
 from relight.storage.deletion import delete_run
-from relight.storage.export import at_step, check_empty, export, files_of
+from relight.storage.export import at_step, check_empty, export, export_outputs, files_of
 from relight.storage.heartbeat import read_beat
 from relight.storage.log import who
 from relight.storage.models import read_model
@@ -48,7 +50,7 @@ def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]
 
 
 def verify(storage: Storage, run_id: str, *, storage_options: Options = None) -> list[str]:
-    """Read every record and hash every checkpoint. Returns a line for each bad file."""
+    """Read every record and hash every stored file. Returns a line for each bad file."""
     storage = opened(storage, storage_options)
     store = fold.run_folder(storage, run_id)
     found = []
@@ -66,7 +68,10 @@ def verify(storage: Storage, run_id: str, *, storage_options: Options = None) ->
     for commit, problems in bad:
         if commit.index in still_stored:
             found += [f"step {commit.step}: {problem} (in {commit.url})" for problem in problems]
-    return found
+    try:
+        return found + stored_outputs.problems(store)
+    except Unreadable as error:
+        return [*found, str(error)]
 
 
 def fetch(
@@ -75,17 +80,25 @@ def fetch(
     dest: str | os.PathLike[str],
     *,
     step: int | None = None,
+    outputs: bool = False,
     storage_options: Options = None,
 ) -> Path:
-    """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder."""
-    return fetch_named(opened(storage, storage_options), source, dest, step)[0]
+    """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder.
+
+    With `outputs`, download the files that the run's trainers wrote in their working folder.
+    """
+    return fetch_named(opened(storage, storage_options), source, dest, step, outputs)[0]
 
 
 def fetch_named(
-    storage: Store, source: str, dest: str | os.PathLike[str], step: int | None
+    storage: Store, source: str, dest: str | os.PathLike[str], step: int | None, outputs: bool
 ) -> tuple[Path, str]:
     """`fetch`, with a name for what the source turned out to be."""
     check_empty(Path(dest).expanduser())
+    if outputs:
+        if step is not None or "@" in source:
+            raise Refused("Outputs belong to a whole run: give its id, and no step.")
+        return _fetch_outputs(storage, fold.existing(storage, source), dest)
     if "@" in source:
         if step is not None:
             raise Refused(f"{source} is a model, which has versions and no steps.")
@@ -94,7 +107,9 @@ def fetch_named(
     if step is not None:
         return export(*files_of(storage, run, at_step(run, step)), dest), f"step {step} of {source}"
     if not run.checkpoints:
-        raise Refused(f"Run {source} has no checkpoint to fetch.")
+        wrote = stored_outputs.read(storage.at(source)).versions
+        hint = " For the files that its trainers wrote, add --outputs." if wrote else ""
+        raise Refused(f"Run {source} has no checkpoint to fetch.{hint}")
     for commit in reversed(run.checkpoints):
         try:
             return export(*files_of(storage, run, commit), dest), f"step {commit.step} of {source}"
@@ -129,6 +144,17 @@ def cancel(
         except RunIsLive:
             continue
     return run
+
+
+def _fetch_outputs(storage: Store, run: Run, dest: str | os.PathLike[str]) -> tuple[Path, str]:
+    found = stored_outputs.read(store := storage.at(run.run_id))
+    for left in found.left:
+        logger.warning("%s", left)
+    if not (files := found.distinct()):
+        in_place = f" It ran on its own machine, where they are in {run.job.get('working_dir')}."
+        is_local = run.job.get("cluster") == "local"
+        raise Refused(f"Run {run.run_id} has stored no outputs.{in_place * is_local}")
+    return export_outputs(store, files, dest), f"{count(len(files), 'file')} of {run.run_id}"
 
 
 def _fetch_model(storage: Store, source: str, dest: str | os.PathLike[str]) -> tuple[Path, str]:

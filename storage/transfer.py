@@ -70,6 +70,23 @@ def upload(
             view.release()
 
 
+def upload_file(store: Store, path: str, fd: int, size_bytes: int) -> File | None:
+    """Store the start of an open file. None, with nothing stored, if that changed meanwhile."""
+
+    def read(offset: int, limit: int) -> bytes:
+        return os.pread(fd, min(limit, size_bytes - offset), offset)
+
+    def measure() -> File | None:
+        return _measure(path, (read(at, RANGE_BYTES) for at in range(0, size_bytes, RANGE_BYTES)))
+
+    if (before := measure()) and before.size_bytes == size_bytes:
+        _send(store, [_Source(path, size_bytes, read)], never)
+        if measure() == before:
+            return before
+        store.remove([path])
+    return None
+
+
 def copy(source: Store, files: Sequence[File], target: Store) -> None:
     """Copy the files from one folder to another, and check what arrived."""
 

@@ -2,17 +2,18 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import ray
 
 from relight.schema.errors import Error
 from relight.schema.job import Failure
 from relight.schema.records import AttemptEnded, AttemptStarted, Ended
 from relight.schema.run import Commit, Run, Status
 from relight.tasks import ranks, restore_point
+from relight.tasks.datasets import Splits
+from relight.tasks.driver import ClusterLost
 from relight.tasks.fleet import Fleet
+from relight.tasks.group import Group
 from relight.tasks.hearing import Hearing
 from relight.tasks.owner import Owner
 from relight.tasks.policies import GiveUp, Retry
@@ -38,12 +39,7 @@ def _this(owner: Owner) -> int:
 @stage("start group", attempt=lambda owner: _this(owner) + 1)
 def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     restore = restore_point.choose(owner)
-    fleet.open()
-    store = None
-    while store is None:
-        slots = fleet.sizing.gather()
-        store = _open_rendezvous(owner, fleet, slots[0])
-    splits = _split_datasets(owner, fleet, len(slots))
+    slots, store, splits = _get_ready(owner, fleet)
     owner.wait_for(None)
 
     number, from_step = _this(owner) + 1, restore.step if restore else 0
@@ -56,7 +52,7 @@ def start_group(owner: Owner, fleet: Fleet) -> Attempt:
     if isinstance(splits, Error):
         hearing.fail(splits)
     else:
-        _launch(owner, slots, store, restore, splits)
+        _launch(owner, fleet.group, store, restore, splits)
     owner.tell("attempt_started", step=from_step)
     mark("Completed", f"From step {from_step}. Workers: {len(slots)}, nodes: {len(nodes)}.")
     return Attempt(hearing, supervisor, restore)
@@ -108,6 +104,18 @@ def decide(
             return None
 
 
+def _get_ready(owner: Owner, fleet: Fleet) -> tuple[list[SlotHandle], m.Listening, Splits | Error]:
+    """An attempt's slots, rendezvous and datasets, however often the cluster is lost meanwhile."""
+    while True:
+        fleet.open()
+        try:
+            slots = fleet.sizing.gather()
+            if store := _open_rendezvous(owner, fleet, slots[0]):
+                return slots, store, _split_datasets(owner, fleet, len(slots))
+        except ClusterLost as error:
+            owner.warn(f"The cluster is lost: {error}.")
+
+
 def _open_rendezvous(owner: Owner, fleet: Fleet, first: SlotHandle) -> m.Listening | None:
     """None if a slot was lost meanwhile, so that the group must be gathered again."""
     first.tell(m.Listen())
@@ -117,7 +125,7 @@ def _open_rendezvous(owner: Owner, fleet: Fleet, first: SlotHandle) -> m.Listeni
         for _, news in fleet.group.news(0.25):
             if isinstance(news, m.Listening):
                 store = news
-            elif isinstance(news, m.Failed):
+            elif isinstance(news, m.Failed) and news.error.kind == "bug":
                 raise StartFailed(f"A worker cannot start {news.error.message}")
     if any(slot.lost for slot in fleet.group.slots):
         first.tell(m.Stop())
@@ -125,13 +133,14 @@ def _open_rendezvous(owner: Owner, fleet: Fleet, first: SlotHandle) -> m.Listeni
     return store
 
 
-def _split_datasets(owner: Owner, fleet: Fleet, workers: int) -> dict[str, list[bytes]] | Error:
+def _split_datasets(owner: Owner, fleet: Fleet, workers: int) -> Splits | Error:
     timeout_s = owner.job.failure.start_timeout_s
     deadline = time.monotonic() + timeout_s
 
     def check() -> None:
         owner.wait_for("the job's dataset functions to return")
         owner.check()
+        fleet.group.driver.check()
         if time.monotonic() > deadline:
             raise StartFailed(
                 f"The job's dataset functions did not return within {timeout_s:g} s. "
@@ -143,16 +152,16 @@ def _split_datasets(owner: Owner, fleet: Fleet, workers: int) -> dict[str, list[
 
 def _launch(
     owner: Owner,
-    slots: Sequence[SlotHandle],
+    group: Group,
     store: m.Listening,
     restore: Commit | None,
-    splits: dict[str, list[bytes]],
+    splits: Splits,
 ) -> None:
-    run = owner.log.run
+    run, slots = owner.log.run, group.ranks
     source = restore_point.source(run, restore) if restore else None
     baseline = restore_point.baseline(owner.storage, run)
     seats = [ranks.Seat(s.machine.id, s.machine.address, s.ready.gpus) for s in slots if s.ready]
-    ray_address = {"RELIGHT_RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    ray_address = {"RELIGHT_RAY_ADDRESS": group.driver.address}
     for context, env in ranks.places(owner.job, run.run_id, len(run.attempts), seats, store):
         shards = {name: iterators[context.rank] for name, iterators in splits.items()}
         slots[context.rank].silence_s = SILENCE_S

@@ -13,7 +13,7 @@ MAX_CONSEQUENCES = 8
 SLOWER_BY = 1.5
 WORRYING_S = 30
 WORRYING_STEPS = 5
-_OURS = "/relight/tasks/worker/t", "<frozen runpy>"
+_OURS = "/relight/tasks/worker/t", "/relight/tasks/worker/user_code", "<frozen runpy>"
 _PRECEDENCE = {"bug": 0, "lost": 1, "owner": 2, "damage": 3, "collective": 5}
 
 

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ray
-
-from relight.tasks import connection, ray_internals
+from relight.tasks import connection
+from relight.tasks.driver import Driver
 from relight.tasks.worker.messages import Notice
 
 NOTICES_S = 0.08
@@ -30,11 +29,11 @@ class Machine:
 
 
 class Cluster:
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, driver: Driver, wake: Callable[[], None]) -> None:
         self.machines: dict[str, Machine] = {}
         """The nodes that Ray thinks alive, less those that we know are not."""
         self.warned: dict[str, Notice] = {}
-        self._wake = wake
+        self._driver, self._wake = driver, wake
         self._suspects: set[str] = set()
         self._lock = threading.Lock()
         self._closed = False
@@ -84,16 +83,8 @@ class Cluster:
             self._asked.wait(NOTICES_S)
 
     def _survey(self) -> None:
-        free, machines = ray_internals.free_resources(), {}
-        for node in filter(lambda node: node["Alive"], ray.nodes()):
-            machine = Machine(
-                node["NodeID"],
-                node["NodeManagerHostname"],
-                node["NodeManagerAddress"],
-                node["NodeManagerPort"],
-                _plain(node["Resources"]),
-                _plain(free.get(node["NodeID"], {})),
-            )
+        machines = {}
+        for machine in self._driver.call("machines"):
             if machine.id in self._suspects:
                 if not connection.answers(machine.address, machine.port, PROBE_S):
                     continue
@@ -103,26 +94,17 @@ class Cluster:
         self.machines = machines
 
     def _read_notices(self) -> None:
-        now, draining = time.time(), ray_internals.draining_nodes()
+        now, (draining, posted) = time.time(), self._driver.call("notices")
         for node_id, deadline in draining.items():
             self.warn(node_id, Notice(deadline or now + UNSTATED_DEADLINE_S, "Ray's drain"))
-        for node_id, deadline in ray_internals.posted_notices().items():
+        for node_id, deadline in posted.items():
             if now < deadline + NOTICE_LINGERS_S:
                 self.warn(node_id, Notice(deadline, "relight drain"))
             else:
-                ray_internals.remove_notice(node_id)
+                self._driver.call("remove_notice", node_id)
         with self._lock:
             self.warned = {
                 node_id: notice
                 for node_id, notice in self.warned.items()
                 if node_id in draining or now < notice.deadline + NOTICE_LINGERS_S
             }
-
-
-def _plain(resources: dict[str, float]) -> dict[str, float]:
-    """Without the names that Ray makes up for placement groups, and for the node itself."""
-    return {
-        name: amount
-        for name, amount in resources.items()
-        if not (len(name) > 36 and "_group_" in name) and not name.startswith("node:__internal")
-    }

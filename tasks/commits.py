@@ -23,6 +23,12 @@ class _Save:
     offers: dict[int, Offer] = field(default_factory=dict)
     files: dict[str, tuple[File, int]] = field(default_factory=dict)
     uploading: set[int] = field(default_factory=set)
+    is_displaced: bool = False
+    """A rank gave its part up. The save stays listed until the other ranks have offered theirs."""
+
+    @property
+    def is_stored(self) -> bool:
+        return not (self.missing or self.uploading or self.is_displaced)
 
 
 class ConflictingUrls(ControllerError):
@@ -41,8 +47,10 @@ class Commits:
         self.whole = 0
         """How many saves have had every part offered."""
         self.has_stop_save = False
-        self.cost_s: float | None = None
-        """How long a save has lately held up training."""
+        self.is_hurried = False
+        """Whether the stop has a deadline."""
+        self.stall_s = 0.0
+        """How long the newest whole save held up training."""
         self.left_files = False
         """Whether a save was dropped, so that storage needs a sweep."""
         self._term, self._attempt, self._workers, self._tell = term, attempt, workers, tell
@@ -77,13 +85,17 @@ class Commits:
             _check_layout(save)
             self.whole += 1
             self.has_stop_save |= any(part.for_stop for part in save.offers.values())
-            stall_s = max(part.stall_s for part in save.offers.values())
-            self.cost_s = stall_s if self.cost_s is None else (self.cost_s + stall_s) / 2
+            self.stall_s = max(part.stall_s for part in save.offers.values())
 
     def uploaded(self, rank: int, serial: int) -> None:
         if save := self._uploads.pop((rank, serial), None):
             save.uploading.discard(rank)
             self._send_uploads()
+
+    def displaced(self, rank: int, serial: int) -> None:
+        if save := self._uploads.get((rank, serial)):
+            save.is_displaced = True
+            self.uploaded(rank, serial)
 
     def put_first(self, ranks: Collection[int]) -> None:
         """Give these ranks' uploads the bandwidth first: their node is about to go."""
@@ -91,9 +103,10 @@ class Commits:
         self._send_uploads()
 
     def take_ready(self) -> Iterator[Commit]:
+        self._drop_superseded()
         while self._saves:
             key, save = next(iter(self._saves.items()))
-            if save.missing or save.uploading:
+            if not save.is_stored:
                 return
             del self._saves[key]
             offers = [save.offers[rank] for rank in sorted(save.offers, reverse=True)]
@@ -137,9 +150,27 @@ class Commits:
         """Drop the saves that wait for this rank's upload. True if there were any."""
         return self._drop(lambda save: rank in save.uploading)
 
+    def drop_unstored(self) -> None:
+        """Give up waiting for uploads. Saves that are stored behind them can then be committed."""
+        self._drop(lambda save: not save.is_stored)
+
     def drop_all(self) -> None:
         self._drop(lambda save: True)
         self.left_files = True
+
+    def _drop_superseded(self) -> None:
+        """Once the stop's save has overtaken them, older ones are worth only their metrics."""
+        newest = next(reversed(self._saves.values()), None)
+        overtaken = self.is_hurried and self.has_stop_save and newest and newest.is_stored
+
+        def is_superseded(save: _Save) -> bool:
+            if save.missing or save.is_stored:
+                return False
+            has_metrics = any(part.metrics for part in save.offers.values())
+            return save.is_displaced or bool(overtaken and not has_metrics)
+
+        if self.is_hurried and any(map(is_superseded, self._saves.values())):
+            self._drop(is_superseded)
 
     def _drop(self, doomed: Callable[[_Save], bool]) -> bool:
         kept = {key: save for key, save in self._saves.items() if not doomed(save)}

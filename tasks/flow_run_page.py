@@ -1,4 +1,4 @@
-"""The flow run's page in Prefect: its summary, its progress bar and its Cancel button.
+"""The flow run's page in Prefect: its summary, its progress bar, and its buttons.
 
 Each call is made from a thread of our own, since with the server down one blocks for a minute.
 """
@@ -12,6 +12,7 @@ from uuid import UUID
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
 from relight.schema.events import Event
@@ -28,6 +29,9 @@ LAST_UPDATE_S = 3
 class FlowRunPage(Watcher):
     def __init__(self) -> None:
         self._flow_run_id = UUID(flow_run.id)
+        self._run_count = flow_run.run_count
+        self.paused: State[object] | None = None
+        """The state that made the run stop, if it is to go on later, here or in a new process."""
         self._closed = threading.Event()
         self._total_steps: int | None = None
         self._ended: Run | None = None
@@ -56,9 +60,15 @@ class FlowRunPage(Watcher):
 
     def _look_for_cancel(self, client: SyncPrefectClient) -> None:
         if not self._closed.is_set():
-            state = client.read_flow_run(self._flow_run_id).state
-            if state and (state.is_cancelling() or state.is_cancelled()):
+            state = (found := client.read_flow_run(self._flow_run_id)).state
+            if not state or self._owner.cancel.is_requested():
+                return
+            if state.is_cancelling() or state.is_cancelled():
                 self._owner.cancel.request("Prefect")
+            # A quick Resume has scheduled or started the next process before we saw the pause.
+            elif state.is_paused() or state.is_scheduled() or found.run_count > self._run_count:
+                self.paused = state
+                self._owner.cancel.request("a pause in Prefect")
 
     def _update(self, client: SyncPrefectClient) -> None:
         run = self._ended or self._owner.run

@@ -1,7 +1,7 @@
 """The worker group: the slots that the run holds, and their order as ranks."""
 
-import itertools
 import os
+import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +10,15 @@ from dataclasses import replace
 
 from relight.schema.job import Job
 from relight.storage.log import Log
-from relight.tasks import connection, shipping
+from relight.tasks import shipping
 from relight.tasks.cluster import Cluster, Machine
+from relight.tasks.code import Code
+from relight.tasks.driver import Driver
 from relight.tasks.inbox import Inbox
 from relight.tasks.placement import Node
-from relight.tasks.slots import Listener, Reservation, SlotHandle
+from relight.tasks.policies import StartFailure
+from relight.tasks.reservations import Reservation, Reservations
+from relight.tasks.slots import Listener, SlotHandle
 from relight.tasks.worker import messages as m
 
 STACKS_S = 5
@@ -22,18 +26,21 @@ CLOSE_S = 3
 
 
 class Group:
-    def __init__(self, job: Job, log: Log, inbox: Inbox, code: bytes | None) -> None:
-        self.cluster = Cluster(inbox.put)
+    def __init__(self, job: Job, log: Log, inbox: Inbox, code: Code, driver: Driver) -> None:
+        self.driver, self.code = driver, code
+        self.cluster = Cluster(driver, inbox.put)
+        self.reservations = Reservations(driver, log.run.url, log.term)
+        self.start_failures: dict[str, list[StartFailure]] = defaultdict(list)
+        """By node, since a worker last started there."""
         self.slots: list[SlotHandle] = []
         self.ranks: list[SlotHandle] = []
         """The slots of the present attempt."""
-        self._job, self._log, self._inbox = job, log, inbox
+        self._job, self._inbox = job, inbox
         self._listener = Listener()
         self._releasing, self._releases = ThreadPoolExecutor(1), list[Future[None]]()
-        self._serials = itertools.count()
         env, secrets = shipping.environment(job), shipping.secrets(job)
         self._prepare = m.Prepare(
-            job, log.run.run_id, log.term, uuid.uuid4().hex, env, secrets, code
+            job, log.run.run_id, log.term, uuid.uuid4().hex, env, secrets, code.shipped
         )
 
     def news(self, timeout_s: float) -> Iterator[tuple[SlotHandle, m.News]]:
@@ -46,11 +53,18 @@ class Group:
             match news:
                 case m.Ready():
                     slot.ready = news
+                    self.start_failures.pop(slot.machine.id, None)
+                case m.Failed(error) if error.kind == "start" and slot not in self.ranks:
+                    self._note_start_failure(slot, f"A worker cannot start {error.message}")
+                    slot.lost = "could not start"
+                    slot.kill()
                 case m.Notice():
                     self.cluster.warn(slot.machine.id, news)
                 case m.Lost(reason):
                     slot.lost = reason
                     slot.kill()
+                    if not slot.ready:
+                        self._note_start_failure(slot, _dying(slot), is_loss=True)
             yield slot, news
 
     def nodes(self, without: frozenset[str]) -> list[Node]:
@@ -82,19 +96,17 @@ class Group:
             if kept := spare[machine.id, frozenset(demand.items())]:
                 filled.append(kept.pop())
             else:
-                filled.append(self._start(machine, demand, self.reserve(demand, machine.id)))
+                reservation = self.reservations.reserve(demand, machine.id)
+                filled.append(self._start(machine, demand, reservation))
         return filled
 
-    def reserve(self, demand: Mapping[str, float], where: str | None) -> Reservation:
-        name = connection.reservation_name(self._log.run.url, self._log.term, next(self._serials))
-        return Reservation(name, demand, where)
-
-    def mend(self) -> None:
-        """Start lost slots again in their reservations, unless their node has gone too."""
+    def mend(self, without: frozenset[str]) -> None:
+        """Start lost slots again in their reservations, unless their node is gone or left out."""
         for slot in [slot for slot in self.slots if slot.lost]:
             self.slots.remove(slot)
             self.cluster.suspect(slot.machine.id)
-            if slot.machine.id in self.cluster.machines and slot.reservation.is_placed():
+            is_sound = slot.machine.id in self.cluster.machines.keys() - without
+            if is_sound and slot.reservation.standing().is_placed:
                 self._start(slot.machine, slot.demand, slot.reservation)
             else:
                 slot.reservation.release()
@@ -139,6 +151,9 @@ class Group:
             self._listener.close()
             self.cluster.close()
 
+    def _note_start_failure(self, slot: SlotHandle, why: str, *, is_loss: bool = False) -> None:
+        self.start_failures[slot.machine.id].append(StartFailure(time.monotonic(), why, is_loss))
+
     def _start(
         self, machine: Machine, demand: Mapping[str, float], reservation: Reservation
     ) -> SlotHandle:
@@ -147,3 +162,10 @@ class Group:
         slot.tell(replace(self._prepare, env={**self._prepare.env, "OMP_NUM_THREADS": threads}))
         self.slots.append(slot)
         return slot
+
+
+def _dying(slot: SlotHandle) -> str:
+    return (
+        f"Workers keep dying as they start: the last, on {slot.machine.host}, {slot.lost}. "
+        "Check that the node has this version of relight, and memory."
+    )

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relight.schema.errors import ControllerError, Error
-from relight.schema.events import Event
+from relight.schema.events import Event, Point
 from relight.schema.run import Commit
-from relight.tasks import causes
+from relight.tasks import causes, missing_files
 from relight.tasks.agreement import Agreement
 from relight.tasks.commits import Commits, ConflictingUrls
 from relight.tasks.group import Group
@@ -36,7 +36,10 @@ class Hearing:
         self.ledger = Ledger(owner.log, owner.job.checkpoint, pinned, owner.inbox.put)
         self.errors: list[Error] = []
         self.failed_at = math.inf
-        self.saved_at = time.monotonic()
+        self.saved_at: float | None = None
+        """When a save was last ordered or taken."""
+        self.gated_at = math.inf
+        """When the trainers first asked whether to save."""
         self.contested_step: int | None = None
         """The step for which ranks saved different URLs. One of them may be committed already."""
         self._owner, self._group = owner, group
@@ -55,13 +58,16 @@ class Hearing:
         for slot, news in self._group.news(timeout_s):
             if slot in self._ranks:
                 self._hear(self._ranks[slot], news)
-            elif isinstance(news, m.Failed):
+            elif isinstance(news, m.Failed) and not slot.lost:
                 self._owner.warn(f"A new worker cannot start {news.error.message}")
                 slot.lost = "could not start"
         for commit in self.commits.take_ready():
             self.ledger.add(commit, self.roster.progress())
         for run in self.ledger.written():
             newest = run.checkpoints[-1]
+            if newest.metrics:
+                point = Point(self.attempt, 0, time.time(), newest.step, newest.metrics)
+                self._owner.journal.add_points([point])
             self._owner.tell("checkpoint", run, step=newest.step, metrics=newest.metrics)
         self._owner.check_not_replaced()
         if (error := self._owner.callbacks.take_error()) is not None:
@@ -78,6 +84,14 @@ class Hearing:
         if error.kind == "collective":  # a peer is probably gone, so less silence will prove it
             for slot in self.slots:
                 slot.silence_s = SUSPECT_SILENCE_S
+
+    def note_lost_cluster(self) -> None:
+        """Ray kills the workers when it loses their owner's node, and they are not to blame."""
+        driver = self._group.driver
+        if any(error.kind == "lost" for error in self.errors):
+            driver.probe()
+        if driver.lost and not (self.cause and self.cause.type == "ClusterLost"):
+            self.errors.insert(0, Error("ClusterLost", driver.lost, "lost"))
 
     def check_shards(self) -> None:
         try:
@@ -97,7 +111,7 @@ class Hearing:
         match news:
             case m.Status() if news.attempt == self.attempt:
                 if news.gated and not self.roster.gated:
-                    self.saved_at = time.monotonic()
+                    self.gated_at = time.monotonic()
                 self.roster.update(rank, news)
                 self._owner.expect(news.total_steps)
             case m.Output(lines, points):
@@ -109,7 +123,14 @@ class Hearing:
                 self._offer(rank, news)
             case m.Uploaded(serial):
                 self.commits.uploaded(rank, serial)
+            case m.Displaced(serial):
+                self.commits.displaced(rank, serial)
+            case m.OutputsStored(problem):
+                self.roster.outputs_stored.add(rank)
+                if problem:
+                    self._owner.warn(problem)
             case m.Failed(error):
+                error = missing_files.explained(error, self._owner.job, self._group.code.kept_back)
                 if error.kind in ("storage", "bug"):
                     self.commits.drop_uploading(rank)
                 self.roster.failed.add(rank)
@@ -127,6 +148,7 @@ class Hearing:
             self.commits.offer(rank, offer)
             if self.commits.whole > whole:
                 self.saved_at = time.monotonic()
+                self._owner.save_stalls_s.append(self.commits.stall_s)
         except ControllerError as mistake:
             self.commits.drop_all()
             self._takes_offers = False

@@ -7,7 +7,7 @@ from typing import Literal
 from relight.schema.errors import Error
 from relight.schema.run import Outcome
 
-StopKind = Literal["cancelled", "preempted", "resized"]
+StopKind = Literal["cancelled", "preempted", "resized", "failed"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The owner: the process that holds a run, and tells everybody how it is going."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -20,6 +21,8 @@ from relight.tasks.cancel import STORAGE_GRACE_S, UPLOAD_GRACE_S, Cancel, Cancel
 from relight.tasks.inbox import Inbox
 from relight.tasks.watcher import Watcher
 
+REMEMBERED_SAVES = 10
+
 
 class Owner:
     log: Log
@@ -31,7 +34,7 @@ class Owner:
         self.job, self.run_id = job, run_id
         self.inbox = Inbox()
         self.cancel = Cancel(self.inbox.put)
-        self.save_cost_s: float | None = None
+        self.save_stalls_s: deque[float] = deque(maxlen=REMEMBERED_SAVES)
         self.predecessor: OwnerInfo | None = None
         """The owner that this one took the run over from, if that never ended it."""
         self.last_stage: Any = None

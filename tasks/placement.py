@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from relight.tasks.room import DEVICES, UNIT, Need, Room, need_of, units
@@ -13,6 +13,8 @@ SEARCH_BUDGET = 30_000
 """How many nodes a search may look at. It is a count, so that the plan never depends on speed."""
 
 _ON_EVERY_NODE = ("CPU", "memory", "object_store_memory")
+_WHOLE_NODE = "whole node"
+"""A made-up resource, of which each node has one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +27,29 @@ class Node:
     """How many warm slots of this run are on it."""
 
 
-def place(demands: Sequence[Resources], nodes: Sequence[Node]) -> tuple[str, ...] | None:
+def place(
+    demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
+) -> tuple[str, ...] | None:
     """The node of each rank, or None if the workers do not fit.
 
     In order, a plan reuses warm slots, keeps workers off nodes with devices or other resources
     that they do not need, and uses few nodes. For equal demands it is the best plan, and ranks
     are contiguous on each node. Mixed demands make the problem NP-hard, so where packing fails or
-    scatters the ranks, a bounded search takes over.
+    scatters the ranks, a bounded search takes over. With `per_node`, each node of the plan gets
+    just that many ranks.
     """
+    if per_node:
+        plan = place(*_by_node(demands, nodes, per_node))
+        return plan and tuple(node for node in plan for _ in range(per_node))
     return _Cluster(nodes).place([need_of(demand) for demand in demands])
 
 
-def capacity(demands: Sequence[Resources], nodes: Sequence[Node]) -> int:
+def capacity(
+    demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
+) -> int:
     """The largest n for which `demands[:n]` can be placed."""
+    if per_node:
+        return per_node * capacity(*_by_node(demands, nodes, per_node))
     cluster, needs = _Cluster(nodes), [need_of(demand) for demand in demands]
     fits, too_many, size = 0, len(needs) + 1, len(needs)
     while too_many - fits > 1:
@@ -49,10 +61,15 @@ def capacity(demands: Sequence[Resources], nodes: Sequence[Node]) -> int:
     return fits
 
 
-def shortage(demands: Sequence[Resources], nodes: Sequence[Node]) -> str:
+def shortage(
+    demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
+) -> str:
     """Why the workers do not fit, as a phrase that names the resource."""
     if not nodes:
         return "no node is available"
+    if per_node and capacity(demands, nodes) == len(demands):
+        fit = capacity(demands, nodes, per_node) // per_node
+        return f"{fit} of {len(demands) // per_node} nodes have room for {per_node} each"
     needs = [need_of(demand) for demand in demands]
     asked = sorted({item for need in needs for item in need}, key=lambda item: (item[0], -item[1]))
     for name, amount in asked:
@@ -69,6 +86,18 @@ def shortage(demands: Sequence[Resources], nodes: Sequence[Node]) -> str:
         return "nothing is short"
     wanted = " and ".join(_say(*item) for item in needs[fit])
     return f"{fit} of {len(needs)} workers fit: no node has {wanted} left in one piece"
+
+
+def _by_node(
+    demands: Sequence[Resources], nodes: Sequence[Node], per_node: int
+) -> tuple[list[Resources], list[Node]]:
+    """The same problem, with one node's ranks joined into a worker that needs a node of its own."""
+    one = {_WHOLE_NODE: 1}
+    joined: list[Resources] = []
+    for first in range(0, len(demands), per_node):
+        total = _sum([need_of(demand) for demand in demands[first : first + per_node]])
+        joined.append({**one, **{name: amount / UNIT for name, amount in total.items()}})
+    return joined, [replace(n, free={**n.free, **one}, total={**n.total, **one}) for n in nodes]
 
 
 class _Cluster:

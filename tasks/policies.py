@@ -1,6 +1,6 @@
 """The decisions that the flow hands to the tasks. Each is a pure function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -20,8 +20,21 @@ class GiveUp:
 
 
 @dataclass(frozen=True, slots=True)
+class StartFailure:
+    """A worker did not come up on a node."""
+
+    at: float
+    """On the monotonic clock."""
+    why: str
+    is_loss: bool
+    """It died, which may be chance. Otherwise it said what keeps it from starting."""
+
+
+@dataclass(frozen=True, slots=True)
 class Policies:
     size_for: Callable[[Workers, int], int | None]
     should_grow: Callable[[Workers, int, int, float], bool]
     avoided_nodes: Callable[[Run, datetime], frozenset[str]]
-    save_interval_s: Callable[[Run, datetime, float | None], float]
+    cannot_start: Callable[[Sequence[StartFailure], float], bool]
+    save_interval_s: Callable[[Run, datetime, Sequence[float]], float]
+    carried_over_s: Callable[[Run], float]

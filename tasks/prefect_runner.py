@@ -10,13 +10,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prefect._flow_run_suspension import FlowRunSuspensionRequest
 from prefect._internal import control_listener
+from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.utilities import engine
 
 
 @contextmanager
-def deferring_termination() -> Iterator[None]:
+def deferring() -> Iterator[None]:
+    with _deferring_termination(), _deferring_suspension():
+        yield
+
+
+@contextmanager
+def _deferring_termination() -> Iterator[None]:
     """Pass the present SIGTERM handler off as Prefect's, and raise what that would at the end.
 
     The runner then sets the flow run's state alone. It does so seconds after this process has
@@ -33,3 +41,12 @@ def deferring_termination() -> Iterator[None]:
         engine._prefect_sigterm_handler = prefects
     if control_listener.get_intent():
         raise TerminationSignal(signal.SIGTERM)
+
+
+@contextmanager
+def _deferring_suspension() -> Iterator[None]:
+    """Prefect leaves a suspended flow at its next task, which would be our save and clean-up."""
+    context = FlowRunContext.get()
+    assert context
+    with context.model_copy(update={"flow_run_suspension_request": FlowRunSuspensionRequest()}):
+        yield

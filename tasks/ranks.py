@@ -50,7 +50,7 @@ def places(
             "ROLE_WORLD_SIZE": len(seats),
             "LOCAL_WORLD_SIZE": len(local),
             "GROUP_WORLD_SIZE": len(neighbours),
-            "ROLE_NAME": "default",
+            "ROLE_NAME": job.env.get("ROLE_NAME", "default"),
             "MASTER_ADDR": store.host,
             "MASTER_PORT": store.port,
             "TORCHELASTIC_RUN_ID": run_id,

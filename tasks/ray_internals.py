@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, state
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
@@ -21,16 +21,6 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """Ray prints each death of a node or a worker, long after the run has dealt with it."""
-    before, worker._worker_logs_enabled = worker._worker_logs_enabled, False
-    try:
-        yield
-    finally:
-        worker._worker_logs_enabled = before
 
 
 def free_resources() -> dict[str, dict[str, float]]:

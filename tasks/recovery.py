@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from relight.storage import checkpoints, fold, lease, paths
 from relight.storage.heartbeat import Lease
 from relight.storage.store import Store
 from relight.tasks import connection, flow_states
+from relight.tasks.driver import Driver
+from relight.tasks.reservations import Reservations
 
 RECOVERING = "Recovering"
 """The type of the error of a crashed run that is about to be resumed."""
@@ -172,7 +174,8 @@ def _free_cluster(run: Run) -> None:
     if (address := str(run.job.get("cluster", "local"))) != "local":
         try:
             connection.check_reachable(address)
-            with connection.connected(address):
-                connection.evict_earlier_owners(run.url, run.term)
+            with closing(Driver(wake=lambda: None)) as driver:
+                driver.connect(address, lambda: None, embedded=False)
+                Reservations(driver, run.url, run.term).evict_earlier_owners()
         except RelightError as error:
             get_run_logger().warning("What it held in Ray stays until it resumes: %s", error)

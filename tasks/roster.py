@@ -22,6 +22,7 @@ class Roster:
         self.lost: set[int] = set()
         self.stopped: set[int] = set()
         self.idle: set[int] = set()
+        self.outputs_stored: set[int] = set()
         self._workers = workers
         self._stopping: set[int] = set()
         self._parked: set[int] = set()
@@ -48,7 +49,7 @@ class Roster:
                 self.idle.add(rank)
 
     def lose(self, rank: int) -> None:
-        for ranks in (self.lost, self.stopped, self.idle):
+        for ranks in (self.lost, self.stopped, self.idle, self.outputs_stored):
             ranks.add(rank)
 
     def note_metrics(self, rank: int, points: Iterable[Point]) -> None:

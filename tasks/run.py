@@ -1,26 +1,32 @@
 """The tasks around the attempts: claim the run, clean up, and finish it."""
 
 import json
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
 from prefect.runtime import flow_run
 
 from relight.schema import history
-from relight.schema.errors import Error, RelightError, Replaced, StorageError
+from relight.schema.errors import Error, RelightError, Replaced, RunIsLive, StorageError
 from relight.schema.events import Event
 from relight.schema.job import Job
 from relight.schema.job_check import check_job
 from relight.schema.job_file import parse_job
 from relight.schema.records import Claimed, Ended, Entry, Rewound
-from relight.schema.run import Run, Status, now
-from relight.storage import checkpoints, lease, models, paths
+from relight.schema.run import CodeInfo, Run, Status, now
+from relight.storage import checkpoints, fold, lease, models, outputs, paths
+from relight.storage.log import Log
 from relight.storage.turns import take_turn
 from relight.tasks import restore_point
 from relight.tasks.cancel import Cancelled
 from relight.tasks.fleet import Fleet
 from relight.tasks.owner import Owner
 from relight.tasks.stage import mark, stage
+
+HANDOVER_S = 120
+"""How long a flow run that was started again waits for its earlier process to save and stop."""
 
 
 class NothingToDo(Exception):
@@ -41,7 +47,11 @@ def claim_run(
     fleet.check()
     owner.open()
 
+    code, code_before = CodeInfo(hash=fleet.code.hash), None
+
     def record(run: Run | None) -> Claimed:
+        nonlocal code_before
+        code_before = run and run.code
         changed = run is None or not _is_same(run, job)
         if from_step is not None:
             restore_point.check_step(owner.storage, run, from_step)
@@ -53,6 +63,7 @@ def claim_run(
             owner=lease.this_process(flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s),
             job=json.loads(job.model_dump_json()) if changed else None,
             baseline_version=model.version if model else None,
+            code=code,
         )
 
     try:
@@ -60,10 +71,7 @@ def claim_run(
             other := take_turn(owner.storage, job.name, owner.run_id, job.lease_s)
         ):
             raise NothingToDo(f"Skipped: {other}, a retraining of {job.name}, is still running.")
-        cancelled = owner.cancel.is_requested
-        log = lease.claim(
-            owner.storage, owner.run_id, record, waiting=owner.wait_for, cancelled=cancelled
-        )
+        log = _claim(owner, record)
     except NothingToDo as nothing:
         owner.say(str(nothing))
         mark("Skipped", str(nothing))
@@ -73,7 +81,28 @@ def claim_run(
     if from_step is not None:
         log.append(Rewound(step=from_step))
     owner.tell("run_started")
+    if code_before not in (None, code):
+        owner.say("The code has changed since this run last trained. It goes on with today's.")
     return None
+
+
+def _claim(owner: Owner, record: Callable[[Run | None], Claimed]) -> Log:
+    deadline, is_handover = time.monotonic() + HANDOVER_S, False
+
+    def waiting(what: str) -> None:
+        owner.wait_for("this flow run's earlier process to save and stop" if is_handover else what)
+
+    while True:
+        try:
+            cancelled = owner.cancel.is_requested
+            return lease.claim(
+                owner.storage, owner.run_id, record, waiting=waiting, cancelled=cancelled
+            )
+        except RunIsLive:
+            holder = fold.existing(owner.storage, owner.run_id).owner
+            is_handover = holder is not None and holder.flow_run_id == flow_run.id
+            if not is_handover or time.monotonic() > deadline:
+                raise
 
 
 def ending_for(error: Exception) -> Ended:
@@ -108,6 +137,8 @@ def tidy_storage(owner: Owner, ending: Ended) -> None:
         try:
             checkpoints.trim(owner.log, owner.job.checkpoint)
             checkpoints.sweep(owner.log)
+            if ending.status == Status.FINISHED:  # otherwise a node may still be storing its files
+                outputs.sweep(owner.log.store)
         except StorageError as error:
             owner.warn(f"Leftover files stay until the next resume or delete: {error}")
 

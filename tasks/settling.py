@@ -8,10 +8,11 @@ from relight.storage import checkpoints
 from relight.tasks.cancel import UPLOAD_GRACE_S
 from relight.tasks.hearing import Hearing
 from relight.tasks.owner import Owner
-from relight.tasks.worker.messages import Abandon
+from relight.tasks.worker.messages import Abandon, StoreOutputs
 
 STOP_S = 60
 ABANDON_S = 2
+COMMIT_S = 2
 BRIEF_S = 1
 """A wait this short is not announced, and slots get this long to answer even after a cancel."""
 
@@ -47,11 +48,21 @@ def settle(owner: Owner, hearing: Hearing, trainers_gone: Callable[[], None]) ->
         # Storage bounds each of its calls, and a large upload may rightly take long.
         wait("the last save to be stored", hearing.is_stored, math.inf, 0)
         if not commits.is_idle:
-            commits.drop_all()
+            commits.drop_unstored()
+            wait("the last save to be committed", hearing.is_stored, COMMIT_S, COMMIT_S)
         if commits.left_files:
             hearing.tell_all(Abandon())
             stuck = "could not give up its upload"
             wait_for_slots("uploads to be given up", roster.idle, ABANDON_S, stuck)
+        if owner.job.cluster != "local":
+            _store_outputs(hearing)
+            stored = roster.outputs_stored
+            wait(
+                "the trainers' files to be stored",
+                lambda: len(stored) == len(hearing.slots),
+                math.inf,
+                BRIEF_S,
+            )
     finally:
         hearing.ledger.close()
     if hearing.contested_step is not None:
@@ -59,3 +70,13 @@ def settle(owner: Owner, hearing: Hearing, trainers_gone: Callable[[], None]) ->
         checkpoints.retire(owner.log, [c.index for c in ours if c.step >= hearing.contested_step])
     if commits.left_files:
         checkpoints.sweep(owner.log)
+
+
+def _store_outputs(hearing: Hearing) -> None:
+    """One slot on each node does it. Where it is lost or killed, its node finishes alone."""
+    chosen = {slot.machine.id: slot for slot in reversed(hearing.slots) if not slot.lost}
+    for rank, slot in enumerate(hearing.slots):
+        if chosen.get(slot.machine.id) is slot:
+            slot.tell(StoreOutputs())
+        else:
+            hearing.roster.outputs_stored.add(rank)

@@ -2,44 +2,17 @@
 
 import asyncio
 import threading
+import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
-
-import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from relight.tasks.cluster import Machine
 from relight.tasks.inbox import Inbox
+from relight.tasks.reservations import Reservation
 from relight.tasks.worker import messages as m
-from relight.tasks.worker.slot import Slot
 
 SILENCE_S = 10
-NODE_LABEL = "ray.io/node-id"
-
-_Actor: Any = ray.remote(concurrency_groups={"poll": 1})(Slot)  # type: ignore[call-overload]
-
-
-class Reservation:
-    """One worker's resources. Each is a placement group, so that a resize keeps the others."""
-
-    def __init__(self, name: str, demand: Mapping[str, float], where: str | None) -> None:
-        self.group = ray.util.placement_group(
-            [dict(demand)],
-            name=name,
-            bundle_label_selector=[{NODE_LABEL: where}] if where else None,
-        )
-
-    def is_placed(self) -> bool:
-        return bool(ray.util.placement_group_table(self.group)["state"] == "CREATED")
-
-    def node(self) -> str | None:
-        """Where Ray has put it, if anywhere."""
-        return ray.util.placement_group_table(self.group)["bundles_to_node_id"].get(0) or None
-
-    def release(self) -> None:
-        ray.util.remove_placement_group(self.group)
 
 
 class Listener:
@@ -78,33 +51,28 @@ class SlotHandle:
         self.lost: str | None = None
         self.silence_s = SILENCE_S
         self.stack: Future[m.Stack] = Future()
-        resources = dict(demand)
-        self._actor = _Actor.options(
-            num_cpus=resources.pop("CPU", 0),
-            num_gpus=resources.pop("GPU", 0),
-            memory=resources.pop("memory", None),
-            resources=resources,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group),
-            enable_task_events=False,
-        ).remote()
+        self._driver, self._name = reservation.driver, uuid.uuid4().hex
+        self._driver.send("start_slot", self._name, demand, reservation.id)
         self._following = asyncio.run_coroutine_threadsafe(self._follow(inbox), listener.loop)
 
     def tell(self, command: m.Command) -> None:
         if not self.lost:
-            self._actor.tell.remote(command)
+            self._driver.send("call_actor", self._name, "tell", command)
 
     def close(self) -> Future[None] | None:
         """Have the slot tidy its node. One that is not up yet, or is lost, is simply killed."""
-        return self._actor.tell.remote(m.Close()).future() if self.ready and not self.lost else None
+        if self.ready and not self.lost:
+            return self._driver.submit("call_actor", self._name, "tell", m.Close())
+        return None
 
     def kill(self) -> None:
         self._following.cancel()
-        ray.kill(self._actor)
+        self._driver.send("kill_actor", self._name)
 
     async def _follow(self, inbox: Inbox) -> None:
         started = False
         while True:
-            reply = asyncio.wrap_future(self._actor.poll.remote().future())
+            reply = asyncio.wrap_future(self._driver.submit("call_actor", self._name, "poll"))
             reply.add_done_callback(lambda reply: reply.cancelled() or reply.exception())
             # Counted in ticks and not on the clock, so that our own pause is not their silence.
             silent_s = 0
@@ -128,6 +96,6 @@ class SlotHandle:
 
 
 def _how_it_died(death: BaseException) -> str:
-    if isinstance(death, ray.exceptions.OutOfMemoryError) or "low on memory" in str(death):
+    if str(death).startswith("OutOfMemoryError") or "low on memory" in str(death):
         return "was killed by Ray, as its node ran low on memory"
     return "died"

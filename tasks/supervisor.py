@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from relight.schema.records import AttemptEnded
 from relight.schema.run import Outcome, now
 from relight.tasks import causes, outcomes
 from relight.tasks.cancel import STEP_GRACE_S
+from relight.tasks.driver import ClusterLost
 from relight.tasks.group import Group
 from relight.tasks.hearing import TICK_S, Hearing
 from relight.tasks.owner import Owner
 from relight.tasks.policies import Policies
-from relight.tasks.worker.messages import Notice
+from relight.tasks.worker.messages import Hurry, Notice
 
 PEERS_S = 1
 """After an exception, for the other ranks to fail by themselves or hand over a save."""
@@ -20,6 +22,8 @@ CAUSE_S = 6
 """After a broken collective, for whatever broke it to show."""
 UNGATED_CANCEL_S = 1
 SCRIPT_GRACE_S = 5
+HEADLESS_S = 30
+"""For a last save when Ray's head is gone. The nodes give up on it after a minute."""
 
 
 class Supervisor:
@@ -37,7 +41,9 @@ class Supervisor:
         self._stop: outcomes.Stop | None = None
         self._warned: dict[str, Notice] = {}
         self._ticked_at = time.monotonic()
-        self._interval_s = policies.save_interval_s(owner.log.run, now(), owner.save_cost_s)
+        self._interval_s = policies.save_interval_s(owner.log.run, now(), owner.save_stalls_s)
+        self._carried_over_s = policies.carried_over_s(owner.log.run)
+        self._headless_until = math.inf
 
     def supervise(self) -> tuple[Outcome, str]:
         """Once the trainers have nothing more to do, have them killed, and return the reason."""
@@ -59,9 +65,8 @@ class Supervisor:
         """How the attempt ended, once it is settled."""
         outcome, note = self._outcome(), None
         cause, *consequences = [*causes.cause_first(self._hearing.errors), None]
-        if outcome in ("cancelled", "preempted", "resized"):
-            kept = self._owner.log.run.checkpoints
-            saved = kept[-1].step if kept else 0
+        if outcome in ("cancelled", "preempted", "resized") or self._headless_until < math.inf:
+            saved = self._owner.log.run.saved_step
             reached = max((pace.last_step for pace in self._roster.paces()), default=saved)
             note = outcomes.stop_note(self._stop, saved, reached)
         return AttemptEnded(
@@ -81,12 +86,19 @@ class Supervisor:
                 names = ", ".join(sorted(node[:8] for node in self._warned))
                 source = warned[min(new)].source
                 self._begin_stop("preempted", f"notice for node {names} ({source})")
+        if (lost := self._group.driver.lost) and self._headless_until == math.inf:
+            self._headless_until = time.monotonic() + HEADLESS_S
+            if not cancel.is_requested():
+                self._begin_stop("failed", lost)
         if cancel.reason and not (self._stop and self._stop.outcome == "cancelled"):
             self._begin_stop("cancelled", f"cancelled by {cancel.reason}")
 
     def _begin_stop(self, outcome: outcomes.StopKind, why: str) -> None:
         first, self._stop = not self._stop, outcomes.Stop(outcome, why, self._commits.whole)
         self._owner.say(f"{why[0].upper()}{why[1:]}: saving, then stopping.")
+        if outcome != "resized":
+            self._commits.is_hurried = True
+            self._hearing.tell_all(Hurry())
         if first:
             self._hearing.agreement.order_save(stop=True)
 
@@ -101,18 +113,21 @@ class Supervisor:
         saving = hearing.agreement.is_under_way or not hearing.is_stored()
         if untimed or saving or self._stop or hearing.errors or not self._roster.gated:
             return math.inf
-        return hearing.saved_at + (settings.every_s or self._interval_s) - time.monotonic()
+        since = hearing.saved_at or hearing.gated_at - self._carried_over_s
+        return since + (settings.every_s or self._interval_s) - time.monotonic()
 
     def _tick(self) -> None:
         owner, hearing, roster = self._owner, self._hearing, self._roster
         owner.show(hearing.attempt, roster.progress())
-        owner.save_cost_s = self._commits.cost_s or owner.save_cost_s
-        self._interval_s = self._policies.save_interval_s(owner.log.run, now(), owner.save_cost_s)
+        self._interval_s = self._policies.save_interval_s(owner.log.run, now(), owner.save_stalls_s)
         hearing.check_shards()
         if roster.called or not self._job.is_script:
             self._look_for_stall()
-        if not (self._stop or hearing.errors or roster.returned) and (size := self._larger_size()):
-            self._begin_stop("resized", f"growing from {len(hearing.slots)} to {size} workers")
+        if not (self._stop or hearing.errors or roster.returned):
+            with suppress(ClusterLost):  # the next look for a stop sees that
+                if size := self._larger_size():
+                    why = f"growing from {len(hearing.slots)} to {size} workers"
+                    self._begin_stop("resized", why)
 
     def _look_for_stall(self) -> None:
         timeout_s, quiet_s = self._job.failure.stall_timeout_s, self._roster.quiet_s()
@@ -141,10 +156,13 @@ class Supervisor:
         ):
             return True  # it cannot be asked to save, so this is the best moment there will be
         overdue = any(time.time() > notice.deadline for notice in self._warned.values())
+        overdue |= time.monotonic() > self._headless_until
         return overdue or self._owner.cancel.older_than(STEP_GRACE_S)
 
     def _outcome(self) -> Outcome:
         hearing = self._hearing
         finished = len(self._roster.returned) == len(hearing.slots) and not self._commits.left_files
+        if hearing.errors or not finished:
+            hearing.note_lost_cluster()
         warned = (self._warned.keys() | self._group.cluster.warned.keys()) & set(hearing.nodes)
         return outcomes.outcome(hearing.cause, self._stop, finished, warned)

@@ -158,7 +158,7 @@ class Project:
             acting.result(timeout=60)
         return run
 
-    def start(self, *arguments, program=RELIGHT):
+    def start(self, *arguments, program=RELIGHT, **options):
         """Start a command, as a shell would. Its output is in `.output()`."""
         log = self.shared / f"output-{len(self._processes)}"
         with log.open("w") as file:
@@ -166,10 +166,8 @@ class Project:
                 [program, *map(str, arguments)],
                 cwd=self.folder,
                 env={**os.environ, "RELIGHT_STORAGE": self.storage, **self.env},
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
                 start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, **options},
             )
         process.output = log.read_text
         self._processes.append(process)

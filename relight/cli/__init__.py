@@ -3,7 +3,7 @@
 import io
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from cyclopts import App, CycloptsError, Group, Parameter
@@ -13,8 +13,8 @@ from relight.cli.exit_code import ExitCode
 from relight.cli.terminal import discard_output, harmless
 from relight.schema.errors import Refused, RelightError
 
-COMMANDS = {
-    "Train": (training.run, training.resume, training.serve, training.demo),
+COMMANDS: dict[str, Sequence[Callable[..., object]]] = {
+    "Train": (training.run, training.launch, training.resume, training.serve, training.demo),
     "Look": (reading.ls, reading.show, reading.logs, reading.stacks, reading.verify),
     "Manage": (managing.cancel, managing.drain, managing.promote, managing.fetch, managing.delete),
 }
@@ -24,8 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return int(build_app()(arguments) or ExitCode.OK)
+        if words[:1] == ["launch"] and words[1:2] not in (["--help"], ["-h"]):
+            return training.launch(*words[1:])  # a script's own --help or -- is not ours to read
+        return int(build_app()(words) or ExitCode.OK)
     except CycloptsError as error:
         command = " ".join(["relight", *(error.command_chain or ()), "--help"])
         return _fail(f"{error}\nSee `{command}`.", ExitCode.REFUSED)

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import RenderableType
@@ -28,8 +28,10 @@ MAX_METRICS = 6
 class LiveView(Watcher):
     """Several threads call this while another draws, so its state is replaced, never changed."""
 
-    def __init__(self, terminal: Terminal) -> None:
-        self._terminal = terminal
+    def __init__(
+        self, terminal: Terminal, is_shown: Callable[[int], bool] = lambda rank: True
+    ) -> None:
+        self._terminal, self._is_shown = terminal, is_shown
         self._spinner = Spinner("dots" if terminal.encoding.startswith("utf") else "line")
         self._step: int | None = None
         self._total: int | None = None
@@ -64,7 +66,7 @@ class LiveView(Watcher):
                 self.say(f"Promoted: {story.promoted(event.run.name, event.run.promotion)}")
 
     def lines(self, lines: Sequence[Line]) -> None:
-        if lines:
+        if lines := [line for line in lines if self._is_shown(line.rank)]:
             self._print(text("\n".join(map(phrases.printed, lines))))
 
     def waiting(self, what: str | None) -> None:

@@ -24,7 +24,7 @@ def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
     run = runs.cancel(store, run_id)
     if run.status == "ABORTED":
         resume = location.command("resume", run_id)
-        saved = run.checkpoints[-1].step if run.checkpoints else 0
+        saved = run.saved_step
         start = f"its checkpoint at step {saved}" if saved else "the start, as it has no checkpoint"
         go_on = "To go on" if saved == run.step else f"To go on from {start}"
         print(harmless(f"Run {run_id} is ABORTED at step {run.step}. {go_on}:\n  {resume}"))
@@ -69,7 +69,13 @@ def promote(run_id: RunId, /, *, step: Step = None, storage: Storage = DEFAULT_S
 
 
 def fetch(
-    source: str, dest: str, /, *, step: Step = None, storage: Storage = DEFAULT_STORAGE
+    source: str,
+    dest: str,
+    /,
+    *,
+    step: Step = None,
+    outputs: Annotated[bool, Parameter(show_default=False)] = False,
+    storage: Storage = DEFAULT_STORAGE,
 ) -> None:
     """Download a run's checkpoint or a promoted model, and check its files.
 
@@ -77,10 +83,11 @@ def fetch(
         source: A run's ID, NAME@latest or NAME@VERSION.
         dest: A new or empty folder.
         step: The checkpoint's step. Default: the newest.
+        outputs: In place of a checkpoint, get what the trainers wrote in their working folder.
     """
     from relight.storage import runs
 
-    folder, what = runs.fetch_named(storage.locate().open(), source, dest, step)
+    folder, what = runs.fetch_named(storage.locate().open(), source, dest, step, outputs)
     print(harmless(f"Fetched {what} into {folder}"))
 
 

@@ -71,6 +71,7 @@ def show(
         story.overview(run)
         + story.attempts(run)
         + story.checkpoints(run)
+        + story.outputs(run, location)
         + story.section("Metrics", plots)
         + story.error(run)
         + ([] if run.status == "FINISHED" else story.next_steps(run, location))
@@ -126,7 +127,7 @@ def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
 
 
 def verify(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> ExitCode:
-    """Check a run's log, and every file of its checkpoints against its hash."""
+    """Check a run's log, and every file of its checkpoints and outputs against its hash."""
     from relight.storage import runs
 
     problems = runs.verify(storage.locate().open(), run_id)

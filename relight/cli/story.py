@@ -8,13 +8,16 @@ from rich.text import Text
 from relight.cli import phrases
 from relight.cli.location import Location
 from relight.cli.terminal import columns, text
-from relight.schema.errors import Error
+from relight.schema.errors import Error, RelightError
 from relight.schema.run import Attempt, Commit, Promotion, Run, Status, now
-from relight.schema.wording import count
+from relight.schema.wording import count, size
+from relight.storage.outputs import read as read_outputs
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
 MAX_CONSEQUENCES = 3
+MAX_OUTPUTS = 5
+OUTPUTS_S = 5
 
 
 def listing(runs: Sequence[Run]) -> list[Text]:
@@ -51,6 +54,21 @@ def checkpoints(run: Run) -> list[Text]:
         why = f"damaged: {aside.problem}" if aside.reason == "damaged" else "the run was rewound"
         lines.append(text(f"  step {aside.commit.step} is set aside, as {why}", "yellow"))
     return section("Checkpoints", lines)
+
+
+def outputs(run: Run, location: Location) -> list[Text]:
+    """What the trainers wrote in their nodes' copies of the working folder."""
+    try:
+        found = read_outputs(location.open().within(OUTPUTS_S).at(run.run_id))
+    except RelightError as problem:
+        return section("Outputs", [text(f"  {problem}", "yellow")])
+    lines = []
+    if files := found.distinct():
+        total = size(sum(version.content.size_bytes for version in files.values()))
+        names = ", ".join(list(files)[:MAX_OUTPUTS]) + ", ..." * (len(files) > MAX_OUTPUTS)
+        fetch = location.command("fetch", run.run_id, "outputs", "--outputs")
+        lines = [text(f"  {count(len(files), 'file')}, {total}: {names}"), text(f"  {fetch}")]
+    return section("Outputs", lines + [text(f"  {left}", "yellow") for left in found.left])
 
 
 def error(run: Run) -> list[Text]:
@@ -104,6 +122,9 @@ def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
         last = run.last_progress_at
         yield "last progress", phrases.ago(last) if last else "none yet"
         yield "waiting for", run.waiting_for
+    if run.status != Status.FINISHED and run.step:
+        took = f", or {phrases.duration(run.unsaved_s)} of training" if run.unsaved_s else ""
+        yield "unsaved", count(run.unsaved_steps, "step") + took if run.unsaved_steps else "nothing"
     yield "metrics", phrases.metrics(run.metrics)
     if run.goodput is not None:
         yield "goodput", phrases.share(run.goodput)
@@ -157,7 +178,7 @@ def _consequences(errors: Sequence[Error]) -> Iterator[str]:
 def _size(commit: Commit) -> str:
     if commit.folder is None:
         return "external"
-    return phrases.size(sum(file.size_bytes for file in commit.files))
+    return size(sum(file.size_bytes for file in commit.files))
 
 
 def _earlier(hidden: int) -> list[Text]:

@@ -1,5 +1,6 @@
 """The commands that train."""
 
+import signal
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -38,6 +39,31 @@ def run(
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
     return _train(job, run_id, retrain=retrain)
+
+
+def launch(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]) -> ExitCode:
+    """Run a torchrun command, in the current folder: put `relight launch` in place of `torchrun`.
+
+    --nproc-per-node N|gpu|cpu|auto   the workers on each node
+    --nnodes N|MIN:MAX                more than one needs --cluster
+    --max-restarts N                  the failures to survive
+    -m, --no-python                   run a module, or any other program
+
+    It also takes --run-id, --storage, --storage-option, --cluster and --set, as `run` does.
+    Flags go before the script: all that follows it is the script's own.
+    """
+    from relight.cli import torchrun
+
+    command = torchrun.parse(words)
+    storage = Storage(command.value("storage"), tuple(command.flags.get("storage-option", ())))
+    changes = Changes(cluster=command.value("cluster"), set=tuple(command.flags.get("set", ())))
+    job = torchrun.job_of(command, [*storage.overrides(), *changes.overrides()])
+    local_ranks = torchrun.shown_local_ranks(command)
+    if needless := command.needless:
+        print(
+            f"relight starts and joins the ranks itself, and has no use for {', '.join(needless)}."
+        )
+    return _train(job, command.value("run-id"), local_ranks=local_ranks)
 
 
 def resume(
@@ -118,29 +144,41 @@ def demo(*, changes: Changes = NO_CHANGES, storage: Storage = DEFAULT_STORAGE) -
 
 
 def _train(
-    job: "Job", run_id: str | None = None, *, from_step: int | None = None, retrain: bool = False
+    job: "Job",
+    run_id: str | None = None,
+    *,
+    from_step: int | None = None,
+    retrain: bool = False,
+    local_ranks: set[int] | None = None,
 ) -> ExitCode:
+    from relight.flows.streams import never_blocking
     from relight.schema.job_check import check_job
+    from relight.tasks.cancel import handling_signals
 
     check_job(job)  # the flow checks too, but only after the seconds that its imports take
 
-    from relight.cli import story
-    from relight.cli.live import LiveView
-    from relight.cli.location import Location
+    def is_shown(rank: int) -> bool:
+        return local_ranks is None or rank % (job.workers.per_node or 1) in local_ranks
 
-    terminal = Terminal()
-    view = LiveView(terminal)
-    with view.shown():
-        from relight.flows.launch import launch
+    with handling_signals(signal.default_int_handler), never_blocking():
+        from relight.cli import story
+        from relight.cli.live import LiveView
+        from relight.cli.location import Location
 
-        ended = launch(job, run_id, from_step=from_step, retrain=retrain, watcher=view)
-    if ended is None:
-        return ExitCode.OK
-    terminal.line()
-    terminal.lines(
-        story.overview(ended)
-        + story.attempts(ended)
-        + story.error(ended)
-        + story.next_steps(ended, Location.of(job))
-    )
+        terminal, location = Terminal(), Location.of(job)
+        view = LiveView(terminal, is_shown)
+        with view.shown():
+            from relight.flows.launch import launch
+
+            ended = launch(job, run_id, from_step=from_step, retrain=retrain, watcher=view)
+        if ended is None:
+            return ExitCode.OK
+        terminal.line()
+        terminal.lines(
+            story.overview(ended)
+            + story.attempts(ended)
+            + story.outputs(ended, location)
+            + story.error(ended)
+            + story.next_steps(ended, location)
+        )
     return ExitCode.of(ended.status)

@@ -83,7 +83,7 @@ def _claim(run: Run, claim: records.Claimed, at: datetime) -> Run:
     if claim.owner.flow != "other":
         if run.status not in (Status.RUNNING, Status.CRASHED):
             run = _with(run, budgets_from=len(run.attempts) + 1, recoveries=0)
-        run = _with(_recheck_damaged(run), trained_by=claim.owner)
+        run = _with(_recheck_damaged(run), trained_by=claim.owner, code=claim.code)
     return _with(
         _lose_attempt(run),
         status=Status.RUNNING,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +13,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     JsonValue,
@@ -19,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from relight.schema import devices
 from relight.schema.credentials import conceal
 from relight.schema.reference import Reference, absolute
 
@@ -65,6 +69,21 @@ Variable = Annotated[str, AfterValidator(_variable_name)]
 Function = Annotated[Text, AfterValidator(_names_function)]
 
 
+def _by_node(fields: dict[str, Any]) -> dict[str, Any]:
+    """The `workers` section, with `per_node` as a number and `nodes` as numbers of workers."""
+    per_node = fields.get("per_node", 1)
+    if per_node in ("gpu", "cpu", "auto"):
+        per_node = devices.workers_for(per_node)
+    if not (str(per_node).isdecimal() and (per_node := int(per_node))):
+        raise ValueError("per_node should be a number from 1 up, gpu, cpu or auto")
+    fields = {"min": per_node, **fields, "per_node": per_node}
+    if "nodes" in fields:
+        if not (nodes := re.fullmatch(r"([1-9]\d*)(?::(\d+))?", str(fields.pop("nodes")))):
+            raise ValueError("nodes should be a number from 1 up, or MIN:MAX")
+        fields |= {"min": int(nodes[1]) * per_node, "max": int(nodes[2] or nodes[1]) * per_node}
+    return fields
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -84,6 +103,8 @@ class Workers(_Section):
     """Grow to at most this many. Default: `min`."""
     multiple_of: Positive = 1
     """Use only sizes that are a multiple of this."""
+    per_node: Positive | None = None
+    """Put just this many on each node that is used. Default: as many as fit."""
     settle_s: Amount = 15
     """Grow once the spare capacity has been unchanged for this long."""
 
@@ -95,6 +116,8 @@ class Workers(_Section):
             return {"min": low, "max": high}
         if isinstance(value, int | float | str):
             return {"min": value, "max": value}
+        if isinstance(value, dict) and (value.get("per_node") is not None or "nodes" in value):
+            value = _by_node(value)
         if isinstance(value, dict) and "min" in value:
             return {"max": value["min"], **value}
         return value
@@ -106,13 +129,14 @@ class Workers(_Section):
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) should not be above max ({self.max})")
         if not self.sizes:
-            raise ValueError(f"no multiple of {self.multiple_of} lies in {self.min}..{self.max}")
+            raise ValueError(f"no multiple of {self.sizes.step} lies in {self.min}..{self.max}")
         return self
 
     @property
     def sizes(self) -> range:
         """Every size that the group may have, smallest first."""
-        return range(self.min + -self.min % self.multiple_of, self.max + 1, self.multiple_of)
+        step = math.lcm(self.multiple_of, self.per_node or 1)
+        return range(self.min + -self.min % step, self.max + 1, step)
 
 
 # Prefect's server checks parameters against the JSON schema, so that must know the short form.
@@ -173,11 +197,13 @@ class Job(_Section):
     """What to train, and how. Only `entrypoint` is needed."""
 
     entrypoint: Text
-    """FILE.py:FUNC, MODULE:FUNC, or a script's FILE.py."""
+    """FILE.py:FUNC, MODULE:FUNC, a script's FILE.py, `-m MODULE` or `--no-python PROGRAM`."""
     args: list[Text] = []
     """A script's command-line arguments."""
     working_dir: Text | None = None
     """The folder sent to every node, less ignored files. Default: the entry point's folder."""
+    max_output_bytes: ByteSize = ByteSize(10 << 30)
+    """How much of what trainers write in a node's copy of that folder is stored with the run."""
     name: Text = ""
     """Names the runs and the promoted model. Default: the entry point's file or module."""
     storage: Text = "./runs"
@@ -221,9 +247,21 @@ class Job(_Section):
     @classmethod
     def _default_name(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("name") in (None, ""):
-            source = str(fields.get("entrypoint")).rsplit(":", 1)[0].removesuffix(".py")
+            source = str(fields.get("entrypoint"))
+            with suppress(ValueError):
+                source = Reference.parse(source).source
+            source = re.sub(r"\.(py|sh)$", "", source)
             name = re.sub(r"[^\w-]+", "-", re.split(r"[./]", source)[-1]).strip("_-")
             return {**fields, "name": name[:40] or "run"}
+        return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_gpu_each(cls, fields: Any) -> Any:
+        match fields:
+            case {"workers": {"per_node": "gpu" | "auto"}} if devices.gpus():
+                if isinstance(resources := fields.get("resources", {"CPU": 1}), dict):
+                    return {**fields, "resources": {"GPU": 1, **resources}}
         return fields
 
     @field_validator("name")

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import shutil
 import symtable
 import warnings
 from collections.abc import Iterator
@@ -29,12 +30,25 @@ def check_job(job: Job) -> None:
                 )
         elif not os.path.isdir(folder):
             break
+        elif reference.kind == "program":
+            if is_local and not shutil.which(reference.source, path=job.env.get("PATH")):
+                raise JobError(
+                    f"{field}: there is no program {reference.source} on the PATH. "
+                    f"For a file in this folder, write ./{reference.source}."
+                )
         else:
             file = _module_file(field, reference.source, job, must_exist=is_local or not on_nodes)
-        if file:
+            if not file and reference.kind == "module":
+                _check_not_mistyped(field, reference.source, folder)
+        if file and reference.kind == "program":
+            if not os.access(file, os.X_OK):
+                raise JobError(f"{field}: {file} is not executable. Run `chmod +x` on it.")
+        elif file and not (reference.kind == "module" and file.name == "__init__.py"):
             _check_code(field, file, reference.function)
     if not os.path.isdir(folder):
         raise JobError(f"working_dir: {folder} is not a folder. Create it, or correct the path.")
+    if is_local and job.workers.per_node and job.workers.sizes[0] > job.workers.per_node:
+        raise JobError("workers: this needs several nodes. Set `cluster` to a Ray that has them.")
     if unset := [name for name in job.secrets if name not in os.environ]:
         raise JobError(f"secrets: {', '.join(unset)} is not set here. Export it, and start again.")
     if is_local and job.backend != "none" and not job.is_script and not _is_installed("torch"):
@@ -60,6 +74,15 @@ def _check_exists(field: str, file: Path) -> None:
         others = file.parent.glob("*.py") if os.path.isdir(file.parent) else ()
         hint = did_you_mean(file.name, (other.name for other in others)) or " Correct the path."
         raise JobError(f"{field}: there is no file {file}.{hint}")
+
+
+def _check_not_mistyped(field: str, module: str, folder: Path) -> None:
+    """`python -m` needs a file, so a package in the working folder must hold one of that name."""
+    *packages, name = module.split(".")
+    package = folder.joinpath(*packages)
+    if packages and package.is_dir() and not PathFinder.find_spec(name, [str(package)]):
+        hint = did_you_mean(name, (file.stem for file in package.glob("*.py")))
+        raise JobError(f"{field}: there is no module {module} in {folder}.{hint}")
 
 
 def _is_inside(file: Path, folder: Path) -> bool:

@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field
 
 from relight.schema.errors import Error
-from relight.schema.run import Commit, Data, Outcome, OwnerInfo, Progress, Promotion, Status, Step
+from relight.schema.run import (
+    CodeInfo,
+    Commit,
+    Data,
+    Outcome,
+    OwnerInfo,
+    Progress,
+    Promotion,
+    Status,
+    Step,
+)
 
 FORMAT = 1
 
@@ -19,6 +29,7 @@ class Claimed(Data):
     """A new job version, if the job differs from the last."""
     baseline_version: int | None = None
     """Counts in the first claim only."""
+    code: CodeInfo | None = None
 
 
 class AttemptStarted(Data):

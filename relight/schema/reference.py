@@ -1,37 +1,58 @@
-"""`FILE:FUNC`, `MODULE:FUNC` or a script: how a job points at code."""
+"""How a job points at code: a function, a script, a module to run, or any other program."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
+
+Kind = Literal["function", "script", "module", "program"]
+
+_PREFIXES: dict[Kind, str] = {"module": "-m ", "program": "--no-python ", "script": "python "}
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
     source: str
-    """A path that ends in `.py`, or a module's name."""
-    function: str | None
-    """None for a script."""
+    """A path, a module's name, or the name of a program on the PATH."""
+    kind: Kind
+    function: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> Reference:
+        for kind, prefix in _PREFIXES.items():
+            if text.startswith(prefix) and (source := text.removeprefix(prefix)):
+                if kind == "module" and not all(
+                    part and " " not in part for part in source.split(".")
+                ):
+                    raise ValueError(f"{source!r} is no module's name: put its arguments in args")
+                return cls(source, kind)
         if text.endswith(".py"):
-            return cls(text, None)
+            return cls(text, "script")
         source, _, function = text.rpartition(":")
         if not (_is_dotted(function) and (source.endswith(".py") or _is_dotted(source))):
             raise ValueError(f"{text!r} is not FILE.py:FUNC, MODULE:FUNC or a script's FILE.py")
-        return cls(source, function)
+        return cls(source, "function", function)
 
     @property
     def file(self) -> Path | None:
-        return Path(self.source) if self.source.endswith(".py") else None
+        is_file = {
+            "function": self.source.endswith(".py"),
+            "script": True,
+            "module": False,
+            "program": "/" in self.source,
+        }
+        return Path(self.source) if is_file[self.kind] else None
 
     def anchored(self, base: Path) -> Reference:
         return replace(self, source=absolute(self.source, base)) if self.file else self
 
     def __str__(self) -> str:
-        return f"{self.source}:{self.function}" if self.function else self.source
+        if self.function:
+            return f"{self.source}:{self.function}"
+        needs_no_prefix = self.kind == "script" and self.source.endswith(".py")
+        return self.source if needs_no_prefix else _PREFIXES[self.kind] + self.source
 
 
 def absolute(path: str, base: Path) -> str:

@@ -190,6 +190,11 @@ class Promotion(Data):
     baseline_score: float | None = None
 
 
+class CodeInfo(Data):
+    hash: str
+    """Of the Python sources that the owner started with."""
+
+
 class Pulse(Data):
     """What a live owner says about its run each time that it renews its lease."""
 
@@ -218,6 +223,7 @@ class Run(Data):
     job: dict[str, Any] = {}
     """The newest job version as it was recorded. It is not validated, so that it always opens."""
     job_version: int = 0
+    code: CodeInfo | None = None
     baseline_version: int | None = None
     """The promoted model that this run must beat."""
     owner: OwnerInfo | None = None
@@ -243,6 +249,24 @@ class Run(Data):
         last = self.attempts[-1]
         saved = [commit.step for commit in self.checkpoints if commit.attempt == last.number]
         return max(last.from_step, last.pace.last_step if last.pace else 0, *saved)
+
+    @property
+    def saved_step(self) -> int:
+        """The step that the run would go on from."""
+        return self.checkpoints[-1].step if self.checkpoints else 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def unsaved_steps(self) -> int:
+        """The steps that a crash would now cost."""
+        return max(self.step - self.saved_step, 0)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def unsaved_s(self) -> float:
+        """The time that those took."""
+        pace = self.attempts[-1].pace if self.attempts else None
+        return round(self.unsaved_steps * pace.step_s, 3) if pace else 0
 
     @computed_field  # type: ignore[prop-decorator]
     @property

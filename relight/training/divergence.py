@@ -31,7 +31,14 @@ def start_check(
         thread = ThreadPoolExecutor(1)
         found = thread.submit(found).result
         thread.shutdown(wait=False)
-    return lambda: _refuse(_from_any_rank(found()), step, last_saved)
+
+    def finish() -> None:
+        ours = found()
+        with current().waiting_for_peers():
+            names = _from_any_rank(ours)
+        _refuse(names, step, last_saved)
+
+    return finish
 
 
 def _refuse(names: list[str], step: int, last_saved: int) -> None:

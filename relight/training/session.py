@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import io
 import logging
+import os
+import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -62,7 +65,7 @@ class Checkpoint:
 
 
 class Session:
-    """One worker with no checkpoints: how the calls act under plain `python`.
+    """A worker with no checkpoints: how the calls act under plain `python` or torchrun.
 
     A trainer installs a subclass that talks to its slot. Arguments arrive here already checked.
     """
@@ -76,6 +79,10 @@ class Session:
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
         """Have the writers fill a snapshot. Never returns from the save that a stop asked for."""
+
+    def waiting_for_peers(self) -> AbstractContextManager[None]:
+        """Marks a wait within a save, which is no part of what the save costs."""
+        return nullcontext()
 
     def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
         pass
@@ -114,8 +121,32 @@ def install(session: Session | None) -> None:
 def current() -> Session:
     global _current
     if _current is None:
-        logging.getLogger("relight").warning(
-            "relight: not started by `relight run`, so this is one worker with no checkpoints."
-        )
         _current = Session()
+        _current.context = context = _from_torchrun()
+        if context.rank == 0:
+            who = "this is one worker with" if context.world_size == 1 else "these workers take"
+            logging.getLogger("relight").warning(
+                "relight: not started by `relight run`, so %s no checkpoints.", who
+            )
     return _current
+
+
+def _from_torchrun() -> Context:
+    """The place that torchrun's variables give this process, if it has them."""
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return Context()
+
+    def number(name: str, default: int = 0) -> int:
+        return int(os.environ.get(name, default))
+
+    local_rank, torch = number("LOCAL_RANK"), sys.modules.get("torch")
+    has_gpu = torch is not None and local_rank < torch.cuda.device_count()
+    return Context(
+        rank=number("RANK"),
+        world_size=number("WORLD_SIZE"),
+        local_rank=local_rank,
+        local_world_size=number("LOCAL_WORLD_SIZE", 1),
+        node_rank=number("GROUP_RANK"),
+        attempt=number("TORCHELASTIC_RESTART_COUNT") + 1,
+        device_name=f"cuda:{local_rank}" if has_gpu else "cpu",
+    )

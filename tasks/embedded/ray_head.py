@@ -1,5 +1,6 @@
 """A one-node Ray on loopback, sized for a job."""
 
+import json
 import math
 import os
 import signal
@@ -20,6 +21,9 @@ ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
 }
+
+USERS_ENV = "RELIGHT_USERS_ENV"
+"""Holds, as JSON, what the variables were that the owner has changed for its own use."""
 
 _started_early: list[Tethered] = []
 
@@ -53,6 +57,9 @@ def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> Non
         def start_api_server(self, **options: Any) -> None:
             pass
 
+    for name, value in json.loads(os.environ.pop(USERS_ENV, "{}")).items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     if str(folder.parent) == tempfile.gettempdir():
         os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
     ensure_token_if_auth_enabled(None, create_token_if_missing=True)

@@ -19,6 +19,7 @@ from relight.tasks.worker.channel import Channel
 from relight.tasks.worker.gate import Gate
 from relight.tasks.worker.messages import Failed, Prepare, Returned, Stack, Stopped, Stopping
 from relight.tasks.worker.outbox import Outbox
+from relight.tasks.worker.output_sync import OutputSync
 from relight.tasks.worker.process import Fork
 from relight.tasks.worker.restores import Restores
 from relight.tasks.worker.saves import Saves
@@ -27,6 +28,8 @@ from relight.tasks.worker.trainer import STACK_SIGNAL
 
 EXIT_HANDLERS_S = 60
 """How long a trainer may linger after its function has returned."""
+FAILED_EXIT_S = 5
+"""How long the next attempt waits for the exit handlers of a trainer that has failed."""
 STACK_S = 2
 LAST_LINES = 20
 
@@ -58,6 +61,8 @@ class Services:
     outbox: Outbox
     saves: Saves
     on_imported: Callable[[says.Imported], None]
+    outputs: OutputSync | None
+    """None where trainers use the working folder in place."""
 
 
 class Link:
@@ -75,6 +80,8 @@ class Link:
         self._repeats: Counter[tuple[int, bool]] = Counter()
         self._reserved: set[int] = set()
         self._stopping = self._returned = self._terminated = False
+        self._exit_code: int | None = None
+        self._outputs = services.outputs
         self._dumping = threading.Lock()
         self._threads = [self._spawn(self._listen, start), self._spawn(self._read_output)]
         self._ending = self._spawn(self._await_end)
@@ -85,6 +92,8 @@ class Link:
                 self._terminated = True
                 self._trainer.fork.signal(signal.SIGTERM)
                 self._trainer.fork.exited.wait(grace_s)
+            elif self._exit_code is not None:
+                self._trainer.fork.exited.wait(FAILED_EXIT_S)
             self._trainer.fork.kill()
             self._ending.join()
             with self._dumping:
@@ -130,6 +139,13 @@ class Link:
 
     def _listen(self, start: says.Start) -> None:
         channel = self._trainer.channel
+        if self._outputs:
+            try:
+                with self.tally.waiting_for_storage(is_a_call=False):
+                    self._outputs.before_attempt(self._launch.context)
+            except (RelightError, OSError) as error:
+                self.fail(Error(type(error).__name__, str(error), "storage"))
+                return
         channel.send(start)
         if self._launch.restore and "://" in self._launch.restore.url:
             self._restores.seed(self._saves.holding(self._launch.restore.files))
@@ -171,6 +187,9 @@ class Link:
                 self.fail(error)
             case Returned():
                 self._returned = True
+                self._spawn(self._bound_exit)
+            case says.Exiting(code):
+                self._exit_code = code
                 self._spawn(self._bound_exit)
         return None
 
@@ -221,8 +240,8 @@ class Link:
             return
         if self._returned or fork.code == 0:
             self._saves.after_offers(Returned())
-        elif fork.code is not None:
-            self.fail(blame.describe_exit(fork.code, "\n".join(self._last_lines)))
+        elif (code := self._exit_code or fork.code) is not None:
+            self.fail(blame.describe_exit(code, "\n".join(self._last_lines)))
 
     def _spawn(self, work: Callable[..., object], *arguments: object) -> threading.Thread:
         def guarded() -> None:

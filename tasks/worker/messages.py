@@ -22,6 +22,18 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
+class Shipment:
+    """The job's code. Paths start from the working folder."""
+
+    sources: dict[str, bytes]
+    """The Python files, as they were when the owner started."""
+    archive: bytes | None = None
+    """The whole folder as a zip, or None to use it where it is."""
+    links: dict[str, str] = field(default_factory=dict)
+    """Its links to folders, with their targets."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prepare:
     """The first command: all that holds for the slot's whole life."""
 
@@ -32,8 +44,7 @@ class Prepare:
     """Names the scratch folder that this owner's slots on one node share."""
     env: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
-    code: bytes | None = field(repr=False)
-    """The working folder as a zip, or None to use it where it is."""
+    code: Shipment = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +82,16 @@ class Upload:
 
 
 @dataclass(frozen=True, slots=True)
+class Hurry:
+    """The stop has a deadline: its save goes before those that wait for storage."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoreOutputs:
+    """Store what the trainers, which are all gone, wrote in the node's working copy."""
+
+
+@dataclass(frozen=True, slots=True)
 class Abandon:
     """Give up every save that is not uploaded yet."""
 
@@ -92,7 +113,20 @@ class Close:
     pass
 
 
-Command = Prepare | Listen | Launch | Hold | Release | Upload | Abandon | Stop | DumpStack | Close
+Command = (
+    Prepare
+    | Listen
+    | Launch
+    | Hold
+    | Release
+    | Upload
+    | Hurry
+    | StoreOutputs
+    | Abandon
+    | Stop
+    | DumpStack
+    | Close
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,12 +190,26 @@ class Offer:
     files: tuple[File, ...]
     metrics: Metrics
     stall_s: float
+    """What the save itself cost, without its waits for a buffer or for other ranks."""
     for_stop: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Uploaded:
     serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Displaced:
+    """A queued upload has given its buffer to a newer save, in a hurry."""
+
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class OutputsStored:
+    problem: str | None
+    """Which files stay on the node, and why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +262,8 @@ News = (
     | Stopping
     | Offer
     | Uploaded
+    | Displaced
+    | OutputsStored
     | Abandoned
     | Failed
     | Returned

@@ -49,6 +49,14 @@ class Fork:
         self.gone.set()
 
 
+def outliving(template: Channel, request: tuple[object, ...]) -> Channel:
+    """Fork a process that nothing kills. It learns of our end when the result is closed."""
+    life, theirs = Channel.pair()
+    template.send(request, [theirs])
+    os.close(theirs)
+    return life
+
+
 class Templates:
     """The plain template, and the warm one that is made from what a trainer imported."""
 

@@ -1,20 +1,20 @@
 """A folder that one owner's slots on a node share, for the code and for restored checkpoints."""
 
 import fcntl
-import io
 import os
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from relight.tasks.worker.working_copy import WorkingCopy
 
 PREFIX = "relight-slots-"
 
 
 class Scratch:
-    """Each slot holds a shared lock on the folder, so one with no lock is safe to remove."""
+    """Each slot holds a shared lock on the folder, so one with no lock is abandoned."""
 
     def __init__(self, token: str) -> None:
         root = Path(os.environ.get("RELIGHT_SCRATCH_DIR") or tempfile.gettempdir())
@@ -27,7 +27,7 @@ class Scratch:
                 if os.fstat(self._fd).st_nlink:
                     break
                 os.close(self._fd)
-        self._sweep()
+        sweep(root)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -36,29 +36,30 @@ class Scratch:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def unpack(self, code: bytes) -> Path:
-        folder, draft = self.path / "code", self.path / "code.draft"
-        with self.turn():
-            if not folder.exists():
-                draft.mkdir(exist_ok=True)
-                with zipfile.ZipFile(io.BytesIO(code)) as archive:
-                    for member in archive.infolist():
-                        os.chmod(archive.extract(member, draft), member.external_attr >> 16 & 0o777)
-                draft.rename(folder)
-        return folder
-
     def close(self) -> None:
         os.close(self._fd)
-        self._sweep()
+        sweep(self.path.parent)
 
-    def _sweep(self) -> None:
-        """Remove the folders of slots that are gone, also of those that were killed."""
-        for folder in self.path.parent.glob(f"{PREFIX}*"):
-            with suppress(OSError):
-                fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                try:
-                    if os.fstat(fd).st_uid == os.getuid():
-                        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        shutil.rmtree(folder)
-                finally:
-                    os.close(fd)
+
+def abandoned(root: Path) -> Iterator[Path]:
+    """The folders whose slots are all gone. Each is locked until the next is asked for."""
+    for folder in root.glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if os.fstat(fd).st_uid == os.getuid():
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    yield folder
+            finally:
+                os.close(fd)
+
+
+def sweep(root: Path) -> None:
+    """Remove the abandoned folders, but never a file of the trainers' that is not stored."""
+    for folder in abandoned(root):
+        with suppress(OSError, ValueError):
+            if WorkingCopy(folder).has_unstored_files():
+                for restored in folder.glob("attempt-*"):
+                    shutil.rmtree(restored)
+            else:
+                shutil.rmtree(folder)

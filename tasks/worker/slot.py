@@ -18,17 +18,20 @@ from relight.schema.reference import Reference
 from relight.storage import paths
 from relight.storage.store import Store
 from relight.tasks.worker import messages as m
-from relight.tasks.worker import notices, rendezvous
+from relight.tasks.worker import notices, rendezvous, sources
 from relight.tasks.worker.link import Link, Services, Spare
 from relight.tasks.worker.outbox import Outbox
-from relight.tasks.worker.process import Fork, Templates
+from relight.tasks.worker.output_sync import OutputSync
+from relight.tasks.worker.process import Fork, Templates, outliving
 from relight.tasks.worker.restores import Restores
 from relight.tasks.worker.saves import Saves
 from relight.tasks.worker.scratch import Scratch
 from relight.tasks.worker.trainer_messages import Imported, Start
+from relight.tasks.worker.working_copy import WorkingCopy
 
 MIN_ORPHAN_S = 10
 SEE_STORAGE_S = 15
+SNAPSHOT = "sources"
 
 
 class Slot:
@@ -74,9 +77,13 @@ class Worker:
         timeout_s = self._job.failure.storage_timeout_s
         self._storage = Store(self._job.storage, self._job.storage_options, timeout_s=timeout_s)
         self._saves = Saves(self._storage.at(prepared.run_id), outbox.put)
-        self._services = Services(prepared, outbox, self._saves, self._learn)
-        self._scratch = Scratch(prepared.token)
-        self._working_dir = Path(self._job.working_dir or "")
+        self._scratch = Scratch(f"{prepared.token}-{ray.get_runtime_context().get_node_id()[:8]}")
+        self._copy = WorkingCopy(self._scratch.path)
+        self._working_dir, self._outputs = Path(self._job.working_dir or ""), None
+        if prepared.code.archive is not None:
+            self._working_dir = self._copy.folder
+            self._outputs = OutputSync(self._copy, self._storage.at(prepared.run_id), outbox.put)
+        self._services = Services(prepared, outbox, self._saves, self._learn, self._outputs)
         self._rendezvous: Fork | None = None
         self._spare: Spare | None = None
         self._running = self._from_warm = False
@@ -93,8 +100,7 @@ class Worker:
                 f"this node cannot see the run in {self._storage.url}. Use a folder that every "
                 "node mounts at that path, or s3://."
             )
-        if self._prepared.code is not None:
-            self._working_dir = self._scratch.unpack(self._prepared.code)
+        self._set_up_code()
         threading.Thread(target=self._announce_ready, args=[ray.get_gpu_ids()], daemon=True).start()
 
     def obey(self, command: m.Command) -> None:
@@ -109,6 +115,10 @@ class Worker:
                 self.link.gate.release(command)
             case m.Upload():
                 self._saves.upload(command)
+            case m.Hurry():
+                self._saves.hurry()
+            case m.StoreOutputs() if self._outputs:
+                self._outputs.after_attempt()
             case m.Abandon():
                 self._saves.abandon()
             case m.DumpStack(wake) if self.link:
@@ -118,6 +128,21 @@ class Worker:
             case m.Close():
                 self._templates.close()
                 self._scratch.close()
+
+    def _set_up_code(self) -> None:
+        code, job, run_id = self._prepared.code, self._job, self._prepared.run_id
+        if self._outputs and code.archive is not None:
+            run_url = self._storage.at(run_id).url
+            self._copy.unpack(code.archive, code.links, run_url, job.max_output_bytes)
+            self._outputs.store_leftovers()
+            request = "outputs", self._scratch.path, job, run_id, dict(os.environ)
+            self._last_upload = outliving(self._templates.plain(), request)
+        snapshot, draft = self._scratch.path / SNAPSHOT, self._scratch.path / f"{SNAPSHOT}.draft"
+        with self._scratch.turn():
+            if not snapshot.exists():
+                draft.mkdir(exist_ok=True)
+                sources.write(draft, self._working_dir, code.sources)
+                draft.rename(snapshot)
 
     def _announce_ready(self, gpus: list[int] | list[str]) -> None:
         spare = self._fresh_spare()
@@ -155,7 +180,7 @@ class Worker:
         assert spare
         self._from_warm = spare.template is not self._templates.plain()
         entry = Reference.parse(self._job.entrypoint)
-        if entry.file and self._prepared.code is not None:
+        if entry.file and self._outputs:
             inside = entry.file.relative_to(self._job.working_dir or "")
             entry = replace(entry, source=str(self._working_dir / inside))
         start = Start(
@@ -164,11 +189,15 @@ class Worker:
             self._job.args,
             self._job.config,
             str(self._working_dir),
+            self._scratch.path / SNAPSHOT,
             self._job.process_group,
             self._job.failure.stall_timeout_s,
         )
         restores = Restores(self._storage, self._scratch, launch.context.attempt)
+        self._saves.relax()
         self.link, self._running = Link(spare, start, restores, self._services), True
+        if self._outputs and launch.context.local_rank == 0:
+            self._outputs.during_attempt()
         threading.Thread(target=restores.clear_earlier, daemon=True).start()
 
     def _stop(self, grace_s: float) -> None:

@@ -32,7 +32,7 @@ class Tally:
 
     def saved(self, snapshot: Snapshot) -> None:
         self.step(snapshot.step)
-        self._saving_s += snapshot.stall_s
+        self._saving_s += snapshot.stall_s + snapshot.waited_s
         if snapshot.sharded:
             self._known = replace(self._known, sharded_step=snapshot.step)
 
@@ -47,13 +47,13 @@ class Tally:
                 self._known = replace(self._known, total_steps=message.total_steps)
 
     @contextmanager
-    def waiting_for_storage(self) -> Iterator[None]:
+    def waiting_for_storage(self, *, is_a_call: bool = True) -> Iterator[None]:
         """Storage has deadlines of its own, so this time is no stall."""
         self._waiting = True
         try:
             yield
         finally:
-            self.hear(Alive())
+            self._heard_at, self._called = time.monotonic(), self._called or is_a_call
             self._waiting = False
 
     def status(self) -> Status:

@@ -15,7 +15,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
-from relight.tasks.worker import keeper, preload, rendezvous, trainer
+from relight.tasks.worker import keeper, output_sync, preload, rendezvous, trainer
 from relight.tasks.worker.channel import Channel
 
 
@@ -39,6 +39,9 @@ def _serve(slot: Channel) -> NoReturn:
         life, *fds = slot.receive_fds()
         if os.fork() == 0:
             slot.close()
+            if role == "outputs":  # it has no keeper, as its work begins when the slot is gone
+                os.setsid()
+                _exit_after(partial(output_sync.store_after_slot, life, *arguments))
             _exit_after(partial(_keep, Channel(life), partial(_ROLES[role], *arguments, *fds), fds))
         for fd in (life, *fds):
             os.close(fd)

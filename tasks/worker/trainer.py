@@ -1,27 +1,22 @@
 """The trainer: the process that runs the user's code for one rank in one attempt."""
 
-import atexit
 import faulthandler
-import gc
 import inspect
 import os
-import runpy
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from relight.integrations import ray_train
 from relight.integrations.imports import when_imported
-from relight.schema.errors import Error
 from relight.schema.reference import Reference
-from relight.tasks.worker import blame, rendezvous, user_code
+from relight.tasks.worker import blame, exiting, rendezvous, user_code
 from relight.tasks.worker.channel import Channel
 from relight.tasks.worker.lookout import Lookout
 from relight.tasks.worker.messages import Failed, Returned
-from relight.tasks.worker.trainer_messages import Alive, Start
+from relight.tasks.worker.trainer_messages import Alive, Exiting, Start
 from relight.tasks.worker.trainer_session import TrainerSession
 from relight.training import session
 
@@ -43,48 +38,56 @@ def main(channel_fd: int, output_fd: int, stack_fd: int, *buffer_fds: int) -> No
     os.environ.update(start.launch.env)
     os.chdir(start.working_dir)
     session.install(calls := TrainerSession(slot, start.launch, buffer_fds))
-    Lookout(slot, calls, Reference.parse(start.entrypoint)).start()
+    entry = Reference.parse(start.entrypoint)
+    Lookout(slot, calls, entry).start()
     ray_train.install_when_imported()
     when_imported("torch.distributed", rendezvous.never_free_the_group)
+    user_code.use_snapshot(start.snapshot)
+    if (code := _run(slot, start, entry)) == 0:
+        exiting.join_threads()
+        slot.send(Returned())
+    folders = (start.working_dir, *([str(entry.file.parent)] if entry.file else []))
+    exiting.exit(code, tuple(os.path.join(folder, "") for folder in folders))
 
+
+def _run(slot: Channel, start: Start, entry: Reference) -> int:
+    """Run the user's code, tell the slot if it failed, and return the exit code."""
+    loading = True
     try:
-        _run(slot, start)
+        if entry.kind == "program":
+            signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # it has no handler for that, and would die
+            user_code.become_program(entry.source, start.args)
+        elif entry.function is None:
+            user_code.run_as_main(entry, start.args, start.working_dir)
+        else:
+            sys.argv = [entry.source]
+            function = user_code.load(start.entrypoint, start.working_dir)
+            arguments, loading = _arguments(function, start), False
+            slot.send(Alive(entry_name=getattr(function, "__name__", None)))
+            if start.backend != "none":
+                device = start.launch.context.device_name
+                rendezvous.join(start.backend, device, start.stall_timeout_s)
+            function(*arguments)
+        return 0
     except SystemExit as request:
-        if request.code not in (None, 0):
-            if not isinstance(request.code, int):
-                print(request.code, file=sys.stderr)
-            _exit(request.code if isinstance(request.code, int) else 1)
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        if (
+            code := request.code % 256
+            if isinstance(request.code, int)
+            else request.code is not None
+        ):
+            slot.send(Exiting(int(code)))
+        return int(code)
     except BaseException as exception:
-        _fail(slot, blame.describe(exception))
-    # What Python does at exit, less its slow and crash-prone unloading of every module.
-    threading._shutdown()  # type: ignore[attr-defined]
-    slot.send(Returned())
-    atexit._run_exitfuncs()
-    gc.collect()
-    _exit(0)
-
-
-def _run(slot: Channel, start: Start) -> None:
-    reference = Reference.parse(start.entrypoint)
-    if reference.function is None:
-        user_code.put_on_path(reference, start.working_dir)
-        sys.argv = [reference.source, *start.args]
-        try:
-            runpy.run_path(reference.source, run_name="__main__")
-        except (ImportError, SyntaxError) as typo:
-            _fail(slot, blame.describe(typo, loading=True))
-        return
-
-    sys.argv = [reference.source]
-    try:
-        function = user_code.load(start.entrypoint, start.working_dir)
-        arguments = _arguments(function, start)
-    except Exception as exception:
-        _fail(slot, blame.describe(exception, loading=True))
-    slot.send(Alive(entry_name=getattr(function, "__name__", None)))
-    if start.backend != "none":
-        rendezvous.join(start.backend, start.launch.context.device_name, start.stall_timeout_s)
-    function(*arguments)
+        if entry.function is None:  # a script has no end to its loading
+            loading = isinstance(exception, ImportError | SyntaxError)
+        error = blame.describe(exception, loading=loading)
+        exiting.flush_files()
+        if error.kind != "collective":  # its peer's restart does not wait for a mere consequence
+            slot.send(Exiting(1))
+        slot.send(Failed(error))
+        return 1
 
 
 def _arguments(function: Callable[..., Any], start: Start) -> list[Any]:
@@ -103,15 +106,3 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-
-
-def _fail(slot: Channel, error: Error) -> NoReturn:
-    slot.send(Failed(error))
-    _exit(1)
-
-
-def _exit(code: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(code)

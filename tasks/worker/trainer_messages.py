@@ -1,6 +1,7 @@
 """What a trainer and its slot say to each other."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from relight.schema.run import Metrics
@@ -18,6 +19,8 @@ class Start:
     args: list[str]
     config: Metrics
     working_dir: str
+    snapshot: Path
+    """Of the Python sources."""
     backend: str
     stall_timeout_s: float | None
 
@@ -46,6 +49,8 @@ class Snapshot(NamedTuple):
     metrics: Metrics
     sharded: bool
     stall_s: float
+    waited_s: float
+    """For a buffer, before that."""
 
 
 class Unreserve(NamedTuple):
@@ -61,6 +66,12 @@ class Fetch(NamedTuple):
 
 class Parked(NamedTuple):
     pass
+
+
+class Exiting(NamedTuple):
+    """The user's code is over, and its exit handlers are about to run."""
+
+    code: int
 
 
 class Alive(NamedTuple):

@@ -6,7 +6,8 @@ import pickle
 import threading
 import time
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -28,6 +29,7 @@ class TrainerSession(Session):
         self._asking = threading.Lock()
         self._verdict: tuple[int, say.Verdict] = (-1, "go")
         self._datasets: dict[str, Any] = {}
+        self._peers_s = 0.0
 
     def report(self, metrics: dict[str, Any], step: int) -> None:
         self.step = max(self.step, step)
@@ -43,19 +45,26 @@ class TrainerSession(Session):
     def save(
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
-        began = time.monotonic()
+        asked_at = time.monotonic()
         number: int = self._ask(say.Reserve())
+        began, self._peers_s = time.monotonic(), 0
         try:
             extents = self._buffers[number].fill(files)
         except BaseException:
             self._slot.send(say.Unreserve(number))
             raise
-        stall_s = time.monotonic() - began
-        self._slot.send(say.Snapshot(number, extents, None, step, metrics, sharded, stall_s))
+        times_s = time.monotonic() - began - self._peers_s, began - asked_at
+        self._slot.send(say.Snapshot(number, extents, None, step, metrics, sharded, *times_s))
         self._park_if_stopping()
 
+    @contextmanager
+    def waiting_for_peers(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._peers_s += time.monotonic() - began
+
     def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
-        self._slot.send(say.Snapshot(None, {}, url, step, metrics, False, 0))
+        self._slot.send(say.Snapshot(None, {}, url, step, metrics, False, 0, 0))
         self._park_if_stopping()
 
     def restore(self) -> Checkpoint | None:

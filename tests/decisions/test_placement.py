@@ -118,3 +118,12 @@ def test_a_thousand_workers_are_contiguous_around_a_large_rank(large_rank):
 )
 def test_a_shortage_names_the_resource(demands, phrase):
     assert shortage(demands, [node(id, CPU=3, memory=2**30) for id in "ab"]) == phrase
+
+
+def test_per_node_puts_just_that_many_on_each_node_that_is_used():
+    nodes = [Node(id, {"CPU": n}, {"CPU": n}) for id, n in (("a", 8), ("b", 1), ("c", 3))]
+    demands = [{"CPU": 1}] * 6
+
+    assert place(demands[:4], nodes, per_node=2) == ("a", "a", "c", "c")
+    assert (place(demands, nodes, per_node=2), capacity(demands, nodes, per_node=2)) == (None, 4)
+    assert shortage(demands, nodes, per_node=2) == "2 of 3 nodes have room for 2 each"

@@ -14,7 +14,7 @@ class StandInGroup:
         for node_id in node_ids:
             self.join(node_id)
         self.ranks = self.fill([self.cluster.machines[node_ids[0]]])
-        self.leaving = None
+        self.leaving, self.start_failures = None, {}
 
     def join(self, node_id):
         self.cluster.machines[node_id] = SimpleNamespace(id=node_id)

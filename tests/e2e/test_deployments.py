@@ -88,7 +88,13 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+    ("send", "number"),
+    [
+        (os.killpg, signal.SIGINT),
+        (os.kill, signal.SIGINT),
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGHUP),
+    ],
 )
 def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, send, number):
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
@@ -216,3 +222,59 @@ def test_cancel_by_a_click_in_the_ui(project, prefect_server):
         page.get_by_role("button", name="Cancel").click()
         page.get_by_role("button", name="Confirm").click()
         assert_cancelled_with_a_save(project, prefect_server, flow_run, served.run().run_id)
+
+
+def pause(server, flow_run_id, *, suspend):
+    """What the UI's two buttons send."""
+    details = {"pause_reschedule": suspend, "pause_timeout": "2100-01-01T00:00:00Z"}
+    state = {"type": "PAUSED", "name": "Suspended" if suspend else "Paused"}
+    reply = server.post(
+        f"flow_runs/{flow_run_id}/set_state", state=state | {"state_details": details}
+    )
+    assert reply["status"] == "ACCEPT"
+
+
+@pytest.mark.slow
+def test_pause_and_suspend_save_and_stop_and_resume_goes_on(project, prefect_server):
+    project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
+    served = Served(project, prefect_server)
+    flow_run = served.start()
+    for attempt, suspend in enumerate([False, True], 1):
+        project.until_training(attempt)
+        pause(prefect_server, flow_run, suspend=suspend)
+        run = until(lambda: (run := served.run()).status == "ABORTED" and run)
+        assert (run.saved_step, reservations(run.run_id)) == (project.steps(rank=0)[-1], [])
+        if suspend:
+            until(lambda: not is_alive(run.owner.pid), "the flow's process to end")  # noqa: B023
+        assert prefect_server.state(flow_run) == "PAUSED"
+        prefect_server.post(f"flow_runs/{flow_run}/resume")
+
+    project.until_training(3)
+    project.raise_flag("finish")
+    until_state(prefect_server, flow_run, "COMPLETED")
+    project.assert_each_step_was_taken_once()
+    assert "Traceback" not in served.process.output()
+
+
+@pytest.mark.slow
+def test_a_flow_run_that_starts_again_waits_for_its_last_process_to_save(project, prefect_server):
+    source = """
+        def train():
+            if on(0):
+                relight.should_save(1)
+                save(1)
+                note(step=1)
+                time.sleep(600)
+    """
+    flow_run = deploy_and_start(project, prefect_server, project.job(source, checkpoint=RARELY))
+    first = project.start("flow-run", "execute", flow_run, program=PREFECT)
+    until(project.steps)
+
+    pause(prefect_server, flow_run, suspend=True)  # its step never ends, so the stop takes 15 s
+    prefect_server.post(f"flow_runs/{flow_run}/resume")
+    second = project.start("flow-run", "execute", flow_run, program=PREFECT)
+
+    until_state(prefect_server, flow_run, "COMPLETED")
+    assert "Waiting for this flow run's earlier process" in second.output()
+    assert (first.wait(60), second.wait(60)) == (0, 0)
+    assert [attempt.outcome for attempt in project.read().attempts] == ["cancelled", "finished"]

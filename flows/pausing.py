@@ -1,0 +1,31 @@
+"""What a flow does after Pause or Suspend in Prefect's UI has made its run save and stop."""
+
+import time
+from contextlib import suppress
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.objects import State
+from prefect.exceptions import ObjectNotFound, Pause
+from prefect.runtime import flow_run
+
+from relight.tasks.cancel import Cancel
+from relight.tasks.flow_run_page import CANCEL_POLL_S
+
+
+def is_resumed(paused: State[object], cancel: Cancel) -> bool:
+    """Wait for Resume. False if the flow run is cancelled instead, or its pause times out.
+
+    A suspended flow run is resumed in a new process, so this one leaves, and sets no state.
+    """
+    if not paused.is_paused() or paused.state_details.pause_reschedule:
+        raise Pause(state=paused)
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        while not cancel.is_requested():
+            with suppress(httpx.HTTPError):  # a pause outlasts a restart of the server
+                state = client.read_flow_run(UUID(flow_run.id)).state
+                if state and not state.is_paused():
+                    return state.is_running()
+            time.sleep(CANCEL_POLL_S)
+    return False

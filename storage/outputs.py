@@ -1,0 +1,170 @@
+"""The files that trainers made in their nodes' copies of the working folder.
+
+Each copy has a folder of its own in storage, with its files and a manifest, and no other copy
+writes there. So nodes need neither the owner nor one another to store their files. A version
+stands until some manifest says that it was replaced.
+"""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from relight.schema.run import Data, File, inside
+from relight.schema.wording import count, size
+from relight.storage import paths, transfer
+from relight.storage.sealed import Versioned, seal, unseal
+from relight.storage.store import Store
+from relight.storage.threads import in_order
+
+MANIFEST = "manifest.json"
+FILES = "files"
+
+RelativePath = Annotated[str, AfterValidator(inside)]
+
+
+class Version(Data):
+    """One file, as one node had it."""
+
+    name: RelativePath
+    """Its path in the working folder."""
+    content: File
+    """Named by its path from `outputs/`, which is also this version's id."""
+    rank: int
+    """The first rank on that node."""
+    attempt: int
+    mode: int
+    mtime_ns: int
+    is_link: bool = False
+    """The content is then the link's target."""
+
+
+class Left(Data):
+    """Files that stay on a node, as they are past the job's limit."""
+
+    host: str
+    folder: str
+    files: int
+    size_bytes: int
+    largest: str
+
+    def __str__(self) -> str:
+        return (
+            f"{count(self.files, 'file')} ({size(self.size_bytes)}, the largest {self.largest}) "
+            f"did not fit in max_output_bytes, and stay on {self.host} in {self.folder}"
+        )
+
+
+class Manifest(Versioned):
+    versions: tuple[Version, ...] = ()
+    replaced: frozenset[str] = frozenset()
+    """The ids of other copies' versions that this copy has since changed or deleted."""
+    left: Left | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    versions: Mapping[str, Sequence[Version]]
+    """By name. There are several where nodes wrote under one name."""
+    left: Sequence[Left]
+
+    def for_rank(self, rank: int) -> dict[str, Version]:
+        """Of each file, the version that the node of this rank wrote, else the lowest rank's."""
+        folders = self._folders()
+        return {
+            name: min(versions, key=lambda v: (v.rank != rank, v.rank, -v.attempt))
+            for name, versions in self.versions.items()
+            if name not in folders
+        }
+
+    def distinct(self) -> dict[str, Version]:
+        """Every different file, under a name of its own: `log.txt`, then `log.txt.rank2`."""
+        taken = self._folders()
+        named: dict[str, Version] = {}
+        for name, versions in sorted(self.versions.items()):
+            different: dict[str, Version] = {}
+            for version in sorted(versions, key=lambda v: (v.rank, -v.attempt)):
+                different.setdefault(version.content.hash, version)
+            for version in different.values():
+                free = name
+                while free in taken or (free != name and free in self.versions):
+                    free += f".rank{version.rank}"
+                taken.add(free)
+                named[free] = version
+        return named
+
+    def _folders(self) -> set[str]:
+        """One node may have a file where another has a folder."""
+        return {str(folder) for name in self.versions for folder in Path(name).parents}
+
+
+def read(run_store: Store) -> Outputs:
+    manifests = _manifests(run_store)
+    replaced = frozenset[str]().union(*(manifest.replaced for manifest in manifests))
+    versions = defaultdict(list)
+    for version in (version for manifest in manifests for version in manifest.versions):
+        if version.content.name not in replaced:
+            versions[version.name].append(version)
+    return Outputs(dict(versions), [manifest.left for manifest in manifests if manifest.left])
+
+
+def publish(run_store: Store, copy: str, manifest: Manifest, obsolete: Iterable[str]) -> None:
+    """Store a copy's manifest, and then delete the versions that it does away with."""
+    store = run_store.at(paths.OUTPUTS)
+    store.write(f"{copy}/{MANIFEST}", seal(manifest))
+    store.remove(obsolete)
+
+
+def download(run_store: Store, versions: Mapping[str, Version], staging: Path, dest: Path) -> None:
+    """Fetch and check the files, then move each to its name in `dest`, over what is there."""
+    try:
+        transfer.download(run_store, paths.OUTPUTS, [v.content for v in versions.values()], staging)
+        # Links come last, so that no file is written through one.
+        for name, version in sorted(versions.items(), key=lambda item: item[1].is_link):
+            fetched, path = staging / version.content.name, dest / name
+            if version.is_link:
+                target = fetched.read_bytes()
+                fetched.unlink()
+                fetched.symlink_to(os.fsdecode(target))
+            else:
+                fetched.chmod(version.mode & 0o777)
+            # Scripts find their newest checkpoint by its time.
+            os.utime(fetched, ns=(version.mtime_ns, version.mtime_ns), follow_symlinks=False)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fetched.replace(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def problems(run_store: Store) -> list[str]:
+    """A line for each file that does not match its hash."""
+    store, found = run_store.at(paths.OUTPUTS), {}
+    for version in (v for versions in read(run_store).versions.values() for v in versions):
+        for problem in transfer.wrong_contents(store, [version.content]):
+            found[version] = f"output {version.name}: {problem} (in {store.url})"
+    standing = read(run_store).versions  # a live run may have replaced some meanwhile
+    return [line for version, line in found.items() if version in standing.get(version.name, ())]
+
+
+def sweep(run_store: Store) -> None:
+    """Delete what killed uploads left. No node may be storing files."""
+    store = run_store.at(paths.OUTPUTS)
+    if stored := [path for path in store.sizes() if not path.endswith(f"/{MANIFEST}")]:
+        needed = {v.content.name for vs in read(run_store).versions.values() for v in vs}
+        store.remove(path for path in stored if path not in needed)
+        store.abort_uploads()
+
+
+def _manifests(run_store: Store) -> list[Manifest]:
+    store = run_store.at(paths.OUTPUTS)
+
+    def read_one(copy: str) -> Manifest:
+        data = store.read(path := f"{copy}/{MANIFEST}")
+        return Manifest() if data is None else unseal(Manifest, data, f"{store.url}/{path}")
+
+    return list(in_order(read_one, store.names(), store.workers))

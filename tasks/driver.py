@@ -1,0 +1,165 @@
+"""The owner's connection to Ray, held by a driver process of its own.
+
+Ray ends its driver's process when the head has been gone for a minute, or comes back as a new
+cluster. The owner must outlive both, to record the cause and to connect again. So it sends each
+call to `ray_calls.py` in a child process, and never joins the cluster itself.
+"""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any
+
+from relight.schema.errors import RelightError
+from relight.tasks import connection
+from relight.tasks.worker.channel import Channel
+
+PROBE_S = 1
+SILENT_PROBES = 10
+POLL_S = 0.1
+
+
+class ClusterLost(RelightError):
+    """Ray's head, or the raylet through which the owner had joined it, is gone."""
+
+
+class RayFailed(Exception):
+    """A call raised in the driver. Ray's own exception would import Ray to be unpickled."""
+
+
+class Driver:
+    """Any thread may call. Methods are named as in `ray_calls.RayCalls`."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.lost: str | None = None
+        """Why the cluster is of no more use. Actors that run may still answer for a while."""
+        self.address = ""
+        """The head's, once connected."""
+        self._wake = wake
+        self._channel, theirs = Channel.pair()
+        self._replies: dict[int, Future[Any]] = {}
+        self._serials = itertools.count()
+        self._endpoints: dict[str, tuple[str, int]] = {}
+        self._ended = threading.Event()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        if connection.own_address():
+            # The caller's connection may carry settings, such as a runtime environment.
+            from relight.tasks.ray_calls import serve
+
+            threading.Thread(target=serve, args=[Channel(theirs)], daemon=True).start()
+        else:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", "relight.tasks.ray_calls", str(theirs)],
+                pass_fds=[theirs],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # or it would get the Ctrl-C that we still need it for
+            )
+            os.close(theirs)
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def connect(self, address: str, check: Callable[[], None], *, embedded: bool) -> None:
+        """`check` is called while waiting, and may raise."""
+        reply = self.submit("connect", address, embedded)
+        while not wait([reply], POLL_S).done:
+            check()
+        try:
+            self.address, raylet = reply.result()
+        except ClusterLost as error:
+            raise RelightError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        self._endpoints = {
+            f"Ray's head at {self.address}": connection.host_and_port(self.address),
+            f"the raylet on the owner's machine ({raylet[0]}:{raylet[1]})": raylet,
+        }
+        threading.Thread(target=self._keep_probing, daemon=True).start()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """The result. Raises `ClusterLost` where Ray itself would wait for its head."""
+        self.check()
+        reply = self.submit(method, *arguments)
+        while not wait([reply], POLL_S).done:
+            self.check()
+        return reply.result()
+
+    def submit(self, method: str, *arguments: object) -> Future[Any]:
+        serial = next(self._serials)
+        self._replies[serial] = reply = Future[Any]()
+        reply.set_running_or_notify_cancel()
+        self._channel.send((serial, method, arguments))
+        if self._ended.is_set():
+            self._fail_replies()
+        return reply
+
+    def send(self, method: str, *arguments: object) -> None:
+        """Make a call whose result is of no interest."""
+        self._channel.send((None, method, arguments))
+
+    def check(self) -> None:
+        if self.lost:
+            raise ClusterLost(self.lost)
+
+    def probe(self) -> list[str]:
+        """Set `lost` if the head or our raylet has died, and return those that did not answer."""
+        silent = []
+        for name, (host, port) in self._endpoints.items():
+            try:
+                connection.knock(host, port, PROBE_S)
+            except ConnectionRefusedError:
+                self._lose(f"{name} has died")
+            except OSError:
+                silent.append(name)
+        return silent
+
+    def close(self) -> None:
+        """Ray frees all that a driver held once that is gone."""
+        self._channel.hang_up()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._ended.wait(PROBE_S)
+        self._output.close()
+
+    def _keep_probing(self) -> None:
+        misses = 0
+        while not self.lost and not self._ended.wait(PROBE_S):
+            silent = self.probe()
+            misses = misses + 1 if silent else 0
+            if misses >= SILENT_PROBES:
+                self._lose(f"{silent[0]} does not answer")
+
+    def _receive(self) -> None:
+        while message := self._channel.receive():
+            serial, result, error = message
+            if error:
+                self._replies.pop(serial).set_exception(error)
+            else:
+                self._replies.pop(serial).set_result(result)
+        self.probe()  # the driver's end is most often the consequence of one of those
+        self._lose(f"the process that held the connection to Ray has died{self._last_words()}")
+        self._ended.set()
+        self._fail_replies()
+        self._channel.close()
+
+    def _last_words(self) -> str:
+        with suppress(ValueError):  # closed, as we have ended it ourselves
+            self._output.seek(0)
+            if lines := [line for line in self._output if line[:1].strip() and line[0] not in "/*"]:
+                return f" ({lines[-1].strip():.300})"
+        return ""
+
+    def _lose(self, why: str) -> None:
+        self.lost = self.lost or why
+        self._wake()
+
+    def _fail_replies(self) -> None:
+        with suppress(KeyError):
+            while True:
+                self._replies.popitem()[1].set_exception(ClusterLost(self.lost))

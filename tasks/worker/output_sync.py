@@ -1,0 +1,92 @@
+"""When a slot stores its node's working copy: during and after each attempt, and at its end."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from relight.schema.errors import Error, RelightError
+from relight.schema.job import Job
+from relight.storage import paths
+from relight.storage.store import Store
+from relight.tasks.worker import scratch
+from relight.tasks.worker.channel import Channel
+from relight.tasks.worker.messages import Failed, News, OutputsStored
+from relight.tasks.worker.working_copy import WorkingCopy
+from relight.training.session import Context
+
+LOOK_S = 2
+LAST_TRIES = 3
+LAST_TRY_S = 0.5
+
+
+class OutputSync:
+    def __init__(self, copy: WorkingCopy, run_store: Store, tell: Callable[[News], None]) -> None:
+        self._copy, self._store, self._tell = copy, run_store, tell
+        self._attempt_over = threading.Event()
+
+    def store_leftovers(self) -> None:
+        """Store what earlier slots of this run left on the node, before any node restores."""
+        with suppress(RelightError, OSError):  # the end of the attempt tries again, and reports
+            self._copy.store(self._store)
+        for folder in scratch.abandoned(self._copy.folder.parents[1]):
+            with suppress(RelightError, OSError, ValueError):
+                if (copy := WorkingCopy(folder)).is_of(self._store.url):
+                    copy.store(self._store)
+
+    def before_attempt(self, context: Context) -> None:
+        """Returns once the copy holds what earlier attempts wrote, on whichever node."""
+        self._copy.restore(self._store, context.attempt, context.rank - context.local_rank)
+
+    def during_attempt(self) -> None:
+        """So that a node which is lost without a notice takes only seconds of files along."""
+        self._attempt_over.set()
+        self._attempt_over = over = threading.Event()
+
+        def keep_storing() -> None:
+            busy_s = 0.0
+            while not over.wait(LOOK_S + 20 * busy_s):  # a folder of many files is looked at less
+                began = time.thread_time()
+                with suppress(RelightError, OSError):  # as above
+                    self._copy.store(self._store)
+                busy_s = min(time.thread_time() - began, 1)
+
+        threading.Thread(target=keep_storing, daemon=True).start()
+
+    def after_attempt(self) -> None:
+        self._attempt_over.set()
+
+        def store() -> None:
+            try:
+                left = self._copy.store(self._store)
+                self._tell(OutputsStored(f"{left}." if left else None))
+            except (RelightError, OSError) as error:
+                where = f"{os.uname().nodename} in {self._copy.folder}"
+                self._tell(OutputsStored(f"The trainers' newest files stay on {where}: {error}"))
+            except Exception as exception:
+                self._tell(Failed(Error.of(exception, "bug")))
+                self._tell(OutputsStored(None))
+
+        threading.Thread(target=store, daemon=True).start()
+
+
+def store_after_slot(fd: int, folder: Path, job: Job, run_id: str, env: Mapping[str, str]) -> None:
+    """Run in a process that outlives the slot, which Ray kills at once when the owner dies."""
+    Channel(fd).receive()
+    os.environ.clear()
+    os.environ.update(env)
+    copy = WorkingCopy(folder)
+    for _ in range(LAST_TRIES):
+        if not folder.exists():
+            return
+        time.sleep(LAST_TRY_S)  # for the trainer to die, and so to close its files
+        with suppress(RelightError, OSError):
+            if not copy.has_unstored_files():
+                break
+            timeout_s = job.failure.storage_timeout_s
+            store = Store(job.storage, job.storage_options, timeout_s=timeout_s).at(run_id)
+            if store.read(paths.record(0)) is not None:  # or the run has been deleted
+                copy.store(store)
+    scratch.sweep(folder.parent)

@@ -1,0 +1,189 @@
+"""Nodes store what their trainers write, and get what the others wrote. No Ray is started."""
+
+import io
+import os
+import zipfile
+
+import pytest
+
+import relight
+from relight.schema.errors import Refused, StorageError
+from relight.storage import outputs, transfer
+from relight.storage.store import Store
+from relight.tasks.worker import scratch, working_copy
+from relight.tasks.worker.working_copy import WorkingCopy
+from tests.cli.stored_runs import recovered
+
+
+@pytest.fixture
+def store(tmp_path):
+    recovered(tmp_path / "runs", "run")
+    return Store(tmp_path / "runs").at("run")
+
+
+@pytest.fixture
+def node(tmp_path, store):
+    class Node:
+        def __init__(self, name, rank=0, attempt=1, max_bytes=1 << 30):
+            (folder := tmp_path / name / f"{scratch.PREFIX}token").mkdir(parents=True)
+            with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+                files.writestr("train.py", "code")
+            self.copy = WorkingCopy(folder)
+            self.copy.unpack(archive.getvalue(), {}, store.url, max_bytes)
+            self.folder = self.copy.folder
+            self.begin(attempt, rank)
+
+        def begin(self, attempt, rank):
+            self.copy.restore(store, attempt, rank)
+            return files_in(self.folder)
+
+        def write(self, files):
+            for name, text in files.items():
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / name).unlink(missing_ok=True)
+                if text is not None:
+                    (self.folder / name).write_text(text)
+            return self.copy.store(store)
+
+    return Node
+
+
+@pytest.fixture
+def fetched(tmp_path_factory, store):
+    def fetched():
+        dest = tmp_path_factory.mktemp("fetched")
+        return files_in(relight.fetch(store.url.removesuffix("/run"), "run", dest, outputs=True))
+
+    return fetched
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(f.relative_to(folder)): f.read_text() for f in files if f.name != "train.py"}
+
+
+def stored_files(store):
+    return [name for name in store.sizes("outputs") if not name.endswith("manifest.json")]
+
+
+def test_new_and_changed_files_are_stored_and_the_code_is_not(node, store, fetched):
+    first = node("a")
+    with pytest.raises(Refused, match="has stored no outputs"):
+        fetched()
+    files = {"out/model [1].pt": "weights", "empty": "", "a\nb é*.txt": "odd"}
+    first.write({**files, "__pycache__/train.pyc": "cache"})
+    assert fetched() == files
+
+    first.write({"train.py": "changed"})
+    assert set(outputs.read(store).versions) == {*files, "train.py"}
+
+
+def test_a_later_attempt_on_another_node_goes_on_with_the_files(node, store, fetched):
+    first, second = node("a"), node("b", rank=1)
+    first.write({"ckpt-1": "one", "log": "1"})
+    os.utime(first.folder / "ckpt-1", (1000, 1000))
+    (first.folder / "ckpt-1").chmod(0o750)
+    (first.folder / "last").symlink_to("ckpt-1")
+    first.write({})
+
+    assert second.begin(attempt=2, rank=0) == {"ckpt-1": "one", "log": "1", "last": "one"}
+    status = (second.folder / "ckpt-1").stat()
+    assert (status.st_mtime, status.st_mode & 0o777) == (1000, 0o750)
+    assert (second.folder / "last").is_symlink()
+
+    second.write({"ckpt-1": None, "last": None, "ckpt-2": "two", "log": "1 2"})
+    assert first.begin(attempt=3, rank=0) == fetched() == {"ckpt-2": "two", "log": "1 2"}
+    assert len(stored_files(store)) == 2
+
+
+def test_different_files_under_one_name_are_each_kept_and_follow_their_ranks(node, fetched):
+    first, second = node("a"), node("b", rank=2)
+    first.write({"log": "zero", "same": "x", "clash": "file", "log.rank2": "own"})
+    second.write({"log": "two", "same": "x", "clash/inner": "folder"})
+
+    assert fetched() == {
+        **{"log": "zero", "log.rank2": "own", "log.rank2.rank2": "two", "same": "x"},
+        **{"clash.rank0": "file", "clash/inner": "folder"},
+    }
+    assert second.begin(attempt=2, rank=0)["log"] == "zero"
+    assert node("c", rank=2, attempt=2).begin(2, 2)["log"] == "two"
+
+
+def test_equal_files_are_replaced_together(node, fetched):
+    first, second = node("a"), node("b", rank=1)
+    for each in (first, second):
+        each.write({"ckpt": "one"})
+    first.begin(attempt=2, rank=0)
+    first.write({"ckpt": "two"})
+
+    assert second.begin(attempt=3, rank=1) == fetched() == {"ckpt": "two"}
+
+
+def test_a_half_written_file_never_displaces_the_whole_one(node, fetched):
+    first = node("a")
+    first.write({"ckpt": "whole"})
+    with (first.folder / "ckpt").open("w") as file:
+        print("half", end="", file=file, flush=True)
+        first.write({})
+        assert fetched() == {"ckpt": "whole"}
+        file.write(" and the rest")
+    first.write({})
+    assert fetched() == {"ckpt": "half and the rest"}
+
+
+def test_a_log_that_stays_open_is_stored_as_far_as_it_goes(node, fetched, monkeypatch):
+    monkeypatch.setattr(working_copy, "OPEN_S", -1)
+    first = node("a")
+    with (first.folder / "log").open("w") as file:
+        print("step 1", file=file, flush=True)
+        first.write({})
+        assert fetched() == {"log": "step 1\n"}
+
+
+def test_a_file_that_is_rewritten_during_its_upload_is_sent_again(node, fetched, monkeypatch):
+    first, send = node("a"), transfer._send
+
+    def send_while_it_changes(*arguments):
+        (first.folder / "ckpt").write_text("new")
+        send(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transfer, "_send", send_while_it_changes)
+        first.write({"ckpt": "old"})
+    assert first.copy.has_unstored_files()
+    first.write({})
+    assert fetched() == {"ckpt": "new"}
+
+
+def test_past_the_limit_files_stay_on_the_node(node, store, fetched):
+    first = node("a", max_bytes=100)
+    left = first.write({"small": "x" * 60, "large": "x" * 70})
+    scratch.sweep(first.folder.parents[1])
+
+    assert fetched() == {"small": "x" * 60}
+    assert outputs.read(store).left == [left]
+    assert (left.largest, left.folder) == ("large", str(first.folder))
+    assert (first.folder / "large").exists()
+
+    assert first.write({"small": None}) is None
+    scratch.sweep(first.folder.parents[1])
+    assert (fetched(), first.folder.exists()) == ({"large": "x" * 70}, False)
+
+
+def test_a_damaged_file_is_named_and_never_restored(node, store, tmp_path):
+    node("a").write({"ckpt": "weights"})
+    [name] = stored_files(store)
+    store.write(f"outputs/{name}", b"weighty")
+
+    [problem] = relight.verify(tmp_path / "runs", "run")
+    assert problem.startswith("output ckpt:")
+    with pytest.raises(StorageError, match="is damaged"):
+        node("b", attempt=2)
+
+
+def test_the_sweep_removes_only_what_no_manifest_names(node, store, fetched):
+    node("a").write({"ckpt": "weights"})
+    store.write("outputs/killed/files/upload", b"half")
+    outputs.sweep(store)
+
+    assert (len(stored_files(store)), fetched()) == (1, {"ckpt": "weights"})
