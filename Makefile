@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install install-all demo test test-all lint bench chaos
+.PHONY: install install-all install-torchft demo test test-all lint bench chaos
 
 install: .venv/installed
 install-all: .venv/installed-all
+install-torchft: .tools/torchft/installed
 
 # torch goes first, and alone: asked for through a range, pip may pick another build of it.
 .venv/installed: pyproject.toml constraints.txt
@@ -17,6 +18,12 @@ install-all: .venv/installed-all
 
 .venv/installed-all: .venv/installed
 	$(PIP) --editable '.[all]'
+	touch $@
+
+# A peer in the benchmarks. It needs an older OpenTelemetry than Prefect, so it stays out of .venv.
+.tools/torchft/installed: benchmarks/torchft-pins.txt | .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
 demo: install
@@ -35,7 +42,7 @@ lint: install-all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install-all
+bench: install-all install-torchft
 	$(BIN)/python -m benchmarks
 
 chaos: install

@@ -21,6 +21,7 @@ from tests.isolation import isolated
 RESULTS = Path("build/bench")
 CHART = Path("docs/recovery.png")
 MODULES = {
+    "real": "real",
     **dict.fromkeys(("step", "save", "recovery", "launch"), "peers"),
     **dict.fromkeys(("preload", "memory", "restarts"), "slots"),
     **dict.fromkeys(("notice", "move"), "notices"),
@@ -49,10 +50,10 @@ def run(name: str, sitting) -> list[Figure]:
         figures.append(figure)
     results = {"quick": sitting.quick, "cores": os.cpu_count(), "figures": [*map(asdict, figures)]}
     (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=2))
-    if name == "recovery":
+    if name == "real":
         from benchmarks import chart
 
-        chart.draw(*figures, RESULTS / CHART.name if sitting.quick else CHART)
+        chart.draw(*figures[:2], RESULTS / CHART.name if sitting.quick else CHART)
     return figures
 
 
@@ -61,7 +62,7 @@ def run_all(names: list[str], quick: bool) -> int:
     from benchmarks.sitting import Sitting
 
     figures, broken = [], []
-    print("Columns: median, range, number of samples, ratio to the first row.")
+    print("Columns: median (or mean, if marked), range, number of samples, ratio to the first row.")
     with Sitting(quick) as sitting:
         for name in names:
             print(f"\n== {name}")

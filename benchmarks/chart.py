@@ -1,21 +1,21 @@
 """The README's chart."""
 
 from pathlib import Path
-from statistics import median
 
 from matplotlib.figure import Figure as Canvas
 
 from benchmarks.figures import Figure
+from benchmarks.training import SYSTEMS, TORCHFT
 
 OURS, THEIRS, INK = "#e8590c", "#adb5bd", "#343a40"
 
 
-def draw(restart: Figure, goodput: Figure, path: Path) -> None:
-    canvas = Canvas(figsize=(7.5, 1.6), dpi=160, layout="constrained")
-    systems = sorted(restart.samples, key=lambda system: median(restart.samples[system]))
-    panels = (restart, "{:.2f} s"), (goodput, "{:.0f}%")
+def draw(cost: Figure, repeated: Figure, path: Path) -> None:
+    canvas = Canvas(figsize=(7.5, 1.9), dpi=160, layout="constrained")
+    systems = sorted([*SYSTEMS, TORCHFT], key=cost.middle)
+    panels = (cost, "{:.1f} s"), (repeated, "{:.1f}")
     for axes, (figure, label) in zip(canvas.subplots(1, 2), panels, strict=True):
-        values = [median(figure.samples[system]) for system in systems]
+        values = [figure.middle(system) for system in systems]
         colours = [OURS if system == "relight" else THEIRS for system in systems]
         bars = axes.barh(systems, values, height=0.65, color=colours)
         axes.bar_label(bars, fmt=label, padding=4, color=INK)

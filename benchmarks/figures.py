@@ -1,7 +1,7 @@
 """Measured samples, the targets that they are held to, and how both are printed."""
 
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import mean, median
 from typing import Self
 
 
@@ -12,9 +12,13 @@ class Figure:
     samples: dict[str, list[float]]
     """The first entry is the one that is judged, and that the others are compared with."""
     targets: list[dict] = field(default_factory=list)
+    by_mean: bool = False
+
+    def middle(self, label: str) -> float:
+        return (mean if self.by_mean else median)(self.samples[label])
 
     def at_most(self, factor: float, of: str) -> Self:
-        ours, theirs = self._ours(), median(self.samples[of])
+        ours, theirs = self._ours(), self.middle(of)
         text = f"at most {factor:.3g} x {of}: is {ours / theirs:.3f} x"
         return self._judge(text, ours <= factor * theirs)
 
@@ -23,16 +27,16 @@ class Figure:
         return self._judge(text, low <= self._ours() <= high)
 
     def __str__(self) -> str:
-        lines = [f"{self.title} ({self.unit})"]
+        lines = [f"{self.title} ({self.unit}{', mean' if self.by_mean else ''})"]
         for label, values in self.samples.items():
-            middle, spread = median(values), f"{min(values):.4g} to {max(values):.4g}"
+            middle, spread = self.middle(label), f"{min(values):.4g} to {max(values):.4g}"
             ratio = f"{middle / self._ours():.2f} x" if self._ours() > 0 else ""
             lines.append(f"  {label:<24}{middle:9.4g}  {spread:<22} n={len(values):<4}{ratio:>9}")
         lines += [f"  {'met' if t['met'] else 'MISSED':<7}{t['target']}" for t in self.targets]
         return "\n".join(lines)
 
     def _ours(self) -> float:
-        return median(next(iter(self.samples.values())))
+        return self.middle(next(iter(self.samples)))
 
     def _judge(self, target: str, met: bool) -> Self:
         self.targets.append({"target": target, "met": met})

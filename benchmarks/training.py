@@ -19,14 +19,29 @@ import psutil
 from tests.waiting import kill_family, until
 
 RELIGHT, RAY_TRAIN, TORCHRUN = SYSTEMS = "relight", "Ray Train", "torchrun"
+TORCHRUN_PLAIN, TORCHFT = "torchrun, torch.save", "torchft"
 RUNNERS = Path(__file__).with_name("runners")
+TORCHRUN_SCRIPTS = {TORCHRUN: "under_torchrun.py", TORCHRUN_PLAIN: "under_torchrun_plain.py"}
+TORCHRUN_OPTIONS = "--standalone", "--local-addr=127.0.0.1", "--max-restarts=1000"
+TORCHFT_FOLDER = Path(__file__).parent.parent / ".tools/torchft"
 NEVER = 10**9
 WAIT_S = 120
 STOP_S = 15
 
 
 @dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    batch: int
+    """Of each rank."""
+    load_s: float
+
+
+@dataclass(frozen=True)
 class Workload:
+    size: Size | None = None
+    """None is the toy, which sleeps through its steps."""
     save_every: int | None = None
     """In steps. None leaves it to relight."""
     report: bool = False
@@ -52,6 +67,7 @@ class Training:
         self.system, self._workload = system, workload
         self.steps: list[Step] = []
         """Rank 0's."""
+        self.all_steps: list[Step] = []
         self._pids: dict[int, int] = {}
         self._folder = Path(tempfile.mkdtemp())
         self._notes = (self._folder / "notes").open("w+")
@@ -112,6 +128,7 @@ class Training:
             *numbers, at = line.split()
             step = Step(*map(int, numbers), float(at))
             self._pids[step.rank] = step.pid
+            self.all_steps.append(step)
             if step.rank == 0:
                 self.steps.append(step)
         return self.steps
@@ -143,13 +160,19 @@ class Training:
             (self._folder / "job.yaml").write_text(json.dumps(job))
             env = {"PREFECT_API_URL": workload.prefect_url} if workload.prefect_url else {}
             return [programs / "relight", "run", "job.yaml"], env
-        if self.system == TORCHRUN:
-            options = "--standalone", "--local-addr=127.0.0.1", "--max-restarts=1000"
-            script = RUNNERS / "under_torchrun.py", json.dumps(config)
-            command = [programs / "torchrun", *options, f"--nproc-per-node={workload.workers}"]
+        if self.system in TORCHRUN_SCRIPTS:
+            script = RUNNERS / TORCHRUN_SCRIPTS[self.system], json.dumps(config)
+            size = f"--nproc-per-node={workload.workers}"
+            command = [programs / "torchrun", *TORCHRUN_OPTIONS, size]
             # With the store shared between attempts, a restarted gloo group hangs.
             return [*command, *script], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        if self.system == TORCHFT:
+            config["torchrun_options"] = TORCHRUN_OPTIONS
+            env = {"PYTHONPATH": f"{TORCHFT_FOLDER}:{os.environ['PYTHONPATH']}"}
+            return [sys.executable, RUNNERS / "under_torchft.py", json.dumps(config)], env
         # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
         (self._folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        env = {"HOME": str(self._folder)} if workload.cluster == "local" else {}
+        # A kill strands the checkpoint that was being staged in TMPDIR, which so goes with the run.
+        private = dict.fromkeys(("HOME", "TMPDIR"), str(self._folder))
+        env = private if workload.cluster == "local" else {}
         return [sys.executable, RUNNERS / "under_ray_train.py", json.dumps(config)], env

@@ -3,45 +3,75 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-STEP_S = 0.05
+from benchmarks.runners.problems import Real, Toy
 
 
 class Loop:
-    """The process group must be ready. `config` is a `benchmarks.training.Workload`, as a dict."""
+    """`config` is a `benchmarks.training.Workload`, as a dict.
 
-    def __init__(self, config: dict) -> None:
+    The process group must be ready, unless `replica` is given: then the model is not wrapped in
+    DDP, and the caller averages the gradients.
+    """
+
+    def __init__(self, config: dict, replica: int | None = None) -> None:
         if config["transformers"]:
             from transformers import AutoTokenizer, GPT2LMHeadModel, Trainer  # noqa: F401
 
         torch.manual_seed(0)
-        self.rank = torch.distributed.get_rank()
-        self.model = DistributedDataParallel(torch.nn.Linear(64, 64))
+        ddp = replica is None
+        self.rank = torch.distributed.get_rank() if ddp else replica
+        self._world_size = torch.distributed.get_world_size() if ddp else config["workers"]
+        self._problem = Real(self.rank, **config["size"]) if config["size"] else Toy()
+        network = self._problem.network
+        self.model = DistributedDataParallel(network) if ddp else network
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         # Weights that are saved and not trained, so that a large model's step takes no longer.
         self.ballast = torch.nn.ParameterList(
             torch.empty(2**21) for _ in range(config["ballast_mb"] // 8)
         )
+        self._parts = {"model": network, "optimizer": self.optimizer, "ballast": self.ballast}
         self._save_every = config["save_every"]
         self._notes = os.open(config["notes"], os.O_WRONLY | os.O_APPEND)
 
     def step(self, step: int, before_update: Callable[[], object] = lambda: None) -> float:
-        time.sleep(STEP_S)  # stands for the accelerator's work
-        loss = self.model(torch.randn(8, 64)).square().mean()
+        loss = self.backward(step)
+        before_update()
+        self.update(step)
+        return loss.item()
+
+    def backward(self, step: int) -> torch.Tensor:
+        loss = self._problem.loss(self.model, step)
         self.optimizer.zero_grad()
         loss.backward()
-        before_update()
+        return loss
+
+    def update(self, step: int) -> None:
         self.optimizer.step()
-        size = torch.distributed.get_world_size()
-        note = f"{self.rank} {size} {os.getpid()} {step} {time.monotonic()}\n"
+        note = f"{self.rank} {self._world_size} {os.getpid()} {step} {time.monotonic()}\n"
         os.write(self._notes, note.encode())
         if step == 1:  # not earlier, so that the time to launch does not depend on the ballast
             for weight in self.ballast:
                 weight.detach().fill_(1)
-        return loss.item()
 
     def is_save_due(self, step: int) -> bool:
         return step % self._save_every == 0
+
+    def state_dict(self) -> dict:
+        return {name: part.state_dict() for name, part in self._parts.items()}
+
+    def load_state_dict(self, state: dict) -> None:
+        for name, part in self._parts.items():
+            part.load_state_dict(state[name])
+
+    def save(self, step: int, path: Path | str) -> None:
+        torch.save({"step": step, **self.state_dict()}, path)
+
+    def load(self, path: Path | str) -> int:
+        """Restore what `save` wrote, and return its step."""
+        self.load_state_dict(saved := torch.load(path))
+        return saved["step"]

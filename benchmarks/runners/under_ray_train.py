@@ -6,7 +6,6 @@ import sys
 import tempfile
 
 import ray.train
-import torch
 from ray.train.torch import TorchTrainer
 
 from benchmarks.runners.loop import Loop
@@ -14,21 +13,16 @@ from benchmarks.runners.loop import Loop
 
 def train(config: dict) -> None:
     loop, done = Loop(config), 0
-    parts = {"model": loop.model.module, "optimizer": loop.optimizer, "ballast": loop.ballast}
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
-            saved = torch.load(f"{folder}/state.pt")
-        done = saved["step"]
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
+            done = loop.load(f"{folder}/state.pt")
     for step in itertools.count(done + 1):
         metrics = {"loss": loop.step(step)}
         if loop.is_save_due(step):
             checkpoint = None
             if loop.rank == 0:
                 folder = tempfile.mkdtemp()  # Ray deletes it after the upload
-                state = {name: part.state_dict() for name, part in parts.items()}
-                torch.save({"step": step, **state}, f"{folder}/state.pt")
+                loop.save(step, f"{folder}/state.pt")
                 checkpoint = ray.train.Checkpoint.from_directory(folder)
             mode = ray.train.CheckpointUploadMode.ASYNC
             ray.train.report(metrics, checkpoint, checkpoint_upload_mode=mode)
