@@ -55,9 +55,13 @@ class LiveView(Watcher):
             case "attempt_started":
                 self._attempt_started(event)
             case "report":
-                self._report(event)
-            case "checkpoint" if self._is_due("checkpoint"):
-                self._print(text(f"Newest checkpoint: step {event.step}.", "dim"))
+                self._advance(event)
+                if not self._terminal.is_interactive and self._is_due("progress"):
+                    self._print(text(self._progress(), "dim"))
+            case "checkpoint":
+                self._advance(event)  # a script may save, and never report
+                if self._is_due("checkpoint"):
+                    self._print(text(f"Newest checkpoint: step {event.step}.", "dim"))
             case "warning" if self._is_due(f"warning: {event.message}"):
                 self._print(text(f"Warning: {event.message}", "yellow"))
             case "attempt_ended":
@@ -88,14 +92,12 @@ class LiveView(Watcher):
         start = f"the checkpoint at step {attempt.from_step}" if attempt.from_step else "the start"
         self.say(f"Attempt {attempt.number}: {count(attempt.workers, 'worker')}, from {start}.")
 
-    def _report(self, event: Event) -> None:
+    def _advance(self, event: Event) -> None:
         self._step = max(self._step or 0, event.step or 0)
         room = MAX_METRICS - len(self._metrics)
         known = {k: v for k, v in event.metrics.items() if k in self._metrics}
         new = [(k, v) for k, v in event.metrics.items() if k not in self._metrics]
         self._metrics = self._metrics | known | dict(new[:room])
-        if not self._terminal.is_interactive and self._is_due("progress"):
-            self._print(text(self._progress(), "dim"))
 
     def _attempt_ended(self, event: Event) -> None:
         attempt = event.run.attempts[-1]

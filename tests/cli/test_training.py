@@ -104,7 +104,8 @@ def test_a_flood_of_events_makes_few_lines(relight, capsys):
     assert last.startswith("Attempt 1 failed at step 16: ValueError on rank 1: bad batch")
 
 
-def test_a_terminal_gets_a_status_line(relight, monkeypatch):
+@pytest.mark.parametrize("kind", ["report", "checkpoint"])
+def test_a_terminal_gets_a_status_line(relight, monkeypatch, kind):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     terminal = Terminal()
@@ -112,5 +113,5 @@ def test_a_terminal_gets_a_status_line(relight, monkeypatch):
     view = LiveView(terminal)
     with view.shown():
         view.expecting(100)
-        view.event(Event("report", errored("runs", "a"), 40, 0, {"[/loss]": 0.25}))
+        view.event(Event(kind, errored("runs", "a"), 40, 0, {"[/loss]": 0.25}))
     assert "step 40/100  [/loss] 0.25" in screen.getvalue()

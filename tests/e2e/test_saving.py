@@ -68,14 +68,14 @@ def test_a_cancels_save_goes_before_the_uploads_that_are_queued(project, metrics
             for step in range(1, 1000):
                 note(step=step)
                 relight.should_save(step)
-                save(step, sharded=True, metrics={metrics})
+                save(step, {{os.environ["RANK"]: step}}, sharded=True, metrics={metrics})
     """
     with moto_server() as s3, FaultProxy(s3) as proxy:
         project.storage, project.storage_options = s3.new_bucket(), proxy.options
         stuck = proxy.inject("hang", method="PUT", path="/checkpoints/.*-step1-")
 
         def cancel():
-            until(lambda: stuck.fired and project.steps(rank=0)[-1] == 3, "both buffers to be full")
+            until(lambda: stuck.fired and len(project.notes(step=3)) == 2, "full buffers")
             relight.cancel(project.storage, project.run_id, storage_options=proxy.options)
 
         run = project.run(project.job(source, workers=2), cancel)
