@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import http.client
+import io
+import json
 import logging
+import math
 import os
 import re
 import secrets
@@ -126,6 +129,38 @@ def minio_server(binary: str | None = None) -> Iterator[S3Server]:
                 process.kill()
 
 
+@contextmanager
+def role_server(
+    key: str, of: Literal["container", "instance"] = "container"
+) -> Iterator[dict[str, str]]:
+    """A mock of a role's endpoint. Yields the environment of a node that has the role."""
+    from werkzeug import Request, Response
+    from werkzeug.serving import make_server
+
+    keys = {
+        "AccessKeyId": key,
+        "SecretAccessKey": "s",
+        "Token": "t",
+        "Expiration": "2999-01-01T00:00:00Z",
+    }
+
+    @Request.application
+    def app(request: Request) -> Response:
+        return Response(json.dumps(keys) if request.path.endswith("/role") else "role")
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    url = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    try:
+        if of == "container":
+            yield {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{url}/role"}
+        else:
+            yield {"AWS_EC2_METADATA_SERVICE_ENDPOINT": url, "AWS_EC2_METADATA_DISABLED": "false"}
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -142,7 +177,11 @@ def _is_ready(port: int) -> bool:
         connection.close()
 
 
-FaultKind = Literal["503", "403", "lost_reply", "hang", "slow", "unconditional"]
+FaultKind = Literal[
+    "503", "403", "refuse", "lost_reply", "hang", "slow", "throttle", "unconditional"
+]
+TURN_S = 0.01
+"""How long one request has a throttled link to itself."""
 
 
 @dataclass
@@ -152,8 +191,15 @@ class Fault:
     path: str
     times: int | None
     delay_s: float
+    bytes_per_s: float = math.inf
+    """May be changed meanwhile. At 0, requests stall where they are."""
+    answer: tuple[int, str] = (400, "ExpiredToken")
+    key: str | None = None
     fired: int = 0
+    carried_bytes: int = 0
     lifted: threading.Event = field(default_factory=threading.Event)
+    _link: threading.Lock = field(default_factory=threading.Lock)
+    _free_at: float = 0
 
     def lift(self) -> None:
         """End the fault. Requests that hang in it are dropped, and never reach the server."""
@@ -165,9 +211,25 @@ class Fault:
     def __exit__(self, *exception: object) -> None:
         self.lift()
 
-    def matches(self, method: str, path: str) -> bool:
-        spent = self.lifted.is_set() or self.fired == self.times
-        return not spent and self.method in (None, method) and bool(re.search(self.path, path))
+    def matches(self, method: str, path: str, key: str | None) -> bool:
+        if self.lifted.is_set() or self.fired == self.times or self.key not in (None, key):
+            return False
+        return self.method in (None, method) and bool(re.search(self.path, path))
+
+    def turns(self, size_bytes: int) -> Iterator[int]:
+        """Split the bytes into pieces, and yield each size when the shared link has carried it."""
+        while size_bytes and not self.lifted.is_set():
+            if not (rate := self.bytes_per_s):
+                self.lifted.wait(TURN_S)
+                continue
+            piece = math.ceil(min(size_bytes, rate * TURN_S))
+            with self._link:
+                self._free_at = due = max(self._free_at, time.monotonic()) + piece / rate
+                self.carried_bytes += piece
+            self.lifted.wait(due - time.monotonic())
+            size_bytes -= piece
+            yield piece
+        yield size_bytes
 
 
 class FaultProxy:
@@ -182,6 +244,8 @@ class FaultProxy:
         self.upstream = upstream
         self.requests: list[tuple[str, str]] = []
         """The method and the path, with its query, of every request so far."""
+        self.keys: set[str | None] = set()
+        """The access keys that have signed them."""
         self._faults: list[Fault] = []
         self._lock = threading.Lock()
         self._http = _Server(self)
@@ -205,23 +269,30 @@ class FaultProxy:
         path: str = "",
         times: int | None = None,
         delay_s: float = 0.5,
+        bytes_per_s: float = math.inf,
+        answer: tuple[int, str] = (400, "ExpiredToken"),
+        key: str | None = None,
     ) -> Fault:
         """Spoil requests whose path and query match the pattern, `times` or until lifted.
 
         `lost_reply` lets the server act and then hangs up; `slow` waits `delay_s` first;
-        `unconditional` drops `If-None-Match`, as some S3 look-alikes do.
+        `unconditional` drops `If-None-Match`, as some S3 look-alikes do; `throttle` shares
+        `bytes_per_s` among the bodies of all its requests and replies; `refuse` gives the status
+        and code in `answer`. With `key`, only requests signed with that access key match.
         """
-        self._faults.append(fault := Fault(kind, method, path, times, delay_s))
+        fault = Fault(kind, method, path, times, delay_s, bytes_per_s, answer, key)
+        self._faults.append(fault)
         return fault
 
     def heal(self) -> None:
         for fault in self._faults:
             fault.lift()
 
-    def admit(self, method: str, path: str) -> Fault | None:
+    def admit(self, method: str, path: str, key: str | None) -> Fault | None:
         with self._lock:
             self.requests.append((method, path))
-            fault = next((fault for fault in self._faults if fault.matches(method, path)), None)
+            self.keys.add(key)
+            fault = next((f for f in self._faults if f.matches(method, path, key)), None)
             if fault:
                 fault.fired += 1
             return fault
@@ -233,6 +304,8 @@ class _Server(ThreadingHTTPServer):
     def __init__(self, proxy: FaultProxy) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.proxy = proxy
+        # Left to grow, this buffer would take in whole parts ahead of a throttle, as no link does.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -246,11 +319,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self) -> None:
         length = int(self.headers.get("Content-Length", 0))
-        body = self.rfile.read(length)
+        signed = re.search(r"Credential=([^/]+)/", self.headers.get("Authorization", ""))
+        fault = self.server.proxy.admit(self.command, unquote(self.path), signed and signed[1])
+        self.turns = fault.turns if fault and fault.kind == "throttle" else lambda size: [size]
+        body = b"".join(map(self.rfile.read, self.turns(length)))
         if len(body) < length:
             raise ConnectionAbortedError
-        fault = self.server.proxy.admit(self.command, unquote(self.path))
         match fault:
+            case Fault(kind="refuse"):
+                return self.refuse(*fault.answer)
             case Fault(kind="503"):
                 return self.refuse(503, "ServiceUnavailable")
             case Fault(kind="403"):
@@ -293,4 +370,6 @@ class _Handler(BaseHTTPRequestHandler):
         for name in headers.keys() - {"connection", "transfer-encoding"}:
             self.send_header(name, headers[name])
         self.end_headers()
-        self.wfile.write(body)
+        left = io.BytesIO(body)
+        for size in self.turns(len(body)):
+            self.wfile.write(left.read(size))
