@@ -1,5 +1,6 @@
 """What a kind of storage must provide. Each call is one try: `Store` adds retries and deadlines."""
 
+import errno
 import math
 import re
 import uuid
@@ -28,6 +29,10 @@ def without_temporary(path: str) -> str:
     return _TEMPORARY.sub("", path)
 
 
+def is_out_of_space(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 @dataclass(frozen=True, slots=True)
 class Parts:
     """A large file on its way to storage. Each call may be repeated."""
@@ -36,6 +41,18 @@ class Parts:
     """Takes the part's number (from 0), its offset and its bytes."""
     finish: Callable[[], None]
     abort: Callable[[], None]
+
+
+@dataclass(slots=True)
+class Try:
+    """The bounds of one try of a call, and what the backend saw of it."""
+
+    limit_s: float
+    """How long it may show no progress."""
+    abandoned: Callable[[], bool]
+    """Once this holds, progress earns no more time."""
+    moving_s: float = 0
+    """How long its bytes were moving, if the backend can tell."""
 
 
 class Backend(ABC):
@@ -60,6 +77,10 @@ class Backend(ABC):
     def write(self, path: str, data: bytes, durable: bool) -> None:
         """Replace the file, atomically."""
 
+    def renew(self, path: str, data: bytes) -> None:
+        """Replace a small file that is rewritten often, if possible on a full disk too."""
+        self.write(path, data, False)
+
     @abstractmethod
     def create(self, path: str, data: bytes) -> bool:
         """Write the file if it is absent, atomically."""
@@ -83,14 +104,17 @@ class Backend(ABC):
         """Drop unfinished uploads that no listing of files shows. Most backends have none."""
         return
 
-    def bounded(self, call: Callable[[], T], timeout_s: float) -> T:
+    def bounded(self, call: Callable[[], T], this_try: Try) -> T:
         running = spawn(call)
-        if not wait([running], timeout_s).done:
+        if not wait([running], this_try.limit_s).done:
             raise TimeoutError("no answer")
         return running.result()
 
     def is_passing(self, error: Exception) -> bool:
         return isinstance(error, ConnectionError | TimeoutError)
+
+    def is_full(self, error: Exception) -> bool:
+        return is_out_of_space(error)
 
     def explain(self, error: Exception) -> str:
         """The cause and, if it is known, the fix."""

@@ -6,18 +6,19 @@ A hard link to a finished file cannot.
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from relight.storage.backend import Backend, Parts, temporary
+from relight.storage.backend import Backend, Parts, Try, is_out_of_space, temporary
+
+T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 # ENOENT: another process swept a temporary file or an empty folder that a write was about to use.
 _PASSING = {errno.ENOENT, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 _FIXES = {
-    errno.ENOSPC: "Free some space, or keep fewer checkpoints",
-    errno.EDQUOT: "Free some space, or keep fewer checkpoints",
     errno.EACCES: "Choose a folder that this user may read and write",
     errno.EROFS: "Choose a folder that this user may read and write",
     errno.ENOTDIR: "A file is in the way: choose a folder",
@@ -27,6 +28,8 @@ _FIXES = {
 
 
 class Disk(Backend):
+    _how_to_make_room = "Free some space, or keep fewer checkpoints"
+
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
@@ -44,6 +47,13 @@ class Disk(Backend):
         if durable:
             _sync(Path(path).parent)
 
+    def renew(self, path: str, data: bytes) -> None:
+        try:
+            self.write(path, data, durable=False)
+        except OSError as error:
+            if not (is_out_of_space(error) and _overwrite(path, data)):
+                raise
+
     def create(self, path: str, data: bytes) -> bool:
         with _draft(Path(path), data, durable=True) as draft:
             try:
@@ -56,6 +66,7 @@ class Disk(Backend):
     def begin(self, path: str, size_bytes: int) -> Parts:
         draft = _new_draft(Path(path))
         draft.touch()
+        renamed = False
 
         def put(number: int, offset: int, data: bytes) -> None:
             with _still_there(draft), draft.open("r+b") as file:
@@ -65,8 +76,11 @@ class Disk(Backend):
                 os.fsync(file.fileno())  # part by part, so that no one call outlasts its deadline
 
         def finish() -> None:
-            with _still_there(draft):
-                draft.replace(path)
+            nonlocal renamed
+            if not renamed:  # an earlier try may have failed at the sync
+                with _still_there(draft):
+                    draft.replace(path)
+                renamed = True
             _sync(draft.parent)
 
         return Parts(put, finish, abort=lambda: self.remove([str(draft)]))
@@ -103,9 +117,45 @@ class Disk(Backend):
         return isinstance(error, OSError) and error.errno in _PASSING
 
     def explain(self, error: Exception) -> str:
+        if isinstance(error, OSError) and self.is_full(error):
+            disk = _mount_point(self._root)
+            return f"the disk at {disk} is full: {error.strerror}. {self._how_to_make_room}"
         if isinstance(error, OSError) and error.errno in _FIXES:
             return f"{error.strerror}. {_FIXES[error.errno]}"
         return super().explain(error)
+
+
+class Destination(Disk):
+    """The folder that a download writes to, where only a full disk is worth another try."""
+
+    _how_to_make_room = "Free some space there"
+
+    def bounded(self, call: Callable[[], T], this_try: Try) -> T:
+        return call()
+
+    def is_passing(self, error: Exception) -> bool:
+        return False
+
+    def explain(self, error: Exception) -> str:
+        if isinstance(error, OSError) and error.strerror and not self.is_full(error):
+            return error.strerror
+        return super().explain(error)
+
+
+def _mount_point(path: Path) -> Path:
+    path = Path(os.path.realpath(path))
+    return next(filter(os.path.ismount, [path, *path.parents]), path)
+
+
+def _overwrite(path: str, data: bytes) -> bool:
+    """Put the data, padded with spaces, into the blocks that the file has, if they suffice."""
+    with suppress(OSError), open(path, "r+b") as file:
+        status = os.fstat(file.fileno())
+        if len(data) <= max(status.st_size, status.st_blocks * 512):
+            file.write(data.ljust(status.st_size))
+            file.flush()
+            return True
+    return False
 
 
 def _size(entry: os.DirEntry[str]) -> int:

@@ -110,7 +110,7 @@ class Lease:
         except Exception:
             logger.debug("The lease is renewed without a pulse", exc_info=True)
             data = self._encode(Pulse())
-        self._store.write(paths.lease(self._log.term), data, durable=False)
+        self._store.renew(paths.lease(self._log.term), data)
 
     def _encode(self, pulse: Pulse) -> bytes:
         beat = Beat(count=self._count, at=now(), lease_s=self._lease_s, pulse=pulse)

@@ -4,7 +4,6 @@ s3fs supplies the session, the credentials and the options. The requests are spe
 since its file methods expand globs, make mistyped buckets and swallow failed deletes.
 """
 
-import asyncio
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -15,7 +14,9 @@ import aiohttp
 import s3fs
 from botocore import exceptions as boto
 
-from relight.storage.backend import Backend, Parts, is_temporary, temporary, without_temporary
+from relight.storage.backend import Backend, Parts, Try, is_temporary, temporary, without_temporary
+from relight.storage.connections import DirectToLoopback, WatchedSession, while_moving
+from relight.storage.s3_keys import STALE_KEY_CODES, Client
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ _PASSING_CODES |= {"IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentCh
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _NETWORK_ERRORS = (boto.ConnectionError, aiohttp.ClientError, *s3fs.core.S3_RETRYABLE_ERRORS)
 _CHECK_CREDENTIALS = "Check the credentials, and that they may read, write, list and delete here"
+_RENEW = "Renew the keys in the credentials file, or use a role: other keys are read only once"
 
 
 class Rejected(Exception):
@@ -44,20 +46,20 @@ class S3(Backend):
     cancels_hung_calls = True
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
+        given = options.get("config_kwargs", {})
         config = {
             "max_pool_connections": 4 * self.workers,  # the lease must not queue behind a transfer
             "retries": {"total_max_attempts": 1},
             "user_agent": "relight",  # building the default one is a seventh of a request's CPU
-            "read_timeout": 3600,  # `bounded` sets the real limit
+            "connect_timeout": 3600,  # `bounded` sets the real limits
+            "read_timeout": 3600,
+            "http_session_cls": WatchedSession if given.get("proxies") else DirectToLoopback,
             "s3": {"payload_signing_enabled": False},  # the CRC32 on each request is far cheaper
-            **options.get("config_kwargs", {}),
+            **given,
         }
-        self._fs = s3fs.S3FileSystem(
-            **{**options, "config_kwargs": config, "skip_instance_cache": True}
-        )
-        self._fs.retries = 1
+        self._client = Client({**options, "config_kwargs": config})
         self._bucket = bucket
-        self._limit = threading.local()
+        self._thread = threading.local()
 
     def read(self, path: str, offset: int, limit: int) -> bytes | None:
         async def get() -> bytes:
@@ -154,21 +156,32 @@ class S3(Backend):
         prefix = _prefix(folder)
         self._abort_under(prefix, only=lambda key: only(key.removeprefix(prefix)))
 
-    def bounded(self, call: Callable[[], T], timeout_s: float) -> T:
-        self._limit.timeout_s = timeout_s
+    def bounded(self, call: Callable[[], T], this_try: Try) -> T:
+        self._thread.this_try = this_try
         return call()
 
     def is_passing(self, error: Exception) -> bool:
+        if isinstance(error, Rejected) and error.code in STALE_KEY_CODES:
+            return self._client.awaits_renewal
+        if isinstance(error, boto.CredentialRetrievalError):
+            return self._client.accepted
         if isinstance(error, Rejected):
             return error.status in _PASSING_STATUSES or error.code in _PASSING_CODES
         if isinstance(error, boto.SSLError):
             return "CERTIFICATE" not in str(error)
         return isinstance(error, _NETWORK_ERRORS) or super().is_passing(error)
 
+    def is_full(self, error: Exception) -> bool:
+        return isinstance(error, Rejected) and error.status == 507
+
     def explain(self, error: Exception) -> str:
         match error:
             case Rejected(code="NoSuchBucket"):
                 return f"there is no bucket {self._bucket!r}. Check its name, or create it"
+            case Rejected(code=code) if code in STALE_KEY_CODES and self._client.accepted:
+                return f"the keys are no longer accepted: {str(error).rstrip('.')}. {_RENEW}"
+            case Rejected() if self.is_full(error):
+                return f"the disk behind bucket {self._bucket!r} is full: {error}"
             case Rejected(status=401 | 403):
                 return f"access denied: {error}. {_CHECK_CREDENTIALS}"
             case Rejected():
@@ -219,20 +232,19 @@ class S3(Backend):
     async def _send(self, method: str, **parameters: Any) -> Any:
         try:
             # Unlike the bare client, this adds `s3_additional_kwargs`, such as encryption.
-            return await self._fs._call_s3(method, Bucket=self._bucket, **parameters)
+            reply = await self._client.fs._call_s3(method, Bucket=self._bucket, **parameters)
         except Exception as error:
-            if isinstance(error.__cause__, boto.ClientError):
-                raise Rejected(error.__cause__.response) from None
-            raise
+            if not isinstance(error.__cause__, boto.ClientError):
+                raise
+            rejected = Rejected(error.__cause__.response)
+            if rejected.code in STALE_KEY_CODES:
+                await self._client.renew()
+            raise rejected from None
+        self._client.accepted = True
+        return reply
 
     def _wait(self, request: Coroutine[Any, Any, T]) -> T:
-        running = asyncio.run_coroutine_threadsafe(request, self._fs.loop)
-        try:
-            return running.result(self._limit.timeout_s)
-        except TimeoutError:
-            raise TimeoutError("no answer") from None
-        finally:
-            running.cancel()
+        return while_moving(request, self._client.fs.loop, self._thread.this_try)
 
 
 def _prefix(folder: str) -> str:

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
@@ -18,8 +19,8 @@ import tenacity
 from relight.schema import credentials
 from relight.schema.errors import Refused, StorageError
 from relight.schema.run import inside
-from relight.storage.backend import Backend, Parts
-from relight.storage.disk import Disk
+from relight.storage.backend import Backend, Parts, Try
+from relight.storage.disk import Destination, Disk
 from relight.storage.threads import in_order
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ T = TypeVar("T")
 MAX_READ_BYTES = 256 * 2**20
 FIRST_TRY_S = 10
 SLOWEST_BYTES_PER_S = 2**20
+SLOW_TRIES = 5
+"""Only so many tries of a call earn time by moving bytes, so one that always fails late ends."""
 PROBE_S = 8
 RACERS = 4
 SILENT_S = 3
@@ -53,6 +56,7 @@ class Store:
         self.timeout_s = timeout_s
         self._options = credentials.reveal(options or {})
         self._abandoned: Callable[[], bool] = never
+        self._waits_for_space = True
         protocol, separator, path = os.fspath(url).partition("://")
         if not separator or protocol in ("file", "local"):
             self.protocol = "file"
@@ -125,6 +129,10 @@ class Store:
         put = partial(self._backend.write, self._whole(path), data, durable)
         self._call("write", path, put, len(data))
 
+    def renew(self, path: str, data: bytes) -> None:
+        """Replace a small JSON file, also on a full disk, where a reader may find it torn."""
+        self._call("write", path, partial(self._backend.renew, self._whole(path), data), len(data))
+
     def create(self, path: str, data: bytes) -> bool:
         """Write the file if it is absent, and say whether it now holds `data`.
 
@@ -168,13 +176,19 @@ class Store:
     def abort_uploads(self, only: Callable[[str], bool] = lambda path: True) -> None:
         self._call("clean up", "", partial(self._backend.abort_uploads, self._root, only))
 
+    def writing_to(self, dest: Path) -> Callable[[Callable[[], object]], object]:
+        """A function that runs a download's local writes, and waits while their disk is full."""
+        local = self._with(_backend=Destination(str(dest)))
+        return partial(local._retry, f"Cannot write a checkpoint to {dest}")
+
     def probe(self) -> None:
         """Raise `Refused` unless runs can be kept here."""
         if self.protocol == "memory":
             raise Refused("memory:// storage is seen by one process only. Use a folder or s3://.")
         path = f".probe-{uuid.uuid4().hex}"
+        hasty = self.within(PROBE_S)._with(_waits_for_space=False)
         try:
-            sound = self._backend.may_be_atomic and self.within(PROBE_S)._creates_once(path)
+            sound = self._backend.may_be_atomic and hasty._creates_once(path)
         except StorageError as error:
             raise Refused(str(error).replace(f"/{path}", "")) from None
         if not sound:
@@ -220,32 +234,45 @@ class Store:
             ) from None
 
     def _call(self, verb: str, path: str, call: Callable[[], T], size_bytes: int = 0) -> T:
-        backend, deadline = self._backend, time.monotonic() + self.timeout_s
-        what = f"Cannot {verb} {self.url}/{path}".rstrip("/")
-        # A hung connection is dropped early. Each try gets longer, in case the line is only slow.
-        patience_s = min(FIRST_TRY_S, self.timeout_s / 2) + size_bytes / SLOWEST_BYTES_PER_S
+        return self._retry(f"Cannot {verb} {self.url}/{path}".rstrip("/"), call, size_bytes)
+
+    def _retry(self, what: str, call: Callable[[], T], size_bytes: int = 0) -> T:
+        """Try the call for `timeout_s`, not counting the time in which its bytes move."""
+        backend, deadline, tries = self._backend, time.monotonic() + self.timeout_s, 0
+        # A hung connection is dropped early. Each try gets longer, in case S3 is only slow.
+        patience_s = min(FIRST_TRY_S + size_bytes / SLOWEST_BYTES_PER_S, self.timeout_s / 2)
 
         def once() -> T:
-            nonlocal patience_s
+            nonlocal patience_s, deadline, tries
             left_s = max(deadline - time.monotonic(), min(self.timeout_s / 4, 1))
             limit_s = min(patience_s, left_s) if backend.cancels_hung_calls else left_s
-            patience_s *= 2
-            return backend.bounded(call, limit_s)
+            this_try = Try(limit_s, self._abandoned)
+            patience_s, tries = patience_s * 2, tries + 1
+            try:
+                return backend.bounded(call, this_try)
+            finally:
+                if tries <= SLOW_TRIES:
+                    deadline += this_try.moving_s
 
-        def explain(error: BaseException | None) -> str:
-            assert isinstance(error, Exception)
+        def may_pass(error: BaseException) -> bool:
+            if not isinstance(error, Exception):
+                return False
+            return self._waits_for_space if backend.is_full(error) else backend.is_passing(error)
+
+        def explain(error: Exception) -> str:
             return self._redact(backend.explain(error)).rstrip(".")
 
         def warn(state: tenacity.RetryCallState) -> None:
-            slow = (state.seconds_since_start or 0) > SILENT_S and self.timeout_s > FIRST_TRY_S
-            if slow and state.outcome and time.monotonic() - backend.warned_at > WARN_EVERY_S:
-                backend.warned_at, cause = time.monotonic(), explain(state.outcome.exception())
+            error = state.outcome.exception() if state.outcome else None
+            assert isinstance(error, Exception)
+            matters = self.timeout_s > FIRST_TRY_S or backend.is_full(error)
+            slow = (state.seconds_since_start or 0) > SILENT_S
+            if matters and slow and time.monotonic() - backend.warned_at > WARN_EVERY_S:
+                backend.warned_at, cause = time.monotonic(), explain(error)
                 logger.warning("%s yet: %s. Trying for up to %g s.", what, cause, self.timeout_s)
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, Exception) and backend.is_passing(error)
-            ),
+            retry=tenacity.retry_if_exception(may_pass),
             stop=lambda _: time.monotonic() >= deadline or self._abandoned(),
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
             before_sleep=warn,

@@ -101,10 +101,11 @@ def copy(source: Store, files: Sequence[File], target: Store) -> None:
 def download(store: Store, folder: str, files: Sequence[File], dest: Path) -> None:
     """Fetch the files. Each appears in `dest` only once its size and hash are checked."""
     source = store.at(folder) if folder else store
+    patiently = store.writing_to(dest)
     try:
-        dest.mkdir(parents=True, exist_ok=True)
+        patiently(partial(dest.mkdir, parents=True, exist_ok=True))
         for file, parts in _contents(source, files):
-            _receive(source, file, parts, dest / file.name)
+            _receive(source, file, parts, dest / file.name, patiently)
     except OSError as error:
         raise StorageError(f"Cannot write a checkpoint to {dest}: {error.strerror}.") from None
 
@@ -195,15 +196,30 @@ def _contents(
         yield files[number], (data for _, data in of_file)
 
 
-def _receive(source: Store, file: File, parts: Iterator[bytes | None], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(temporary(f"{path.parent}/"))
+def _receive(
+    source: Store,
+    file: File,
+    parts: Iterator[bytes | None],
+    path: Path,
+    patiently: Callable[[Callable[[], object]], object],
+) -> None:
+    draft, offset = Path(temporary(f"{path.parent}/")), 0
+
+    def append(part: bytes) -> None:
+        """A try that failed may have written some of the part, so each begins at its offset."""
+        nonlocal offset
+        if not offset:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("r+b" if offset else "wb") as output:
+            output.seek(offset)
+            output.write(part)
+        offset += len(part)
+
     try:
-        with draft.open("wb") as output:
-            found = _measure(file.name, parts, output.write)
+        found = _measure(file.name, parts, lambda part: patiently(partial(append, part)))
         if problem := _problem(file, found):
             _raise_first(source, [problem])
-        os.replace(draft, path)
+        patiently(partial(os.replace, draft, path))
     finally:
         draft.unlink(missing_ok=True)
 

@@ -16,7 +16,7 @@ from relight.schema.job import Best, Checkpoints
 from relight.schema.records import Claimed, Committed, Ended, Entry, Retired
 from relight.schema.run import Commit, OwnerInfo, Progress, Status
 from relight.storage import checkpoints, fold, lease, paths, transfer
-from relight.storage.backend import Backend, Parts
+from relight.storage.backend import Backend, Parts, Try
 from relight.storage.log import Log
 from relight.storage.store import Store
 
@@ -195,7 +195,7 @@ class _Memory(Backend):
     def __init__(self, simulation: Simulation, owner: int | None) -> None:
         self._simulation, self._owner, self._files = simulation, owner, simulation.files
 
-    def bounded(self, call: Callable[[], T], timeout_s: float) -> T:
+    def bounded(self, call: Callable[[], T], this_try: Try) -> T:
         return call() if self._owner is None else self._simulation.call(self._owner, call)
 
     def read(self, path: str, offset: int, limit: int) -> bytes | None:

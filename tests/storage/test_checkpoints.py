@@ -126,6 +126,7 @@ def test_a_full_disk_is_not_damage_and_leaves_earlier_checkpoints_whole(
 ):
     log = own(disk)
     saved = save(log, 1)
+    log.store = log.store.within(0.2)
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", full)
         with pytest.raises(StorageError, match="No space left"):

@@ -229,7 +229,7 @@ def test_errors_that_last_end_at_the_deadline_with_their_cause(s3, proxy, kind, 
     until(lambda: fault.fired)
 
 
-def test_a_full_disk_fails_at_once_and_keeps_the_old_file(disk, monkeypatch):
+def test_a_disk_that_stays_full_at_the_sync_keeps_the_old_file(disk, monkeypatch):
     disk.write("file", b"old")
     calls = []
 
@@ -239,8 +239,16 @@ def test_a_full_disk_fails_at_once_and_keeps_the_old_file(disk, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
-        disk.write("file", b"new")
-    assert (len(calls), disk.names(), disk.read("file")) == (1, ["file"], b"old")
+        disk.until(lambda: len(calls) == 3).write("file", b"new")
+    assert (len(calls), disk.names(), disk.read("file")) == (3, ["file"], b"old")
+
+
+def test_a_full_s3_is_waited_for_but_not_by_the_probe(s3, proxy):
+    fault = proxy.inject("refuse", answer=(507, "XMinioStorageFull"), method="PUT", times=3)
+    with pytest.raises(Refused, match=r"the disk behind bucket .* is full"):
+        s3.probe()
+    s3.write("file", b"data")
+    assert (fault.fired, s3.read("file")) == (3, b"data")
 
 
 def test_a_hung_disk_holds_up_neither_the_caller_nor_the_exit_and_s3fs_stays_unloaded(tmp_path):
