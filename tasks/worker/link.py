@@ -112,6 +112,9 @@ class Link:
                     self._outbox.add(Line(*self._origin, time.time(), line))
             self._outbox.put(Failed(replace(error, message=message, traceback=trace)))
 
+    def show(self, text: str) -> None:
+        self._outbox.add(Line(*self._origin, time.time(), text))
+
     def kill(self, why: Error) -> None:
         if not self._trainer.fork.exited.is_set():
             self.fail(why)

@@ -23,8 +23,11 @@ class Restores:
             for name, data in files.items():
                 if not (path := self._folder / "restore" / name).exists():
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    draft.write_bytes(data)
-                    draft.rename(path)
+                    try:
+                        draft.write_bytes(data)
+                        draft.rename(path)
+                    finally:
+                        draft.unlink(missing_ok=True)  # or half a file keeps the disk full
 
     def fetch(self, which: str, source: Source, names: Collection[str] | None) -> Path:
         folder = self._folder / which

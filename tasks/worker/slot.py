@@ -17,8 +17,8 @@ from relight.schema.job import Job
 from relight.schema.reference import Reference
 from relight.storage import paths
 from relight.storage.store import Store
+from relight.tasks.worker import environment, notices, rendezvous, sources, storage_warnings
 from relight.tasks.worker import messages as m
-from relight.tasks.worker import notices, rendezvous, sources
 from relight.tasks.worker.link import Link, Services, Spare
 from relight.tasks.worker.outbox import Outbox
 from relight.tasks.worker.output_sync import OutputSync
@@ -68,14 +68,15 @@ class Worker:
 
     def __init__(self, prepared: m.Prepare, outbox: Outbox) -> None:
         self.link: Link | None = None
+        prepared = environment.adopt(prepared)  # storage's credentials are in it
         self._prepared, self._job, self._outbox = prepared, prepared.job, outbox
         self._address: str = ray.util.get_node_ip_address()
-        os.environ.update(prepared.env)  # storage's credentials are among them
         env = {**os.environ, **rendezvous.interface(self._address), **self._job.env}
         self._templates = Templates(_heavy_modules(self._job), env)
 
         timeout_s = self._job.failure.storage_timeout_s
         self._storage = Store(self._job.storage, self._job.storage_options, timeout_s=timeout_s)
+        storage_warnings.forward(lambda text: self.link.show(text) if self.link else None)
         self._saves = Saves(self._storage.at(prepared.run_id), outbox.put)
         self._scratch = Scratch(f"{prepared.token}-{ray.get_runtime_context().get_node_id()[:8]}")
         self._copy = WorkingCopy(self._scratch.path)

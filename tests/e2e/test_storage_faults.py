@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import relight
+from tests.disks import full, small_disk
 from tests.ray_cluster import reservations
-from tests.s3 import FaultProxy, moto_server
+from tests.s3 import FaultProxy, moto_server, role_server
 from tests.waiting import is_alive, until
 
 UPLOAD_TIMEOUT_S = 3
@@ -111,6 +112,62 @@ def test_an_outage_of_20_s_costs_no_attempt(project, proxy):
 
     assert [attempt.outcome for attempt in run.attempts] == ["finished"]
     assert relight.verify(project.storage, run.run_id, storage_options=proxy.options) == []
+
+
+@pytest.mark.slow
+def test_a_disk_that_is_full_for_10_s_costs_no_attempt(project, tmp_path):
+    with small_disk(tmp_path / "small") as disk:
+        project.storage = str(disk / "runs")
+        job = project.job(LOOP, checkpoint={"every_s": 0.5}, lease_s=5)
+
+        def fill_the_disk():
+            project.until(lambda run: run.checkpoints)
+            with full(disk):
+                ends_at = time.monotonic() + 10
+                until(lambda: time.monotonic() > ends_at, "the disk to have been full")
+                assert project.read().status == "RUNNING"
+                step = project.steps()[-1]
+            project.until(lambda run: run.checkpoints[-1].step > step, "saving to catch up")
+            project.raise_flag("finish")
+
+        run = project.run(job, fill_the_disk)
+
+        assert [attempt.outcome for attempt in run.attempts] == ["finished"]
+        assert any(f"the disk at {disk} is full" in line for line in project.lines())
+        assert relight.verify(project.storage, run.run_id) == []
+
+
+@pytest.mark.slow
+def test_a_node_keeps_its_role_and_a_restore_waits_for_its_scratch_disk(
+    project, proxy, cluster, tmp_path, monkeypatch
+):
+    source = """
+        def train():
+            note(key=os.environ.get("AWS_ACCESS_KEY_ID"), start=resumed())
+            if on(0):
+                save(1)
+                wait_for("full")
+                die()
+    """
+    project.storage_options = {}
+    with small_disk(tmp_path / "small") as disk, role_server("role") as role:
+        cluster.add_node({"own": 1}, env={**role, "RELIGHT_SCRATCH_DIR": str(disk)}).id  # noqa: B018
+        for name, value in proxy.env.items():
+            monkeypatch.setenv(name, value)
+        job = project.job(source, resources={"own": 1, "CPU": 0})
+
+        def fill_the_disk():
+            project.until(lambda run: run.checkpoints)
+            with full(disk):
+                project.raise_flag("full")
+                until(lambda: any(f"the disk at {disk} is full" in x for x in project.lines()))
+
+        with proxy.inject("403", method="PUT", path="/checkpoints/", key=proxy.upstream.key):
+            run = project.run(job, fill_the_disk)
+
+    assert [attempt.outcome for attempt in run.attempts] == ["failed", "finished"]
+    assert [(note["key"], note["start"]) for note in project.notes("key")] == [(None, 0), (None, 1)]
+    assert proxy.keys == {"role", proxy.upstream.key}
 
 
 def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_server):
