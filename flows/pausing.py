@@ -14,13 +14,14 @@ from relight.tasks.cancel import Cancel
 from relight.tasks.flow_run_page import CANCEL_POLL_S
 
 
-def is_resumed(paused: State[object], cancel: Cancel) -> bool:
-    """Wait for Resume. False if the flow run is cancelled instead, or its pause times out.
-
-    A suspended flow run is resumed in a new process, so this one leaves, and sets no state.
-    """
+def leave_if_suspended(paused: State[object]) -> None:
+    """A suspended flow run is resumed in a new process, so this one leaves, and sets no state."""
     if not paused.is_paused() or paused.state_details.pause_reschedule:
         raise Pause(state=paused)
+
+
+def is_resumed(cancel: Cancel) -> bool:
+    """Wait for Resume. False if the flow run is cancelled instead, or its pause times out."""
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         while not cancel.is_requested():
             with suppress(httpx.HTTPError):  # a pause outlasts a restart of the server

@@ -72,9 +72,10 @@ def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) 
                 result = own_the_run(owner, flow, from_step)
             if not page.paused or isinstance(result, Run):
                 return result
+            pausing.leave_if_suspended(page.paused)
             with (cancel := Cancel(wake=lambda: None)).on_signals(), prefect_runner.deferring():
                 owner.wait_for("Resume in Prefect")
-                if not pausing.is_resumed(page.paused, cancel):
+                if not pausing.is_resumed(cancel):
                     return result
             from_step = None
 

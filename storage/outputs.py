@@ -37,6 +37,7 @@ class Version(Data):
     """Named by its path from `outputs/`, which is also this version's id."""
     rank: int
     """The first rank on that node."""
+    world_size: int
     attempt: int
     mode: int
     mtime_ns: int
@@ -64,6 +65,8 @@ class Manifest(Versioned):
     versions: tuple[Version, ...] = ()
     replaced: frozenset[str] = frozenset()
     """The ids of other copies' versions that this copy has since changed or deleted."""
+    deleted: frozenset[RelativePath] = frozenset()
+    """The files that came with the code, and that this copy has deleted."""
     left: Left | None = None
 
 
@@ -71,13 +74,14 @@ class Manifest(Versioned):
 class Outputs:
     versions: Mapping[str, Sequence[Version]]
     """By name. There are several where nodes wrote under one name."""
+    deleted: frozenset[str]
     left: Sequence[Left]
 
     def for_rank(self, rank: int) -> dict[str, Version]:
         """Of each file, the version that the node of this rank wrote, else the lowest rank's."""
         folders = self._folders()
         return {
-            name: min(versions, key=lambda v: (v.rank != rank, v.rank, -v.attempt))
+            name: min(_not_outdated(versions), key=lambda v: (v.rank != rank, v.rank, -v.attempt))
             for name, versions in self.versions.items()
             if name not in folders
         }
@@ -110,7 +114,8 @@ def read(run_store: Store) -> Outputs:
     for version in (version for manifest in manifests for version in manifest.versions):
         if version.content.name not in replaced:
             versions[version.name].append(version)
-    return Outputs(dict(versions), [manifest.left for manifest in manifests if manifest.left])
+    deleted = frozenset[str]().union(*(manifest.deleted for manifest in manifests))
+    return Outputs(dict(versions), deleted, [each.left for each in manifests if each.left])
 
 
 def publish(run_store: Store, copy: str, manifest: Manifest, obsolete: Iterable[str]) -> None:
@@ -158,6 +163,15 @@ def sweep(run_store: Store) -> None:
         needed = {v.content.name for vs in read(run_store).versions.values() for v in vs}
         store.remove(path for path in stored if path not in needed)
         store.abort_uploads()
+
+
+def _not_outdated(versions: Sequence[Version]) -> list[Version]:
+    """Without those of ranks that the group had lost by the time that it wrote the file again."""
+    return [
+        version
+        for version in versions
+        if not any(v.attempt > version.attempt and v.world_size <= version.rank for v in versions)
+    ]
 
 
 def _manifests(run_store: Store) -> list[Manifest]:

@@ -148,8 +148,8 @@ def cancel(
 
 def _fetch_outputs(storage: Store, run: Run, dest: str | os.PathLike[str]) -> tuple[Path, str]:
     found = stored_outputs.read(store := storage.at(run.run_id))
-    for left in found.left:
-        logger.warning("%s", left)
+    for problem in (*found.left, *run.unstored):
+        logger.warning("%s", problem)
     if not (files := found.distinct()):
         in_place = f" It ran on its own machine, where they are in {run.job.get('working_dir')}."
         is_local = run.job.get("cluster") == "local"

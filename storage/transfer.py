@@ -70,21 +70,23 @@ def upload(
             view.release()
 
 
-def upload_file(store: Store, path: str, fd: int, size_bytes: int) -> File | None:
-    """Store the start of an open file. None, with nothing stored, if that changed meanwhile."""
+def describe_file(name: str, fd: int, size_bytes: int) -> File | None:
+    """The start of an open file, or None if it has become shorter."""
+    offsets = range(0, size_bytes, RANGE_BYTES)
+    found = _measure(name, (os.pread(fd, min(RANGE_BYTES, size_bytes - at), at) for at in offsets))
+    return found if found and found.size_bytes == size_bytes else None
+
+
+def upload_file(store: Store, file: File, fd: int) -> bool:
+    """Store what `describe_file` saw. False, with nothing stored, if that has since changed."""
 
     def read(offset: int, limit: int) -> bytes:
-        return os.pread(fd, min(limit, size_bytes - offset), offset)
+        return os.pread(fd, min(limit, file.size_bytes - offset), offset)
 
-    def measure() -> File | None:
-        return _measure(path, (read(at, RANGE_BYTES) for at in range(0, size_bytes, RANGE_BYTES)))
-
-    if (before := measure()) and before.size_bytes == size_bytes:
-        _send(store, [_Source(path, size_bytes, read)], never)
-        if measure() == before:
-            return before
-        store.remove([path])
-    return None
+    _send(store, [_Source(file.name, file.size_bytes, read)], never)
+    if not (is_same := describe_file(file.name, fd, file.size_bytes) == file):
+        store.remove([file.name])
+    return is_same
 
 
 def copy(source: Store, files: Sequence[File], target: Store) -> None:

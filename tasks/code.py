@@ -119,6 +119,8 @@ class _Contents:
         with zipfile.ZipFile(data := io.BytesIO(), "w", strict_timestamps=False) as archive:
             for path in sorted(self.paths):
                 archive.write(path, path.relative_to(self.root))
+                # A zip's own times are local, and in steps of 2 s.
+                archive.filelist[-1].comment = b"%d" % path.stat().st_mtime_ns
         return data.getvalue()
 
     def _walk(self, folder: Path, rules: Rules, linked: list[tuple[Path, Rules]]) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """All that a run holds in Ray. It is set up with the first attempt, and released as one."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from relight.schema.errors import RelightError, Replaced
 from relight.tasks import causes, connection
@@ -54,7 +54,8 @@ class Fleet:
         self.group = Group(job, owner.log, owner.inbox, self.code, driver)
         held.callback(self.group.close)
         if owner.log.term and job.cluster != "local":
-            self.group.reservations.evict_earlier_owners()
+            with suppress(ClusterLost):  # gathering the workers meets that too, and waits
+                self.group.reservations.evict_earlier_owners()
         self.sizing = Sizing(owner, self.group, self.policies)
         held.callback(self.sizing.withdraw)
         self.datasets = Datasets(job, driver)

@@ -35,6 +35,8 @@ class Hearing:
         pinned = restore.index if restore else None
         self.ledger = Ledger(owner.log, owner.job.checkpoint, pinned, owner.inbox.put)
         self.errors: list[Error] = []
+        self.unstored: list[str] = []
+        """What is known of trainers' files that are not stored."""
         self.failed_at = math.inf
         self.saved_at: float | None = None
         """When a save was last ordered or taken."""
@@ -93,6 +95,10 @@ class Hearing:
         if driver.lost and not (self.cause and self.cause.type == "ClusterLost"):
             self.errors.insert(0, Error("ClusterLost", driver.lost, "lost"))
 
+    def note_unstored(self, problem: str) -> None:
+        self.unstored.append(problem)
+        self._owner.warn(problem)
+
     def check_shards(self) -> None:
         try:
             self.commits.check_shards(self.roster.statuses, self.roster.returned)
@@ -125,10 +131,12 @@ class Hearing:
                 self.commits.uploaded(rank, serial)
             case m.Displaced(serial):
                 self.commits.displaced(rank, serial)
-            case m.OutputsStored(problem):
+            case m.OutputsStored(left, unstored):
                 self.roster.outputs_stored.add(rank)
-                if problem:
-                    self._owner.warn(problem)
+                if left:
+                    self._owner.warn(f"{left}.")
+                if unstored:
+                    self.note_unstored(unstored)
             case m.Failed(error):
                 error = missing_files.explained(error, self._owner.job, self._group.code.kept_back)
                 if error.kind in ("storage", "bug"):

@@ -49,7 +49,7 @@ class Roster:
                 self.idle.add(rank)
 
     def lose(self, rank: int) -> None:
-        for ranks in (self.lost, self.stopped, self.idle, self.outputs_stored):
+        for ranks in (self.lost, self.stopped, self.idle):
             ranks.add(rank)
 
     def note_metrics(self, rank: int, points: Iterable[Point]) -> None:

@@ -137,7 +137,8 @@ def tidy_storage(owner: Owner, ending: Ended) -> None:
         try:
             checkpoints.trim(owner.log, owner.job.checkpoint)
             checkpoints.sweep(owner.log)
-            if ending.status == Status.FINISHED:  # otherwise a node may still be storing its files
+            # In any other case a node may still be storing its files.
+            if ending.status == Status.FINISHED and not owner.log.run.unstored:
                 outputs.sweep(owner.log.store)
         except StorageError as error:
             owner.warn(f"Leftover files stay until the next resume or delete: {error}")

@@ -55,14 +55,13 @@ def settle(owner: Owner, hearing: Hearing, trainers_gone: Callable[[], None]) ->
             stuck = "could not give up its upload"
             wait_for_slots("uploads to be given up", roster.idle, ABANDON_S, stuck)
         if owner.job.cluster != "local":
-            _store_outputs(hearing)
-            stored = roster.outputs_stored
-            wait(
-                "the trainers' files to be stored",
-                lambda: len(stored) == len(hearing.slots),
-                math.inf,
-                BRIEF_S,
-            )
+            storing, what = _store_outputs(hearing), "the trainers' files to be stored"
+            wait(what, lambda: storing <= roster.outputs_stored | roster.lost, math.inf, BRIEF_S)
+            for rank in sorted(storing - roster.outputs_stored):
+                host = hearing.slots[rank].machine.host
+                hearing.note_unstored(
+                    f"{host} was still storing files, and finishes alone if it can."
+                )
     finally:
         hearing.ledger.close()
     if hearing.contested_step is not None:
@@ -72,11 +71,10 @@ def settle(owner: Owner, hearing: Hearing, trainers_gone: Callable[[], None]) ->
         checkpoints.sweep(owner.log)
 
 
-def _store_outputs(hearing: Hearing) -> None:
-    """One slot on each node does it. Where it is lost or killed, its node finishes alone."""
-    chosen = {slot.machine.id: slot for slot in reversed(hearing.slots) if not slot.lost}
-    for rank, slot in enumerate(hearing.slots):
-        if chosen.get(slot.machine.id) is slot:
-            slot.tell(StoreOutputs())
-        else:
-            hearing.roster.outputs_stored.add(rank)
+def _store_outputs(hearing: Hearing) -> set[int]:
+    """Have one slot on each node do it, and return their ranks."""
+    slots = hearing.slots
+    chosen = {slot.machine.id: rank for rank, slot in enumerate(slots) if not slot.lost}
+    for rank in chosen.values():
+        slots[rank].tell(StoreOutputs())
+    return set(chosen.values())

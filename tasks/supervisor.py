@@ -74,6 +74,7 @@ class Supervisor:
             error=cause,
             consequences=tuple(filter(None, consequences)),
             note=note,
+            unstored=tuple(self._hearing.unstored),
             progress=self._roster.progress(),
         )
 

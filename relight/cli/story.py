@@ -68,7 +68,8 @@ def outputs(run: Run, location: Location) -> list[Text]:
         names = ", ".join(list(files)[:MAX_OUTPUTS]) + ", ..." * (len(files) > MAX_OUTPUTS)
         fetch = location.command("fetch", run.run_id, "outputs", "--outputs")
         lines = [text(f"  {count(len(files), 'file')}, {total}: {names}"), text(f"  {fetch}")]
-    return section("Outputs", lines + [text(f"  {left}", "yellow") for left in found.left])
+    missing = [text(f"  {problem}", "yellow") for problem in (*found.left, *run.unstored)]
+    return section("Outputs", lines + missing)
 
 
 def error(run: Run) -> list[Text]:

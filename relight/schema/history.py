@@ -44,6 +44,7 @@ def _fold(run: Run, record: records.Record, at: datetime) -> Run:
                 error=record.error,
                 consequences=record.consequences,
                 note=record.note,
+                unstored=record.unstored,
             )
         case records.Committed():
             return _commit(_retire(_progress(run, record.progress), record.retires), record.commit)

@@ -46,6 +46,7 @@ class AttemptEnded(Data):
     error: Error | None = None
     consequences: tuple[Error, ...] = ()
     note: str | None = None
+    unstored: tuple[str, ...] = ()
     progress: Progress = Progress()
 
 

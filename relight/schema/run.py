@@ -152,6 +152,8 @@ class Attempt(Data):
     """Errors on other ranks that followed from `error`."""
     note: str | None = None
     """Why it was stopped, and whether that cost steps."""
+    unstored: tuple[str, ...] = ()
+    """Says of each node that had not stored the trainers' files by the end why not."""
     progressed: bool = False
     """Whether it committed a checkpoint at a higher step than any before."""
     pace: Pace | None = None
@@ -249,6 +251,10 @@ class Run(Data):
         last = self.attempts[-1]
         saved = [commit.step for commit in self.checkpoints if commit.attempt == last.number]
         return max(last.from_step, last.pace.last_step if last.pace else 0, *saved)
+
+    @property
+    def unstored(self) -> tuple[str, ...]:
+        return self.attempts[-1].unstored if self.attempts else ()
 
     @property
     def saved_step(self) -> int:

@@ -28,5 +28,6 @@ def extract(archive: bytes, links: Mapping[str, str], folder: Path) -> None:
                     place.symlink_to(links[link])
                     continue
             for member in members:
-                mode = member.external_attr >> 16 & 0o777
-                os.chmod(files.extract(member, folder), mode | 0o700 * member.is_dir())
+                mode, mtime_ns = member.external_attr >> 16 & 0o777, int(member.comment)
+                os.chmod(extracted := files.extract(member, folder), mode | 0o700 * member.is_dir())
+                os.utime(extracted, ns=(mtime_ns, mtime_ns))

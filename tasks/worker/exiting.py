@@ -7,7 +7,11 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NoReturn
+
+FLUSH_S = 5
+_CODE = (ModuleType, FunctionType, BuiltinFunctionType, type)
 
 
 def join_threads() -> None:
@@ -15,7 +19,12 @@ def join_threads() -> None:
 
 
 def flush_files() -> None:
-    """Write out what Python's and C's open files have buffered."""
+    """Write out what Python's and C's open files have buffered, unless one of them is stuck."""
+    (thread := threading.Thread(target=_flush_files, daemon=True)).start()
+    thread.join(FLUSH_S)
+
+
+def _flush_files() -> None:
     objects = gc.get_objects()
     # By class: `isinstance` is slow for an abstract base, and a proxy may answer it with code.
     kinds = {kind for kind in set(map(type, objects)) if _is_file(kind)}
@@ -35,8 +44,10 @@ def exit(code: int, folders: tuple[str, ...]) -> NoReturn:
     for name, module in reversed(list(sys.modules.items())):
         names = getattr(module, "__dict__", {})
         if _is_users(name, str(names.get("__file__")), folders):
-            for key in [key for key in names if not key.startswith("__")]:
-                names[key] = None
+            # Code stays, and the newest go first, as a `__del__` may use what came before it.
+            for key, kind in reversed([(key, type(value)) for key, value in names.items()]):
+                if not (key.startswith("__") or issubclass(kind, _CODE)):
+                    names[key] = None
     gc.collect()
     flush_files()
     os._exit(code)

@@ -79,10 +79,10 @@ class Link:
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._repeats: Counter[tuple[int, bool]] = Counter()
         self._reserved: set[int] = set()
-        self._stopping = self._returned = self._terminated = False
+        self._stopping = self._returned = self._terminated = self._is_closed = False
         self._exit_code: int | None = None
         self._outputs = services.outputs
-        self._dumping = threading.Lock()
+        self._closing = threading.Lock()
         self._threads = [self._spawn(self._listen, start), self._spawn(self._read_output)]
         self._ending = self._spawn(self._await_end)
 
@@ -96,8 +96,9 @@ class Link:
                 self._trainer.fork.exited.wait(FAILED_EXIT_S)
             self._trainer.fork.kill()
             self._ending.join()
-            with self._dumping:
+            with self._closing:
                 self._trainer.close()
+                self._is_closed = True
             self._saves.after_offers(Stopped())
 
         self._spawn(stop)
@@ -125,7 +126,7 @@ class Link:
 
     def _stack(self, wake: bool) -> Stack:
         fork, fd = self._trainer.fork, self._trainer.stack_fd
-        with self._dumping, suppress(psutil.Error):
+        with self._closing, suppress(psutil.Error):
             if fork.pid and not fork.exited.is_set():
                 frozen = psutil.Process(fork.pid).status() == psutil.STATUS_STOPPED
                 start = size = os.fstat(fd).st_size
@@ -242,9 +243,18 @@ class Link:
         if self.failure or self._terminated:
             return
         if self._returned or fork.code == 0:
-            self._saves.after_offers(Returned())
+            self._spawn(self._report_return)
         elif (code := self._exit_code or fork.code) is not None:
             self.fail(blame.describe_exit(code, "\n".join(self._last_lines)))
+
+    def _report_return(self) -> None:
+        """Its files are stored first, so that a node which is lost meanwhile fails the attempt."""
+        if self._outputs:
+            with self.tally.waiting_for_storage(is_a_call=False):
+                self._outputs.try_to_store()
+        with self._closing:
+            if not self._is_closed:  # or the news would count for the next attempt
+                self._saves.after_offers(Returned())
 
     def _spawn(self, work: Callable[..., object], *arguments: object) -> threading.Thread:
         def guarded() -> None:

@@ -208,8 +208,10 @@ class Displaced:
 
 @dataclass(frozen=True, slots=True)
 class OutputsStored:
-    problem: str | None
-    """Which files stay on the node, and why."""
+    left: str | None = None
+    """Which files stay on the node, as they are past the job's limit."""
+    unstored: str | None = None
+    """Where files stay that storage did not take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,7 +226,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Returned:
-    """The trainer ended well, and all of its saves have been offered."""
+    """The trainer ended well, and its saves have been offered and its files stored."""
 
 
 @dataclass(frozen=True, slots=True)

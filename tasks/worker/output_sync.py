@@ -27,10 +27,13 @@ class OutputSync:
         self._copy, self._store, self._tell = copy, run_store, tell
         self._attempt_over = threading.Event()
 
-    def store_leftovers(self) -> None:
-        """Store what earlier slots of this run left on the node, before any node restores."""
+    def try_to_store(self) -> None:
         with suppress(RelightError, OSError):  # the end of the attempt tries again, and reports
             self._copy.store(self._store)
+
+    def store_leftovers(self) -> None:
+        """Store what earlier slots of this run left on the node, before any node restores."""
+        self.try_to_store()
         for folder in scratch.abandoned(self._copy.folder.parents[1]):
             with suppress(RelightError, OSError, ValueError):
                 if (copy := WorkingCopy(folder)).is_of(self._store.url):
@@ -38,7 +41,7 @@ class OutputSync:
 
     def before_attempt(self, context: Context) -> None:
         """Returns once the copy holds what earlier attempts wrote, on whichever node."""
-        self._copy.restore(self._store, context.attempt, context.rank - context.local_rank)
+        self._copy.restore(self._store, context)
 
     def during_attempt(self) -> None:
         """So that a node which is lost without a notice takes only seconds of files along."""
@@ -49,8 +52,7 @@ class OutputSync:
             busy_s = 0.0
             while not over.wait(LOOK_S + 20 * busy_s):  # a folder of many files is looked at less
                 began = time.thread_time()
-                with suppress(RelightError, OSError):  # as above
-                    self._copy.store(self._store)
+                self.try_to_store()
                 busy_s = min(time.thread_time() - began, 1)
 
         threading.Thread(target=keep_storing, daemon=True).start()
@@ -61,13 +63,13 @@ class OutputSync:
         def store() -> None:
             try:
                 left = self._copy.store(self._store)
-                self._tell(OutputsStored(f"{left}." if left else None))
+                self._tell(OutputsStored(left=str(left) if left else None))
             except (RelightError, OSError) as error:
                 where = f"{os.uname().nodename} in {self._copy.folder}"
-                self._tell(OutputsStored(f"The trainers' newest files stay on {where}: {error}"))
+                self._tell(OutputsStored(unstored=f"The newest files stay on {where}: {error}"))
             except Exception as exception:
                 self._tell(Failed(Error.of(exception, "bug")))
-                self._tell(OutputsStored(None))
+                self._tell(OutputsStored())
 
         threading.Thread(target=store, daemon=True).start()
 

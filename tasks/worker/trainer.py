@@ -43,8 +43,9 @@ def main(channel_fd: int, output_fd: int, stack_fd: int, *buffer_fds: int) -> No
     ray_train.install_when_imported()
     when_imported("torch.distributed", rendezvous.never_free_the_group)
     user_code.use_snapshot(start.snapshot)
-    if (code := _run(slot, start, entry)) == 0:
-        exiting.join_threads()
+    code = _run(slot, start, entry)
+    exiting.join_threads()
+    if code == 0:
         slot.send(Returned())
     folders = (start.working_dir, *([str(entry.file.parent)] if entry.file else []))
     exiting.exit(code, tuple(os.path.join(folder, "") for folder in folders))
@@ -70,15 +71,10 @@ def _run(slot: Channel, start: Start, entry: Reference) -> int:
             function(*arguments)
         return 0
     except SystemExit as request:
-        if not isinstance(request.code, int | None):
-            print(request.code, file=sys.stderr)
-        if (
-            code := request.code % 256
-            if isinstance(request.code, int)
-            else request.code is not None
-        ):
-            slot.send(Exiting(int(code)))
-        return int(code)
+        if code := _exit_code(request):
+            slot.send(Exiting(code))
+            exiting.flush_files()
+        return code
     except BaseException as exception:
         if entry.function is None:  # a script has no end to its loading
             loading = isinstance(exception, ImportError | SyntaxError)
@@ -88,6 +84,13 @@ def _run(slot: Channel, start: Start, entry: Reference) -> int:
             slot.send(Exiting(1))
         slot.send(Failed(error))
         return 1
+
+
+def _exit_code(request: SystemExit) -> int:
+    if isinstance(request.code, int | None):
+        return (request.code or 0) % 256
+    print(request.code, file=sys.stderr)
+    return 1
 
 
 def _arguments(function: Callable[..., Any], start: Start) -> list[Any]:

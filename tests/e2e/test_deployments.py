@@ -258,23 +258,24 @@ def test_pause_and_suspend_save_and_stop_and_resume_goes_on(project, prefect_ser
 
 @pytest.mark.slow
 def test_a_flow_run_that_starts_again_waits_for_its_last_process_to_save(project, prefect_server):
-    source = """
-        def train():
-            if on(0):
-                relight.should_save(1)
-                save(1)
-                note(step=1)
-                time.sleep(600)
-    """
-    flow_run = deploy_and_start(project, prefect_server, project.job(source, checkpoint=RARELY))
+    source = "def train(): loop(lambda step: step == 4 and wait_for('finish'))"
+    job = project.job(source, checkpoint=RARELY, lease_s=300)
+    flow_run = deploy_and_start(project, prefect_server, job)
     first = project.start("flow-run", "execute", flow_run, program=PREFECT)
-    until(project.steps)
+    project.until_training()
+    owner = psutil.Process(project.read().owner.pid)
 
-    pause(prefect_server, flow_run, suspend=True)  # its step never ends, so the stop takes 15 s
+    owner.suspend()  # so that it begins to stop only once the second process is there
+    pause(prefect_server, flow_run, suspend=True)
     prefect_server.post(f"flow_runs/{flow_run}/resume")
     second = project.start("flow-run", "execute", flow_run, program=PREFECT)
+    until(lambda: "is still alive" in second.output(), "the second process to look at the lease")
+    owner.resume()
+    until(lambda: "this flow run's earlier process" in second.output(), "it to wait")
+    until(lambda: "saving, then stopping" in first.output(), "the first process to stop")
+    project.raise_flag("finish")
 
     until_state(prefect_server, flow_run, "COMPLETED")
-    assert "Waiting for this flow run's earlier process" in second.output()
     assert (first.wait(60), second.wait(60)) == (0, 0)
     assert [attempt.outcome for attempt in project.read().attempts] == ["cancelled", "finished"]
+    project.assert_each_step_was_taken_once()

@@ -15,6 +15,7 @@ import pytest
 
 import relight
 from relight.schema.job_file import load_job
+from tests.s3 import FaultProxy, moto_server
 from tests.waiting import is_alive, until
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,9 @@ def launch(project, *words, code=0):
 
 def outputs(project):
     dest = project.shared / uuid.uuid4().hex
-    return relight.fetch(project.storage, project.run_id, dest, outputs=True)
+    return relight.fetch(
+        project.storage, project.run_id, dest, outputs=True, storage_options=project.storage_options
+    )
 
 
 def script_job(project, source, **fields):
@@ -77,7 +80,8 @@ def test_a_package_runs_on_two_nodes_and_its_files_are_fetched(project, machines
 
                 if __name__ == "__main__":
                     rank, size = os.environ["RANK"], os.environ["LOCAL_WORLD_SIZE"]
-                    print("rank", rank, "of", size, fit(open("data/words.txt").read()), sys.argv[1:])
+                    words = fit(open("data/words.txt").read())
+                    print("rank", rank, "of", size, words, sys.argv[1:])
                     if os.environ["LOCAL_RANK"] == "0":
                         os.mkdir("out")
                         pathlib.Path("out/model.pt").write_text(rank)
@@ -126,12 +130,19 @@ def test_a_file_that_is_not_found_is_explained(project):
 def test_files_that_are_left_open_are_whole_however_the_script_ends(project, ending):
     write(project, {"helper.py": "import gzip; packed = gzip.open('rows.gz', 'wt')"})
     source = f"""
-        import atexit, csv, ctypes, zipfile, helper
+        import atexit, csv, ctypes, threading, zipfile, helper
         log, archive = csv.writer(open("losses.csv", "w")), zipfile.ZipFile("all.zip", "w")
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p
 
+        class Summary:
+            def __del__(self):
+                Path("summary").write_text(json.dumps([1]))
+
+        summary = Summary()
+
         def main():
+            threading.Timer(0.3, Path("late").touch).start()
             log.writerows([step] for step in range(1000))
             helper.packed.write("rows")
             archive.writestr("inner", "text")
@@ -149,6 +160,7 @@ def test_files_that_are_left_open_are_whole_however_the_script_ends(project, end
     assert gzip.decompress((files / "rows.gz").read_bytes()) == b"rows"
     assert zipfile.ZipFile(files / "all.zip").read("inner") == b"text"
     assert (files / "c.txt").read_text() == "from C"
+    assert ((files / "summary").read_text(), (files / "late").exists()) == ("[1]", True)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +262,36 @@ def test_files_are_stored_when_the_owner_is_killed_or_cancelled(project, number)
     until(lambda: not Path(note["folder"]).exists(), "the node's copy to be removed")
     assert (outputs(project) / "model").stat().st_size == 100_000_000
     assert not any(is_alive(process.pid) for process in family)
+
+
+def test_a_node_that_is_lost_while_it_stores_the_result_fails_the_attempt(project, machines):
+    nodes = machines.add(1, 1)
+    with moto_server() as s3, FaultProxy(s3) as proxy:
+        project.storage, project.storage_options = s3.new_bucket(), proxy.options
+        stuck = proxy.inject("hang", method="PUT", path="/outputs/", times=1)
+
+        def lose_the_node():
+            until(lambda: stuck.fired and not is_alive(project.notes("done")[0]["pid"]))
+            nodes[project.notes("done")[0]["node"]].crash()
+
+        source = "note(done=True); Path('model').write_text('weights')"
+        run = project.run(script_job(project, source, resources=machines.demand), lose_the_node)
+
+        assert [attempt.outcome for attempt in run.attempts] == ["failed", "finished"]
+        assert (outputs(project) / "model").read_text() == "weights"
+
+
+def test_files_that_storage_refuses_stay_on_the_node_and_the_run_says_so(project, machines):
+    machines.add(1)
+    with moto_server() as s3, FaultProxy(s3) as proxy:
+        project.storage, project.storage_options = s3.new_bucket(), proxy.options
+        refusal = proxy.inject("403", method="PUT", path="/outputs/")
+        source = "note(at=os.getcwd()); Path('model').touch()"
+        run = project.run(script_job(project, source, resources=machines.demand))
+
+    folder = project.notes("at")[0]["at"]
+    assert (refusal.fired > 0, run.status) == (True, "FINISHED")
+    assert f"in {folder}" in run.unstored[0] and Path(folder, "model").exists()
 
 
 def test_files_past_the_limit_stay_and_the_summary_says_where(project, machines):

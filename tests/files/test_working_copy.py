@@ -1,6 +1,7 @@
 """Nodes store what their trainers write, and get what the others wrote. No Ray is started."""
 
 import io
+import mmap
 import os
 import zipfile
 
@@ -12,6 +13,7 @@ from relight.storage import outputs, transfer
 from relight.storage.store import Store
 from relight.tasks.worker import scratch, working_copy
 from relight.tasks.worker.working_copy import WorkingCopy
+from relight.training.session import Context
 from tests.cli.stored_runs import recovered
 
 
@@ -27,14 +29,16 @@ def node(tmp_path, store):
         def __init__(self, name, rank=0, attempt=1, max_bytes=1 << 30):
             (folder := tmp_path / name / f"{scratch.PREFIX}token").mkdir(parents=True)
             with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
-                files.writestr("train.py", "code")
+                for name in ("train.py", "old/step-1/train.py"):
+                    files.writestr(name, "code")
+                    files.filelist[-1].comment = b"1000"
             self.copy = WorkingCopy(folder)
             self.copy.unpack(archive.getvalue(), {}, store.url, max_bytes)
             self.folder = self.copy.folder
             self.begin(attempt, rank)
 
-        def begin(self, attempt, rank):
-            self.copy.restore(store, attempt, rank)
+        def begin(self, attempt, rank, workers=4):
+            self.copy.restore(store, Context(rank=rank, world_size=workers, attempt=attempt))
             return files_in(self.folder)
 
         def write(self, files):
@@ -83,13 +87,13 @@ def test_a_later_attempt_on_another_node_goes_on_with_the_files(node, store, fet
     first.write({"ckpt-1": "one", "log": "1"})
     os.utime(first.folder / "ckpt-1", (1000, 1000))
     (first.folder / "ckpt-1").chmod(0o750)
-    (first.folder / "last").symlink_to("ckpt-1")
+    (first.folder / "last").symlink_to(first.folder / "ckpt-1")
     first.write({})
 
     assert second.begin(attempt=2, rank=0) == {"ckpt-1": "one", "log": "1", "last": "one"}
     status = (second.folder / "ckpt-1").stat()
     assert (status.st_mtime, status.st_mode & 0o777) == (1000, 0o750)
-    assert (second.folder / "last").is_symlink()
+    assert os.readlink(second.folder / "last") == "ckpt-1"
 
     second.write({"ckpt-1": None, "last": None, "ckpt-2": "two", "log": "1 2"})
     assert first.begin(attempt=3, rank=0) == fetched() == {"ckpt-2": "two", "log": "1 2"}
@@ -102,8 +106,8 @@ def test_different_files_under_one_name_are_each_kept_and_follow_their_ranks(nod
     second.write({"log": "two", "same": "x", "clash/inner": "folder"})
 
     assert fetched() == {
-        **{"log": "zero", "log.rank2": "own", "log.rank2.rank2": "two", "same": "x"},
-        **{"clash.rank0": "file", "clash/inner": "folder"},
+        "log": "zero", "log.rank2": "own", "log.rank2.rank2": "two", "same": "x",
+        "clash.rank0": "file", "clash/inner": "folder",
     }
     assert second.begin(attempt=2, rank=0)["log"] == "zero"
     assert node("c", rank=2, attempt=2).begin(2, 2)["log"] == "two"
@@ -117,6 +121,63 @@ def test_equal_files_are_replaced_together(node, fetched):
     first.write({"ckpt": "two"})
 
     assert second.begin(attempt=3, rank=1) == fetched() == {"ckpt": "two"}
+
+
+def test_a_rank_that_comes_back_gets_what_the_smaller_group_wrote(node):
+    first, second = node("a"), node("b", rank=1)
+    first.write({"ckpt": "epoch 3 of rank 0"})
+    second.write({"ckpt": "epoch 3 of rank 1"})
+    first.begin(attempt=2, rank=0, workers=1)
+    first.write({"ckpt": "epoch 50"})
+
+    assert second.begin(attempt=3, rank=1) == {"ckpt": "epoch 50"}
+
+
+def test_a_deleted_file_that_came_with_the_code_stays_deleted(node):
+    node("a").write({"old/step-1/train.py": None})
+    second = node("b", attempt=2)
+
+    assert list((second.folder / "old").iterdir()) == []
+    assert (second.folder / "train.py").stat().st_mtime_ns == 1000
+
+
+def test_an_old_checkpoint_stays_until_its_successor_is_stored(node, fetched):
+    first = node("a")
+    first.write({"ckpt-1": "one"})
+    with (first.folder / "ckpt-2").open("w") as file:
+        file.write("two")
+        first.write({"ckpt-1": None})
+        assert fetched() == {"ckpt-1": "one"}
+    first.write({})
+    assert fetched() == {"ckpt-2": "two"}
+
+
+def test_a_memory_mapped_file_is_stored_again_once_it_is_closed(node, fetched, monkeypatch):
+    monkeypatch.setattr(working_copy, "OPEN_S", -1)
+    first = node("a")
+    first.write({"table": "000"})
+    with (first.folder / "table").open("r+b") as file, mmap.mmap(file.fileno(), 0) as table:
+        table[:] = b"111"
+        os.utime(file.fileno(), (1, 1))
+        first.write({})
+        assert fetched() == {"table": "111"}
+        table[:] = b"222"
+        os.utime(file.fileno(), (1, 1))
+    first.write({})
+    assert fetched() == {"table": "222"}
+
+
+def test_a_file_that_is_replaced_during_a_restore_is_fetched_anew(node, monkeypatch):
+    first, download, steps = node("a"), outputs.download, iter(range(2, 7))
+    first.write({"log": "1"})
+
+    def download_too_late(*arguments):
+        if step := next(steps, None):
+            first.write({"log": str(step)})
+        download(*arguments)
+
+    monkeypatch.setattr(outputs, "download", download_too_late)
+    assert files_in(node("b", attempt=2).folder) == {"log": "6"}
 
 
 def test_a_half_written_file_never_displaces_the_whole_one(node, fetched):

@@ -1,0 +1,79 @@
+"""What a working copy holds, and what of that is stored. The index serves as git's does."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from relight.storage.outputs import Manifest
+
+MAX_FILES = 100_000
+
+
+class Stamp(NamedTuple):
+    size_bytes: int
+    mtime_ns: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+class Known(BaseModel):
+    stamp: Stamp
+    ids: tuple[str, ...] = ()
+    """The stored versions that have this content. None for a file that came with the code."""
+    hash_while_open: str | None = None
+    """Set if it was stored while open. Its stamp then proves nothing: it may be memory-mapped."""
+
+
+class Index(BaseModel):
+    run_url: str
+    copy_id: str
+    max_bytes: int
+    rank: int = 0
+    """The first on this node."""
+    world_size: int = 1
+    attempt: int = 0
+    shipped: frozenset[str] = frozenset()
+    known: dict[str, Known] = {}
+    manifest: Manifest = Manifest()
+
+    def changed(self, found: Mapping[str, Stamp]) -> set[str]:
+        return {
+            name
+            for name, stamp in found.items()
+            if not (known := self.known.get(name)) or known.stamp != stamp or known.hash_while_open
+        }
+
+    def fitting(self, found: Mapping[str, Stamp], changed: set[str]) -> set[str]:
+        """Those of the changed files that the limits leave room for, the smallest first."""
+        stored = [name for name in found.keys() - changed if self.known[name].ids]
+        room_bytes = self.max_bytes - sum(found[name].size_bytes for name in stored)
+        fitting: set[str] = set()
+        for name in sorted(changed, key=found.__getitem__)[: max(MAX_FILES - len(stored), 0)]:
+            is_utf_8 = name.encode(errors="ignore").decode() == name
+            if is_utf_8 and (room_bytes := room_bytes - found[name].size_bytes) >= 0:
+                fitting.add(name)
+        return fitting
+
+    def hash_while_open(self, name: str) -> str | None:
+        return self.known[name].hash_while_open if name in self.known else None
+
+
+def scan(root: Path) -> dict[str, Stamp]:
+    """The files and links. What lies behind a link is on a disk of the user's choice."""
+    found, folders = {}, [""]
+    for folder in folders:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for entry in list(os.scandir(root / folder)):
+                if entry.is_dir(follow_symlinks=False):
+                    folders += [f"{folder}{entry.name}/"] * (entry.name != "__pycache__")
+                elif entry.is_symlink() or entry.is_file():
+                    with suppress(FileNotFoundError):
+                        found[folder + entry.name] = Stamp.of(entry.stat(follow_symlinks=False))
+    return found
