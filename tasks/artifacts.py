@@ -15,7 +15,7 @@ def key(run: Run) -> str:
 
 
 def summary(run: Run) -> str:
-    facts = [f"**{run.status}** at step {run.step}"]
+    facts = [f"**{run.status}**{run.at_step}"]
     if run.goodput is not None:
         facts.append(f"goodput {run.goodput:.0%}")
     if run.waiting_for:

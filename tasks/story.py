@@ -40,7 +40,7 @@ class Story(Watcher):
                 self._logger.info("%s", event.message)
                 _emit("model.promoted", event, version=run.promotion and run.promotion.version)
             case "run_ended":
-                self._logger.info("Run %s is %s at step %d", run.run_id, run.status, run.step)
+                self._logger.info("Run %s is %s%s", run.run_id, run.status, run.at_step)
                 _emit("run.ended", event)
 
     def lines(self, lines: Sequence[Line]) -> None:

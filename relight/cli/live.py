@@ -104,7 +104,7 @@ class LiveView(Watcher):
         why = attempt.error or attempt.note
         ending = f": {phrases.headline(why)}" if why else "."
         colour = phrases.COLOURS.get(attempt.outcome or "", "")
-        words = f"Attempt {attempt.number} {attempt.outcome} at step {event.run.step}{ending}"
+        words = f"Attempt {attempt.number} {attempt.outcome}{event.run.at_step}{ending}"
         self._print(text(words, colour))
 
     def _progress(self) -> str:

@@ -27,7 +27,7 @@ def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
         saved = run.saved_step
         start = f"its checkpoint at step {saved}" if saved else "the start, as it has no checkpoint"
         go_on = "To go on" if saved == run.step else f"To go on from {start}"
-        print(harmless(f"Run {run_id} is ABORTED at step {run.step}. {go_on}:\n  {resume}"))
+        print(harmless(f"Run {run_id} is ABORTED{run.at_step}. {go_on}:\n  {resume}"))
     else:
         print(harmless(f"Run {run_id} had already ended: it is {run.status}."))
 

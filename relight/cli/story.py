@@ -34,7 +34,7 @@ def listing(runs: Sequence[Run]) -> list[Text]:
 def overview(run: Run) -> list[Text]:
     title = Text.assemble(text(run.run_id, "bold"), "  ", _coloured(run.status))
     facts = [(text(label, "dim"), fact) for label, fact in _facts(run) if fact]
-    return [title.append(f" at step {run.step}"), *columns(facts, indent=2)]
+    return [title.append(run.at_step), *columns(facts, indent=2)]
 
 
 def attempts(run: Run) -> list[Text]:

@@ -66,7 +66,7 @@ class RunNotFinished(RelightError):
 
     def __str__(self) -> str:
         why = f": {self.run.error}" if self.run.error else "."
-        return f"{self.run.run_id} ended {self.run.status} at step {self.run.step}{why}"
+        return f"{self.run.run_id} ended {self.run.status}{self.run.at_step}{why}"
 
 
 Kind = Literal[

@@ -253,6 +253,11 @@ class Run(Data):
         return max(last.from_step, last.pace.last_step if last.pace else 0, *saved)
 
     @property
+    def at_step(self) -> str:
+        """For a sentence. Nothing for a script that counts no steps, which is not at step 0."""
+        return f" at step {self.step}" if self.step or self.entry_name else ""
+
+    @property
     def unstored(self) -> tuple[str, ...]:
         return self.attempts[-1].unstored if self.attempts else ()
 

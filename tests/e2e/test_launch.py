@@ -97,6 +97,7 @@ def test_a_package_runs_on_two_nodes_and_its_files_are_fetched(project, machines
     )
 
     assert sorted(project.lines()) == [f"rank {rank} of 2 2 ['--set', '3']" for rank in range(4)]
+    assert "step 0" not in output
     assert [rank for rank in range(4) if f"[rank {rank}]" in output] == [1, 3]
     assert f"relight fetch {project.run_id} outputs --outputs" in output
     project.cli("fetch", project.run_id, tmp_path / "got", "--outputs")

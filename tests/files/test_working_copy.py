@@ -106,8 +106,12 @@ def test_different_files_under_one_name_are_each_kept_and_follow_their_ranks(nod
     second.write({"log": "two", "same": "x", "clash/inner": "folder"})
 
     assert fetched() == {
-        "log": "zero", "log.rank2": "own", "log.rank2.rank2": "two", "same": "x",
-        "clash.rank0": "file", "clash/inner": "folder",
+        "log": "zero",
+        "log.rank2": "own",
+        "log.rank2.rank2": "two",
+        "same": "x",
+        "clash.rank0": "file",
+        "clash/inner": "folder",
     }
     assert second.begin(attempt=2, rank=0)["log"] == "zero"
     assert node("c", rank=2, attempt=2).begin(2, 2)["log"] == "two"
