@@ -24,6 +24,9 @@ from relight.tasks.stage import mark, stage
 from relight.tasks.supervisor import Supervisor
 from relight.tasks.worker import messages as m
 
+MAX_CLUSTER_LOSSES = 3
+"""In the start of one attempt, which the failure policy does not see."""
+
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
@@ -105,7 +108,8 @@ def decide(
 
 
 def _get_ready(owner: Owner, fleet: Fleet) -> tuple[list[SlotHandle], m.Listening, Splits | Error]:
-    """An attempt's slots, rendezvous and datasets, however often the cluster is lost meanwhile."""
+    """An attempt's slots, rendezvous and datasets, also if the cluster is lost meanwhile."""
+    losses = 0
     while True:
         fleet.open()
         try:
@@ -113,6 +117,8 @@ def _get_ready(owner: Owner, fleet: Fleet) -> tuple[list[SlotHandle], m.Listenin
             if store := _open_rendezvous(owner, fleet, slots[0]):
                 return slots, store, _split_datasets(owner, fleet, len(slots))
         except ClusterLost as error:
+            if (losses := losses + 1) > MAX_CLUSTER_LOSSES:
+                raise ClusterLost(f"{error}, {losses} times as workers started.") from None
             owner.warn(f"The cluster is lost: {error}.")
 
 

@@ -69,6 +69,15 @@ Variable = Annotated[str, AfterValidator(_variable_name)]
 Function = Annotated[Text, AfterValidator(_names_function)]
 
 
+def _added_later(default: object) -> Any:
+    """A field that is written out only if it is used.
+
+    A deployment keeps the schema that it was registered with, and would refuse the recorded job
+    that `relight-recover` hands it.
+    """
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 def _by_node(fields: dict[str, Any]) -> dict[str, Any]:
     """The `workers` section, with `per_node` as a number and `nodes` as numbers of workers."""
     per_node = fields.get("per_node", 1)
@@ -103,7 +112,7 @@ class Workers(_Section):
     """Grow to at most this many. Default: `min`."""
     multiple_of: Positive = 1
     """Use only sizes that are a multiple of this."""
-    per_node: Positive | None = None
+    per_node: Positive | None = _added_later(None)
     """Put just this many on each node that is used. Default: as many as fit."""
     settle_s: Amount = 15
     """Grow once the spare capacity has been unchanged for this long."""
@@ -202,7 +211,7 @@ class Job(_Section):
     """A script's command-line arguments."""
     working_dir: Text | None = None
     """The folder sent to every node, less ignored files. Default: the entry point's folder."""
-    max_output_bytes: ByteSize = ByteSize(10 << 30)
+    max_output_bytes: ByteSize = _added_later(ByteSize(10 << 30))
     """How much of what trainers write in a node's copy of that folder is stored with the run."""
     name: Text = ""
     """Names the runs and the promoted model. Default: the entry point's file or module."""

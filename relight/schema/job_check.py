@@ -48,7 +48,10 @@ def check_job(job: Job) -> None:
     if not os.path.isdir(folder):
         raise JobError(f"working_dir: {folder} is not a folder. Create it, or correct the path.")
     if is_local and job.workers.per_node and job.workers.sizes[0] > job.workers.per_node:
-        raise JobError("workers: this needs several nodes. Set `cluster` to a Ray that has them.")
+        raise JobError(
+            f"workers: {job.workers.sizes[0]} workers at {job.workers.per_node} a node need "
+            "several nodes. Raise workers.per_node, or set `cluster` to a Ray that has them."
+        )
     if unset := [name for name in job.secrets if name not in os.environ]:
         raise JobError(f"secrets: {', '.join(unset)} is not set here. Export it, and start again.")
     if is_local and job.backend != "none" and not job.is_script and not _is_installed("torch"):

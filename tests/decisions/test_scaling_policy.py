@@ -2,10 +2,11 @@ from itertools import product
 
 import pytest
 
-from relight.flows.scaling_policy import avoided_nodes, should_grow, size_for
+from relight.flows.scaling_policy import avoided_nodes, cannot_start, should_grow, size_for
 from relight.schema.errors import Error
 from relight.schema.job import Workers
 from relight.schema.run import Pace
+from relight.tasks.policies import StartFailure
 from tests.decisions.histories import at, failed, run_of
 
 ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
@@ -66,3 +67,14 @@ def test_long_good_service_clears_a_nodes_record(node, trained_s, avoided):
     pace = Pace(first_step=1, first_at=at(0), last_step=9, last_at=at(trained_s))
     good = {"outcome": "resized", "nodes": (node,), "pace": pace}
     assert bool(avoided_nodes(run_of(failed("lost"), good, failed("lost")), at(0))) == avoided
+
+
+def test_a_node_whose_workers_cannot_start_is_left_out_for_longer_each_time():
+    def left_out_s(refusals, losses):
+        failures = [
+            StartFailure(0, "", is_loss) for is_loss in [False] * refusals + [True] * losses
+        ]
+        return sum(cannot_start(failures, at) for at in range(4000))
+
+    assert [left_out_s(n, 0) for n in (0, 1, 2, 20)] == [0, 30, 60, 1800]
+    assert [left_out_s(0, n) for n in (3, 4)] == [0, 30]

@@ -203,3 +203,12 @@ def test_any_file_loads_or_is_refused(content):
 @given(st.lists(soup | st.builds("{}={}".format, keys, soup), min_size=1, max_size=2))
 def test_any_override_applies_or_is_refused(overrides):
     assert_loads_or_is_refused(CLEAN, *overrides)
+
+
+def test_fields_that_the_first_release_lacks_are_recorded_only_if_they_are_used():
+    plain = json.loads(Job(entrypoint="train.py").model_dump_json())
+    assert "max_output_bytes" not in plain and "per_node" not in plain["workers"]
+
+    job = Job(entrypoint="train.py", max_output_bytes="1KiB", workers={"nodes": 2, "per_node": 3})
+    recorded = parse_job(json.loads(job.model_dump_json()))
+    assert (recorded.max_output_bytes, list(recorded.workers.sizes)) == (1024, [6])
