@@ -74,9 +74,12 @@ def launch(
         stack.callback(ending.forget)
         watcher.waiting("Prefect")
         _start_prefect()
+        from prefect.exceptions import PrefectSignal
+
         try:
             return _run_flow(job, run_id, from_step, retrain)
-        except (Exception, KeyboardInterrupt) as error:
+        # Prefect answers with a signal if a new owner has already marked this flow run Crashed.
+        except (Exception, KeyboardInterrupt, PrefectSignal) as error:
             if ending.run is None:
                 raise
             watcher.say(f"Prefect has not heard how the run ended: {str(error) or 'Ctrl-C'}")

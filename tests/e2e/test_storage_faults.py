@@ -235,7 +235,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(project, prox
     assert (run.checkpoints, run.set_aside) == (before, ())
 
 
-def test_an_owner_that_was_paused_adds_nothing_when_it_wakes(project):
+def test_an_owner_that_was_paused_adds_nothing_when_it_wakes(project, prefect_server):
     job = project.job(LOOP, lease_s=2, checkpoint={"every_steps": 5})
     first = project.start_run()
     project.until(lambda run: run.checkpoints)
@@ -245,6 +245,8 @@ def test_an_owner_that_was_paused_adds_nothing_when_it_wakes(project):
     def wake_the_first():
         project.until_training(attempt=2, steps=10)
         until(lambda: not is_alive(old_trainer), "the first owner's trainer to die")
+        flow_run = prefect_server.flow_runs(project.run_id)[0]["id"]
+        until(lambda: prefect_server.state(flow_run) == "CRASHED", "its flow run to be marked")
         first.send_signal(signal.SIGCONT)
         assert first.wait(60) == 3
         project.raise_flag("finish")
