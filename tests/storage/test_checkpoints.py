@@ -43,6 +43,7 @@ def test_a_checkpoint_comes_back_as_it_went(storage, large, tmp_path):
     assert checkpoints.problems(log.store, saved, hashes=True) == []
 
 
+@pytest.mark.slow
 def test_many_small_files_cross_a_page_of_the_listing_and_of_the_delete(storage, tmp_path):
     count = 10_000 if storage.is_local and MINIO else 1_010
     files = {f"{n % 10}/{n}": b"%d" % n for n in range(count)}

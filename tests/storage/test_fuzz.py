@@ -128,6 +128,7 @@ def test_nothing_is_refused_before_an_edit(stored):
     assert use(stored) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SEALED)
 def test_no_extreme_value_leads_out_of_the_run_or_into_endless_work(stored, path):
     refused = [

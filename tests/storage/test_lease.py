@@ -40,6 +40,7 @@ def race(place, rounds, barrier, results) -> None:
             finish(log)
 
 
+@pytest.mark.slow
 def test_of_eight_processes_that_claim_at_once_exactly_one_wins(place):
     """Every other round is for a new run, and the rest for one that has ended."""
     context, rounds = multiprocessing.get_context("forkserver"), 12
