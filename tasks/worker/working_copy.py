@@ -100,7 +100,7 @@ class WorkingCopy:
                     )
                 failed_before = failed
             index.attempt = context.attempt
-            self._write(index)
+            self._write_patiently(run_store, index)
 
     def _restore(self, run_store: Store, index: Index) -> dict[Version, CheckpointDamaged]:
         """Returns the versions that could not be had."""
@@ -127,7 +127,7 @@ class WorkingCopy:
         try:
             each(fetch, (n for n in wanted.keys() - unstored if self._has_room_for(n)), TRANSFERS)
         finally:
-            self._write(index)
+            self._write_patiently(run_store, index)
         return failed
 
     def _delete(self, name: str) -> None:
@@ -207,7 +207,7 @@ class WorkingCopy:
             outputs.publish(run_store, index.copy_id, manifest, obsolete)
             index.known |= {name: known for name, (_, known) in uploaded.items()}
             index.manifest = manifest
-            self._write(index)
+            self._write_patiently(run_store, index)
 
     def _left(self, files: Mapping[str, Stamp]) -> Left | None:
         if not files:
@@ -227,6 +227,10 @@ class WorkingCopy:
         draft = self._index_file.with_suffix(".draft")
         draft.write_text(index.model_dump_json(), "utf-8")
         draft.replace(self._index_file)
+
+    def _write_patiently(self, run_store: Store, index: Index) -> None:
+        """Wait while the node's disk is full, as a download does."""
+        run_store.writing_to(self._scratch)(lambda: self._write(index))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

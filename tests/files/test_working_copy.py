@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,6 +16,8 @@ from relight.tasks.worker import scratch, working_copy
 from relight.tasks.worker.working_copy import WorkingCopy
 from relight.training.session import Context
 from tests.cli.stored_runs import recovered
+from tests.disks import full, small_disk
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -244,6 +247,16 @@ def test_a_damaged_file_is_named_and_never_restored(node, store, tmp_path):
     assert problem.startswith("output ckpt:")
     with pytest.raises(StorageError, match="is damaged"):
         node("b", attempt=2)
+
+
+def test_an_attempt_waits_to_start_while_the_nodes_disk_is_full(node, tmp_path, caplog):
+    with small_disk(tmp_path / "a") as disk, ThreadPoolExecutor(1) as thread:
+        first = node("a")
+        with full(disk):
+            starting = thread.submit(first.begin, attempt=2, rank=0)
+            until(lambda: starting.done() or f"the disk at {disk} is full" in caplog.text)
+            assert not starting.done()
+        assert starting.result() == {}
 
 
 def test_the_sweep_removes_only_what_no_manifest_names(node, store, fetched):
