@@ -13,6 +13,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 from relight.schema.events import Event
@@ -30,6 +31,8 @@ class FlowRunPage(Watcher):
     def __init__(self) -> None:
         self._flow_run_id = UUID(flow_run.id)
         self._run_count = flow_run.run_count
+        context = FlowRunContext.get()
+        self._first_state = context.flow_run.state if context and context.flow_run else None
         self.paused: State[object] | None = None
         """The state that made the run stop, if it is to go on later, here or in a new process."""
         self._closed = threading.Event()
@@ -67,8 +70,23 @@ class FlowRunPage(Watcher):
                 self._owner.cancel.request("Prefect")
             # A quick Resume has scheduled or started the next process before we saw the pause.
             elif state.is_paused() or state.is_scheduled() or found.run_count > self._run_count:
-                self.paused = state
-                self._owner.cancel.request("a pause in Prefect")
+                self._pause(state)
+            elif suspension := self._missed_suspension(client, state):
+                self._pause(suspension)
+
+    def _pause(self, state: State[object]) -> None:
+        self.paused = state
+        self._owner.cancel.request("a pause in Prefect")
+
+    def _missed_suspension(
+        self, client: SyncPrefectClient, state: State[object]
+    ) -> State[object] | None:
+        """Resume does not raise `run_count`, so only the history shows that there was a Suspend."""
+        if not self._first_state or state.id == self._first_state.id:
+            return None
+        history = client.read_flow_run_states(self._flow_run_id)
+        since = (past for past in history if past.timestamp > self._first_state.timestamp)
+        return next((past for past in since if past.state_details.pause_reschedule), None)
 
     def _update(self, client: SyncPrefectClient) -> None:
         run = self._ended or self._owner.run

@@ -50,8 +50,10 @@ def claim_run(
     code, code_before = CodeInfo(hash=fleet.code.hash), None
 
     def record(run: Run | None) -> Claimed:
-        nonlocal code_before
+        nonlocal code_before, from_step
         code_before = run and run.code
+        if run and run.owner and run.owner.flow_run_id == flow_run.id:
+            from_step = None  # this flow run has rewound already, before it was suspended
         changed = run is None or not _is_same(run, job)
         if from_step is not None:
             restore_point.check_step(owner.storage, run, from_step)

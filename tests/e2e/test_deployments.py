@@ -10,9 +10,12 @@ import psutil
 import pytest
 
 from relight.flows import recover
+from relight.schema.records import Ended
+from relight.storage.store import Store
 from relight.tasks.cancel import keeping_handlers
 from tests.ray_cluster import reservations
 from tests.served import Served
+from tests.storage.owners import own
 from tests.waiting import is_alive, kill_family, until
 
 LOOP = "def train(): loop()"
@@ -24,13 +27,13 @@ def until_state(server, flow_run_id, state):
     until(lambda: server.state(flow_run_id) == state, f"the flow run to be {state}")
 
 
-def deploy_and_start(project, server, job):
+def deploy_and_start(project, server, job, **options):
     """A flow run of the shipped deployment, on a work pool of its own."""
     shutil.copy(Path(__file__).parents[2] / "deploy/prefect.yaml", project.folder)
     pool = server.post("work_pools/", name=project.run_id, type="process")["name"]
     project.cli("--no-prompt", "deploy", "--name", "train", "--pool", pool, program=PREFECT)
     [deployment] = server.post("deployments/filter", work_pools={"name": {"any_": [pool]}})
-    parameters = {"job": job.model_dump(mode="json"), "run_id": project.run_id}
+    parameters = {"job": job.model_dump(mode="json"), "run_id": project.run_id, **options}
     path = f"deployments/{deployment['id']}/create_flow_run"
     return server.post(path, parameters=parameters)["id"]
 
@@ -260,7 +263,8 @@ def test_pause_and_suspend_save_and_stop_and_resume_goes_on(project, prefect_ser
 def test_a_flow_run_that_starts_again_waits_for_its_last_process_to_save(project, prefect_server):
     source = "def train(): loop(lambda step: step == 4 and wait_for('finish'))"
     job = project.job(source, checkpoint=RARELY, lease_s=300)
-    flow_run = deploy_and_start(project, prefect_server, job)
+    own(Store(project.storage), project.run_id).append(Ended(status="ABORTED"))
+    flow_run = deploy_and_start(project, prefect_server, job, from_step=0)  # rewinds only once
     first = project.start("flow-run", "execute", flow_run, program=PREFECT)
     project.until_training()
     owner = psutil.Process(project.read().owner.pid)
