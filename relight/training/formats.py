@@ -1,17 +1,22 @@
 """How a state dict becomes a file that can be loaded without running any code from it."""
 
+import argparse
+import enum
 import io
 import json
 import pickle
 import sys
 from collections import Counter, OrderedDict
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 from relight.training.session import Writer, current
-from relight.training.trees import dotted, leaves
+from relight.training.trees import DICTS, Key, dotted
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+NAMESPACES = (argparse.Namespace, SimpleNamespace)
 
 
 def suffix() -> str:
@@ -24,13 +29,12 @@ def json_writer(value: Any) -> Writer:
 
 def writer(name: str, state: Any) -> Writer:
     """What loading would refuse is refused now, and not at the first resume."""
-    for key, leaf in leaves(state):
-        if not _is_data(leaf):
-            current().mistake(
-                f"{name} holds a {type(leaf).__name__} at {dotted(key)!r}, which could not be "
-                "loaded without running pickled code. Have state_dict() return tensors, arrays, "
-                "numbers and texts, in dicts, lists and tuples."
-            )
+    for key, value in _unloadable(state):
+        current().mistake(
+            f"{name} holds a {type(value).__name__} at {dotted(key)!r}, which could not be "
+            "loaded without running pickled code. Have state_dict() return tensors, arrays, "
+            "numbers, texts, paths and module-level enums, in dicts, lists and tuples."
+        )
     if name.endswith(".pt"):
         return lambda stream: _torch_save(state, stream)
     return lambda stream: pickle.dump(state, stream, protocol=4)
@@ -47,7 +51,10 @@ def load(file: Path, *, mmap: bool = False) -> Any:
         on_gpu = saved_on.startswith("cuda") and torch.cuda.is_available()
         return storage.cuda() if on_gpu and not mmap else storage
 
-    with torch.serialization.safe_globals(_numpy_builders()):
+    unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    named = (name.rpartition(".") for name in unknown)
+    classes = [found for module, _, name in named if (found := _everyday_class(module, name))]
+    with torch.serialization.safe_globals([*_numpy_builders(), *classes]):
         return torch.load(file, map_location=place, weights_only=True, mmap=mmap)
 
 
@@ -62,12 +69,35 @@ def _torch_save(state: Any, stream: Any) -> None:
         torch.save(state, stream)
 
 
+def _unloadable(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The values, and the keys of dicts, that `load` would refuse."""
+    kind = type(value)
+    if kind in DICTS or kind in NAMESPACES:
+        for name, item in (value if kind in DICTS else vars(value)).items():
+            yield from _unloadable(name, (*key, name))
+            yield from _unloadable(item, (*key, name))
+    elif kind in (list, tuple, set):
+        for index, item in enumerate(value):
+            yield from _unloadable(item, (*key, index))
+    elif not _is_data(value):
+        yield key, value
+    elif isinstance(value, enum.Enum):
+        yield from _unloadable(value.value, key)
+
+
+def _everyday_class(module: str, name: str) -> type | None:
+    """A class whose instances are mere values. Nothing is imported to find it."""
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    is_everyday = isinstance(found, type) and (
+        issubclass(found, enum.Enum | PurePath) or found in NAMESPACES
+    )
+    return found if is_everyday else None
+
+
 def _is_data(leaf: object) -> bool:
     kind = type(leaf)
-    if kind in PLAIN:
+    if kind in PLAIN or _everyday_class(kind.__module__, kind.__qualname__) is kind:
         return True
-    if isinstance(leaf, set):
-        return kind is set and all(type(item) in PLAIN for item in leaf)
     if (numpy := sys.modules.get("numpy")) and (
         kind is numpy.ndarray or isinstance(leaf, numpy.generic)
     ):
@@ -96,6 +126,6 @@ class _DataUnpickler(pickle.Unpickler):
         self._builders = {(builder.__module__, builder.__name__): builder for builder in builders}
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in self._builders:
-            raise pickle.UnpicklingError(f"it would run {module}.{name}")
-        return self._builders[module, name]
+        if found := self._builders.get((module, name)) or _everyday_class(module, name):
+            return found
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
