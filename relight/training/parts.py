@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from relight.training import formats
+from relight.training.fingerprints import fingerprint
 from relight.training.session import Checkpoint, Writer, current
 
 Entry = dict[str, Any]
@@ -22,11 +23,15 @@ class Stateful(Protocol):
 class Part:
     """Any object with `state_dict` and `load_state_dict`. Rank 0's copy is the one saved."""
 
+    is_large = False
+    """Whether loading it takes long, and so is done as seldom as can be."""
+
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self.target = target
         self.file = name + formats.suffix()
         self.context = current().context
+        self.is_iterable = isinstance(target, Iterable) and not self.is_large
 
     def snapshot(self) -> tuple[Entry, dict[str, Writer]]:
         """The object's entry, and this rank's files."""
@@ -34,6 +39,19 @@ class Part:
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self.target.load_state_dict(read(self.name, checkpoint, entry))
+
+    def end_set_up(self) -> None:
+        """Called before the program's first loop."""
+
+    def note_modes(self) -> None:
+        """Called at the end of a step that is saved. An `eval()` after the loop is no training."""
+
+    def restore_modes(self) -> None:
+        """Switch back what the checkpoint had frozen, or put in `eval()`."""
+
+    def fingerprint(self) -> int | None:
+        """Changes when the state does. A loader has none, since asking would start its iterator."""
+        return None if self.is_iterable else fingerprint(self.target.state_dict())
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         """The tensors that must be finite, by name."""

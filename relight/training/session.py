@@ -71,6 +71,8 @@ class Session:
     """
 
     context = Context()
+    has_nothing_left = False
+    """Whether the last `State.steps` loop was empty, as the checkpoint had all of its steps."""
 
     def report(self, metrics: dict[str, Any], step: int) -> None:
         pass

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from relight.training import formats, shards, wrappers
+from relight.training.modes import Modes
 from relight.training.parts import Entry, Part, read
 from relight.training.session import Checkpoint, Writer
 from relight.training.trees import Key, dotted, leaves, mapped
@@ -40,19 +41,20 @@ class TensorPart(Part):
 
 
 class ModulePart(TensorPart):
-    is_copied_on_load = True
+    is_copied_on_load = is_large = True
 
     def __init__(self, name: str, target: torch.nn.Module) -> None:
         super().__init__(name, wrappers.unwrapped(target))
         wrappers.settle_buckets(target)
         self._has_own_buffers = self.context.rank > 0 and not wrappers.shares_buffers(target)
         self._buffers_file = f"ranks/{self.context.rank}/{self.file}"
+        self._modes = Modes(self.target)
 
     def snapshot(self) -> tuple[Entry, dict[str, Writer]]:
         entry, files = super().snapshot()
         if self._has_own_buffers and (buffers := self._buffers()):
             files[self._buffers_file] = formats.writer(self._buffers_file, buffers)
-        return entry, files
+        return entry | {"modes": self._modes.changed}, files
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         super().restore(checkpoint, entry)
@@ -60,6 +62,22 @@ class ModulePart(TensorPart):
             saved = formats.load(checkpoint.fetch([file]) / file, mmap=True)
             for key, buffer in self._buffers().items():
                 buffer.copy_(saved[key])
+        self._modes.changed = entry.get("modes", {})
+
+    def end_set_up(self) -> None:
+        self._modes.end_set_up()
+
+    def note_modes(self) -> None:
+        self._modes.note_changes()
+
+    def restore_modes(self) -> None:
+        self._modes.restore()
+        if self._modes.changed.get(".training") is False and self.context.rank == 0:
+            logging.getLogger("relight").warning(
+                "relight: %s goes on in eval(), as it was when it was saved. If each step does "
+                "not call train(), call it after evaluating.",
+                self.name,
+            )
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         for key, parameter in self.target.named_parameters():
@@ -84,6 +102,8 @@ class ModulePart(TensorPart):
 class OptimizerPart(TensorPart):
     """A checkpoint's learning rate would silently undo `resume --set`, so changed settings win."""
 
+    is_large = True
+
     def __init__(self, name: str, target: torch.optim.Optimizer) -> None:
         super().__init__(name, target)
         self._settings = [_settings(group) for group in target.param_groups]
@@ -94,6 +114,7 @@ class OptimizerPart(TensorPart):
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         expected = set(self.target.defaults)
+        self.target.state.clear()  # or loading for a second time would hold two copies
         super().restore(checkpoint, entry)
         groups = self.target.param_groups
         if missing := sorted(expected - groups[0].keys()):

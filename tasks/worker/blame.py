@@ -42,6 +42,15 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
     return Error.of(exception, _kind(exception, error, loading))
 
 
+def after_empty_loop(error: Error) -> Error:
+    """A variable that only the loop's body sets is unbound, and would be so at every retry."""
+    hint = (
+        "The loop before this line had nothing left to do: its steps are in the checkpoint, which "
+        "is whole. Give the variable a value before the loop, and resume the run."
+    )
+    return replace(error, message=f"{error.message}. {hint}", kind="final")
+
+
 def _from_pipeline(error: Error, text: str) -> Error:
     """Ray Data passes on the user's exception only as text, inside two of its own."""
     text = re.sub(r"\x1b\[\d+m", "", text)

@@ -79,6 +79,8 @@ def _run(slot: Channel, start: Start, entry: Reference) -> int:
         if entry.function is None:  # a script has no end to its loading
             loading = isinstance(exception, ImportError | SyntaxError)
         error = blame.describe(exception, loading=loading)
+        if isinstance(exception, NameError) and session.current().has_nothing_left:
+            error = blame.after_empty_loop(error)
         exiting.flush_files()
         if error.kind != "collective":  # its peer's restart does not wait for a mere consequence
             slot.send(Exiting(1))

@@ -224,6 +224,27 @@ def test_a_rank_may_return_long_before_the_others(project):
     assert (run.status, len(run.attempts), run.metrics) == ("FINISHED", 1, {"loss": 0.5})
 
 
+def test_a_variable_that_an_empty_loop_left_unbound_is_explained(project):
+    source = """
+        def train():
+            for step in relight.State().steps(2):
+                loss = 1 / step
+            if on(0):
+                wait_for("stored")
+                die()
+            print(loss)
+    """
+
+    def let_it_die():
+        project.until(lambda run: run.saved_step == 2)
+        project.raise_flag("stored")
+
+    run = project.run(project.job(source), meanwhile=let_it_die)
+    assert [a.error.type for a in run.attempts] == ["TrainerKilled", "UnboundLocalError"]
+    assert (run.status, run.saved_step) == ("ERRORED", 2)
+    assert "nothing left to do" in run.error.message and "is whole" in run.error.message
+
+
 def test_a_missing_import_is_not_retried(project):
     run = project.run(project.job("import no_such_module\ndef train(): pass", workers=2))
 

@@ -1,5 +1,7 @@
 """State on one worker."""
 
+import argparse
+import enum
 import os
 import pickle
 import subprocess
@@ -7,6 +9,7 @@ import sys
 import zipfile
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +18,9 @@ from torch import nn
 
 import relight
 from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged
+from relight.schema.records import Ended
+from relight.storage.store import Store
+from tests.storage import owners
 from tests.training.ranks import FolderSession, attempt, saved_steps
 
 
@@ -229,6 +235,38 @@ def test_numpy_values_come_back_as_they_were(tmp_path):
     assert repr(box.value) == repr(value)
 
 
+class Split(enum.Enum):
+    TRAIN = "train"
+
+
+class Level(enum.IntEnum):
+    HIGH = 2
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".pkl"])
+def test_enums_paths_and_namespaces_come_back_as_values_and_as_keys(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr("relight.training.formats.suffix", lambda: suffix)
+    options = argparse.Namespace(data=Path("a b/c.csv"), more=SimpleNamespace(level=Level.HIGH))
+    value = {Split.TRAIN: options, Path("x"): {Split.TRAIN}, (1, Level.HIGH): None}
+    save_once(tmp_path, box=Box(value))
+    restore(tmp_path, box=(box := Box()))
+    assert (tmp_path / f"1/box{suffix}").exists()
+    assert repr(box.value) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ({range(2): 1}, r"range at 'value\.range"),
+        (argparse.Namespace(act=len), r"at 'value\.act'"),
+        (enum.Enum("Local", "A").A, "Local at 'value'"),
+    ],
+)
+def test_a_key_or_a_field_that_could_not_be_loaded_is_refused_too(tmp_path, value, words):
+    with pytest.raises(ControllerError, match=words):
+        save_once(tmp_path, box=Box(value))
+
+
 @pytest.mark.parametrize("value", [Box(), deque(), np.array([Box()]), len])
 def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path, value):
     with pytest.raises(ControllerError, match=r"box\.pt holds a \w+ at 'value\.0'"):
@@ -263,6 +301,20 @@ def test_read_gives_one_object_of_another_runs_checkpoint(tmp_path):
     assert relight.State.read(checkpoint, "box") == {"value": 7}
     with pytest.raises(CheckpointMismatch, match="no 'net'"):
         relight.State.read(checkpoint, "net")
+
+
+def test_read_takes_a_stored_runs_checkpoint_its_promoted_model_and_a_fetched_folder(tmp_path):
+    save_once(tmp_path / "saved", box=Box(7))
+    files = {name: (tmp_path / "saved/1" / name).read_bytes() for name in ("state.json", "box.pt")}
+    owners.save(log := owners.own(storage := Store(tmp_path / "runs")), 1, files)
+    log.append(Ended(status="FINISHED"))
+    relight.promote(storage, "run")
+    fetched = relight.fetch(storage, "run", tmp_path / "fetched")
+    commit = relight.read_run(storage, "run").checkpoints[-1]
+    for source in (commit, relight.read_model(storage, "net"), fetched, str(fetched)):
+        assert relight.State.read(source, "box") == {"value": 7}
+    with pytest.raises(CheckpointMismatch, match=r"runs does not fit: it has no state\.json"):
+        relight.State.read(tmp_path / "runs", "box")
 
 
 def test_an_object_that_has_no_state_until_it_is_fitted_can_be_restored(tmp_path):
