@@ -25,6 +25,7 @@ MODULES = {
     **dict.fromkeys(("step", "save", "recovery", "launch"), "peers"),
     **dict.fromkeys(("preload", "memory", "restarts"), "workers"),
     **dict.fromkeys(("notice", "move", "spare"), "notices"),
+    **dict.fromkeys(("sweep", "trial_memory", "evaluation"), "sweeps"),
     "controller": "controller",
     "rows": "rows",
 }

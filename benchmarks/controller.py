@@ -16,10 +16,11 @@ from typing import Any
 from benchmarks.figures import Figure
 from benchmarks.sitting import Sitting
 from relight.schema import bounds
+from relight.schema.attempt import Pace
 from relight.schema.events import Event, Point
 from relight.schema.job.model import Job
 from relight.schema.records import Claimed
-from relight.schema.run import File, OwnerInfo, Pace, Run, now
+from relight.schema.run import File, OwnerInfo, Run, now
 from relight.storage.runlog import lease
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.store import Store

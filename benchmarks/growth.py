@@ -6,19 +6,25 @@ RELIGHT_TEST_MINIO=/path/to/minio python -m benchmarks.growth
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
 
+from relight.schema.attempt import Progress
 from relight.schema.events import Point
-from relight.schema.job.model import Checkpoints, Job
-from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Ended
-from relight.schema.run import Commit, OwnerInfo, Progress, Status
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Checkpoints
+from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Ended, Tried
+from relight.schema.run import Commit, OwnerInfo, Status, Trial
 from relight.storage import checkpoints, runs
 from relight.storage.journal import Journal, read_points
+from relight.storage.metrics import read_metrics
 from relight.storage.runlog import lease
 from relight.storage.runlog.log import SUMMARY_EVERY, Log
 from relight.storage.store import Store
@@ -29,8 +35,8 @@ RESULTS = Path("build/bench/growth.json")
 JOB = Job(entrypoint="train.py:train").model_dump(mode="json")
 
 
-def start(storage: Store, run_id: str) -> Log:
-    claimed = Claimed(owner=OwnerInfo(host="bench", pid=1, flow="train"), job=JOB)
+def start(storage: Store, run_id: str, sweep: str | None = None) -> Log:
+    claimed = Claimed(owner=OwnerInfo(host="bench", pid=1, flow="train", sweep=sweep), job=JOB)
     log = lease.claim(storage, run_id, lambda run: claimed)
     log.append(AttemptStarted(number=1, workers=2, from_step=0))
     return log
@@ -91,7 +97,43 @@ def memory_for_points_mb(server: S3Server, count: int) -> float:
     return (peak - before) / 2**20
 
 
+def seconds_to_read(server: S3Server, count: int) -> float:
+    """`read_metrics`, on a new connection. Each point is a report of its own, the slowest case."""
+    storage = Store(url := server.new_bucket(), server.options)
+    start(storage, "run")
+    for term, first in enumerate(range(0, count, 50_000)):  # as many as a journal holds back
+        journal, steps = Journal(storage.at("run"), term), range(first, min(first + 50_000, count))
+        journal.add_points(Point(1, 0, time.time(), s, {"loss": 1 / (s + 1)}) for s in steps)
+        journal.close()
+    began = time.perf_counter()
+    assert len(read_metrics(url, "run", storage_options=server.options)["loss"]) == count
+    return time.perf_counter() - began
+
+
+def seconds_to_list_trials(server: S3Server, count: int) -> float:
+    """`relight ls` of one finished sweep, as a command of its own."""
+    storage = Store(url := server.new_bucket(), server.options)
+    sweep, numbers = start(storage, "sweep"), range(1, count + 1)
+
+    def finish(number: int) -> None:
+        log = start(storage, f"sweep-{number}", sweep="sweep")
+        save(log, 10)
+        log.append(Ended(status=Status.FINISHED))
+
+    each(finish, numbers, workers=8)
+    for n in numbers:
+        trial = Trial(number=n, run_id=f"sweep-{n}", params={"lr": n}, status=Status.FINISHED)
+        sweep.append(Tried(trial=trial))
+    sweep.append(Ended(status=Status.FINISHED))
+    command, began = [sys.executable, "-m", "relight", "ls", "--storage", url], time.perf_counter()
+    listed = subprocess.check_output(command, env=os.environ | server.env, text=True)
+    assert listed.count("\n  sweep-") == count
+    return time.perf_counter() - began
+
+
 MEASURES = {
+    "read": (seconds_to_read, 10_000_000, "metric points", "seconds to read them"),
+    "trials": (seconds_to_list_trials, 1_000, "trials", "seconds for `relight ls`"),
     "open": (requests_to_open, 10_000, "log records", "requests to open the run"),
     "list": (seconds_to_list, 1_000, "runs", "seconds to list them"),
     "points": (memory_for_points_mb, 1_000_000, "metric points", "MB more in the owner"),

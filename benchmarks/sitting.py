@@ -1,5 +1,6 @@
 """What the benchmarks of one sitting share: a cluster, a server, and samples that serve twice."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -34,10 +35,23 @@ class Sitting(ExitStack):
     def on_cluster(self, system: str, **workload: object) -> Iterator[Training]:
         """A run on a Ray cluster and a Prefect server that are up, from its first step on."""
         address, url = self.cluster.address, self._server.url
-        until(lambda: ray.available_resources().get("CPU") == CPUS, "a free cluster", 60)
+        self.until_free()
         with Training(system, Workload(cluster=address, prefect_url=url, **workload)) as training:
             training.launch_s()
             yield training
+
+    def until_free(self) -> None:
+        assert self.cluster
+        until(lambda: ray.available_resources().get("CPU") == CPUS, "a free cluster", 60)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """For a command that is to use the cluster and the server."""
+        return {
+            **os.environ,
+            "RAY_ADDRESS": self.cluster.address,
+            "PREFECT_API_URL": self._server.url,
+        }
 
     def plain_restarts_s(self) -> list[float]:
         """relight's time from a SIGKILL to the next step, measured now if it is not known yet."""

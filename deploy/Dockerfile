@@ -10,7 +10,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*
 
-ARG EXTRAS=demo,data
+ARG EXTRAS=demo,data,sweep
 RUN --mount=type=bind,target=/source,rw \
     pip install --no-cache-dir --constraint /source/constraints.txt \
     "/source[${EXTRAS}]" "ray[default]"

@@ -58,6 +58,7 @@ services:
     environment:
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME: PT2M  # not an hour of recoveries
       PREFECT_SERVER_DATABASE_DRIVER: postgresql+asyncpg
       PREFECT_SERVER_DATABASE_HOST: postgres
       PREFECT_SERVER_DATABASE_USER: prefect

@@ -13,6 +13,7 @@ from prefect.runtime import flow_run
 from prefect.settings import (
     PREFECT_API_URL,
     PREFECT_LOGGING_TO_API_ENABLED,
+    PREFECT_UI_URL,
     get_current_settings,
     temporary_settings,
 )
@@ -32,12 +33,22 @@ class ServedFlow(Flow[..., Any]):
     """Prefect's own temporary server would die of Ctrl-C, and outlive a SIGKILL."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _a_server():
+        with configured_or_served(), _a_server():
             return super().__call__(*args, **kwargs)
 
 
 def served_flow(**options: Any) -> Callable[[Callable[..., Any]], ServedFlow]:
     return partial(ServedFlow, persist_result=False, **options)
+
+
+@contextmanager
+def configured_or_served() -> Iterator[None]:
+    """Use the server that a `relight serve` has started on this machine, if none is configured."""
+    if url := not get_current_settings().api.url and prefect_server.announced():
+        with temporary_settings({PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}):
+            yield
+    else:
+        yield
 
 
 @contextmanager

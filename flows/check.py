@@ -9,7 +9,8 @@ from pathlib import Path
 
 from relight.flows.launch import launch
 from relight.schema.bounds import MAX_STEP
-from relight.schema.job.model import Checkpoints, Job, Workers
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Checkpoints, Workers
 from relight.schema.run import Commit, Run, Status
 from relight.storage.store import Store
 from relight.tasks.controller.reporter import Watcher
@@ -134,6 +135,7 @@ def _planned(job: Job, plan: Plan) -> Job:
                 update=budgets | {"max_failures": len([*plan.kills, *plan.faults]) + 1}
             ),
             "callbacks": [],
+            **dict.fromkeys(("start_from", "evaluate", "sweep")),
         }
     )
 

@@ -1,4 +1,4 @@
-"""Ends a run whose flow was killed before it could. Hooks run in another process, on storage."""
+"""Ends a run whose flow was killed or refused. Hooks run in another process, on storage alone."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +8,13 @@ from prefect.client.schemas.objects import FlowRun
 
 from relight.flows.base import job_of, run_id_of
 from relight.schema import history
-from relight.schema.errors import Refused, RunIsLive
+from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.run import Run, Status
 from relight.storage.runlog import lease, reader
-from relight.storage.runs import close_lapsed
+from relight.storage.runs import close_lapsed, close_pending
 from relight.storage.store import Store
+from relight.tasks.claim import Request
+from relight.tasks.prefect_ui.states import submission_key
 
 
 def finish_cancelled(flow: Any, flow_run: FlowRun, state: Any) -> None:
@@ -29,6 +31,17 @@ def finish_crashed(flow: Any, flow_run: FlowRun, state: Any) -> None:
         storage, run = found
         with suppress(RunIsLive):
             close_lapsed(storage, run.run_id, Status.CRASHED, history.lapsed(run).error)
+
+
+def finish_pending(request: Request, refusal: RelightError | None) -> None:
+    """A submitted run would wait for ever once its flow run has left without claiming it."""
+    with suppress(RelightError):
+        if key := submission_key():
+            storage = Store(request.job.storage, request.job.storage_options)
+            run = reader.existing(storage, request.run_id)
+            if run.status == Status.PENDING and run.submission and run.submission.key == key:
+                error = Error(type(refusal).__name__, str(refusal), "final") if refusal else None
+                close_pending(storage, run, Status.ERRORED if error else Status.ABORTED, error)
 
 
 def _unended(flow_run: FlowRun) -> tuple[Store, Run] | None:

@@ -6,6 +6,7 @@ import signal
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from relight.flows.console import quieten_prefect
 from relight.schema import bounds
@@ -13,8 +14,10 @@ from relight.schema.errors import Refused
 from relight.schema.events import Event
 from relight.schema.job.model import Job
 from relight.schema.run import Run
+from relight.storage.managing.forks import origin_for
 from relight.storage.paths import check_run_id
 from relight.storage.runlog.lease import refuse_if_seen_alive
+from relight.storage.runlog.reader import load
 from relight.storage.store import Store
 from relight.tasks.controller.cancel import handling_signals
 from relight.tasks.controller.reporter import Watcher, watchers
@@ -59,11 +62,15 @@ def launch(
     if job.cluster == "slurm":
         in_this_job = allocation.run_id(job)  # refuses, outside an allocation
         run_id = in_this_job if run_id is None else run_id
+    if job.sweep and from_step is not None:
+        raise Refused("A sweep has no steps to go back to. Resume one of its trials instead.")
     if run_id is not None:
         check_run_id(run_id)
     (storage := Store(job.storage, job.storage_options)).probe()
     if run_id is not None:
         refuse_if_seen_alive(storage, run_id)
+    if job.start_from and "/" not in job.start_from:  # a folder would be read through twice
+        origin_for(storage, job, load(storage.at(run_id)) if run_id else None)
 
     with ExitStack() as stack:
         stack.enter_context(handling_signals(signal.default_int_handler))
@@ -86,7 +93,9 @@ def launch(
 
 
 def _start_prefect() -> None:
-    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    if prefect_server.announced():
+        return
+    home = prefect_server.home()
     sources = [home / "profiles.toml", *map(Path, (".env", "prefect.toml", "pyproject.toml"))]
     may_name_one = any(s.is_file() and b"url" in s.read_bytes().lower() for s in sources)
     if not os.environ.get("PREFECT_API_URL") and not may_name_one:
@@ -102,12 +111,12 @@ def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool
     from relight import flows
     from relight.flows.base import check_server
 
-    flow = flows.retrain if retrain else flows.train
+    flow: Any = flows.retrain if retrain else flows.sweep if job.sweep else flows.train
     gc.freeze()
     gc.enable()
     quieten_prefect()
     check_server()
-    state = flow(job, run_id, from_step, return_state=True)
+    state = flow(job, run_id, *([] if from_step is None else [from_step]), return_state=True)
     result = state.result(raise_on_failure=False)
     if isinstance(result, Refused) and state.is_cancelled():
         raise KeyboardInterrupt

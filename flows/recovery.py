@@ -3,19 +3,22 @@
 from typing import Any
 
 from prefect import get_run_logger
-from prefect.states import Failed
+from prefect.states import Completed, Failed
 
 from relight.flows.base import served_flow
 from relight.schema.errors import RelightError
-from relight.schema.run import Run, Status
+from relight.schema.run import RECOVERING, Run, Status
 from relight.storage.runs import list_runs
 from relight.storage.store import Store
 from relight.tasks.recovery import (
-    RECOVERING,
+    IDLE,
+    close_if_abandoned,
     close_run,
     correct_states,
+    delete_idle_recoveries,
     find_storages,
     is_lapsed,
+    is_trial,
     schedule_resume,
 )
 
@@ -25,7 +28,7 @@ def needs_closing(run: Run, max_recoveries: int) -> bool:
     if is_lapsed(run):
         return True
     lost = run.status == Status.CRASHED and run.error is not None and run.error.type == "OwnerLost"
-    return lost and run.recoveries < max_recoveries
+    return lost and run.recoveries < max_recoveries and not is_trial(run)
 
 
 @served_flow(name="relight-recover")
@@ -41,18 +44,25 @@ def recover(
         storage_options: Options for fsspec. Write a credential as ${VARIABLE}.
         max_recoveries: How often a run is resumed without making progress in between.
     """
-    resumed, problems = [], []
+    resumed, problems, changes = [], [], 0
     for url, options in (find_storages() | dict.fromkeys(storages, storage_options)).items():
         try:
             storage = Store(url, options, timeout_s=30)
-            runs = list_runs(storage)
+            runs = sorted(list_runs(storage), key=is_trial, reverse=True)  # before their sweep
             for run in runs:
-                if needs_closing(run, max_recoveries):
-                    run = close_run(storage, run, resume=run.recoveries < max_recoveries)
+                if run.status == Status.PENDING:
+                    changes += close_if_abandoned(storage, run)
+                elif needs_closing(run, max_recoveries):
+                    resume = run.recoveries < max_recoveries and not is_trial(run)
+                    seen, run = run, close_run(storage, run, resume=resume)
+                    changes += run is not seen
                 if run.error and run.error.type == RECOVERING and schedule_resume(storage, run):
                     resumed.append(run.run_id)
-            correct_states(runs)
+            changes += correct_states(runs)
         except RelightError as error:  # one storage must not keep the others from recovery
             get_run_logger().error("%s", error)
             problems.append(str(error))
-    return Failed(message=" ".join(problems)) if problems else resumed
+    delete_idle_recoveries()
+    if problems:
+        return Failed(message=" ".join(problems))
+    return resumed if resumed or changes else Completed(name=IDLE, data=resumed)

@@ -1,15 +1,20 @@
-"""`relight serve`: a job's deployments, served from this process."""
+"""`relight serve`: jobs' deployments, served from this process."""
 
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+import zoneinfo
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from prefect import get_client
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
+from prefect.schedules import Cron, Schedule
 from prefect.settings import (
     PREFECT_API_URL,
     PREFECT_RUNNER_POLL_FREQUENCY,
@@ -23,10 +28,12 @@ from relight.flows import console
 from relight.flows.base import check_server
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
+from relight.flows.sweeping import sweep
 from relight.flows.training import train
 from relight.schema import bounds, credentials
 from relight.schema.errors import Refused
 from relight.schema.job.model import Job
+from relight.schema.wording import listed
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
 from relight.tasks.controller.cancel import handling_signals
@@ -34,18 +41,27 @@ from relight.tasks.embedded import prefect_server
 
 MAX_RUNS = 100
 """Prefect's default of 5 would leave recovery waiting behind five long runs."""
+BY_MODULE: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH}
+"""A path to the flow's file would hold only from this folder."""
 
 
 def serve(
-    job: Job, *, cron: str | None = None, port: int = 4200, say: Callable[[str], None] = print
+    jobs: Sequence[Job],
+    *,
+    cron: str | None = None,
+    timezone: str | None = None,
+    port: int = 4200,
+    say: Callable[[str], None] = print,
 ) -> None:
     """Until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs that are going on."""
-    job = job.anchored(Path.cwd())
-    _check_cron(cron)
-    Store(job.storage, job.storage_options).probe()
+    jobs = [job.anchored(Path.cwd()) for job in jobs]
+    _check_schedule(cron, timezone)
+    _check_apart(jobs)
+    for job in jobs:
+        Store(job.storage, job.storage_options).probe()
+        # The deployments hold only the names of these variables, and the flows inherit them.
+        os.environ.update(credentials.variables(job.storage_options))
     check_server()
-    # The deployments hold only the names of these variables, and the flows inherit them.
-    os.environ.update(credentials.variables(job.storage_options))
     os.environ[console.SERVED] = "1"
     console.drop_chatter()
     with console.never_blocking(), ExitStack() as stack:
@@ -57,10 +73,16 @@ def serve(
         stack.enter_context(temporary_settings(settings))
         # Not `prefect.serve`: it gives no moment between registering and serving to announce in.
         runner = Runner(limit=MAX_RUNS)
-        for deployment in _deployments(job, cron):
-            runner.add_deployment(deployment)
-        retraining = f"on the schedule {cron} (UTC)" if cron else "when asked"
-        say(f"Serving {job.name}: train when asked, retrain {retraining}, recover every minute.")
+        for job in jobs:
+            zone = timezone or _zone_in_prefect(job.name)
+            for deployment in _deployments(job, Cron(cron, timezone=zone) if cron else None):
+                runner.add_deployment(deployment)
+            first = "sweep or train" if job.sweep else "train"
+            retraining = f"on the schedule {cron} ({zone})" if cron else "when asked"
+            flows = f"{first} when asked, retrain {retraining}, recover every minute"
+            say(f"Serving {job.name}: {flows}.")
+        for job in {job.storage: job for job in reversed(jobs)}.values():
+            runner.add_deployment(_recovery(job))
         say(f"Open {get_current_settings().ui_url}/deployments")
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
@@ -72,16 +94,29 @@ def _terminate(number: int, frame: object) -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def _deployments(job: Job, cron: str | None) -> list[Any]:
-    fields = job.model_dump(mode="json")
-    # By module: a path to the flow's file would hold only from this folder.
-    common: dict[str, Any] = {"name": job.name, "entrypoint_type": EntrypointType.MODULE_PATH}
-    where = {"storages": [job.storage], "storage_options": fields["storage_options"]}
-    return [
-        train.to_deployment(parameters={"job": fields}, **common),
-        retrain.to_deployment(parameters={"job": fields}, cron=cron, **common),
-        recover.to_deployment(parameters=where, interval=bounds.RECOVER_EVERY_S, **common),
-    ]
+def _deployments(job: Job, schedule: Schedule | None) -> Iterator[Any]:
+    whole = {"job": job.model_dump(mode="json")}
+    one_run = {"job": job.model_copy(update={"sweep": None}).model_dump(mode="json")}
+    yield train.to_deployment(job.name, parameters=one_run, **BY_MODULE)
+    yield retrain.to_deployment(job.name, parameters=whole, schedule=schedule, **BY_MODULE)
+    if job.sweep:
+        yield sweep.to_deployment(job.name, parameters=whole, **BY_MODULE)
+
+
+def _recovery(job: Job) -> Any:
+    options = job.model_dump(mode="json")["storage_options"]
+    where = {"storages": [job.storage], "storage_options": options}
+    every_s = bounds.RECOVER_EVERY_S
+    return recover.to_deployment(job.name, parameters=where, interval=every_s, **BY_MODULE)
+
+
+def _zone_in_prefect(name: str) -> str:
+    """The zone that the job's schedule has now, which somebody may have set in the UI."""
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        for each in client.read_deployment_by_name(f"{retrain.name}/{name}").schedules:
+            if zone := getattr(each.schedule, "timezone", None):
+                return str(zone)
+    return "UTC"
 
 
 def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> dict[Any, str]:
@@ -93,10 +128,29 @@ def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> di
     say("Starting a Prefect server on this machine.")
     stack.callback((server := prefect_server.with_ui(port)).stop)
     url = server.address("The Prefect server")
+    stack.enter_context(prefect_server.announcing(url))
     return {PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}
 
 
-def _check_cron(cron: str | None) -> None:
+def _check_apart(jobs: Sequence[Job]) -> None:
+    if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
+        raise Refused(f"Two jobs are named {twice[0]}. Give each a `name` of its own.")
+    variables = {pair for job in jobs for pair in credentials.variables(job.storage_options)}
+    if len(dict(variables)) < len(variables):
+        raise Refused(
+            "The jobs' storage_options hold different credentials. Write them as ${NAME}."
+        )
+
+
+def _check_schedule(cron: str | None, timezone: str | None) -> None:
+    if timezone is not None and timezone not in (zones := zoneinfo.available_timezones()):
+        named = [zone for zone in zones if timezone.lower() in zone.lower()]
+        raise Refused(
+            f"There is no time zone {timezone!r}. The nearest are: "
+            f"{listed(timezone, named or zones)}."
+        )
+    if timezone and cron is None:
+        raise Refused("--timezone is that of the schedule. Give one, as in --cron '0 2 * * *'.")
     try:
         if cron is not None:
             CronSchedule(cron=cron)

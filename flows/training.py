@@ -1,9 +1,9 @@
-"""The flow `relight-train`."""
+"""The flow `relight-train`, and the way through a run that the other flows share with it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
@@ -15,81 +15,120 @@ from relight.flows.policies import failure, saving, scaling
 from relight.schema.errors import RelightError
 from relight.schema.job.model import Job
 from relight.schema.records import Ended
-from relight.schema.run import Run, RunNotFinished, Status
+from relight.schema.run import Flow, Run, RunNotFinished, Status
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
+from relight.tasks.claim import Claim, NothingToDo, Request, claim_run, fork
+from relight.tasks.cluster.evaluator import Evaluator
 from relight.tasks.cluster.ray_cluster import RayCluster
+from relight.tasks.cluster.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Controller, Inbox
 from relight.tasks.controller.reporter import Watchers, watchers
+from relight.tasks.evaluate import Evaluations
 from relight.tasks.prefect_ui import prefect_internals, states
 from relight.tasks.prefect_ui.flow_run_page import FlowRunPage
 from relight.tasks.prefect_ui.logs import PrefectLogs
 from relight.tasks.promote import promote
-from relight.tasks.run import (
-    Claim,
-    NothingToDo,
-    claim_run,
-    ending_for,
-    finish_run,
-    release_workers,
-    tidy_storage,
-)
+from relight.tasks.run import ending_for, finish_run, release_workers, storing_pending, tidy_storage
+from relight.tasks.sweep.runner import loan
 
 
-def run_to_its_end(job: Job, claim: Claim, cancel: Cancel, inbox: Inbox, *, promoting: bool) -> Run:
-    storage, log, code, reporter, _ = claim
-    cluster = RayCluster(job, code, log, scaling, reporter, cancel, inbox)
-    controller = Controller(job, storage, log, cluster, reporter, cancel, inbox, saving)
-    ending: Ended | None = None
+def run_to_its_end(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) -> Run:
+    job, _, log, _, reporter, _, origin = claim
+    held = ExitStack()
     try:
+        if origin:
+            fork(log, origin, reporter)
+        work = run_trials if job.sweep else run_attempts
+        ending = work(request, claim, cancel, inbox, held)
+    except Exception as error:
+        ending = ending_for(error)
+    finally:
+        release_workers(held, reporter)
+    tidy_storage(log, job.checkpoint, ending, reporter)
+    return finish_run(log, ending, reporter)
+
+
+def run_attempts(
+    request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
+) -> Ended:
+    (job, storage, log, code, reporter, *_), lent = claim, loan.get()
+    promoting = request.flow == "retrain"
+    pool = lent.pool if lent else WorkerPool(log.run.url, log.term, inbox)
+    if not lent:
+        held.callback(pool.close)
+    held.callback((cluster := RayCluster(job, code, log, scaling, reporter, cancel, pool)).close)
+    controller = Controller(job, storage, log, cluster, reporter, cancel, inbox, saving)
+    evaluations = None
+    if job.evaluate:
+        evaluator = Evaluator(job, code.bundle, log, scaling, cluster)
+        models = storage if promoting or (lent and lent.scores_baseline) else None
+        evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, models)
+        held.callback(evaluations.close)
+
+    ending: Ended | None = None
+    with storing_pending(controller, cluster, reporter):
         while ending is None:
             start_group(controller, log)
             supervise(controller)
             stop_group(controller)
             ending = decide(log.run, failure, job.failure, reporter, cancel)
-        if promoting and ending.status == Status.FINISHED:
-            promote(job, storage, log, reporter)
-    except Exception as error:
-        ending = ending_for(error)
-    finally:
-        release_workers(controller, cluster, ending, reporter)
-    tidy_storage(log, job.checkpoint, ending, reporter)
-    return finish_run(log, ending, reporter)
+    if evaluations and ending.status != Status.CRASHED:
+        error = evaluations.finish(cluster, keeps_workers=bool(lent))
+        if error and ending.status == Status.FINISHED:
+            return Ended(status=Status.ERRORED, error=error)
+    if promoting and ending.status == Status.FINISHED:
+        promote(job, log.run, storage, log, reporter)
+    return ending
 
 
-def conduct(job: Job, flow: Literal["train", "retrain"], from_step: int | None) -> Any:
+def run_trials(
+    request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
+) -> Ended:
+    from relight.tasks.sweep.trials import Trials  # Optuna is an extra
+
+    trials = Trials(request.job, claim, train, inbox, promoting=request.flow == "retrain")
+    held.callback(lambda: trials.close(cancel.reason or "the end of its sweep"))
+    return trials.run(cancel)
+
+
+def conduct(job: Job, flow: Flow, from_step: int | None) -> Any:
     """See the run through, across pauses. Returns the run if it finished, else a Prefect state."""
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
+    lent = loan.get()
+    request = Request(
+        job.anchored(Path.cwd()), current_run_id(), flow, from_step, lent and lent.sweep
+    )
     with console.never_blocking():
         while True:
-            result, paused = own_the_run(job.anchored(Path.cwd()), flow, from_step)
-            if not paused or isinstance(result, Run):
+            result, paused = own_the_run(request)
+            if not paused or isinstance(result, Run) or lent:
                 return result
             pausing.leave_if_suspended(paused)
             with (cancel := Cancel(wake=lambda: None)).on_signals(), prefect_internals.deferring():
                 Watchers(PrefectLogs(), *watchers.get()).waiting("Resume in Prefect")
                 if not pausing.is_resumed(cancel):
                     return result
-            from_step = None
+            request = request._replace(from_step=None)
 
 
-def own_the_run(
-    job: Job, flow: Literal["train", "retrain"], from_step: int | None
-) -> tuple[Any, State[object] | None]:
+def own_the_run(request: Request) -> tuple[Any, State[object] | None]:
     """The flow's result, and the pause in Prefect that has stopped the run, if one has."""
-    inbox = Inbox()
-    cancel = Cancel(wake=lambda: inbox.put(None))
+    inbox = lent.pool.inbox if (lent := loan.get()) else Inbox()
+    cancel = lent.cancel if lent else Cancel(wake=lambda: inbox.put(None))
     page = FlowRunPage(cancel)
     watcher = Watchers(PrefectLogs(), page, *watchers.get())
     with cancel.on_signals(), prefect_internals.deferring(), closing(page), ExitStack() as held:
         try:
-            claim = claim_run(job, current_run_id(), flow, from_step, watcher, cancel, held)
+            claim = claim_run(request, watcher, cancel, held)
             if isinstance(claim, NothingToDo):
+                hooks.finish_pending(request, None)
                 return claim.run or Completed(name="Skipped", message=str(claim)), page.paused
             page.follow(claim.reporter, claim.predecessor)
-            run = run_to_its_end(job, claim, cancel, inbox, promoting=flow == "retrain")
+            run = run_to_its_end(request, claim, cancel, inbox)
         except RelightError as refusal:
+            hooks.finish_pending(request, None if cancel.is_requested() else refusal)
             state = Cancelled if cancel.is_requested() else Failed
             return state(message=str(refusal), data=refusal), page.paused
     finished = run.status == Status.FINISHED
@@ -110,7 +149,7 @@ def train(job: Job, run_id: str | None = None, from_step: int | None = None) -> 
     """Train until the job is done, through crashes, lost machines and evictions.
 
     Args:
-        job: What to train, and how.
+        job: What to train, and how. For its other fields, choose Use JSON input in the menu.
         run_id: Start this run, or go on with it if it exists. Default: a new id.
         from_step: Go back to the checkpoint at this step. Default: the newest.
     """

@@ -5,12 +5,13 @@ from .schema.job.model import Job as Job
 from .schema.run import Run as Run
 from .schema.run import RunNotFinished as RunNotFinished
 from .schema.run import Status as Status
+from .storage.managing.fetching import fetch as fetch
+from .storage.metrics import read_metrics as read_metrics
 from .storage.models import Model as Model
 from .storage.models import promote as promote
 from .storage.models import read_model as read_model
 from .storage.runs import cancel as cancel
 from .storage.runs import delete as delete
-from .storage.runs import fetch as fetch
 from .storage.runs import list_runs as list_runs
 from .storage.runs import read_run as read_run
 from .storage.runs import verify as verify

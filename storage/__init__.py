@@ -4,8 +4,10 @@
 `paths` names what lies in it, and `transfer` moves large files to and from it.
 
 A run's state is its log, which `runlog` writes and reads. Beside the log lie its `checkpoints`, its
-`journal` of output and metrics, and the trainers' `outputs`. Promoted `models` outlive their runs.
+`code`, the trainers' `outputs`, and its `journal` of their lines and reports, which `metrics` reads
+as curves. Promoted `models` outlive their runs.
 
-`runs` is what users call to read, verify, fetch (`export`), cancel and delete (`deletion`) a run.
+`runs` (with `deletion`) and `managing` are what users call on a stored run, and `export` hands its
+files to them.
 `threads` runs calls in parallel, and `best_effort` logs the failure of an optional step.
 """

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from relight.schema import bounds
+from relight.schema.attempt import Progress
 from relight.schema.errors import Replaced, StorageError
-from relight.schema.job.model import Checkpoints
+from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Committed, Retired
-from relight.schema.run import Commit, Progress, Run, best_of
+from relight.schema.run import Commit, Run, best_of
 from relight.storage import paths, transfer
 from relight.storage.backends.base import is_temporary
 from relight.storage.runlog.log import Log
@@ -32,11 +33,12 @@ def commit(
     log: Log, commit: Commit, progress: Progress, settings: Checkpoints, *, pinned: int | None
 ) -> Run:
     """Record a checkpoint whose files are all stored, and let go of those that it pushes out."""
-    before = log.settle()
-    if commit.folder and commit.folder in _folders(before):
-        return before  # an earlier call failed, and its record has been settled since
-    retires = surplus(before, settings, commit, pinned)
-    run = log.append(Committed(commit=commit, retires=retires, progress=progress))
+    with log.lock:
+        before = log.settle()
+        if commit.folder and commit.folder in _folders(before):
+            return before  # an earlier call failed, and its record has been settled since
+        retires = tuple(i for i in surplus(before, settings, commit, pinned) if i not in log.pinned)
+        run = log.append(Committed(commit=commit, retires=retires, progress=progress))
     _delete_retired(log.store, before, run)
     return run
 
@@ -125,6 +127,10 @@ def surplus(
     last_at_step = {commit.step: commit.index for commit in commits}
     current = [commit for commit in commits if last_at_step[commit.step] == commit.index]
     kept = {pinned, *(commit.index for commit in current[-settings.keep :])}
+    if every := settings.keep_every:
+        # The first from each multiple on, since a script may save at steps of its own.
+        firsts = {c.step // every: c.index for c in reversed(current) if c.step >= every}
+        kept.update(firsts.values())
     if settings.best and (best := best_of(current, settings.best)):
         kept.add(best.index)
     return tuple(sorted({commit.index for commit in (*commits, *passed)} - kept))

@@ -5,14 +5,16 @@ import uuid
 from contextlib import suppress
 
 from relight.schema import bounds
-from relight.schema.errors import RunIsLive
-from relight.schema.records import Claimed, Deleted, Ended, Entry
-from relight.schema.run import Run, now
+from relight.schema.errors import RunIsLive, RunNotFound
+from relight.schema.records import Claimed, Deleted, Ended, Entry, Submitted
+from relight.schema.run import Run, Status, Trial, now
 from relight.storage import paths
 from relight.storage.runlog import checksummed, lease, reader
 from relight.storage.runlog.checksummed import Unreadable
-from relight.storage.runlog.heartbeat import read_beat
+from relight.storage.runlog.heartbeat import Heartbeat, read_beat
+from relight.storage.runlog.log import Log
 from relight.storage.store import Store
+from relight.storage.threads import each
 
 
 def delete_run(storage: Store, run_id: str) -> None:
@@ -36,7 +38,28 @@ def _bury(storage: Store, run_id: str) -> None:
         return lease.tidying(run)
 
     log = lease.claim(storage, run_id, record)
+    if log.run.trials:
+        with Heartbeat(log):
+            _delete_trials(storage, log)
     log.append(Deleted(fences=_fences(log.store, log.term)))
+
+
+def _delete_trials(storage: Store, log: Log) -> None:
+    """They go before their sweep, so that a delete which is interrupted can be repeated."""
+
+    def delete(trial: Trial) -> None:
+        with suppress(RunNotFound):
+            run = None
+            with suppress(Unreadable):
+                run = reader.load(storage.at(trial.run_id))
+            if run is None or run.deleted or run.sweep == log.run.run_id:
+                delete_run(storage, trial.run_id)
+
+    try:
+        each(delete, log.run.trials, storage.workers)
+    except RunIsLive:  # somebody has resumed a trial by hand
+        log.append(Ended(status=Status.ABORTED))
+        raise
 
 
 def _fences(store: Store, term: int) -> tuple[int, ...]:
@@ -45,7 +68,7 @@ def _fences(store: Store, term: int) -> tuple[int, ...]:
     try:
         while term > 0:
             before = reader.needed_entry(store, term - 1)
-            if not isinstance(before.record, Ended):
+            if not isinstance(before.record, Ended | Submitted):
                 fences.append(term)
             term = min(before.term, term - 1)
     except Unreadable:

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from relight.schema.errors import Refused, StorageError
-from relight.schema.run import Commit, File, Run
+from relight.schema.run import CodeInfo, Commit, File, Run, best_of
+from relight.storage import code as stored_code
 from relight.storage import outputs, transfer
 from relight.storage.checkpoints import stored
 from relight.storage.store import Store
@@ -23,6 +24,12 @@ def at_step(run: Run, step: int) -> Commit:
         return commit
     steps = ", ".join(map(str, sorted({commit.step for commit in commits}))) or "none"
     raise Refused(f"Run {run.run_id} has no checkpoint at step {step}. It has: {steps}.")
+
+
+def best(run: Run) -> Commit | None:
+    """The best checkpoint by the recorded job's rule, if it has one and any has that metric."""
+    rule = run.rule("promote", "checkpoint")
+    return best_of(run.checkpoints, rule) if rule else None
 
 
 def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
@@ -56,6 +63,18 @@ def export_outputs(
     def download(staging: Path) -> None:
         outputs.download(run_store, versions, staging / staging.name, staging)
 
+    return _export(download, dest)
+
+
+def export_code(source: Store, code: CodeInfo | None, dest: str | os.PathLike[str]) -> Path:
+    def download(staging: Path) -> None:
+        stored_code.unpack(source, code, staging)
+        if code and code.packages:
+            (staging / stored_code.PACKAGES).unlink(missing_ok=True)
+            (staging / stored_code.PACKAGES).write_bytes(stored_code.read(source, code.packages))
+
+    if code and not code.is_whole:
+        logger.warning("The folder's large files were not stored with its code.")
     return _export(download, dest)
 
 

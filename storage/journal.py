@@ -9,7 +9,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import pydantic_core
 
 from relight.schema import bounds
 from relight.schema.errors import StorageError, clip
@@ -26,7 +29,8 @@ SEGMENT_BYTES = 256 * 2**10
 BACKLOG_BYTES = 8 * 2**20
 MAX_LINE_CHARS = 64_000
 NO_RANK = -1
-"""The rank of a line that the journal itself adds."""
+"""The rank of a line that no trainer printed."""
+_POINT_FIELDS = frozenset(Point.__slots__)
 
 
 class Journal:
@@ -158,14 +162,28 @@ def read_lines(
         time.sleep(bounds.JOURNAL_FOLLOW_S)
 
 
-def read_points(run_store: Store, *, max_segments: int | None = None) -> Iterator[Point]:
-    """The run's reports, oldest first: all of them, or an even sample that ends with the last."""
+def read_points(run_store: Store) -> Iterator[Point]:
+    return (Point(**row) for rows in read_point_rows(run_store) for row in rows)
+
+
+def read_point_rows(
+    run_store: Store, *, max_segments: int | None = None
+) -> Iterator[list[dict[str, Any]]]:
+    """The fields of the run's reports, by segment: all, or an even sample that ends with the last.
+
+    A run may have millions, so each segment is parsed in one call and no `Point` is made.
+    """
     names = _segments(run_store, paths.POINTS)
     if max_segments is not None and len(names) > max_segments:
         stride = (len(names) - 1) / max(max_segments - 1, 1)
         names = [names[-1 - round(n * stride)] for n in reversed(range(max_segments))]
     for data in _read(run_store, paths.POINTS, names):
-        yield from _decode(Point, data)
+        try:
+            rows = pydantic_core.from_json(b"[%b]" % data.rstrip().replace(b"\n", b","))
+            is_sound = all(type(row) is dict and row.keys() == _POINT_FIELDS for row in rows)
+        except ValueError:
+            is_sound = False
+        yield rows if is_sound else [asdict(point) for point in _decode(Point, data)]
 
 
 def _segments(store: Store, folder: str, after: str = "") -> list[str]:

@@ -3,22 +3,24 @@
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, PrivateAttr, ValidationError
+from pydantic import AfterValidator, PrivateAttr
 
+from relight.schema.data import Metrics
 from relight.schema.errors import CheckpointDamaged, Refused, StorageError
-from relight.schema.job.model import Best
-from relight.schema.run import Commit, File, Metrics, ModelInfo, Run, best_of, inside, now
-from relight.storage import paths, transfer
+from relight.schema.run import Commit, ModelInfo, Run, inside, now
+from relight.schema.wording import listed
+from relight.storage import code, paths, transfer
 from relight.storage.best_effort import best_effort
-from relight.storage.export import at_step, export, files_of
+from relight.storage.export import at_step, best, export, files_of
 from relight.storage.runlog import checksummed, reader
 from relight.storage.runlog.checksummed import Versioned
 from relight.storage.store import Storage, Store, opened
+
+logger = logging.getLogger(__name__)
 
 
 class Model(ModelInfo):
@@ -43,6 +45,12 @@ class Version(Versioned):
     model: ModelInfo
 
 
+class _Candidate(NamedTuple):
+    draft: ModelInfo
+    files: Store
+    code: Store
+
+
 def read_model(
     storage: Storage,
     name: str,
@@ -55,6 +63,26 @@ def read_model(
     return _read(home, _latest(home) if version is None else version)
 
 
+def named(storage: Store, source: str) -> Model:
+    """The model that `NAME@latest` or `NAME@7` stands for."""
+    name, _, version = source.rpartition("@")
+    if version != "latest" and not (version.isdecimal() and len(version) <= 10):
+        raise Refused(
+            f"{source} names no version: write {name}@latest, or a number as in {name}@7."
+        )
+    if model := read_model(storage, name, None if version == "latest" else int(version)):
+        return model
+    if latest := read_model(storage, name):
+        hint = f"The latest version is {latest.version}."
+    else:
+        hint = f"None was promoted. It has: {listed(name, storage.names(paths.MODELS))}."
+    raise Refused(f"There is no model {source} in {storage.url}. {hint}")
+
+
+def code_of(storage: Store, model: ModelInfo) -> Store:
+    return _home(storage, model.name).at(paths.CODE)
+
+
 def folder_of(model: ModelInfo) -> str:
     """Where its files are, relative to the storage."""
     return f"{paths.MODELS}/{model.name}/files/{model.url.rpartition('/')[2]}"
@@ -64,10 +92,8 @@ def publish(
     storage: Store, run: Run, commit: Commit, *, after: int | None, metrics: Metrics | None = None
 ) -> Model | None:
     """Promote the checkpoint, unless the latest version is no longer `after`."""
-    source, files = files_of(storage, run, commit)
-    scores = commit.metrics if metrics is None else metrics
-    draft = _draft(run.name, run.run_id, commit.step, scores, files)
-    return _publish(_home(storage, run.name), source, draft, (after or 0) + 1)
+    candidate = _candidate_of(storage, run, commit, commit.metrics if metrics is None else metrics)
+    return _publish(_home(storage, run.name), candidate, (after or 0) + 1)
 
 
 def promote(
@@ -79,52 +105,56 @@ def promote(
 ) -> Model:
     """Make a run's checkpoint the latest model, whatever its score. Also the way to roll back."""
     storage = opened(storage, storage_options)
-    source, draft = _candidate(storage, run_id, step)
-    home = _home(storage, draft.name)
-    while not (model := _publish(home, source, draft, _latest(home) + 1)):
+    candidate = _candidate(storage, run_id, step)
+    home = _home(storage, candidate.draft.name)
+    while not (model := _publish(home, candidate, _latest(home) + 1)):
         continue
     return model
 
 
-def _candidate(storage: Store, run_id: str, step: int | None) -> tuple[Store, ModelInfo]:
+def _candidate(storage: Store, run_id: str, step: int | None) -> _Candidate:
     try:
-        run = reader.existing(storage, run_id)
+        run = reader.existing_or_best(storage, run_id)
         commit = _favourite(run) if step is None else at_step(run, step)
     except Refused:  # the run or the checkpoint is gone, but a copy may have been promoted before
         for model in _versions(storage):
             if model.run_id == run_id and step in (None, model.step):
-                return storage.at(folder_of(model)), model
+                return _Candidate(model, storage.at(folder_of(model)), code_of(storage, model))
         raise
-    source, files = files_of(storage, run, commit)
-    return source, _draft(run.name, run_id, commit.step, commit.metrics, files)
+    return _candidate_of(storage, run, commit, commit.metrics)
 
 
 def _favourite(run: Run) -> Commit:
     if not run.checkpoints:
         raise Refused(f"Run {run.run_id} has no checkpoint to promote.")
-    with suppress(ValidationError, AttributeError):  # the recorded job is not validated
-        rule = run.job.get("promote") or run.job.get("checkpoint", {}).get("best")
-        best = Best(metric=rule.get("metric"), mode=rule.get("mode", "min"))
-        return best_of(run.checkpoints, best) or run.checkpoints[-1]
-    return run.checkpoints[-1]
+    return best(run) or run.checkpoints[-1]
 
 
-def _draft(name: str, run_id: str, step: int, metrics: Metrics, files: Sequence[File]) -> ModelInfo:
-    return ModelInfo(
-        name=name,
+def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) -> _Candidate:
+    source, files = files_of(storage, run, commit)
+    draft = ModelInfo(
+        name=run.name,
         version=0,
-        run_id=run_id,
-        step=step,
+        run_id=run.run_id,
+        step=commit.step,
         metrics=metrics,
         url="",
         files=tuple(files),
         promoted_at=now(),
+        code=run.code,
     )
+    return _Candidate(draft, source, code.folder_of(storage, run))
 
 
-def _publish(home: Store, source: Store, draft: ModelInfo, version: int) -> Model | None:
+def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
+    draft, source, code_source = candidate
     if _latest(home) != version - 1:
         return None
+    try:
+        if draft.code:
+            code.copy(code_source, draft.code, home.at(paths.CODE))
+    except CheckpointDamaged as error:  # the weights are worth more than their provenance
+        logger.warning("The model is promoted without its code: %s", error)
     folder = f"{version}-{uuid.uuid4().hex}"
     try:
         transfer.copy(source, draft.files, home.at(f"files/{folder}"))

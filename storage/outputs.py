@@ -15,7 +15,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from relight.schema.run import Data, File, inside
+from relight.schema.data import Data
+from relight.schema.run import File, inside
 from relight.schema.wording import count, size
 from relight.storage import paths, transfer
 from relight.storage.runlog import checksummed

@@ -13,6 +13,7 @@ CHECKPOINTS = "checkpoints"
 LINES = "output"
 POINTS = "metrics"
 OUTPUTS = "outputs"
+CODE = "code"
 MODELS = "_models"
 MAX_ID_BYTES = 230
 
@@ -20,6 +21,10 @@ MAX_ID_BYTES = 230
 def new_run_id(name: str, unique: str | None = None, at: datetime | None = None) -> str:
     time = (at or now()).astimezone(UTC)
     return f"{name}-{time:%Y%m%d-%H%M%S}-{unique or secrets.token_hex(3)}"
+
+
+def trial_id(sweep_id: str, number: int) -> str:
+    return f"{sweep_id}-{number:03d}"
 
 
 def check_run_id(run_id: str) -> None:

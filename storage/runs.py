@@ -1,28 +1,30 @@
 """What a person does with stored runs. Each function needs storage alone."""
 
 import logging
-import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from relight.schema import history
-from relight.schema.errors import CheckpointDamaged, Error, Refused, RelightError, RunIsLive
+from relight.schema.errors import (
+    Error,
+    RelightError,
+    RunIsLive,
+    RunNotFound,
+)
 from relight.schema.records import Ended
-from relight.schema.run import Run, Status, now
-from relight.schema.wording import count
-from relight.storage import checkpoints, paths
+from relight.schema.run import Run, Status, Trial, now
+from relight.storage import checkpoints, code, paths
 from relight.storage import outputs as stored_outputs
 from relight.storage.deletion import delete_run
-from relight.storage.export import at_step, check_empty, export, export_outputs, files_of
-from relight.storage.models import read_model
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.checksummed import Unreadable
 from relight.storage.runlog.heartbeat import Heartbeat, read_beat
 from relight.storage.runlog.log import who
 from relight.storage.store import Storage, Store, opened
 from relight.storage.threads import in_order
+from relight.storage.transfer import wrong_contents
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ Options = Mapping[str, Any] | None
 def read_run(storage: Storage, run_id: str, *, storage_options: Options = None) -> Run:
     """The run as it stands. One whose owner has gone silent reads as CRASHED."""
     storage = opened(storage, storage_options)
-    return _with_lease(storage, reader.existing(storage, run_id))
+    run = _with_lease(storage, reader.existing(storage, run_id))
+    return run.model_copy(update={"trials": tuple(_as_of_now(storage, t) for t in run.trials)})
 
 
 def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]:
@@ -70,58 +73,16 @@ def verify(storage: Storage, run_id: str, *, storage_options: Options = None) ->
     for commit, problems in bad:
         if commit.index in still_stored:
             found += [f"step {commit.step}: {problem} (in {commit.url})" for problem in problems]
+    stored = code.folder_of(storage, run)
+    found += [f"code: {each}" for each in wrong_contents(stored, code.files_of(run.code))]
     try:
         return found + stored_outputs.problems(store)
     except Unreadable as error:
         return [*found, str(error)]
 
 
-def fetch(
-    storage: Storage,
-    source: str,
-    dest: str | os.PathLike[str],
-    *,
-    step: int | None = None,
-    outputs: bool = False,
-    storage_options: Options = None,
-) -> Path:
-    """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder.
-
-    With `outputs`, download the files that the run's trainers wrote in their working folder.
-    """
-    return fetch_named(opened(storage, storage_options), source, dest, step, outputs)[0]
-
-
-def fetch_named(
-    storage: Store, source: str, dest: str | os.PathLike[str], step: int | None, outputs: bool
-) -> tuple[Path, str]:
-    """`fetch`, with a name for what the source turned out to be."""
-    check_empty(Path(dest).expanduser())
-    if outputs:
-        if step is not None or "@" in source:
-            raise Refused("Outputs belong to a whole run: give its id, and no step.")
-        return _fetch_outputs(storage, reader.existing(storage, source), dest)
-    if "@" in source:
-        if step is not None:
-            raise Refused(f"{source} is a model, which has versions and no steps.")
-        return _fetch_model(storage, source, dest)
-    run = reader.existing(storage, source)
-    if step is not None:
-        return export(*files_of(storage, run, at_step(run, step)), dest), f"step {step} of {source}"
-    if not run.checkpoints:
-        wrote = stored_outputs.read(storage.at(source)).versions
-        hint = " For the files that its trainers wrote, add --outputs." if wrote else ""
-        raise Refused(f"Run {source} has no checkpoint to fetch.{hint}")
-    for commit in reversed(run.checkpoints):
-        try:
-            return export(*files_of(storage, run, commit), dest), f"step {commit.step} of {source}"
-        except CheckpointDamaged as error:
-            logger.warning("Step %d is damaged, so it is passed over: %s", commit.step, error)
-    raise CheckpointDamaged(f"Every checkpoint of {source} is damaged: see `relight verify`.")
-
-
 def delete(storage: Storage, run_id: str, *, storage_options: Options = None) -> None:
-    """Remove all that the run stored, unless it is live. Its promoted models stay."""
+    """Remove a run, or a sweep with its trials, unless it is live. Promoted models stay."""
     delete_run(opened(storage, storage_options), run_id)
 
 
@@ -145,7 +106,16 @@ def cancel(
             return close_lapsed(storage, run_id, Status.ABORTED)
         except RunIsLive:
             continue
+    if run.status == Status.PENDING:
+        with suppress(RunIsLive):
+            return close_pending(storage, run, Status.ABORTED)
+        return cancel(storage, run_id, wait_s=wait_s)  # its flow run has just taken it up
     return run
+
+
+def close_pending(storage: Store, seen: Run, status: Status, error: Error | None = None) -> Run:
+    """End a submitted run before its flow run has claimed it."""
+    return lease.claim_unchanged(storage, seen).append(Ended(status=status, error=error))
 
 
 def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | None = None) -> Run:
@@ -158,29 +128,13 @@ def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | Non
         return log.append(Ended(status=status, error=error))
 
 
-def _fetch_outputs(storage: Store, run: Run, dest: str | os.PathLike[str]) -> tuple[Path, str]:
-    found = stored_outputs.read(store := storage.at(run.run_id))
-    for problem in (*found.left, *run.unstored):
-        logger.warning("%s", problem)
-    if not (files := found.distinct()):
-        in_place = f" It ran on its own machine, where they are in {run.job.get('working_dir')}."
-        is_local = run.job.get("cluster") == "local"
-        raise Refused(f"Run {run.run_id} has stored no outputs.{in_place * is_local}")
-    return export_outputs(store, files, dest), f"{count(len(files), 'file')} of {run.run_id}"
-
-
-def _fetch_model(storage: Store, source: str, dest: str | os.PathLike[str]) -> tuple[Path, str]:
-    name, _, version = source.rpartition("@")
-    if version != "latest" and not (version.isdecimal() and len(version) <= 10):
-        raise Refused(
-            f"{source} names no version: write {name}@latest, or a number as in {name}@7."
-        )
-    model = read_model(storage, name, None if version == "latest" else int(version))
-    if model is None:
-        latest = read_model(storage, name)
-        hint = f"The latest version is {latest.version}." if latest else "None was promoted."
-        raise Refused(f"There is no model {source} in {storage.url}. {hint}")
-    return model.fetch(dest), f"{name}@{model.version}"
+def _as_of_now(storage: Store, trial: Trial) -> Trial:
+    """A sweep's log does not follow the steps of a trial that runs."""
+    with suppress(RunNotFound):
+        if trial.status == Status.RUNNING:
+            run = read_run(storage, trial.run_id)
+            return trial.model_copy(update={"status": run.status, "step": run.step})
+    return trial
 
 
 def _with_lease(storage: Store, run: Run) -> Run:

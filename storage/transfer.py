@@ -66,7 +66,7 @@ def upload(
 
     try:
         sources = [_Source(name, len(view), partial(read, name)) for name, view in views.items()]
-        _send(run_store.at(folder), sources, abandoned)
+        _send(run_store.at(folder) if folder else run_store, sources, abandoned)
     finally:
         for view in views.values():
             view.release()

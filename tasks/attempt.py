@@ -4,9 +4,10 @@ The first three each run the controller's loop until the attempt leaves their st
 """
 
 import random
+from dataclasses import replace
 
 from relight.schema.errors import Error
-from relight.schema.job.model import Failure
+from relight.schema.job.sections import Failure
 from relight.schema.policies import FailurePolicy, GiveUp, Retry
 from relight.schema.records import Ended
 from relight.schema.run import Run, Status
@@ -48,6 +49,11 @@ def decide(
     """How the run ends after its last attempt, or None once it is time for the next."""
     ended = run.attempts[-1]
     if ended.outcome == "finished":
+        if run.parent and run.step == run.parent.step > 0:
+            reporter.warn(
+                f"The run took no step: it goes on from step {run.step} of {run.parent.source}, "
+                "so its total must be higher than that."
+            )
         return Ended(status=Status.FINISHED)
     if ended.error and ended.error.kind == "bug":
         return Ended(status=Status.CRASHED, error=ended.error)
@@ -55,10 +61,11 @@ def decide(
     if ended.error:  # or what a callback made of this error would fail the next attempt
         reporter.warn_of_callback_error()
     match policy.decide(run, budgets, random.Random().random()):
-        case GiveUp(reason):
+        case GiveUp(reason, cause):
             reporter.say(f"Giving up: {reason}.")
             mark("Gave up", reason)
             error = ended.error or Error("Preempted", reason, "lost")
+            error = replace(error, message=f"{cause} {error.message}".lstrip())
             return Ended(status=Status.ERRORED, error=error)
         case Retry(delay_s, reason):
             if ended.outcome != "resized":

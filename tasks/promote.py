@@ -1,9 +1,11 @@
 """The task that offers a finished run's checkpoint as the model with its name."""
 
+from relight.schema.data import Metrics
 from relight.schema.errors import RelightError
-from relight.schema.job.model import Job, Promote
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Promote
 from relight.schema.records import Offered
-from relight.schema.run import Commit, Metrics, ModelInfo, Promotion, Run, best_of, score
+from relight.schema.run import Commit, ModelInfo, Promotion, Run, best_of, score
 from relight.storage import models
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -18,8 +20,9 @@ class NotPromotable(RelightError):
 
 
 @task_run("promote")
-def promote(job: Job, storage: Store, log: Log, reporter: Reporter) -> None:
-    run, rule = log.run, job.promote
+def promote(job: Job, run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
+    """`run` is the log's own, or the best trial of a sweep."""
+    rule = job.promote
     commit, metrics = candidate(run, job)
     for _ in range(MAX_SWAPS):
         current = models.read_model(storage, run.name)

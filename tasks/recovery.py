@@ -14,23 +14,23 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.sorting import FlowRunSort
+from prefect.exceptions import ObjectNotFound
 
 from relight.schema import history
 from relight.schema.errors import Error, RelightError, RunIsLive
-from relight.schema.records import Claimed, Ended
-from relight.schema.run import Run, Status, now
+from relight.schema.records import Ended
+from relight.schema.run import RECOVERING, Run, Status, now
 from relight.storage import checkpoints, paths
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
+from relight.storage.runs import close_pending
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
 from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.reservations import Reservations
 from relight.tasks.prefect_ui import states
 
-RECOVERING = "Recovering"
-"""The type of the error of a crashed run that is about to be resumed."""
-FLOWS = ["relight-train", "relight-retrain"]
+FLOWS = ["relight-train", "relight-retrain", "relight-sweep"]
 UNENDED = [StateType.RUNNING, StateType.CANCELLING]
 LOOK_BACK = timedelta(days=7)
 OWN_TURN = timedelta(seconds=10)
@@ -38,12 +38,19 @@ OWN_TURN = timedelta(seconds=10)
 FALSE_STARTS = StateType.CRASHED, StateType.FAILED
 MAX_FALSE_STARTS = 5
 PAGE = 200
+IDLE = "Idle"
+"""The name of the state of a recovery that found nothing to do."""
 
 _task = partial(task, cache_policy=NO_CACHE, persist_result=False)
 
 
 def is_lapsed(run: Run) -> bool:
     return run.status == Status.CRASHED and run.ended_at is None
+
+
+def is_trial(run: Run) -> bool:
+    """Whether its sweep was running it, and so is the one to take it up again."""
+    return bool(run.trained_by and run.trained_by.sweep)
 
 
 @_task(name="find storages")
@@ -63,12 +70,6 @@ def find_storages() -> dict[str, dict[str, Any]]:
 @_task(name="close run", task_run_name="close {seen.run_id}")
 def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
     """Take the run from its dead owner, free what that held, and end it."""
-
-    def record(run: Run | None) -> Claimed:
-        if run is None or run.log_length != seen.log_length:
-            raise RunIsLive("somebody else has taken it up")
-        return lease.tidying(run)
-
     with get_client(sync_client=True) as client:
         flow_run = next(_flow_runs(client, [seen]), None)
         lost = seen.error or history.lapsed(seen).error
@@ -82,7 +83,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
         else:
             return seen
         try:
-            log = lease.claim(storage, seen.run_id, record)
+            log = lease.claim_unchanged(storage, seen)
         except RunIsLive:  # its clock or its storage was off, or somebody resumed it first
             return seen
         with Heartbeat(log):
@@ -92,7 +93,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
         if flow_run and flow_run.state and not flow_run.state.is_final():
             client.set_flow_run_state(flow_run.id, states.state_of(run), force=True)
     get_run_logger().info("%s lost its owner, and is now %s.", run.run_id, run.status)
-    if run.status == Status.CRASHED and not ending.recovering:
+    if run.status == Status.CRASHED and not (ending.recovering or is_trial(run)):
         why = "no deployment can run it" if resume else f"it was resumed {run.recoveries} times"
         _leave_to_a_person(run, why)
     return run
@@ -124,8 +125,39 @@ def schedule_resume(storage: Store, run: Run) -> bool:
     return False
 
 
-def correct_states(runs: Sequence[Run]) -> None:
-    """Tell Prefect how runs ended that it did not hear of, since it was down."""
+def close_if_abandoned(storage: Store, run: Run) -> bool:
+    """End a submitted run whose flow run was cancelled, or died, before it could claim it."""
+    assert run.submission
+    key = filters.FlowRunFilterIdempotencyKey(any_=[run.submission.key])
+    with get_client(sync_client=True) as client, suppress(RunIsLive):
+        for flow_run in client.read_flow_runs(
+            flow_run_filter=filters.FlowRunFilter(idempotency_key=key)
+        ):
+            if (state := flow_run.state) and state.is_cancelled():
+                return bool(close_pending(storage, run, Status.ABORTED))
+            if state and state.is_final():
+                error = Error(
+                    "NotStarted", f"its flow run is {state.name}: {state.message}", "final"
+                )
+                return bool(close_pending(storage, run, Status.ERRORED, error))
+    return False
+
+
+def delete_idle_recoveries() -> None:
+    """One a minute would bury the runs in Prefect's list. This one's own state is set later."""
+    state = filters.FlowRunFilterState(name=filters.FlowRunFilterStateName(any_=[IDLE]))
+    with get_client(sync_client=True) as client:
+        for flow_run in client.read_flow_runs(
+            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=["relight-recover"])),
+            flow_run_filter=filters.FlowRunFilter(state=state),
+        ):
+            with suppress(ObjectNotFound):  # another deployment's recovery was quicker
+                client.delete_flow_run(flow_run.id)
+
+
+def correct_states(runs: Sequence[Run]) -> int:
+    """Tell Prefect how runs ended that it did not hear of, since it was down. Returns how many."""
+    corrected = 0
     ended = [r for r in runs if r.ended_at and OWN_TURN < now() - r.ended_at < LOOK_BACK]
     by_id = {run.trained_by.flow_run_id: run for run in ended if run.trained_by}
     with get_client(sync_client=True) as client:
@@ -138,6 +170,8 @@ def correct_states(runs: Sequence[Run]) -> None:
                 if stale or state.is_crashed() or state.is_cancelling():
                     client.set_flow_run_state(flow_run.id, true_state, force=True)
                     get_run_logger().info("%s is %s, not %s.", run.run_id, run.status, state.name)
+                    corrected += 1
+    return corrected
 
 
 def _leave_to_a_person(run: Run, why: str) -> None:
@@ -178,7 +212,9 @@ def _was_cancelled(storage: Store, run: Run, flow_run: FlowRun | None) -> bool:
 
 def _deployment(client: SyncPrefectClient, run: Run, flow_run: FlowRun | None) -> uuid.UUID | None:
     """The one that started the run, else one of the same flow, by choice with the job's name."""
-    name = filters.FlowFilterName(any_=[f"relight-{run.trained_by and run.trained_by.flow}"])
+    flow = run.trained_by and run.trained_by.flow
+    names = [f"relight-{flow}", *["relight-train"] * (flow == "sweep")]  # that runs sweeps too
+    name = filters.FlowFilterName(any_=names)
     deployments = client.read_deployments(flow_filter=filters.FlowFilter(name=name))
     own = flow_run.deployment_id if flow_run else None
     deployments.sort(key=lambda deployment: (deployment.id != own, deployment.name != run.name))

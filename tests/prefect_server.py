@@ -22,6 +22,9 @@ class PrefectServer:
     def post(self, path, **body):
         return self._request("POST", path, json=body)
 
+    def delete(self, path):
+        httpx.delete(f"{self.url}/{path}", timeout=60).raise_for_status()
+
     def flow_runs(self, name):
         """Oldest first."""
         return self.post(

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from relight.schema.job.model import Failure
+from relight.schema.attempt import Attempt
+from relight.schema.errors import Error
+from relight.schema.job.sections import Failure
 from relight.schema.policies import GiveUp, Retry
-from relight.schema.run import Attempt, Run
+from relight.schema.run import Evaluation, Run
 from relight.schema.wording import count
 
 FIRST_DELAY_S = 1
@@ -21,14 +23,55 @@ def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
         return _after_preemption(counted, failure)
     if last.outcome != "failed":
         return Retry(0, f"the attempt was {last.outcome}, which is no failure")
+    if last.diverged_at is not None and failure.replay_divergence:
+        return _after_divergence(run, counted, failure, jitter)
     if error := last.error:
-        if error.kind == "final":
-            return GiveUp(f"a retry cannot fix this {error.type}")
-        if fatal := next((n for n in failure.fatal if n in (error.type, *error.bases)), None):
-            return GiveUp(f"{fatal} is listed in failure.fatal")
+        if hopeless := _never_retried(error, failure):
+            return hopeless
         if error.kind == "damage":
             return Retry(0, "the checkpoint is damaged, so the run falls back to the one before")
     return _after_failure(counted, failure, jitter)
+
+
+def after_evaluation(evaluation: Evaluation, failure: Failure, jitter: float) -> Retry | GiveUp:
+    """What follows a failure of `evaluate`, which has the job's budgets once more to itself."""
+    assert evaluation.error
+    in_a_row, limit = evaluation.in_a_row, failure.max_failures_without_progress
+    if hopeless := _never_retried(evaluation.error, failure):
+        return hopeless
+    if _over(evaluation.failures, failure.max_failures):
+        return _spent(count(evaluation.failures, "failure"), "max_failures", failure.max_failures)
+    if _over(in_a_row, limit):
+        what = f"{count(in_a_row, 'failure')} in a row"
+        return _spent(what, "max_failures_without_progress", limit)
+    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_of(limit)}")
+
+
+def _never_retried(error: Error, failure: Failure) -> GiveUp | None:
+    if error.kind == "final":
+        return GiveUp(f"a retry cannot fix this {error.type}")
+    fatal = next((name for name in failure.fatal if name in (error.type, *error.bases)), None)
+    return GiveUp(f"{fatal} is listed in failure.fatal") if fatal else None
+
+
+def _after_divergence(
+    run: Run, attempts: Sequence[Attempt], failure: Failure, jitter: float
+) -> Retry | GiveUp:
+    """The steps are taken again bit for bit, so only a fault of the hardware does not come back."""
+    last = attempts[-1]
+    if earlier := [each for each in run.replayed if each.number < last.number]:
+        cause = (
+            f"The NaN of attempt {earlier[0].number} came back when its steps were replayed, so "
+            "the cause is the data or the code, and not the hardware."
+        )
+        return GiveUp("the NaN came back in the replay", cause)
+    match _after_failure(attempts, failure, jitter):
+        case Retry(delay_s):
+            return Retry(
+                delay_s, f"replaying up to step {last.diverged_at}, to see if the NaN comes back"
+            )
+        case give_up:
+            return give_up
 
 
 def _after_preemption(attempts: Sequence[Attempt], failure: Failure) -> Retry | GiveUp:

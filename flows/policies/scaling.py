@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
-from relight.schema.errors import DeviceFailed, Error
-from relight.schema.job.model import Workers
+from relight.schema.attempt import Attempt
+from relight.schema.errors import DeviceFailed, Error, ReplicaCorrupted
+from relight.schema.job.sections import Workers
 from relight.schema.policies import StartFailure
-from relight.schema.run import Attempt, Run
+from relight.schema.run import Run
 
 FIRST_AVOIDANCE_S = 30
 MAX_AVOIDANCE_S = 1800
@@ -46,10 +47,9 @@ def avoided_nodes(run: Run, now: datetime) -> frozenset[str]:
         if _trained_s(attempt) >= GOOD_SERVICE_S:
             for node in attempt.nodes:
                 del strikes[node]
-        error = attempt.error
-        if attempt.outcome == "failed" and error and error.node and _blames_node(error):
-            strikes[error.node] += 1
-            struck_at[error.node] = attempt.ended_at or attempt.started_at
+        for node, count in _suspects(attempt, run).items():
+            strikes[node] += count
+            struck_at[node] = attempt.ended_at or attempt.started_at
     return frozenset(
         node
         for node, count in strikes.items()
@@ -70,6 +70,20 @@ def _avoidance_s(strikes: int) -> int:
 
 def _trained_s(attempt: Attempt) -> float:
     return (attempt.pace.last_at - attempt.pace.first_at).total_seconds() if attempt.pace else 0
+
+
+def _suspects(attempt: Attempt, run: Run) -> dict[str, int]:
+    """The nodes that its failure counts against, and how often."""
+    error = attempt.error
+    if attempt.outcome != "failed" or not error or not error.node:
+        return {}
+    if error.type == ReplicaCorrupted.__name__:  # proof, where other failures may be chance
+        return {error.node: 2}
+    if attempt.diverged_at is not None:
+        # The gradients carry a NaN to every rank, so any of the nodes may have made it.
+        was_replayed = attempt.number >= run.budgets_from and attempt not in run.replayed
+        return dict.fromkeys(attempt.nodes if was_replayed else (), 1)
+    return {error.node: 1} if _blames_node(error) else {}
 
 
 def _blames_node(error: Error) -> bool:

@@ -1,12 +1,8 @@
 """The `relight` command. Each command imports what it needs itself, so that `--help` is quick.
 
-This file registers the commands, and maps errors to an `exit_code`. The commands are in `training`
-(run, launch, resume, serve, demo), `checking` (check), `doctor`, `reading` (ls, show, logs, stacks,
-verify) and `managing` (cancel, drain, promote, fetch, delete). They share `options`, and find the
-storage through `location`. `torchrun` parses the arguments of `launch`.
-
-Output goes through `terminal`: `live` while a run trains, `summary` and `plot` for a stored run,
-`verdict` for a check, and `as_json` for `--json`. `phrases` formats the values in them.
+This file registers the `commands`, and maps errors to an `exit_code`. They share `options`, find
+the storage through `location`, and print through the `views`. `torchrun` parses the arguments of
+`launch`, and `detaching` lets a run outlive its terminal.
 """
 
 import io
@@ -17,9 +13,9 @@ from importlib import metadata
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from relight.cli import checking, doctor, managing, reading, training
+from relight.cli.commands import checking, comparing, deploying, doctor, managing, reading, training
 from relight.cli.exit_code import ExitCode
-from relight.cli.terminal import discard_output, harmless
+from relight.cli.views.terminal import discard_output, harmless
 from relight.schema.errors import Refused, RelightError
 
 COMMANDS: dict[str, Sequence[Callable[..., object]]] = {
@@ -27,12 +23,15 @@ COMMANDS: dict[str, Sequence[Callable[..., object]]] = {
         training.run,
         training.launch,
         training.resume,
+        training.sweep,
+        deploying.submit,
+        deploying.serve,
         checking.check,
         doctor.doctor,
-        training.serve,
         training.demo,
     ),
     "Look": (reading.ls, reading.show, reading.logs, reading.stacks, reading.verify),
+    "Compare": (comparing.metrics, comparing.compare, comparing.report),
     "Manage": (managing.cancel, managing.drain, managing.promote, managing.fetch, managing.delete),
 }
 

@@ -12,6 +12,19 @@ if TYPE_CHECKING:
     from relight.cli.location import Location
 
 RunId = Annotated[str, Parameter(name="ID", help="The run's id, as `relight ls` lists it.")]
+Source = Annotated[
+    str, Parameter(name="JOB", help="JOB.yaml, FILE.py:FUNC, MODULE:FUNC or a script's FILE.py.")
+]
+Retrain = Annotated[
+    bool,
+    Parameter(
+        show_default=False, help="Afterwards, promote the model if it beats the promoted one."
+    ),
+]
+Detach = Annotated[
+    bool,
+    Parameter(show_default=False, help="Print the run's id, and let it go on in the background."),
+]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.", show_default=False)]
 
 
@@ -44,11 +57,15 @@ class Changes:
     """How many workers to run, or the bounds of an elastic group."""
     cluster: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
     """`local` for an embedded Ray, `slurm` in an allocation, or a Ray address."""
+    start_from: Annotated[str | None, Parameter(name="--from", metavar="SOURCE")] = None
+    """Begin from a copy of this checkpoint: RUN, RUN@STEP, NAME@latest or a folder."""
     set: Annotated[tuple[str, ...], Parameter(metavar="KEY=VALUE", show_default=False)] = ()
     """Change a field of the job, such as config.lr=0.1 or resources.GPU=1. Repeat it for more."""
 
     def overrides(self) -> Sequence[str]:
         overrides = [] if self.cluster is None else [f"cluster={self.cluster}"]
+        if self.start_from is not None:
+            overrides.append(f"start_from={self.start_from}")
         if self.workers is not None:
             low, colon, high = self.workers.partition(":")
             overrides += [f"workers.min={low}", f"workers.max={high if colon else low}"]

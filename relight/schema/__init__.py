@@ -1,8 +1,9 @@
 """The data that every other layer shares. It needs no Ray, Prefect or storage.
 
-A `job` says what to train. A `run` is what became of it: `history` builds that by replaying the
-`records` of its log. `events` are what callbacks and the terminal get while it goes on. `policies`
-states what the flow asks its policies, and `bounds` holds the limit on every wait.
+A `job` says what to train. A `run` is what became of it, `attempt` by attempt, as plain `data`:
+`history` builds that by replaying the `records` of its log, and `timing` says where its time went.
+`events` are what callbacks and the terminal get while it goes on, and `trend` sums those up.
+`policies` states what the flow asks its policies, and `bounds` holds the limit on every wait.
 
 `errors` has the exceptions, `wording` the phrases that messages share, and `credentials` keeps
 secrets out of all that is stored or shown.

@@ -53,6 +53,8 @@ YIELD_S = 2  # a run that holds part of a group gives it up, once another is que
 NEW_SPARE_S = 2  # after a restart, with which a spare's start would compete
 SERVICE_START_S = 180  # for the embedded Ray or Prefect server
 SERVICE_STOP_S = 10
+GIT_S = 10
+TRIAL_RETRY_S = 2  # for a trial that has another owner, or whose flow run Prefect cannot make
 
 # Slurm
 SLURM_NOTICE_S = 300  # before the time limit, the run saves and stops

@@ -63,7 +63,19 @@ class DeviceFailed(RelightError):
 
 
 class Diverged(RelightError):
-    """The weights are no longer finite. Never retried."""
+    """The weights or the optimizer's state are no longer finite. Retried only to replay it."""
+
+
+class ReplicasDiffer(RelightError):
+    """Ranks that must hold the same numbers do not, and no majority says who is right."""
+
+
+class ReplicaCorrupted(ReplicasDiffer):
+    """This rank's numbers differ from those of most others."""
+
+
+class PeerCorrupted(RelightError):
+    """Another rank's do, so this one does not save either."""
 
 
 Kind = Literal[

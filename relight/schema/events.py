@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from relight.schema.data import Metrics
 from relight.schema.errors import Error
-from relight.schema.run import Metrics, Run, now
+from relight.schema.run import Run, now
 
 EventKind = Literal[
     "run_started",
@@ -50,6 +51,11 @@ class Line:
     rank: int
     at: float
     text: str
+
+    @property
+    def prefix(self) -> str:
+        """What is shown before it. Lines of relight's own and of an evaluation have no rank."""
+        return f"[rank {self.rank}] " if self.rank >= 0 else ""
 
 
 @dataclass(frozen=True, slots=True)

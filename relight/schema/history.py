@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any, assert_never
 
 from relight.schema import records
+from relight.schema.attempt import Attempt, Progress
 from relight.schema.errors import Error
-from relight.schema.run import Attempt, Commit, Progress, Pulse, Run, SetAside, Status
+from relight.schema.run import Commit, Evaluation, Pulse, Run, SetAside, Status
 
 
 def apply(run: Run, entry: records.Entry) -> Run:
@@ -63,9 +64,20 @@ def _after(run: Run, record: records.Record, at: datetime) -> Run:
             return _with(_retire(run, [record.commit]), set_aside=(*run.set_aside, *aside))
         case records.Rewound():
             return _rewind(run, record.step)
+        case records.Submitted():
+            changes = {"submission": record.submission, "code": record.code}
+            return _with(run, status=Status.PENDING, **changes)
+        case records.Evaluated():
+            return _evaluate(run, record)
+        case records.Tried(trial=trial):
+            before, after = run.trials[: trial.number - 1], run.trials[trial.number :]
+            recoveries = run.recoveries if trial.status == Status.RUNNING else 0
+            return _with(run, trials=(*before, trial, *after), recoveries=recoveries)
         case records.Offered():
             return _with(run, promotion=record.promotion)
         case records.Ended():
+            if record.status == Status.ABORTED and run.attempts:
+                run = _with_attempt(run, aborted_at=run.attempts[-1].aborted_at or at)
             return _with(
                 _lose_attempt(run),
                 status=record.status,
@@ -87,11 +99,14 @@ def _claim(run: Run, claim: records.Claimed, at: datetime) -> Run:
         run = _with(run, job=claim.job, job_version=run.job_version + 1, name=name)
     if claim.owner.flow != "other":
         if run.status not in (Status.RUNNING, Status.CRASHED):
-            run = _with(run, budgets_from=len(run.attempts) + 1, recoveries=0)
+            renewed = Evaluation(has_baseline=run.evaluation.has_baseline)
+            run = _with(run, budgets_from=len(run.attempts) + 1, recoveries=0, evaluation=renewed)
         run = _with(_recheck_damaged(run), trained_by=claim.owner, code=claim.code)
     return _with(
         _lose_attempt(run),
         status=Status.RUNNING,
+        parent=claim.parent or run.parent,
+        sweep=claim.owner.sweep or run.sweep,
         owner=claim.owner,
         claimed_at=at,
         term=run.log_length,
@@ -104,6 +119,25 @@ def _commit(run: Run, commit: Commit) -> Run:
     url = f"{run.url}/{commit.folder}" if commit.folder else commit.url
     commit = commit.model_copy(update={"index": run.log_length, "url": url})
     return _with(_saved(run, commit.step), checkpoints=(*run.checkpoints, commit))
+
+
+def _evaluate(run: Run, record: records.Evaluated) -> Run:
+    before = run.evaluation
+    if record.error:
+        counts = {"failures": before.failures + 1, "in_a_row": before.in_a_row + 1}
+        return _with(run, evaluation=before.model_copy(update={**counts, "error": record.error}))
+
+    def with_scores(commit: Commit) -> Commit:
+        scores = {"metrics": commit.metrics | record.metrics, "is_evaluated": True}
+        return commit.model_copy(update=scores) if commit.index == record.commit else commit
+
+    has_baseline = before.has_baseline or record.commit is None
+    return _with(
+        run,
+        checkpoints=tuple(map(with_scores, run.checkpoints)),
+        metrics=run.metrics | record.metrics,
+        evaluation=Evaluation(failures=before.failures, has_baseline=has_baseline),
+    )
 
 
 def _saved(run: Run, step: int) -> Run:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
-from relight.schema.job.model import Failure, Workers
-from relight.schema.run import Run
+from relight.schema.job.sections import Failure, Workers
+from relight.schema.run import Evaluation, Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,8 @@ class Retry:
 @dataclass(frozen=True, slots=True)
 class GiveUp:
     reason: str
+    cause: str = ""
+    """What the history shows of the error's cause, to be added to its message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,9 @@ class StartFailure:
 
 class FailurePolicy(Protocol):
     def decide(self, run: Run, failure: Failure, jitter: float) -> Retry | GiveUp: ...
+    def after_evaluation(
+        self, evaluation: Evaluation, failure: Failure, jitter: float
+    ) -> Retry | GiveUp: ...
 
 
 class ScalingPolicy(Protocol):

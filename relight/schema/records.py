@@ -4,21 +4,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
 
+from relight.schema.attempt import Outcome, Progress, RestoredFrom
+from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Error
 from relight.schema.run import (
     CodeInfo,
     Commit,
-    Data,
-    Outcome,
     OwnerInfo,
-    Progress,
+    Parent,
     Promotion,
-    RestoredFrom,
     Status,
-    Step,
+    Submission,
+    Trial,
 )
 
-FORMAT = 1
+FORMAT = 2
+"""The highest that this release reads. Each file has the lowest that holds what it says."""
 
 
 class Claimed(Data):
@@ -31,6 +32,15 @@ class Claimed(Data):
     baseline_version: int | None = None
     """Counts in the first claim only."""
     code: CodeInfo | None = None
+    parent: Parent | None = None
+
+
+class Submitted(Data):
+    """The owner lets go of the run, for a deployment's flow run to take it up."""
+
+    kind: Literal["submitted"] = "submitted"
+    submission: Submission
+    code: CodeInfo
 
 
 class AttemptStarted(Data):
@@ -82,6 +92,23 @@ class Rewound(Data):
     step: Step
 
 
+class Evaluated(Data):
+    """The job's `evaluate` has scored a checkpoint or the promoted model, or has failed to."""
+
+    kind: Literal["evaluated"] = "evaluated"
+    commit: int | None
+    """None for the promoted model."""
+    metrics: Metrics = {}
+    error: Error | None = None
+
+
+class Tried(Data):
+    """A sweep's trial has begun, passed a rung or ended."""
+
+    kind: Literal["tried"] = "tried"
+    trial: Trial
+
+
 class Offered(Data):
     """The run offered a checkpoint as the model with its name."""
 
@@ -113,16 +140,25 @@ Record = (
     | Retired
     | Damaged
     | Rewound
+    | Submitted
+    | Evaluated
+    | Tried
     | Offered
     | Ended
     | Deleted
 )
 
 
+def format_of(record: Record) -> int:
+    """A release that knows only format 1 must refuse what it would take for damage, or misread."""
+    is_of_sweep = isinstance(record, Claimed) and "sweep" in (record.job or ())
+    return 2 if is_of_sweep or isinstance(record, Submitted | Evaluated | Tried) else 1
+
+
 class Entry(Data):
     """One file of the log."""
 
-    format: int = FORMAT
+    format: int = 1
     term: int
     nonce: str
     """Lets a writer whose reply was lost see whether the file is its own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
@@ -11,22 +12,22 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     AwareDatetime,
-    BaseModel,
-    ConfigDict,
     Field,
+    ValidationError,
     computed_field,
     model_validator,
 )
 
-from relight.schema.bounds import MAX_STEP
+from relight.schema import timing
+from relight.schema.attempt import Attempt, Progress, RescuedFrom
+from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Error, RelightError
-from relight.schema.job.model import Best
+from relight.schema.job.sections import Best
 
-Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
-Metrics = dict[str, Any]
-RescuedFrom = Literal["peer", "memory"]
-RestoredFrom = Literal[RescuedFrom, "storage"]
-Outcome = Literal["finished", "failed", "preempted", "resized", "cancelled", "lost"]
+RECOVERING = "Recovering"
+"""The type of the error of a crashed run that is about to be resumed."""
+
+Flow = Literal["train", "retrain", "sweep"]
 
 
 def now() -> datetime:
@@ -47,15 +48,12 @@ def _in_checkpoints(path: str) -> str:
 
 
 class Status(StrEnum):
+    PENDING = "PENDING"
     RUNNING = "RUNNING"
     FINISHED = "FINISHED"
     ERRORED = "ERRORED"
     CRASHED = "CRASHED"
     ABORTED = "ABORTED"
-
-
-class Data(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
 
 
 class File(Data):
@@ -79,6 +77,8 @@ class Commit(Data):
     files: tuple[File, ...] = ()
     rescued_from: RescuedFrom | None = None
     """If it was saved after a failure: from a surviving rank, or from a snapshot in memory."""
+    is_evaluated: bool = False
+    """Whether the results of the job's `evaluate` are among its metrics."""
 
     @model_validator(mode="after")
     def _lies_somewhere(self) -> Self:
@@ -113,65 +113,32 @@ class SetAside(Data):
     problem: str = ""
 
 
-class Pace(Data):
-    """The first and the last step that an attempt has finished."""
-
-    first_step: Step
-    first_at: AwareDatetime
-    last_step: Step
-    last_at: AwareDatetime
-    saving_s: float = 0
-    """Time between the two that training spent waiting for saves."""
-
-    @property
-    def step_s(self) -> float:
-        steps = self.last_step - self.first_step
-        busy_s = (self.last_at - self.first_at).total_seconds() - self.saving_s
-        return max(busy_s, 0) / steps if steps > 0 else 0
-
-
-class Progress(Data):
-    """What the trainers have done in an attempt so far."""
-
-    pace: Pace | None = None
-    metrics: Metrics = {}
-    """The latest value of each metric."""
-    slow_rank: int | None = None
-    entry_name: str | None = None
-    """The name of the function that the trainers run."""
-
-
-class Attempt(Data):
-    number: int
-    workers: int
-    from_step: Step
-    restored_from: RestoredFrom | None = None
-    job_version: int
-    nodes: tuple[str, ...] = ()
-    """The ids of its nodes, in the order of their ranks."""
-    started_at: AwareDatetime
-    ended_at: AwareDatetime | None = None
-    outcome: Outcome | None = None
-    error: Error | None = None
-    consequences: tuple[Error, ...] = ()
-    """Errors on other ranks that followed from `error`."""
-    note: str | None = None
-    """Why it was stopped or what was rescued, and whether that cost steps."""
-    unstored: tuple[str, ...] = ()
-    """Says of each node that had not stored the trainers' files by the end why not."""
-    progressed: bool = False
-    """Whether it saved a checkpoint at a higher step than any before."""
-    pace: Pace | None = None
-
-
 class OwnerInfo(Data):
     host: str
     pid: int
     user: str = ""
-    flow: Literal["train", "retrain", "other"] = "other"
-    """`other` holds the run only to tidy it: recovery, a hook, `cancel` or `delete`."""
+    flow: Literal[Flow, "other"] = "other"
+    """`other` holds the run only to tidy it: recovery, a hook, `submit`, `cancel` or `delete`."""
     flow_run_id: str | None = None
     lease_s: float = Field(30, gt=0, le=1e8)
+    pid_namespace: str = ""
+    """Names the boot and the container in which `pid` means this process."""
+    sweep: str | None = None
+    """The sweep that this process directs, if it holds the run as one of its trials."""
+
+
+class CodeInfo(Data):
+    hash: str
+    """Of the Python sources that the owner started with."""
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    archive: File | None = None
+    """A zip of the working folder. This and the next are named by their content, under `code/`."""
+    packages: File | None = None
+    is_whole: bool = True
+    """Whether the archive has room for all that is neither ignored nor secret."""
+    sweep: str | None = None
+    """The sweep that keeps these files, once for all of its trials."""
 
 
 class ModelInfo(Data):
@@ -185,6 +152,7 @@ class ModelInfo(Data):
     url: str
     files: tuple[File, ...] = ()
     promoted_at: AwareDatetime
+    code: CodeInfo | None = None
 
 
 class Promotion(Data):
@@ -197,9 +165,46 @@ class Promotion(Data):
     baseline_score: float | None = None
 
 
-class CodeInfo(Data):
-    hash: str
-    """Of the Python sources that the owner started with."""
+class Parent(Data):
+    """Where a run's first checkpoint was copied from."""
+
+    source: str
+    """A run's id, a model's NAME@VERSION, or a folder."""
+    step: Step
+    run_id: str | None = None
+    """The run that saved it, if that is known."""
+
+
+class Submission(Data):
+    """The flow run that `relight submit` made for a run."""
+
+    deployment: str
+    key: str
+    """Its idempotency key, by which it knows itself."""
+
+
+class Evaluation(Data):
+    """How `evaluate` has fared. A person's resume sets its failures back to none."""
+
+    failures: int = 0
+    in_a_row: int = 0
+    error: Error | None = None
+    has_baseline: bool = False
+    """Whether the promoted model has been scored, or given up on."""
+
+
+class Trial(Data):
+    """One run of a sweep."""
+
+    number: int
+    run_id: str
+    params: dict[str, Any]
+    status: Status | Literal["PRUNED"] = Status.RUNNING
+    step: Step = 0
+    score: float | None = None
+    error: Error | None = None
+    rungs: dict[int, float] = {}
+    """Its metric at each part of its length at which the pruner has judged it."""
 
 
 class Pulse(Data):
@@ -231,6 +236,13 @@ class Run(Data):
     """The newest job version as it was recorded. It is not validated, so that it always opens."""
     job_version: int = 0
     code: CodeInfo | None = None
+    parent: Parent | None = None
+    submission: Submission | None = None
+    evaluation: Evaluation = Evaluation()
+    sweep: str | None = None
+    """The id of the sweep of which this run is a trial."""
+    trials: tuple[Trial, ...] = ()
+    """If this is a sweep, by number."""
     baseline_version: int | None = None
     """The promoted model that this run must beat."""
     owner: OwnerInfo | None = None
@@ -263,6 +275,18 @@ class Run(Data):
         return f" at step {self.step}" if self.step or self.entry_name else ""
 
     @property
+    def is_going_on(self) -> bool:
+        """Whether it trains, or waits for a flow run that has been asked for."""
+        is_recovering = self.error is not None and self.error.type == RECOVERING
+        return self.status in (Status.PENDING, Status.RUNNING) or is_recovering
+
+    @property
+    def replayed(self) -> list[Attempt]:
+        """The attempts that diverged, at a step which no checkpoint has reached since."""
+        counted = self.attempts[self.budgets_from - 1 :]
+        return [each for each in counted if (each.diverged_at or 0) > max(self.highest_step, 0)]
+
+    @property
     def unstored(self) -> tuple[str, ...]:
         return self.attempts[-1].unstored if self.attempts else ()
 
@@ -293,17 +317,34 @@ class Run(Data):
     @property
     def goodput(self) -> float | None:
         """The share of time, from the first step on, spent on steps that were not done again."""
-        paces = [attempt.pace for attempt in self.attempts if attempt.pace]
-        if not paces:
-            return None
-        useful_s, redone_after = 0.0, math.inf
-        for attempt in reversed(self.attempts):
-            if pace := attempt.pace:
-                before = max(attempt.from_step, pace.first_step - 1)
-                useful_s += max(min(pace.last_step, redone_after) - before, 0) * pace.step_s
-            redone_after = min(redone_after, attempt.from_step)
-        total_s = (paces[-1].last_at - paces[0].first_at).total_seconds() + paces[0].step_s
-        return round(min(useful_s / total_s, 1.0), 4) if total_s > 0 else None
+        return timing.goodput(self.attempts)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best(self) -> str | None:
+        """The id of a sweep's best finished trial."""
+        first = next(iter(self.ranked_trials), None)
+        is_best = first and first.status == Status.FINISHED and first.score is not None
+        return first.run_id if first and is_best else None
+
+    @property
+    def ranked_trials(self) -> list[Trial]:
+        """The finished ones first, each kind by its score."""
+        rule = self.rule("sweep")
+        sign = -1 if rule and rule.mode == "max" else 1
+
+        def rank(trial: Trial) -> tuple[bool, bool, float]:
+            return trial.score is None, trial.status != Status.FINISHED, sign * (trial.score or 0)
+
+        return sorted(self.trials, key=rank)
+
+    def rule(self, *sections: Literal["promote", "checkpoint", "sweep"]) -> Best | None:
+        """The metric and mode of the first of these sections that the recorded job has them in."""
+        for name in sections:
+            with suppress(ValidationError, TypeError, KeyError):  # the job is not validated
+                section = self.job[name]["best"] if name == "checkpoint" else self.job[name]
+                return Best(metric=section["metric"], mode=section.get("mode", "min"))
+        return None
 
     def located(self, url: str) -> Run:
         """The run with its URLs under `url`: none is stored, so that a run can be moved."""

@@ -1,9 +1,11 @@
 """Words that messages in every layer need."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from itertools import islice
 
 RANKS_SHOWN = 8
+NAMES_SHOWN = 10
 
 
 def count(number: int, noun: str) -> str:
@@ -22,6 +24,31 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_case = {option.lower(): option for option in known}
     close = get_close_matches(name.lower()[:100], by_case, n=1, cutoff=0.7)
     return f" Did you mean {by_case[close[0]]}?" if close else ""
+
+
+def listed(wanted: str, known: Iterable[str]) -> str:
+    """The names that exist in place of one that does not. Of many, those most like it."""
+    names = list(known)
+    shown = get_close_matches(wanted[:100], names, NAMES_SHOWN, cutoff=0)
+    more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+    return ", ".join(shown) + more or "none"
+
+
+def duration(seconds: float) -> str:
+    seconds = max(seconds, 0)
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def metrics(values: Mapping[str, object], at_most: int = 6) -> str:
+    shown = [
+        f"{name:.40} {value:.4g}" if isinstance(value, float) else f"{name:.40} {value!s:.40}"
+        for name, value in islice(values.items(), at_most)
+    ]
+    more = [f"and {len(values) - at_most} more"] if len(values) > at_most else []
+    return ", ".join(shown + more).replace("\n", " ")
 
 
 def ranks_named(ranks: Iterable[int]) -> str:

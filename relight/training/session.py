@@ -126,6 +126,7 @@ class Session:
     on_return: Callable[[], None] | None = None
     rescues = False
     """Whether a survivor's state is saved after a failure."""
+    compares_replicas = False
     may_overlap = False
     """Whether the save that is due may be finished while the next step runs."""
 

@@ -182,3 +182,12 @@ def version(tensor: Any) -> int:
     """Counts a tensor's changes in place, but not those through `.data` or by fused kernels."""
     count: int = tensor._version
     return count
+
+
+def may_skip_all_reduce(ddp: Any) -> bool:
+    """Whether DDP's last forward pass was under `no_sync`, or a hook for local SGD is in charge."""
+    hooks = (getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
+    is_unsynchronised = not ddp.require_forward_param_sync and any(
+        parameter.grad is not None for parameter in ddp.parameters()
+    )
+    return is_unsynchronised or "post_localSGD_hook" in hooks

@@ -5,9 +5,9 @@ from typing import TypeVar
 import xxhash
 from pydantic import ValidationError
 
+from relight.schema.data import Data
 from relight.schema.errors import Refused, StorageError
 from relight.schema.records import FORMAT
-from relight.schema.run import Data
 
 D = TypeVar("D", bound=Data)
 
@@ -23,7 +23,7 @@ class NewerFormat(Refused):
 
 
 class Versioned(Data):
-    format: int = FORMAT
+    format: int = 1
 
 
 def encode(document: Data) -> bytes:

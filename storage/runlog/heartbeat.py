@@ -9,8 +9,9 @@ from typing import Self
 from pydantic import AwareDatetime, ValidationError
 
 from relight.schema import bounds
+from relight.schema.data import Data
 from relight.schema.errors import Replaced
-from relight.schema.run import Data, Pulse, Status, now
+from relight.schema.run import Pulse, Status, now
 from relight.storage import paths
 from relight.storage.best_effort import best_effort
 from relight.storage.runlog.log import Log

@@ -8,7 +8,10 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from relight.schema import bounds
 from relight.schema.errors import Refused, RelightError, Replaced, RunIsLive
@@ -28,13 +31,17 @@ def claim(
     *,
     waiting: Callable[[str], None] = lambda what: None,
     cancelled: Callable[[], bool] = never,
+    sweep: str | None = None,
 ) -> Log:
-    """Become the run's owner. `record` sees the run just before the claim, and may raise."""
+    """Become the run's owner. `record` sees the run just before the claim, and may raise.
+
+    The owner of a `sweep` has waited for its predecessor once, and does not for each trial.
+    """
     store = reader.run_folder(storage, run_id)
     run = reader.load(store) or _unless_foreign(store)
-    if run and _is_running(run):
-        assert run.owner
-        waiting(f"up to {run.owner.lease_s:g} s, to learn whether {who(run.owner)} is still alive")
+    if run and run.owner and _is_running(run) and not (sweep and run.owner.sweep == sweep):
+        patience_s = _patience_s(run.owner)
+        waiting(f"up to {patience_s:g} s, to learn whether {who(run.owner)} is still alive")
         run, alive = _watch(store, run, cancelled)
         if run and alive:
             raise _is_live(run)
@@ -72,10 +79,22 @@ def claim_lapsed(storage: Store, run_id: str) -> Log | Run:
     return _take(store, run, tidying(run)) if _is_running(run) else run
 
 
+def claim_unchanged(storage: Store, seen: Run) -> Log:
+    """Claim a run to tidy it, unless a record has been added since it was seen."""
+
+    def record(run: Run | None) -> Claimed:
+        if run is None or run.log_length != seen.log_length:
+            raise RunIsLive("somebody else has taken it up")
+        return tidying(run)
+
+    return claim(storage, seen.run_id, record)
+
+
 def this_process(**fields: Any) -> OwnerInfo:
     with suppress(KeyError, OSError):  # a container's user may have no name
         fields["user"] = getpass.getuser()
-    return OwnerInfo(host=socket.gethostname(), pid=os.getpid(), **fields)
+    host, pid = socket.gethostname(), os.getpid()
+    return OwnerInfo(host=host, pid=pid, pid_namespace=_pid_namespace(), **fields)
 
 
 def tidying(run: Run) -> Claimed:
@@ -103,6 +122,23 @@ def request_stacks(storage: Store, run: Run, timeout_s: float = 30) -> str:
     raise RelightError(
         f"The owner of {run.run_id}, {who(run.owner)}, gave no stacks within {timeout_s:g} s."
     )
+
+
+def _pid_namespace() -> str:
+    """Containers can share a host name, and still not see each other's processes."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
+
+def _patience_s(owner: OwnerInfo | None) -> float:
+    """How long an owner must be silent. A glance will do for one that we can see is gone."""
+    if owner is None:
+        return 0
+    is_visible = owner.pid_namespace and owner.pid_namespace == _pid_namespace()
+    is_gone = is_visible and not psutil.pid_exists(owner.pid)
+    return min(owner.lease_s, bounds.LEASE_GLANCE_S) if is_gone else owner.lease_s
 
 
 def _is_running(run: Run) -> bool:
@@ -134,7 +170,7 @@ def _watch(
     poll_s = beat_interval_s(lease_s) / 2
     first = store.read(paths.lease(run.term))
     silent_s, last_look = 0.0, time.monotonic()
-    while silent_s < min(lease_s, at_most_s):
+    while silent_s < min(_patience_s(run.owner), at_most_s):
         if cancelled():
             raise Refused(f"Cancelled while waiting for the owner of {run.run_id}.")
         time.sleep(poll_s)

@@ -5,7 +5,7 @@ import uuid
 
 from relight.schema import bounds, history
 from relight.schema.errors import Replaced, StorageError
-from relight.schema.records import Claimed, Deleted, Entry, Record
+from relight.schema.records import Claimed, Deleted, Entry, Record, format_of
 from relight.schema.run import OwnerInfo, Run, Status, now
 from relight.storage import paths
 from relight.storage.best_effort import best_effort
@@ -22,7 +22,10 @@ class Log:
         self.store = store
         self.run = run
         self.term = run.log_length
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """Held by whoever decides on a record by what the run is, until it is appended."""
+        self.pinned: set[int] = set()
+        """The commits that are being evaluated, and so must not be retired."""
         self._unsettled: tuple[Entry, bytes] | None = None
         self._replaced: str | None = None
 
@@ -32,7 +35,7 @@ class Log:
         After a `StorageError` the record may or may not be stored. The next append writes it
         first, and does not write it twice if it is given the same record again.
         """
-        with self._lock:
+        with self.lock:
             entry, data = self._encode(record)
             if not (self._unsettled and self._unsettled[0].record == entry.record):
                 self.settle()
@@ -41,7 +44,7 @@ class Log:
 
     def settle(self) -> Run:
         """Finish an append whose result is unknown, so that `run` is exactly what is stored."""
-        with self._lock:
+        with self.lock:
             if self._unsettled:
                 self._write(*self._unsettled)
             if self._replaced:
@@ -57,7 +60,8 @@ class Log:
             index += 1
 
     def _encode(self, record: Record) -> tuple[Entry, bytes]:
-        entry = Entry(term=self.term, nonce=uuid.uuid4().hex, at=now(), record=record)
+        format, nonce = format_of(record), uuid.uuid4().hex
+        entry = Entry(format=format, term=self.term, nonce=nonce, at=now(), record=record)
         data = checksummed.encode(entry)
         # Read back before it is written: the owner applies what readers will, and never stores
         # a record that they would refuse.

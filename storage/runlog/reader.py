@@ -7,6 +7,7 @@ from relight.schema import history
 from relight.schema.errors import RunNotFound
 from relight.schema.records import Deleted, Entry
 from relight.schema.run import Run
+from relight.schema.wording import listed
 from relight.storage import paths
 from relight.storage.runlog import checksummed
 from relight.storage.runlog.checksummed import NewerFormat, Unreadable, Versioned
@@ -42,10 +43,17 @@ def existing(storage: Store, run_id: str) -> Run:
     return run
 
 
+def existing_or_best(storage: Store, run_id: str) -> Run:
+    """The run, where a sweep stands for its best trial."""
+    run = existing(storage, run_id)
+    return existing(storage, run.best) if run.best else run
+
+
 def not_found(storage: Store, run_id: str) -> RunNotFound:
+    known = [name for name in storage.names() if paths.is_name(name) and name != run_id]
     return RunNotFound(
-        f"There is no run {run_id!r} in {storage.url}. `relight ls` lists the runs; "
-        "if they are kept elsewhere, give --storage."
+        f"There is no run {run_id!r} in {storage.url}, which has: {listed(run_id, known)}. "
+        "`relight ls` lists the runs; if they are kept elsewhere, give --storage."
     )
 
 
@@ -80,7 +88,8 @@ def needed_entry(store: Store, index: int) -> Entry:
 
 
 def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
-    summary = Summary(run=run.located("."), final=final)
+    needs_2 = run.submission or run.job.keys() & {"evaluate", "sweep"}
+    summary = Summary(format=2 if needs_2 else 1, run=run.located("."), final=final)
     store.write(paths.SUMMARY, checksummed.encode(summary), durable=durable)
 
 

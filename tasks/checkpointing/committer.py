@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 
-from relight.schema.job.model import Checkpoints
-from relight.schema.run import Commit, Progress, Run
+from relight.schema.attempt import Progress
+from relight.schema.job.sections import Checkpoints
+from relight.schema.run import Commit, Run
 from relight.storage import checkpoints
 from relight.storage.runlog.log import Log
 from relight.storage.threads import spawn

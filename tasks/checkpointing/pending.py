@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
-from relight.schema.run import Commit, File, RescuedFrom
+from relight.schema.attempt import RescuedFrom
+from relight.schema.run import Commit, File
 from relight.tasks.protocol import messages as m
 
 

@@ -1,11 +1,13 @@
 """Chooses the one checkpoint that all ranks of an attempt restore."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+from relight.schema.attempt import RestoredFrom
 from relight.schema.errors import CheckpointDamaged, Refused
 from relight.schema.records import Damaged
-from relight.schema.run import Commit, ModelInfo, RestoredFrom, Run
+from relight.schema.run import Commit, ModelInfo, Run
 from relight.storage import checkpoints, models
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -33,12 +35,16 @@ def choose(log: Log, pending: PendingSaves, warn: Callable[[str], None]) -> Rest
         return None
     held = save or pending.committed
     holders = tuple(held.holders.values()) if held and held.folder == commit.folder else ()
-    folder = commit.folder and f"{log.run.run_id}/{commit.folder}"
-    url = f"{log.run.url}/{commit.folder}" if folder else commit.url
-    source = Source(commit.step, commit.metrics, url, folder, commit.files, holders, not save)
+    source = replace(source_of(log.run, commit), holders=holders, is_stored=not save)
     if commit.rescued_from and held and commit.attempt == len(log.run.attempts):
         return RestorePoint(commit, source, commit.rescued_from)
     return RestorePoint(commit, source, "memory" if save else "storage")
+
+
+def source_of(run: Run, commit: Commit) -> Source:
+    folder = commit.folder and f"{run.run_id}/{commit.folder}"
+    url = f"{run.url}/{commit.folder}" if folder else commit.url
+    return Source(commit.step, commit.metrics, url, folder, commit.files)
 
 
 def _newest_stored(log: Log, warn: Callable[[str], None]) -> Commit | None:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from relight.schema.job.model import Checkpoints
+from relight.schema.job.sections import Checkpoints
 from relight.schema.policies import SavePolicy
 from relight.schema.run import Run
 from relight.training.session import Recovery

@@ -169,11 +169,39 @@ class Driver:
                 self._replies.popitem()[1].set_exception(ClusterLost(self.lost))
 
 
-def join(job: Job, held: ExitStack, wake: Callable[[], None], check: Callable[[], None]) -> Driver:
+class SharedHead:
+    """The embedded Ray of a sweep's trials. The first to find it lost starts another."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._head, self._lock = job, ray_head.start(job), threading.Lock()
+
+    def address(self, check: Callable[[], None]) -> str:
+        with self._lock:
+            return self._head.address("The embedded Ray", check)
+
+    def replace(self, lost_address: str) -> None:
+        with self._lock:
+            if self._head.address("The embedded Ray") == lost_address:
+                self._head.stop()
+                self._head = ray_head.start(self._job)
+
+    def close(self) -> None:
+        self._head.stop()
+
+
+def join(
+    job: Job,
+    held: ExitStack,
+    wake: Callable[[], None],
+    check: Callable[[], None],
+    shared: SharedHead | None = None,
+) -> Driver:
     """A connection to the job's cluster, which is first started if it is the run's own."""
-    if not job.starts_ray:
+    if shared or not job.starts_ray:
         held.callback((driver := Driver(wake)).close)
-        driver.connect(job.cluster, check, embedded=False)
+        driver.connect(
+            shared.address(check) if shared else job.cluster, check, embedded=bool(shared)
+        )
         return driver
     head = SlurmRay(job) if job.cluster == "slurm" else ray_head.start(job)
     held.callback(head.stop)

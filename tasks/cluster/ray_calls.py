@@ -94,7 +94,9 @@ class RayCalls:
             time.sleep(bounds.RESERVATION_POLL_S)
         ray.util.remove_placement_group(group)
 
-    def start_worker(self, name: str, demand: Mapping[str, float], reservation: str) -> None:
+    def start_worker(
+        self, name: str, demand: Mapping[str, float], reservation: str, runtime_env: dict[str, Any]
+    ) -> None:
         resources = dict(demand)
         self._actors[name] = _Worker.options(
             num_cpus=resources.pop("CPU", 0),
@@ -103,16 +105,23 @@ class RayCalls:
             resources=resources,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[reservation]),
             enable_task_events=False,
+            runtime_env=runtime_env or None,
         ).remote()
 
-    def start_feeder(self, name: str, job: Job, env: dict[str, str]) -> None:
-        self.start_on_node(name, Feeder, ray.get_runtime_context().get_node_id(), job, env)
+    def start_feeder(
+        self, name: str, job: Job, env: dict[str, str], runtime_env: dict[str, Any]
+    ) -> None:
+        here = ray.get_runtime_context().get_node_id()
+        self.start_on_node(name, Feeder, here, job, env, runtime_env=runtime_env or None)
 
-    def start_on_node(self, name: str, kind: type, node_id: str, *arguments: object) -> None:
+    def start_on_node(
+        self, name: str, kind: type, node_id: str, *arguments: object, **options: Any
+    ) -> None:
         """Start an actor that holds no resources."""
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
         actor: Any = ray.remote(kind)
-        self._actors[name] = actor.options(num_cpus=0, scheduling_strategy=there).remote(*arguments)
+        placed = actor.options(num_cpus=0, scheduling_strategy=there, **options)
+        self._actors[name] = placed.remote(*arguments)
 
     def call_actor(self, name: str, method: str, *arguments: object) -> Future[Any]:
         reply: Future[Any] = getattr(self._actors[name], method).remote(*arguments).future()

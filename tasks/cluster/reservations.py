@@ -10,6 +10,8 @@ from relight.schema.errors import ClusterLost
 from relight.tasks.cluster.connection import Driver
 
 _NAME = re.compile(r"relight (?P<url>.+) (?P<term>\d+) (?P<queued>queued-)?\d+")
+_POOL = re.compile(r"@\d+$")
+"""Follows a sweep's URL in the name of each of its pools. No run's id holds an @."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,8 @@ class Reservations:
     def evict_earlier_owners(self) -> None:
         """Free what they hold. Ray does that for a dead owner, but not for a paused one."""
         for standing, name in self._of_runs():
-            if name["url"] == self._url and int(name["term"]) < self._term:
+            is_ours = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
+            if is_ours and int(name["term"]) < self._term:
                 Reservation(self._driver, standing.id).release()
 
     def neighbours(self) -> Neighbours:

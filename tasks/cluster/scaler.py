@@ -17,7 +17,8 @@ from relight.tasks.cluster import placement
 from relight.tasks.cluster.placement import Node
 from relight.tasks.cluster.reservations import Neighbours, Reservation
 from relight.tasks.cluster.spares import Spares
-from relight.tasks.cluster.worker_group import WorkerGroup, WorkerHandle
+from relight.tasks.cluster.worker_group import WorkerGroup
+from relight.tasks.cluster.worker_handle import WorkerHandle
 from relight.tasks.controller.events import Grown, Placed, Unplaced
 
 
@@ -56,7 +57,8 @@ class Scaler:
             self._starting = plan, time.monotonic()
         workers, _ = self._starting
         if not all(worker.ready for worker in workers):
-            return Unplaced(f"{count(len(workers), 'worker')} to start", lacks_room=False)
+            what = "to install the job's packages and start" if self._job.pip else "to start"
+            return Unplaced(f"{count(len(workers), 'worker')} {what}", lacks_room=False)
         self._starting, self._gathered_at = None, time.monotonic()
         self._group.assign(workers)
         return Placed(

@@ -10,7 +10,8 @@ from relight.schema.job.model import Job
 from relight.schema.wording import count
 from relight.tasks.cluster import placement
 from relight.tasks.cluster.placement import FreeResources, Node
-from relight.tasks.cluster.worker_group import WorkerGroup, WorkerHandle
+from relight.tasks.cluster.worker_group import WorkerGroup
+from relight.tasks.cluster.worker_handle import WorkerHandle
 
 
 class Spares:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,25 +16,25 @@ from relight.schema.job.model import Job
 from relight.schema.policies import StartFailure
 from relight.schema.run import Run
 from relight.storage.threads import background, each, spawn
-from relight.tasks.cluster.connection import Driver, knock
+from relight.tasks.cluster import packages
+from relight.tasks.cluster.connection import knock
 from relight.tasks.cluster.nodes import NodeMonitor, RayNode
 from relight.tasks.cluster.placement import Node
 from relight.tasks.cluster.reservations import Reservation, Reservations
+from relight.tasks.cluster.worker_handle import Listener, WorkerHandle
 from relight.tasks.controller import events as e
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.protocol import environment
 from relight.tasks.protocol import messages as m
 
-MAX_BACKLOG = 200
 PROBES_AT_ONCE = 16
 
 
 class WorkerGroup:
-    def __init__(
-        self, job: Job, run: Run, code: m.CodeBundle, driver: Driver, inbox: Inbox
-    ) -> None:
-        self.monitor = NodeMonitor(driver, lambda: inbox.put(None))
-        self.reservations = Reservations(driver, run.url, run.term)
+    _job: Job
+
+    def __init__(self, monitor: NodeMonitor, reservations: Reservations, inbox: Inbox) -> None:
+        self.monitor, self.reservations = monitor, reservations
         self.start_failures: dict[str, list[StartFailure]] = defaultdict(list)
         """By node, since a worker last started there."""
         self.workers: list[WorkerHandle] = []
@@ -47,11 +46,18 @@ class WorkerGroup:
         self.is_training = False
         self._ranked: set[WorkerHandle] = set()
         self._imports: m.Imports | None = None
-        self._job, self._inbox = job, inbox
-        self._listener = Listener()
+        self._inbox, self._listener = inbox, Listener()
         self._releases: list[Future[None]] = []
+
+    def begin_run(self, job: Job, run: Run, code: m.CodeBundle) -> None:
+        """Work for this run from now on. The workers of the last stay warm, if they suit it."""
+        suits = bool(self.workers) and _process_settings(job) == _process_settings(self._job)
+        self.keep_only([w for w in self.workers if suits and w.ready and not w.lost])
+        self._job, self._runtime_env = job, packages.runtime_env(job)
         env, secrets = environment.environment(job), environment.secrets(job)
         self._prepare = m.Prepare(job, run.run_id, run.term, uuid.uuid4().hex, env, secrets, code)
+        for worker in self.workers:
+            self._prepare_worker(worker)
 
     def assign(self, ranks: Sequence[WorkerHandle]) -> None:
         self.ranks, self._ranked = ranks, set(ranks)
@@ -195,7 +201,6 @@ class WorkerGroup:
                 release.result()
         finally:
             self._listener.close()
-            self.monitor.close()
 
     def _note_start_failure(self, worker: WorkerHandle, why: str, *, is_loss: bool = False) -> None:
         self.start_failures[worker.node.id].append(StartFailure(time.monotonic(), why, is_loss))
@@ -203,11 +208,21 @@ class WorkerGroup:
     def _start(
         self, node: RayNode, demand: Mapping[str, float], reservation: Reservation
     ) -> WorkerHandle:
-        worker = WorkerHandle(node, demand, reservation, self._listener, self._inbox)
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(int(demand.get("CPU", 1)), 1))
-        worker.tell(replace(self._prepare, env={**self._prepare.env, "OMP_NUM_THREADS": threads}))
+        worker = WorkerHandle(node, demand, reservation, self._runtime_env)
+        worker.follow(self._listener, self._inbox)
+        self._prepare_worker(worker)
         self.workers.append(worker)
         return worker
+
+    def _prepare_worker(self, worker: WorkerHandle) -> None:
+        cpus, worker.ready = max(int(worker.demand.get("CPU", 1)), 1), None
+        threads = os.environ.get("OMP_NUM_THREADS") or str(cpus)
+        worker.tell(replace(self._prepare, env={**self._prepare.env, "OMP_NUM_THREADS": threads}))
+
+
+def _process_settings(job: Job) -> object:
+    """What a worker's processes take from the job as they start."""
+    return job.env, job.backend, job.ports, job.notices, job.notices_url
 
 
 def _dying(worker: WorkerHandle) -> str:
@@ -215,92 +230,3 @@ def _dying(worker: WorkerHandle) -> str:
         f"Workers keep dying as they start: the last, on {worker.node.host}, {worker.lost}. "
         "Check that the node has this version of relight, and memory."
     )
-
-
-class Listener:
-    """One thread that keeps a long poll open to every worker."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._running = background(self.loop.run_forever)
-
-    def close(self) -> None:
-        async def finish() -> None:
-            for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
-                assert task
-                task.cancel()
-            await asyncio.gather(*filter(None, tasks), return_exceptions=True)
-            self.loop.stop()
-
-        asyncio.run_coroutine_threadsafe(finish(), self.loop)
-        wait([self._running], bounds.THREAD_END_S)
-        if not self.loop.is_running():
-            self.loop.close()
-
-
-class WorkerHandle:
-    def __init__(
-        self,
-        node: RayNode,
-        demand: Mapping[str, float],
-        reservation: Reservation,
-        listener: Listener,
-        inbox: Inbox,
-    ) -> None:
-        self.node, self.demand, self.reservation = node, demand, reservation
-        self.id, self.started_at = uuid.uuid4().hex, time.monotonic()
-        self.ready: m.Ready | None = None
-        self.lost: str | None = None
-        self.silence_s = bounds.SILENCE_S
-        self.stack: Future[m.Stack] = Future()
-        self._driver = reservation.driver
-        self._driver.send("start_worker", self.id, demand, reservation.id)
-        self._following = asyncio.run_coroutine_threadsafe(self._follow(inbox), listener.loop)
-
-    def tell(self, command: m.Command) -> None:
-        if not self.lost:
-            self._driver.send("call_actor", self.id, "tell", command)
-
-    def close(self) -> Future[None] | None:
-        """Have the worker tidy its node. One that is not up yet, or is lost, is simply killed."""
-        if self.ready and not self.lost:
-            return self._driver.submit("call_actor", self.id, "tell", m.Close())
-        return None
-
-    def kill(self, reason: str) -> None:
-        self.lost = self.lost or reason
-        self._following.cancel()
-        self._driver.send("kill_actor", self.id)
-
-    async def _follow(self, inbox: Inbox) -> None:
-        started = False
-        while True:
-            reply = asyncio.wrap_future(self._driver.submit("call_actor", self.id, "poll"))
-            # Counted in ticks and not on the clock, so that our own pause is not their silence.
-            silent_s = 0
-            try:
-                while not (await asyncio.wait([reply], timeout=1))[0]:
-                    silent_s += started
-                    if silent_s >= self.silence_s:
-                        inbox.put((self, [m.Lost(f"has been silent for {silent_s} s")]))
-                        return
-            finally:
-                reply.cancel()  # or asyncio would print a late error that nobody has read
-            if death := reply.exception():
-                inbox.put((self, [m.Lost(_how_it_died(death))]))
-                return
-            started = True
-            for news in (batch := reply.result()):
-                if isinstance(news, m.Stack):  # asked for by threads that don't read the inbox
-                    with suppress(InvalidStateError):  # an answer that came too late
-                        self.stack.set_result(news)
-            inbox.put((self, batch))
-            for _ in range(20):  # bounded, or the worker would take us for dead
-                if inbox.qsize() > MAX_BACKLOG:
-                    await asyncio.sleep(0.1)
-
-
-def _how_it_died(death: BaseException) -> str:
-    if str(death).startswith("OutOfMemoryError") or "low on memory" in str(death):
-        return "was killed by Ray, as its node ran low on memory"
-    return "died"

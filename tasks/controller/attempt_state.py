@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from relight.schema import bounds
+from relight.schema.attempt import Outcome
 from relight.schema.errors import ClusterLost, ControllerError, Error, StartFailed
 from relight.schema.job.model import Job
 from relight.schema.records import AttemptEnded
-from relight.schema.run import Outcome, Run
+from relight.schema.run import Run
 from relight.tasks.checkpointing.assembler import Assembler
 from relight.tasks.checkpointing.pending import PendingSaves, Save
 from relight.tasks.checkpointing.save_timer import SaveTimer
@@ -55,6 +56,7 @@ class AttemptState:
         self._restoring: Save | None = None
         """The restore point, for as long as it is being uploaded."""
         self._has_lost_a_save = False
+        self._replayed = next(iter(run.replayed), None)
         self._lost_step = 0
         """Of an earlier attempt's save that was given up after this one had begun."""
         # What the world has said. It holds in every state.
@@ -292,6 +294,9 @@ class AttemptState:
 
     def _note_commit(self, save: Save) -> None:
         self._committed_step = save.step
+        if self._replayed and save.step >= (self._replayed.diverged_at or 0):
+            self._do(e.Warn(diagnosis.did_not_come_back(self._replayed)))
+            self._replayed = None
         if not save.rescued_from:
             self._timer.save_committed(save.cost_s)
         if isinstance(self.state, Running):
@@ -583,7 +588,7 @@ class AttemptState:
                 if self._is_finished and self._lost_step > self._saved_step:
                     lost = f"the save of step {self._lost_step} was lost before it was stored"
                     self._fail(Error("StorageError", lost, "storage"))
-                reachable = sorted(self._ranks.reachable()) if self._job.cluster != "local" else ()
+                reachable = sorted(self._ranks.reachable())
                 one_a_node = {self._ranks.each[rank].node: rank for rank in reachable}.values()
                 for rank in one_a_node:
                     self._send(m.StoreOutputs(), rank)

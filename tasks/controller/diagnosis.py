@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from relight.schema import bounds
+from relight.schema.attempt import Attempt, Outcome
 from relight.schema.errors import MAX_TRACEBACK_CHARS, Error, clip
-from relight.schema.run import Outcome
+from relight.schema.wording import count
 from relight.tasks.controller.states import Stop
 from relight.tasks.protocol.messages import Stack, Status
 from relight.tasks.trainer.profiler import WAITING_IN
@@ -117,6 +118,15 @@ def stall(
     message += ". If such a pause is normal, call heartbeat() or raise failure.stall_timeout_s."
     node = None if rank is None else nodes[rank]
     return Error("Stalled", message, "stall", rank, node, describe_stacks(stacks))
+
+
+def did_not_come_back(diverged: Attempt) -> str:
+    names = ", ".join(node[:8] for node in diverged.nodes)
+    nodes = f"{count(len(diverged.nodes), 'node')} ({names:.200})"
+    return (
+        f"The NaN at step {diverged.diverged_at} did not come back in the replay, so the hardware "
+        f"of attempt {diverged.number} is suspect: {nodes}."
+    )
 
 
 def slow_rank(own_step_s: Mapping[int, float], step_s: float) -> int | None:

@@ -6,8 +6,9 @@ Times are seconds on the controller's monotonic clock.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from relight.schema.attempt import Progress
 from relight.schema.errors import Error
-from relight.schema.run import Commit, Progress, Run
+from relight.schema.run import Commit, Run
 from relight.tasks.protocol import messages as m
 
 

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from relight.schema.attempt import Pace, Progress
+from relight.schema.data import Metrics
 from relight.schema.events import Point
-from relight.schema.run import Metrics, Pace, Progress
 from relight.tasks.controller import diagnosis
 from relight.tasks.protocol.messages import Status
 from relight.training.session import Recovery

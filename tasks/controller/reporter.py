@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from relight.schema import history
+from relight.schema.attempt import Progress
 from relight.schema.events import Event, EventKind, Line, Point
-from relight.schema.run import Progress, Pulse, Run
+from relight.schema.run import Pulse, Run
 from relight.storage.journal import Journal
 from relight.storage.runlog.log import Log
 from relight.tasks.controller.callbacks import Callbacks

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from relight.schema.errors import Error
+from relight.schema.errors import Error, PeerCorrupted, ReplicasDiffer
 from relight.tasks.protocol.messages import Frozen, OfferSnapshot, Rescue
 
 INEXACT = "State was not given all that training changes, so only a checkpoint may be exact"
@@ -18,7 +18,12 @@ class Choice(NamedTuple):
 
 
 def can_help(cause: Error) -> bool:
-    """Not where the run will not go on, or where it is saving that has failed."""
+    """Not where the run will not go on, or where it is saving that has failed.
+
+    Nor after a wrong bit, which the gradients have carried to every rank since it came.
+    """
+    if ReplicasDiffer.__name__ in cause.bases or cause.type == PeerCorrupted.__name__:
+        return False
     return cause.kind in ("lost", "exit", "exception", "collective", "stall")
 
 

@@ -1,6 +1,7 @@
 """A Prefect server on loopback: a throwaway one for a single process, or one with the UI."""
 
 import atexit
+import fcntl
 import functools
 import gc
 import os
@@ -8,8 +9,8 @@ import shutil
 import socket
 import sqlite3
 import tempfile
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -19,7 +20,10 @@ ENV = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "DO_NOT_TRACK": "1",
+    # Or the list of runs would begin with an hour of recoveries that have yet to run.
+    "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT2M",
 }
+ANNOUNCEMENT = "relight-serve.url"
 
 
 @functools.cache
@@ -33,6 +37,30 @@ def throwaway() -> Service:
 def with_ui(port: int) -> Service:
     """It keeps its database where Prefect's own settings say, by default in ~/.prefect."""
     return Service(__name__, {"port": port, "lasting": True}, ENV)
+
+
+@contextmanager
+def announcing(url: str) -> Iterator[None]:
+    """Let this user's runs find the server. The lock ends with the process, however that ends."""
+    (path := home() / ANNOUNCEMENT).parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        print(url, file=file, flush=True)
+        os.replace(file.name, path)
+        yield
+
+
+def announced() -> str | None:
+    with suppress(OSError), (home() / ANNOUNCEMENT).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read().strip()
+    return None
+
+
+def home() -> Path:
+    return Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
 
 
 def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: bool) -> None:

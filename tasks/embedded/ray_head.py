@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 LOOPBACK = "127.0.0.1"
 SMALL_OBJECT_STORE_BYTES = 100 << 20
+SIZES = ("workers", "resources", "rank_resources", "evaluate")
 ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback alone
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,11 +33,24 @@ _started_early: list[Service] = []
 def start(job: "Job") -> Service:
     if _started_early:
         return _started_early.pop()
-    cpus = math.ceil(sum(job.demand(rank).get("CPU", 0) for rank in range(job.workers.max)))
+    cpus = _cpus_for_trials(job) if job.sweep else _cpus(job)
     settings: dict[str, Any] = {"num_cpus": cpus, "object_store_memory": SMALL_OBJECT_STORE_BYTES}
     if job.datasets:
         settings = {"num_cpus": cpus + (os.cpu_count() or 1)}
     return Service(__name__, settings, ENV)
+
+
+def _cpus(job: "Job") -> int:
+    ranks = sum(job.demand(rank).get("CPU", 0) for rank in range(job.workers.max))
+    return math.ceil(ranks + (job.evaluate.resources.get("CPU", 0) if job.evaluate else 0))
+
+
+def _cpus_for_trials(job: "Job") -> int:
+    """Enough for as many of the largest trial as may run at once."""
+    assert job.sweep
+    sizes = {k: values for k, (_, values) in job.sweep.dimensions.items() if k.startswith(SIZES)}
+    trials = (dict(zip(sizes, values, strict=True)) for values in product(*sizes.values()))
+    return job.sweep.parallel * max(_cpus(job.for_trial(params)) for params in trials)
 
 
 def start_early(job: "Job") -> Callable[[], None]:

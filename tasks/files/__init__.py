@@ -1,6 +1,7 @@
 """The user's working folder, on its way to the nodes and back.
 
-The controller reads the `code` once. Each node unpacks it into a `working_copy` in its `scratch`
-folder, and an `index` tells which of the copy's files have changed since they were stored.
-`missing_files` explains a trainer's "file not found".
+The controller reads the `code` once, less what `ignoring` keeps back, and records its `provenance`.
+Each node unpacks it into a `working_copy` in its `scratch` folder, and an `index` tells which of
+the copy's files have changed since they were stored. `missing_files` explains a trainer's "file not
+found".
 """

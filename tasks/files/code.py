@@ -6,24 +6,26 @@ import heapq
 import io
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-import pathspec
 import xxhash
 
 from relight.schema.errors import JobError
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
+from relight.tasks.files.ignoring import IGNORE_FILES, NEVER_SENT, Rules
 from relight.tasks.protocol.messages import CodeBundle
 
 MAX_CODE_BYTES = 256 << 20
 MAX_SOURCE_BYTES = 64 << 20
 MAX_ENTRIES = 50_000
 """How many entries are looked at, in the search for sources and behind each link."""
+MAX_OTHER_BYTES, MAX_OTHER_FILES = 16 << 20, 1_000
+"""What is stored of a folder that is used in place, beside its sources. It may hold any amount."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,10 @@ class Code:
     bundle: CodeBundle
     kept_back: dict[Path, str]
     """What the nodes of a cluster are not sent, each with the reason."""
+    paths: Collection[Path] = ()
+    """What to store with the run. This and the next two are for `provenance`."""
+    links: dict[str, str] = field(default_factory=dict)
+    is_whole: bool = True
 
     @property
     def hash(self) -> str:
@@ -41,16 +47,21 @@ class Code:
         return digest.hexdigest()
 
 
-def read_code(job: Job) -> Code:
+def read_code(job: Job, *, is_sent: bool = False) -> Code:
+    """A local run's trainers use the folder in place, unless it `is_sent` all the same."""
     root, rules = Path(job.working_dir or ""), Rules(Path(job.storage))
     entry = Reference.parse(job.entrypoint)
+    script = entry.file if entry.kind != "program" else None
+    folders = [root, *([script.parent] if script and not script.is_relative_to(root) else [])]
     try:
-        sources = _sources(root, entry.file if entry.kind != "program" else None, rules)
-        if job.cluster == "local":  # its trainers are on this machine, and use the folder in place
-            return Code(CodeBundle(sources), {})
+        found = list(_search(folders, rules))
+        sources = _sources(root, script, found)
+        if job.cluster == "local" and not is_sent:
+            return _in_place(root, sources, found)
         contents = _Contents(root)
         contents.collect(rules, entry.file)
-        return Code(CodeBundle(sources, contents.zipped(), contents.links), contents.kept_back)
+        bundle = CodeBundle(sources, contents.zipped(), contents.links)
+        return Code(bundle, contents.kept_back, contents.paths, contents.links)
     except OSError as error:
         raise JobError(
             f"working_dir: cannot read {error.filename}: {error.strerror}. "
@@ -58,34 +69,56 @@ def read_code(job: Job) -> Code:
         ) from None
 
 
-def _sources(root: Path, entry: Path | None, rules: Rules) -> dict[str, bytes]:
+def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str, bytes]:
     """The Python files, by their path from the working folder."""
-    folders = [root, *([entry.parent] if entry and not entry.is_relative_to(root) else [])]
     sources, room_bytes = {}, MAX_SOURCE_BYTES
-    for file in (*([entry] if entry else []), *_python_files(folders, rules)):
+    for file in (*([entry] if entry else []), *(f for f in found if f.suffix == ".py")):
         with suppress(OSError):
-            if (size_bytes := file.stat().st_size) <= room_bytes:
+            if file.is_file() and (size_bytes := file.stat().st_size) <= room_bytes:
                 sources[os.path.relpath(file, root)] = file.read_bytes()
                 room_bytes -= size_bytes
     return sources
 
 
-def _python_files(folders: list[Path], rules: Rules) -> Iterator[Path]:
-    """Folders of data come last, so that a million images cannot use up the search."""
+def _in_place(root: Path, sources: dict[str, bytes], found: Sequence[Path]) -> Code:
+    """Of the other files, the small ones near the code are stored: settings, lists, scripts."""
+    ours = [path for path in found if path.is_relative_to(root)]
+    links = {path for path in ours if path.is_symlink() and path.is_dir()}
+    others = [
+        path
+        for path in ours
+        if path.suffix != ".py" and (path.name[0] != "." or path.name in IGNORE_FILES)
+        if links.isdisjoint((path, *path.parents))
+    ]
+    paths = {root / name for name in sources if not name.startswith("../")}
+    room_bytes = MAX_OTHER_BYTES
+    for path in sorted(others[:MAX_OTHER_FILES], key=_size):
+        if (room_bytes := room_bytes - _size(path)) >= 0:
+            paths.add(path)
+    targets = {str(link.relative_to(root)): _target(link, root) for link in sorted(links)}
+    return Code(CodeBundle(sources), {}, paths, targets, paths.issuperset(others))
+
+
+def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:
+    """Files, and links to folders. Folders of data come last, so that they cannot use it up."""
     waiting, room = [(0, folder, rules) for folder in sorted(folders)], MAX_ENTRIES
     while waiting and room > 0:
         levels_without_code, folder, rules = heapq.heappop(waiting)
         with suppress(OSError), os.scandir(folder) as listing:
             entries, rules = list(islice(listing, MAX_ENTRIES // 10)), rules.inside(folder)
             room -= len(entries)
-            files = [Path(e) for e in entries if e.name.endswith(".py") and e.is_file()]
-            yield from (file for file in files if not rules.keeps_back(file))
-            for inner in (Path(e) for e in entries if e.name[0] != "." and e.is_dir()):
+            files = sorted(e.name for e in entries if os.path.isfile(e))
+            sources = [name for name in files if name.endswith(".py")]
+            # One more than can be stored shows that some are left out.
+            others = [name for name in files if not name.endswith(".py")][: MAX_OTHER_FILES + 1]
+            paths = (folder / name for name in (*sources, *others))
+            yield from (path for path in paths if not rules.keeps_back(path))
+            for inner in (Path(e) for e in entries if e.name[0] != "." and os.path.isdir(e)):
                 with suppress(OSError):
+                    yield from [inner] * inner.is_symlink()
                     if not (rules.keeps_back(inner) or _is_loop(inner)):
-                        heapq.heappush(
-                            waiting, (0 if files else levels_without_code + 1, inner, rules)
-                        )
+                        levels = 0 if sources else levels_without_code + 1
+                        heapq.heappush(waiting, (levels, inner, rules))
 
 
 @dataclass
@@ -132,7 +165,7 @@ class _Contents:
             if reason := rules.keeps_back(path):
                 self.kept_back[path] = reason
             if path.is_symlink() and path.is_dir():
-                self.links[str(path.relative_to(self.root))] = self._target(path)
+                self.links[str(path.relative_to(self.root))] = _target(path, self.root)
                 if not (reason or _is_loop(path)):
                     linked.append((path, rules))
             elif path.is_dir() and not reason:
@@ -141,17 +174,20 @@ class _Contents:
             elif _is_empty_folder(path) or (path.is_file() and not reason):
                 yield path
 
-    def _target(self, link: Path) -> str:
-        """Relative if it lies in the working folder, so that it leads into the node's copy."""
-        target = link.resolve()
-        if target.is_relative_to(self.root.resolve()):
-            return os.path.relpath(target, link.parent.resolve())
-        written = link.readlink()  # a mount may be reached through another link on each machine
-        return str(written if written.is_absolute() else target)
+
+def _target(link: Path, root: Path) -> str:
+    """Relative if it lies in the working folder, so that it leads into a copy of that."""
+    target = link.resolve()
+    if target.is_relative_to(root.resolve()):
+        return os.path.relpath(target, link.parent.resolve())
+    written = link.readlink()  # a mount may be reached through another link on each machine
+    return str(written if written.is_absolute() else target)
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
+    with suppress(FileNotFoundError):  # another run may be writing in this folder
+        return path.stat().st_size if path.is_file() else 0
+    return 0
 
 
 def _is_empty_folder(path: Path) -> bool:
@@ -163,38 +199,3 @@ def _is_empty_folder(path: Path) -> bool:
 
 def _is_loop(folder: Path) -> bool:
     return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.parents)
-
-
-IGNORE_FILES = (".gitignore", ".relightignore")
-NEVER_SENT = (".git", "__pycache__")
-ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-
-
-@dataclass(frozen=True, slots=True)
-class Rules:
-    """The rules that hold in one folder. As in git, the innermost and last that matches decides."""
-
-    storage: Path
-    files: tuple[tuple[Path, list[str], pathspec.GitIgnoreSpec], ...] = ()
-
-    def inside(self, folder: Path) -> Rules:
-        found = []
-        for file in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
-            lines = list(filter(None, file.read_text("utf-8-sig", "replace").splitlines()))
-            found.append((file, lines, pathspec.GitIgnoreSpec.from_lines(lines)))
-        return Rules(self.storage, (*self.files, *found))
-
-    def keeps_back(self, path: Path) -> str | None:
-        """The reason, as a phrase, if this entry of the folder is left out."""
-        is_folder = path.is_dir()
-        if path.name in NEVER_SENT or path == self.storage:
-            return f"{path.name} is never sent"
-        if is_folder and any((path / mark).exists() for mark in ENVIRONMENT_MARKS):
-            return f"{path.name} is a Python environment"
-        for file, lines, spec in reversed(self.files):
-            match = spec.check_file(f"{path.relative_to(file.parent)}{'/' * is_folder}")
-            if match.index is not None:
-                return (
-                    f"{file} has the rule `{lines[match.index].strip()}`" if match.include else None
-                )
-        return None

@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from relight.schema.run import Attempt, Metrics, Run
+from relight.schema.attempt import Attempt
+from relight.schema.data import Metrics
+from relight.schema.run import Run
+from relight.schema.trend import Trends, pace
 
 MAX_ROWS = 20
+CURVE_CHARS = 32
 MAX_CELL_CHARS = 300
 
 
@@ -14,8 +18,8 @@ def key(run: Run) -> str:
     return re.sub(r"[^a-z0-9]+", "-", run.run_id.lower()).strip("-") or "run"
 
 
-def summary(run: Run) -> str:
-    facts = [f"**{run.status}**{run.at_step}"]
+def summary(run: Run, total_steps: int | None, trends: Trends) -> str:
+    facts = [f"**{run.status}**", *([pace(run, total_steps)] if run.at_step else [])]
     if run.goodput is not None:
         facts.append(f"goodput {run.goodput:.0%}")
     if run.waiting_for:
@@ -28,11 +32,24 @@ def summary(run: Run) -> str:
     if offer := run.promotion:
         verdict = f"Promoted as version {offer.version}" if offer.promoted else "Not promoted"
         parts.append(f"**{verdict}:** {_text(offer.reason)}")
+    curves = [[k, _number(v), trends.sparkline(k, CURVE_CHARS)] for k, v in run.metrics.items()]
+    parts += _table("Latest metrics", ["Metric", "Value", "Curve"], curves)
     parts += _table(
         "Attempts", ["#", "Workers", "Steps", "Outcome", "Why"], list(map(_row, run.attempts))
     )
     parts += _table(
-        "Latest metrics", ["Metric", "Value"], [[k, _number(v)] for k, v in run.metrics.items()]
+        f"Best of {len(run.trials)} trials",
+        ["Run", "Status", "Step", "Score", "Parameters"],
+        [
+            [
+                t.run_id,
+                t.status,
+                t.step,
+                "" if t.score is None else _number(t.score),
+                _metrics(t.params),
+            ]
+            for t in run.ranked_trials[:MAX_ROWS]
+        ],
     )
     parts += _table(
         "Checkpoints",
@@ -68,4 +85,4 @@ def _number(value: object) -> object:
 def _text(value: object) -> str:
     """Users' text stays text: nothing in it can be taken for Markdown, HTML or a link."""
     text = " ".join(str(value).split())[:MAX_CELL_CHARS]
-    return re.sub(r"[\\`*_\[\]<>|&~!#@]|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};", text)
+    return re.sub(r"[\\`*_\[\]<>|&~!#@]|:(?=//)|(?<=www)\.", r"\\\g<0>", text)

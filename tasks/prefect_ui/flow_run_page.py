@@ -20,6 +20,7 @@ from prefect.runtime import flow_run
 from relight.schema import bounds
 from relight.schema.events import Event
 from relight.schema.run import OwnerInfo, Run, Status
+from relight.schema.trend import Trends, pace
 from relight.storage.threads import background
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.reporter import Reporter, Watcher
@@ -36,6 +37,7 @@ class FlowRunPage(Watcher):
         """The state that made the run stop, if it is to go on later, here or in a new process."""
         self._closed = threading.Event()
         self._total_steps: int | None = None
+        self._trends = Trends()
         self._ended: Run | None = None
         self._shown: dict[str, tuple[UUID, object]] = {}
         self._updater: Future[object] | None = None
@@ -57,6 +59,8 @@ class FlowRunPage(Watcher):
     def event(self, event: Event) -> None:
         if event.kind == "run_ended":
             self._ended = event.run
+        elif event.kind in ("report", "checkpoint") and not event.rank:
+            self._trends.add(event.metrics)
 
     def expecting(self, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -90,25 +94,28 @@ class FlowRunPage(Watcher):
 
     def _update(self, client: SyncPrefectClient) -> None:
         run = self._ended or self._reporter.run
-        self._show(client, "markdown", artifacts.summary(run), run, "")
+        self._show(client, "markdown", artifacts.summary(run, self._total_steps, self._trends), run)
         if self._total_steps:
             done = 1 if run.status == Status.FINISHED else min(run.step / self._total_steps, 1)
-            self._show(client, "progress", round(100.0 * done, 1), run, "-progress")
+            self._show(client, "progress", round(100.0 * done, 1), run)
         if (earlier := self._predecessor) and earlier.flow_run_id:
             if earlier.flow_run_id != str(self._flow_run_id):
                 states.mark_replaced(client, earlier.flow_run_id)
             self._predecessor = None
 
-    def _show(
-        self, client: SyncPrefectClient, kind: str, data: object, run: Run, suffix: str
-    ) -> None:
+    def _show(self, client: SyncPrefectClient, kind: str, data: object, run: Run) -> None:
+        """The description is what the flow run's page shows without a click."""
+        words = pace(run, self._total_steps) if run.at_step else None
         if kind not in self._shown:
-            key = artifacts.key(run) + suffix
-            artifact = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run_id)
-            self._shown[kind] = client.create_artifact(artifact).id, data
-        elif self._shown[kind][1] != data:
-            client.update_artifact(self._shown[kind][0], ArtifactUpdate(data=data))
-            self._shown[kind] = self._shown[kind][0], data
+            key = artifacts.key(run) + "-progress" * (kind == "progress")
+            artifact = ArtifactCreate(
+                key=key, type=kind, data=data, description=words, flow_run_id=self._flow_run_id
+            )
+            self._shown[kind] = client.create_artifact(artifact).id, (data, words)
+        elif self._shown[kind][1] != (data, words):
+            id = self._shown[kind][0]
+            client.update_artifact(id, ArtifactUpdate(data=data, description=words))
+            self._shown[kind] = id, (data, words)
 
     def _repeat(self, work: Callable[[SyncPrefectClient], None], every_s: float) -> Future[object]:
         """Until closed, and once more then."""

@@ -75,7 +75,7 @@ class PrefectLogs(Watcher):
     def _send_lines(self) -> None:
         if self._unsent:
             lines, self._unsent, self._sent_at = self._unsent, [], time.monotonic()
-            self._logger.info("%s", "\n".join(f"[rank {ln.rank}] {ln.text[:2000]}" for ln in lines))
+            self._logger.info("%s", "\n".join(line.prefix + line.text[:2000] for line in lines))
 
     def _attempt_ended(self, event: Event) -> None:
         outcome, error = event.run.attempts[-1].outcome, event.error

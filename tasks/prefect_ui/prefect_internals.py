@@ -56,6 +56,19 @@ def _deferring_suspension() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def new_subflows() -> Iterator[None]:
+    """Give each flow that is called a new flow run.
+
+    Prefect matches subflows to those of its parent's earlier tries by their order, which says
+    nothing of which trial they were.
+    """
+    context = FlowRunContext.get()
+    assert context
+    with context.model_copy(update={"detached": True}):
+        yield
+
+
 def bound_exit() -> None:
     """Bound the wait, at exit, for the logs and events that Prefect's client has yet to send.
 

@@ -10,6 +10,7 @@ from prefect import allow_failure, states, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
@@ -21,8 +22,17 @@ from relight.tasks.controller.cancel import Cancelled
 P = ParamSpec("P")
 R = TypeVar("R")
 
+SUBMITTED = "relight-submit "
+
 _mark: ContextVar[list[State[Any]]] = ContextVar("mark")
 _last: ContextVar[tuple[str, Any]] = ContextVar("last task", default=("", None))
+
+
+def submission_key() -> str | None:
+    """The idempotency key of this flow run, if `relight submit` made it."""
+    context = FlowRunContext.get()
+    key = context.flow_run.idempotency_key if context and context.flow_run else None
+    return key if key and key.startswith(SUBMITTED) else None
 
 
 def mark(name: str, message: str, *, failed: bool = False) -> None:

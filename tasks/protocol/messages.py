@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from relight.schema.attempt import Pace, RescuedFrom
+from relight.schema.data import Metrics
 from relight.schema.errors import Error
 from relight.schema.events import Line, Point
 from relight.schema.job.model import Job
-from relight.schema.run import File, Metrics, Pace, RescuedFrom
+from relight.schema.run import File
 from relight.training.session import Context, Recovery
 
 
@@ -54,7 +56,7 @@ class CodeBundle:
 
 @dataclass(frozen=True, slots=True)
 class Prepare:
-    """The first command: all that holds for the worker's whole life."""
+    """The first command: all that holds for a run. Another comes with a sweep's next trial."""
 
     job: Job
     run_id: str
@@ -84,6 +86,8 @@ class Launch:
     restore: Source | None
     baseline: Source | None
     datasets: DatasetsFactory | None
+    is_evaluation: bool = False
+    """Whether the entry point is to score `restore`, and what it returns to be reported."""
 
 
 @dataclass(frozen=True, slots=True)

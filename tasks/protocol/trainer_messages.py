@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from relight.schema.run import Metrics
+from relight.schema.data import Metrics
 from relight.tasks.protocol.messages import Launch
 from relight.training.session import Recovery
 
@@ -25,6 +25,7 @@ class Start:
     cache: Path
     """The node's folder for the results of `cached`."""
     rescues: bool
+    compares_replicas: bool
     backend: str
     stall_timeout_s: float | None
 

@@ -15,6 +15,7 @@ from relight.schema.errors import (
     Diverged,
     Error,
     Kind,
+    PeerCorrupted,
     clip,
 )
 
@@ -94,7 +95,7 @@ def _kind(exception: BaseException, error: Error, loading: bool) -> Kind:
         return "final"
     if loading and isinstance(exception, _TYPOS):
         return "final"
-    if error.type in ("DistNetworkError", "DistStoreError"):
+    if error.type in ("DistNetworkError", "DistStoreError", PeerCorrupted.__name__):
         return "collective"
     if isinstance(exception, RuntimeError) and _BROKEN_PEER.search(error.message):
         return "collective"

@@ -5,7 +5,7 @@ import inspect
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from relight.tasks.trainer.checked_session import CheckedSession
 from relight.tasks.trainer.profiler import Profiler
 from relight.tasks.trainer.session import TrainerSession
 from relight.training import cuda, session, torch_internals
+from relight.training.calls import checked
 
 STACK_SIGNAL = signal.SIGRTMIN + 5  # SIGUSR1 and SIGUSR2 belong to the user's libraries
 
@@ -69,6 +70,8 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
         else:
             sys.argv = [entry.source]
             function = user_code.load(start.entrypoint, start.working_dir)
+            if start.launch.is_evaluation:
+                function = _scoring(function, calls, start.entrypoint)
             arguments, loading = _arguments(function, start), False
             worker.send(Alive(entry_name=getattr(function, "__name__", None)))
             if start.backend != "none":
@@ -123,6 +126,24 @@ def _arguments(function: Callable[..., Any], start: Start) -> list[Any]:
             inspect.signature(function).bind(*arguments)
             return arguments
     raise TypeError(f"{start.entrypoint} should take one argument, the config, or none")
+
+
+def _scoring(score: Callable[..., Any], calls: TrainerSession, name: str) -> Callable[[Any], None]:
+    """A function that takes the config as a training function does, and reports the scores."""
+    checkpoint = calls.restore()
+    assert checkpoint
+    try:
+        inspect.signature(score).bind(checkpoint, {})
+    except TypeError:
+        raise TypeError(f"{name} should take two arguments: a checkpoint, and the config") from None
+    calls.step = checkpoint.step  # with which the profiler lists what has been imported
+
+    def evaluate(config: Any) -> None:
+        if not isinstance(scores := score(checkpoint, config), Mapping):
+            calls.mistake(f"{name} should return a dict of metrics, not {scores!r:.40}.")
+        calls.report(*checked(scores, checkpoint.step))
+
+    return evaluate
 
 
 def _use_own_gpu(device: str, torch: Any) -> None:

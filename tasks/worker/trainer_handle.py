@@ -82,7 +82,7 @@ class TrainerHandle:
     def __init__(
         self, waiting: WaitingTrainer, start: says.Start, restores: Restores, services: Services
     ) -> None:
-        self.barrier = StepBarrier(services.prepared.job.checkpoint.every_steps)
+        self.barrier = StepBarrier(services.prepared.job.checkpoint)
         self.status = TrainerStatus(start.launch)
         self.gathered: queue.SimpleQueue[tuple[bytes, ...] | None] = queue.SimpleQueue()
         self.failure: Error | None = None

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from relight.schema.run import Pace
+from relight.schema.attempt import Pace
+from relight.schema.job.sections import Checkpoints
 from relight.tasks.protocol.messages import Launch, Release, Status
 from relight.tasks.protocol.trainer_messages import Alive, Collectives, OwnTime, Snapshot, Verdict
 
@@ -94,9 +95,9 @@ class TrainerStatus:
 class StepBarrier:
     """While every rank's is held, no rank passes a step; so a step above all of theirs is safe."""
 
-    def __init__(self, every_steps: int | None) -> None:
+    def __init__(self, settings: Checkpoints) -> None:
         self.passed: int | None = None
-        self._every_steps = every_steps
+        self._intervals = list(filter(None, (settings.every_steps, settings.keep_every)))
         self._orders: list[Release] = []
         self._held = False
         self._changed = threading.Condition()
@@ -121,7 +122,7 @@ class StepBarrier:
             self._orders = [order for order in self._orders if order.step > step]
         if any(order.stop for order in due):
             return "stop"
-        is_multiple = self._every_steps and step % self._every_steps == 0
+        is_multiple = any(step % interval == 0 for interval in self._intervals)
         if is_multiple or any(order.upload for order in due):
             return "save"
         return "snapshot" if due else "go"

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -64,51 +65,49 @@ class WorkerProcess:
     def tell(self, command: m.Command) -> None:
         with self._outbox.reporting_errors():
             if isinstance(command, m.Prepare):
-                self._worker = Worker(command, self._host, self._outbox)
-                self._worker.warm_up()
+                prepared = environment.adopt(command)  # storage's credentials are in it
+                self._worker = self._worker or Worker(prepared.job, self._host, self._outbox)
+                self._worker.begin_run(prepared)
             elif self._worker:
                 self._worker.carry_out(command)
 
 
 class Worker:
-    def __init__(self, prepared: m.Prepare, host: Host, outbox: Outbox) -> None:
-        self.trainer: TrainerHandle | None = None
-        prepared = environment.adopt(prepared)  # storage's credentials are in it
-        self._prepared, self._job, self._outbox = prepared, prepared.job, outbox
-        self._host = host
-        env = {
-            **HUGE_PAGES,
-            **rendezvous.interface(self._host.address),
-            **os.environ,
-            **self._job.env,
-        }
-        self._fork_env, self._fork_servers = env, ForkServers(_heavy_modules(self._job), env)
+    """It serves one run, or a sweep's trials one after the other."""
 
-        timeout_s = self._job.failure.storage_timeout_s
-        self._storage = Store(self._job.storage, self._job.storage_options, timeout_s=timeout_s)
+    def __init__(self, job: Job, host: Host, outbox: Outbox) -> None:
+        self.trainer: TrainerHandle | None = None
+        self._job, self._host, self._outbox = job, host, outbox
+        env = {**HUGE_PAGES, **rendezvous.interface(host.address), **os.environ, **job.env}
+        self._fork_env, self._fork_servers = env, ForkServers(_heavy_modules(job), env)
         log_capture.forward_storage_warnings(
             lambda text: self.trainer.show(text) if self.trainer else None
         )
-        for_peers = rendezvous.listen_on(host.address, self._job.port_range)
-        self._saves = Saves(self._storage.at(prepared.run_id), host.node_id, for_peers, outbox.put)
-        self._scratch = Scratch(f"{prepared.token}-{host.node_id[:8]}")
-        self._copy = WorkingCopy(self._scratch.path)
-        self._working_dir, self._outputs = Path(self._job.working_dir or ""), None
-        if prepared.code.archive is not None:
-            self._working_dir = self._copy.folder
-            self._outputs = OutputSync(self._copy, self._storage.at(prepared.run_id), outbox)
-        self._services = Services(prepared, outbox, self._saves, self._learn, self._outputs)
+        for_peers = rendezvous.listen_on(host.address, job.port_range)
+        self._saves = Saves(host.node_id, for_peers, outbox.put)
+        self._of_run = ExitStack()
         self._rendezvous: Fork | None = None
         self._waiting: WaitingTrainer | None = None
         self._running = self._from_warm = False
         self._env: dict[str, str] = {}
         self._forking = threading.Lock()
+        notices.watch(job.notices, job.notices_url, host.joined_at, outbox.put)
+        outbox.in_background(self._watch_controller)
 
-    def warm_up(self) -> None:
-        notices.watch(
-            self._job.notices, self._job.notices_url, self._host.joined_at, self._outbox.put
-        )
-        self._outbox.in_background(self._watch_controller)
+    def begin_run(self, prepared: m.Prepare) -> None:
+        self._of_run.close()
+        self.trainer, self._prepared, self._job = None, prepared, prepared.job
+        timeout_s = self._job.failure.storage_timeout_s
+        self._storage = Store(self._job.storage, self._job.storage_options, timeout_s=timeout_s)
+        self._saves.begin_run(run_store := self._storage.at(prepared.run_id))
+        self._scratch = Scratch(f"{prepared.token}-{self._host.node_id[:8]}")
+        self._of_run.callback(self._scratch.close)
+        self._copy = WorkingCopy(self._scratch.path)
+        self._working_dir, self._outputs = Path(self._job.working_dir or ""), None
+        if prepared.code.archive is not None:
+            self._working_dir = self._copy.folder
+            self._outputs = OutputSync(self._copy, run_store, self._outbox)
+        self._services = Services(prepared, self._outbox, self._saves, self._learn, self._outputs)
         claim = f"{self._prepared.run_id}/{paths.record(self._prepared.term)}"
         if self._storage.within(bounds.SEE_STORAGE_S).read(claim) is None:
             raise RelightError(
@@ -146,6 +145,8 @@ class Worker:
                 self._saves.hurry()
             case m.StoreOutputs() if self._outputs:
                 self._outputs.after_attempt()
+            case m.StoreOutputs():
+                self._outbox.put(m.OutputsStored())
             case m.Abandon():
                 self._saves.abandon()
             case m.DumpStack(wake) if self.trainer:
@@ -154,7 +155,7 @@ class Worker:
                 self._stop(grace_s)
             case m.Close():
                 self._fork_servers.close()
-                self._scratch.close()
+                self._of_run.close()
 
     def _set_up_code(self) -> None:
         code, job, run_id = self._prepared.code, self._job, self._prepared.run_id
@@ -163,7 +164,7 @@ class Worker:
             self._copy.unpack(code.archive, code.links, run_url, job.max_output_bytes)
             self._outputs.store_leftovers()
             request = "outputs", self._scratch.path, job, run_id, dict(os.environ)
-            self._last_upload = outliving(self._fork_servers.plain(), request)
+            self._of_run.callback(outliving(self._fork_servers.plain(), request).close)
         snapshot, draft = self._scratch.path / SNAPSHOT, self._scratch.path / f"{SNAPSHOT}.draft"
         with self._scratch.locked(SNAPSHOT):
             if not snapshot.exists():
@@ -220,7 +221,8 @@ class Worker:
             self._scratch.path / SNAPSHOT,
             self._scratch.path / "cached",
             self._job.checkpoint.rescue and not self._job.datasets,
-            self._job.process_group,
+            self._job.checkpoint.compare_replicas,
+            "none" if launch.is_evaluation else self._job.process_group,
             self._job.failure.stall_timeout_s,
         )
         restores = Restores(self._storage, self._scratch, launch.context.attempt)

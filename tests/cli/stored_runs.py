@@ -3,10 +3,12 @@
 from datetime import timedelta
 
 from relight.schema import records
+from relight.schema.attempt import Pace, Progress
 from relight.schema.errors import Error
 from relight.schema.events import Line, Point
-from relight.schema.job.model import Checkpoints, Job
-from relight.schema.run import Commit, OwnerInfo, Pace, Progress, Status
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Checkpoints
+from relight.schema.run import Commit, OwnerInfo, Status
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.journal import Journal
 from relight.storage.runlog import lease
@@ -19,8 +21,9 @@ CAUSE = Error(
 CONSEQUENCE = Error("RuntimeError", "Connection closed by peer", "collective", rank=0)
 
 
-def claim(storage, run_id, flow="train"):
-    job = Job(entrypoint="json:dumps", name="digits", storage="/moved/since", config={"lr": 1})
+def claim(storage, run_id, flow="train", config=None):
+    config = config or {"lr": 1}
+    job = Job(entrypoint="json:dumps", name="digits", storage="/moved/since", config=config)
     owner = OwnerInfo(host="box", pid=7, flow=flow, lease_s=60)
     record = records.Claimed(owner=owner, job=job.model_dump(mode="json"))
     return lease.claim(opened(str(storage), None), run_id, lambda _: record)

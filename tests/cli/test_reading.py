@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from relight.cli.plot import curves, plot
+from relight.cli.views.plot import plot
+from relight.cli.views.terminal import Terminal
 from relight.schema import records
-from relight.schema.events import Point
 from relight.schema.run import Pulse
 from relight.storage.runlog.heartbeat import Heartbeat
 from tests.cli.stored_runs import claim, errored, failed_once, recovered
@@ -95,18 +95,13 @@ def test_json_is_strict_and_leaves_out_file_lists(relight):
     assert [sorted({"url", "files"} & set(c)) for c in run["checkpoints"]] == [["url"], ["url"]]
 
 
-def test_a_step_that_was_undone_is_not_plotted(relight):
-    run = recovered("runs", "a")
-    reports = [(1, 0, 10, 1.0), (1, 0, 11, 9.0), (1, 0, 15, 9.0), (2, 0, 11, 2.0), (2, 1, 11, 7.0)]
-    points = [Point(n, rank, 0, step, {"x": x, "text": "a"}) for n, rank, step, x in reports]
-    assert curves(run, points) == {"x": {10: 1.0, 11: 2.0}}
-
-
 @pytest.mark.parametrize(
     "curve", [{5: 1.0}, {1: 0, 2: 0}, {1: -9e99, 10**12: 1e-300}, dict.fromkeys(range(9999), 0.1)]
 )
 def test_any_curve_is_drawn_within_its_width(curve):
-    assert max(line.cell_len for line in plot("x", curve, 60)) == 62
+    (terminal := Terminal()).width = 62
+    for curves in ([list(curve.items())], [list(curve.items()), [], [(3, float("nan")), (4, 1)]]):
+        assert max(line.cell_len for line in plot("x", curves, terminal)) == 62
 
 
 def test_logs_are_filtered_by_rank_and_attempt(relight):

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from relight.cli.live import LiveView
-from relight.cli.terminal import Terminal
+from relight.cli.views.live import LiveView
+from relight.cli.views.terminal import Terminal
 from relight.schema.events import Event, Line
 from relight.schema.run import Status
 from tests.cli.stored_runs import errored, recovered
@@ -96,7 +96,7 @@ def test_a_flood_of_events_makes_few_lines(relight, capsys):
     assert lines == [
         "Attempt 1: 2 workers, from the start.",
         "[rank 1] 100% [red]",
-        "step 1/1000  loss 0.5",
+        "step 1/1000, 10.0 steps/s  loss 0.5",
         "Newest checkpoint: step 1.",
         "Warning: storage is slow",
         "Waiting for 2 GPU",
@@ -114,4 +114,4 @@ def test_a_terminal_gets_a_status_line(relight, monkeypatch, kind):
     with view.shown():
         view.expecting(100)
         view.event(Event(kind, errored("runs", "a"), 40, 0, {"[/loss]": 0.25}))
-    assert "step 40/100  [/loss] 0.25" in screen.getvalue()
+    assert "step 40/100, 10.0 steps/s  [/loss] 0.25" in screen.getvalue()

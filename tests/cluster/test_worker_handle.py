@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from unittest.mock import Mock
 
 from relight.tasks.cluster.connection import RayFailed
-from relight.tasks.cluster.worker_group import Listener, WorkerHandle
+from relight.tasks.cluster.worker_handle import Listener, WorkerHandle
 from relight.tasks.controller.loop import Inbox
 from tests.waiting import until
 
@@ -14,7 +14,7 @@ def test_a_poll_that_fails_just_as_the_listener_stops_leaves_no_traceback(caplog
     listener, reservation = Listener(), Mock()
     reservation.driver.submit.return_value = poll = Future()
     poll.set_running_or_notify_cancel()
-    WorkerHandle(Mock(), {}, reservation, listener, Inbox())
+    WorkerHandle(Mock(), {}, reservation, {}).follow(listener, Inbox())
     until(lambda: reservation.driver.submit.called)
     stop = listener.loop.stop
 

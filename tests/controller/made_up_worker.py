@@ -6,8 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from relight.schema import bounds
+from relight.schema.attempt import Pace
 from relight.schema.errors import Error
-from relight.schema.run import File, Pace
+from relight.schema.run import File
 from relight.tasks.controller import events as e
 from relight.tasks.protocol import messages as m
 from relight.training.session import Recovery

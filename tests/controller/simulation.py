@@ -15,9 +15,10 @@ from random import Random
 
 from relight.flows.policies import saving
 from relight.schema import bounds
+from relight.schema.attempt import Attempt
 from relight.schema.errors import ClusterLost, Error, StartFailed
 from relight.schema.job.model import Job
-from relight.schema.run import Attempt, Run, now
+from relight.schema.run import Run, now
 from relight.tasks.checkpointing.pending import PendingSaves
 from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e
@@ -221,6 +222,7 @@ class World:
         for _ in range(chance.choice((0, 1, 1, 1, 2, 2, 3, 5))):
             state = chance.choice(STATES) if chance.random() < 0.6 else "Running"
             yield state, chance.random() * (3 if state == "Running" else 0.3), chance.choice(FAULTS)
+        yield "Storing", chance.random() * 0.3, chance.choice(FAULTS)  # which few schedules reach
 
     def _plan_faults(self):
         if (state := type(self.attempt.state).__name__) != self._state:

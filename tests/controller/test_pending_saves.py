@@ -1,8 +1,9 @@
 """What becomes of a save that an attempt has left to the next, when that one goes wrong."""
 
 from relight.flows.policies import saving
+from relight.schema.attempt import Attempt
 from relight.schema.job.model import Job
-from relight.schema.run import Attempt, Run, now
+from relight.schema.run import Run, now
 from relight.tasks.checkpointing.pending import PendingSaves, Save
 from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e

@@ -1,11 +1,14 @@
 """Runs as Prefect deployments: served, on a work pool, cancelled, crashed and recovered."""
 
 import os
+import re
 import shutil
 import signal
+import socket
 import sys
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -13,6 +16,7 @@ from relight.flows import recover
 from relight.schema.records import Ended
 from relight.storage.store import Store
 from relight.tasks.controller.cancel import keeping_handlers
+from tests.browser import new_page
 from tests.ray_cluster import reservations
 from tests.served import Served
 from tests.storage.owners import own
@@ -210,21 +214,97 @@ def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, p
 
 @pytest.mark.slow
 def test_cancel_by_a_click_in_the_ui(project, prefect_server):
-    from playwright.sync_api import sync_playwright
-
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
     served = Served(project, prefect_server)
     flow_run = served.start()
     project.until_training()
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
-        page.route(lambda url: "//127.0.0.1" not in url, lambda route: route.abort())
+    with new_page() as page:
         page.goto(f"{prefect_server.url.removesuffix('/api')}/runs/flow-run/{flow_run}")
         page.get_by_role("button", name="Cancel").click()
         page.get_by_role("button", name="Confirm").click()
         assert_cancelled_with_a_save(project, prefect_server, flow_run, served.run().run_id)
+
+
+@pytest.mark.slow
+def test_the_ui_shows_how_a_run_is_going_and_has_a_short_form(project, prefect_server):
+    source = """
+        def train():
+            for step in relight.State().steps(10**6):
+                time.sleep(0.02)
+                relight.report({"val_loss": 1 / step, "<img src=x> [a](http://b.c)": 1}, step=step)
+    """
+    project.job(source, name=project.run_id, failure={"max_failures": 7})
+    served, ui = Served(project, prefect_server), prefect_server.url.removesuffix("/api")
+    with new_page() as page:
+        page.goto(f"{ui}/deployments/deployment/{served.deployment('relight-train')['id']}/run")
+        page.get_by_text("Entrypoint").wait_for()
+        heights = page.locator("*").evaluate_all("all => all.map(each => each.scrollHeight)")
+        assert 720 < max(heights) < 2200
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_text("View run").first.wait_for()
+        run = served.run()
+        assert run.job["failure"]["max_failures"] == 7  # which the form does not show
+
+        def summaries():
+            found = prefect_server.post(
+                "artifacts/filter", artifacts={"key": {"any_": [run.run_id]}}
+            )
+            return [each for each in found if " left" in each["data"] and "▁" in each["data"]]
+
+        page.goto(f"{ui}/artifacts/artifact/{until(summaries)[0]['id']}")
+        page.get_by_role("cell", name="val_loss", exact=True).wait_for()
+        page.get_by_role("cell", name="<img src=x> [a](http://b.c)", exact=True).wait_for()
+        assert re.search(r"step \d+/1000000, [\d.]+ steps/s, .* left", page.inner_text("body"))
+        assert page.locator("td img, td a").count() == 0
+
+
+@pytest.mark.slow
+def test_serve_takes_several_jobs_and_keeps_a_zone_that_was_set_in_the_ui(project, prefect_server):
+    project.job(LOOP, name=f"{project.run_id}-b")
+    (project.folder / "job.yaml").rename(project.folder / "other.yaml")
+    project.job(LOOP, name=project.run_id)
+    refusal = project.cli(
+        "serve", "job.yaml", "--cron", "0 2 * * *", "--timezone", "berlin", code=2
+    )
+    assert "Europe/Berlin" in refusal
+
+    def serve(*flags):
+        served = Served(project, prefect_server, "other.yaml", "--cron", "0 2 * * *", *flags)
+        deployment = served.deployment("relight-retrain")
+        served.process.terminate()
+        served.process.wait(60)
+        assert f"Serving {project.run_id}-b" in served.process.output()
+        return deployment, deployment["schedules"][0]
+
+    deployment, schedule = serve("--timezone", "Europe/Berlin")
+    assert schedule["schedule"]["timezone"] == "Europe/Berlin"
+    httpx.patch(
+        f"{prefect_server.url}/deployments/{deployment['id']}/schedules/{schedule['id']}",
+        json={"schedule": {"cron": "0 2 * * *", "timezone": "Asia/Tokyo"}},
+    ).raise_for_status()
+    assert serve()[1]["schedule"]["timezone"] == "Asia/Tokyo"
+
+
+def test_only_the_last_idle_recovery_is_kept(project, prefect_server):
+    assert [recover([project.storage]) for _ in range(3)] == [[], [], []]
+    idle = {"state": {"name": {"any_": ["Idle"]}}}
+    assert len(prefect_server.post("flow_runs/filter", flow_runs=idle)) == 1
+
+
+@pytest.mark.slow
+def test_a_local_run_appears_in_the_ui_of_this_machines_serve(project):
+    project.job("def train(): note(ran=True)")
+    project.env = {"PREFECT_HOME": str(project.shared / "prefect")}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    Served(project, None, "--port", port)
+
+    project.cli("run", "job.yaml", "--run-id", project.run_id)
+
+    which = {"flow_runs": {"name": {"any_": [project.run_id]}}}
+    [flow_run] = httpx.post(f"http://127.0.0.1:{port}/api/flow_runs/filter", json=which).json()
+    assert flow_run["state_type"] == "COMPLETED"
 
 
 def pause(server, flow_run_id, *, suspend):

@@ -6,9 +6,9 @@ import pytest
 
 from relight.schema.errors import Error
 from relight.schema.job.model import Job
+from relight.storage.code import extract
 from relight.tasks.files import code
 from relight.tasks.files.missing_files import explained
-from relight.tasks.files.working_copy import extract
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
+import pickle
 import socket
+import subprocess
+import sys
 
 import pytest
 
 from relight import Event, Run, Status
-from tests.integrations.curves import in_mlflow, in_tensorboard
+from tests.integrations.curves import in_mlflow, in_tensorboard, in_wandb
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +90,21 @@ def test_an_mlflow_whose_client_cannot_be_made_costs_a_warning(caplog):
     for event in attempt(1, 0, 2):
         callback(event)
     assert caplog.text.count("MLflow failed") == 1
+
+
+def test_wandb_keeps_one_run_across_owners(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for folder in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{folder}", str(tmp_path))
+    ended = Event("run_ended", RUN.model_copy(update={"status": Status.FINISHED}))
+    for events in ([*attempt(1, 0, 4), *attempt(2, 2, 6)], [*attempt(3, 6, 8), ended]):
+        owner = "import pickle, sys; from relight.integrations.wandb import callback as c; "
+        owner += "list(map(c, pickle.load(sys.stdin.buffer)))"
+        subprocess.run([sys.executable, "-c", owner], input=pickle.dumps(events), check=True)
+
+    runs, rows = in_wandb(tmp_path)
+    assert len(runs) > 1 and len({(run.run_id, run.project, run.display_name) for run in runs}) == 1
+    assert (runs[0].project, runs[0].display_name) == ("digits", RUN.run_id)
+    curve = [(row["relight/step"], row["loss"]) for row in rows]
+    assert curve == list(enumerate([1, 1, 1, 1, 2, 2, 3, 3], 1))

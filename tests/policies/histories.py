@@ -3,8 +3,9 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from relight.schema.attempt import Attempt
 from relight.schema.errors import Error, Kind
-from relight.schema.run import Attempt, Run
+from relight.schema.run import Run
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from relight.flows.policies.failure import GiveUp, Retry, decide
 from relight.schema.errors import Error
-from relight.schema.job.model import Failure
+from relight.schema.job.sections import Failure
 from tests.policies.histories import failed, run_of
 
 NO_LIMIT = Failure(max_failures_without_progress=None)

@@ -4,7 +4,8 @@ from itertools import product
 import pytest
 
 from relight.flows.policies.saving import carried_over_s, interval_s, snapshot_interval_s
-from relight.schema.run import Commit, Pace
+from relight.schema.attempt import Pace
+from relight.schema.run import Commit
 from tests.policies.histories import at, failed, run_of
 
 RUNNING = {"ended_at": None}

@@ -3,10 +3,10 @@ from itertools import product
 import pytest
 
 from relight.flows.policies.scaling import avoided_nodes, cannot_start, should_grow, size_for
+from relight.schema.attempt import Pace
 from relight.schema.errors import Error
-from relight.schema.job.model import Workers
+from relight.schema.job.sections import Workers
 from relight.schema.policies import StartFailure
-from relight.schema.run import Pace
 from tests.policies.histories import at, failed, run_of
 
 ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."

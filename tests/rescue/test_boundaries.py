@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import relight
-from relight.training.state.snapshots.boundaries import Guard, checksum, pack, unpack
+from relight.training.state.fingerprints import checksum
+from relight.training.state.snapshots.boundaries import Guard, pack, unpack
 from tests.training.ranks import attempt
 
 

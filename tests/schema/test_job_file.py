@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from relight import Job
 from relight.schema.errors import JobError
-from relight.schema.job.model import DatasetSpec, changed, load_job, parse_job
+from relight.schema.job.model import changed, load_job, parse_job
 from relight.schema.job.reading import DATASET_FIELDS, field_places
+from relight.schema.job.sections import DatasetSpec
 
 ENTRY = "entrypoint: train.py:train\n"
 CLEAN = ENTRY + "name: café\nworkers: 2\nconfig:\n  lr: 1e-3\n  note: |\n    a\n    🔥\n"

@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from relight.schema.job.model import Checkpoints
+from relight.schema.attempt import Progress
+from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Claimed, Ended
-from relight.schema.run import Commit, OwnerInfo, Progress, Run, Status
+from relight.schema.run import Commit, OwnerInfo, Run, Status
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.runlog import lease
 from relight.storage.runlog.log import Log

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from relight.schema.errors import CheckpointDamaged, ControllerError, Replaced, StorageError
-from relight.schema.job.model import Best, Checkpoints
+from relight.schema.job.sections import Best, Checkpoints
 from relight.schema.records import Damaged, Rewound
 from relight.schema.run import Commit
 from relight.storage import checkpoints, paths, runs, transfer
@@ -164,6 +164,13 @@ def test_an_abandoned_upload_stops_retrying(s3, proxy, large):
         transfer.upload(s3, "c", {"large": memoryview(large)}, abandoned=lambda: fault.fired > 0)
     assert 0 < fault.fired <= 2
     assert s3.sizes() == {}
+
+
+def test_keep_every_keeps_the_first_checkpoint_from_each_multiple_on(disk):
+    log = own(disk)
+    for step in range(10, 91, 10):
+        commit(log, put(log, step), keep=1, keep_every=25)
+    assert [each.step for each in log.run.checkpoints] == [30, 50, 80, 90]
 
 
 def test_keep_1_with_best_keeps_the_newest_and_the_best_by_the_log_s_order(disk):

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 import relight
+from relight.schema.attempt import Pace, Progress
 from relight.schema.errors import RelightError
 from relight.schema.records import AttemptEnded, AttemptStarted, Damaged
-from relight.schema.run import Commit, File, Pace, Progress, now
+from relight.schema.run import Commit, File, now
 from relight.storage import checkpoints, paths
 from relight.storage.runlog import checksummed, reader
 from relight.storage.store import Store

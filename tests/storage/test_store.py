@@ -14,6 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from relight.schema.errors import Refused, StorageError
 from relight.storage import runs
+from relight.storage.managing.fetching import fetch
 from relight.storage.store import Store
 from relight.storage.threads import in_order, spawn
 from tests.s3 import MINIO, S3Server, free_port
@@ -191,7 +192,7 @@ def test_another_backend_with_a_true_create_holds_a_run(tmp_path, large):
     log = own(storage)
     save(log, 1, {"large": large, "a/empty": b""})
     finish(log)
-    assert (runs.fetch(storage, "run", tmp_path / "out") / "large").read_bytes() == large
+    assert (fetch(storage, "run", tmp_path / "out") / "large").read_bytes() == large
     runs.delete(storage, "run")
     assert storage.sizes() == {}
 

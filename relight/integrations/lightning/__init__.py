@@ -66,7 +66,7 @@ class Trainer(pl.Trainer):
         weights_only: bool | None = None,
     ) -> None:
         """Train, or resume. A `ckpt_path` serves only until the run has its own checkpoint."""
-        self._checkpoints.may_unpickle = weights_only is False
+        self._checkpoints.begin_fit(may_unpickle=weights_only is False)
         if not self._is_tuning:
             _warn_of_second_fit()
             self.callbacks.insert(0, self._checkpoints.set_up)

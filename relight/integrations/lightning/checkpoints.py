@@ -20,6 +20,7 @@ from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 from relight.integrations.lightning import files, kept_models, ranks
 from relight.integrations.lightning.inexact import warn
 from relight.integrations.lightning.set_up import SetUp
+from relight.integrations.numbers import NumberChecks
 from relight.training.folders import gathered, save_folders
 from relight.training.session import Checkpoint, Writer, current, rank_file
 from relight.training.state.trees import dotted
@@ -40,14 +41,26 @@ class Checkpoints(_CheckpointConnector):
         self.progress: Progress | None = None
         """What the loop has yet to restore."""
         self.set_up = SetUp()
+        self._checks: NumberChecks | None = None
         self._has_warned = False
         self._checkpoint: Checkpoint | None = None
         self._file: Path | None = None
         self._own: dict[str, Any] = {}
 
+    def begin_fit(self, may_unpickle: bool) -> None:
+        self.may_unpickle, self._checks = may_unpickle, None
+
+    @property
+    def checks(self) -> NumberChecks:
+        """Made at the end of a fit's first step, when the model has long been wrapped."""
+        assert self.trainer.model
+        self._checks = self._checks or NumberChecks(self.trainer.model, self.trainer.optimizers)
+        return self._checks
+
     def save(self, progress: Progress, metrics: dict[str, Any]) -> None:
         """Save a checkpoint. Every rank calls this."""
         trainer = self.trainer
+        self.checks.before_save(trainer.global_step)
         state = self.dump_checkpoint(weights_only=False)
         is_one_file = _is_one_torch_file(trainer.strategy)
         own = {

@@ -145,6 +145,7 @@ class FitLoop(_FitLoop):
 
     def _is_due(self) -> bool:
         step = self.trainer.global_step
+        self._checkpoints.checks.end_step()
         return calls.should_save(step) or self._reports.validated_step == step
 
     def _is_ending(self) -> bool:

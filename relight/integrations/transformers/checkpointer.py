@@ -14,6 +14,7 @@ from typing import Any
 from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 
+from relight.integrations.numbers import NumberChecks
 from relight.integrations.transformers import callbacks, internals, output_dir, settings
 from relight.integrations.transformers.files import TrainerFiles, load_optimizer
 from relight.integrations.transformers.model import ModelExtras
@@ -99,6 +100,7 @@ class Checkpointer(Reporter):
         self._first_step = self._began_at = state.global_step
         self._omissions = None
         self._files = TrainerFiles(self._trainer)
+        self._checks = NumberChecks(self._trainer.model_wrapped, [self._trainer.optimizer])
         self._reader.begin_training()
         self._model.settle_buckets()
         if self._checkpoint:
@@ -137,8 +139,10 @@ class Checkpointer(Reporter):
             self._omissions = Omissions(self._trainer)
         result = self._reader.read(lambda batches: get(batches, *more, **options), iterator)
         step = self._trainer.state.global_step
-        if result[0] and step > self._began_at and (calls.should_save(step) or self._is_due):
-            self._save(is_last=False)
+        if result[0] and step > self._began_at:
+            self._checks.end_step()
+            if calls.should_save(step) or self._is_due:
+                self._save(is_last=False)
         return result
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -177,6 +181,7 @@ class Checkpointer(Reporter):
     def _save(self, *, is_last: bool) -> None:
         trainer, rank = self._trainer, calls.context().rank
         step, self._is_due = trainer.state.global_step, False
+        self._checks.before_save(step)
         if self._omissions:
             self._omissions.warn()
         reader = self._reader.state_dict(between_steps=is_last)

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
+from relight.integrations.numbers import NumberChecks
 from relight.integrations.transformers import output_dir
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
@@ -29,9 +30,13 @@ class _NothingLeft(Exception):
 class _FolderSaver(Reporter):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
-        self._output_dir = output_dir.path(trainer)
+        self._trainer, self._output_dir = trainer, output_dir.path(trainer)
         self._own_save_step: int | None = None
         """The last step at which the Trainer's own `save_strategy` asked for a save."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        super().on_train_begin(args, state, control)
+        self._checks = NumberChecks(self._trainer.model_wrapped, [self._trainer.optimizer])
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -40,6 +45,7 @@ class _FolderSaver(Reporter):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._note_own_save(state, control)
+        self._checks.end_step()
         if calls.should_save(state.global_step) or control.should_training_stop:
             control.should_save = True
 
@@ -50,7 +56,7 @@ class _FolderSaver(Reporter):
         control.should_save = True  # so that `checkpoint.best` has each score's weights
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        step = state.global_step
+        self._checks.before_save(step := state.global_step)
         folder = self._output_dir / output_dir.name(step)
         is_wanted = step in (self._own_save_step, state.best_global_step)
         save_folders(folder, step=step, metrics=self.metrics, remove=not is_wanted)

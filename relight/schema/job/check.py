@@ -13,6 +13,7 @@ from pathlib import Path
 from relight.schema.errors import JobError
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
+from relight.schema.job.requirements import requirements
 from relight.schema.wording import did_you_mean
 
 _is_checked = ContextVar("is_checked", default=False)
@@ -35,6 +36,7 @@ def check_job(job: Job) -> None:
         return
     job = job.anchored(Path.cwd())
     folder, is_local = Path(job.working_dir or "."), job.cluster == "local"
+    uses_our_packages = is_local and not job.pip
     for field, reference, on_nodes in _references(job):
         if file := reference.file:
             _check_exists(field, file)
@@ -46,13 +48,14 @@ def check_job(job: Job) -> None:
         elif not os.path.isdir(folder):
             break
         elif reference.kind == "program":
-            if is_local and not shutil.which(reference.source, path=job.env.get("PATH")):
+            if uses_our_packages and not shutil.which(reference.source, path=job.env.get("PATH")):
                 raise JobError(
                     f"{field}: there is no program {reference.source} on the PATH. "
                     f"For a file in this folder, write ./{reference.source}."
                 )
         else:
-            file = _module_file(field, reference.source, job, must_exist=is_local or not on_nodes)
+            must_exist = uses_our_packages or not on_nodes
+            file = _module_file(field, reference.source, job, must_exist=must_exist)
             if not file and reference.kind == "module":
                 _check_not_mistyped(field, reference.source, folder)
         if file and reference.kind == "program":
@@ -69,13 +72,29 @@ def check_job(job: Job) -> None:
         )
     if unset := [name for name in job.secrets if name not in os.environ]:
         raise JobError(f"secrets: {', '.join(unset)} is not set here. Export it, and start again.")
-    if is_local and job.backend != "none" and not job.is_script and not find_spec("torch"):
+    if uses_our_packages and job.backend != "none" and not job.is_script and not find_spec("torch"):
         raise JobError(
             "The process group needs torch, which is not installed. "
             "Run `pip install 'relight[torch]'`, or set `backend: none`."
         )
     if job.datasets and not all(map(find_spec, ("numpy", "pandas", "pyarrow"))):
         raise JobError("datasets needs Ray Data. Run `pip install 'relight[data]'`.")
+    if job.sweep and not find_spec("optuna"):
+        raise JobError("A sweep needs Optuna. Run `pip install 'relight[sweep]'`.")
+    requirements(job)
+
+
+def check_code(job: Job) -> None:
+    """Only what holds on any machine, for a job that another will run."""
+    blank = Job(entrypoint=job.entrypoint, cluster="auto")
+    elsewhere = ("cluster", "secrets", "datasets", "callbacks", "sweep")
+    check_job(job.model_copy(update={field: getattr(blank, field) for field in elsewhere}))
+
+
+def lacks_code(job: Job) -> bool:
+    """Whether this machine is without the job's working folder, or its entry point's file."""
+    file = Reference.parse(job.entrypoint).file
+    return not os.path.exists(file or job.working_dir or ".")
 
 
 def _references(job: Job) -> Iterator[tuple[str, Reference, bool]]:
@@ -83,6 +102,8 @@ def _references(job: Job) -> Iterator[tuple[str, Reference, bool]]:
     yield "entrypoint", Reference.parse(job.entrypoint), True
     for name, spec in job.dataset_specs.items():
         yield f"datasets.{name}", Reference.parse(spec.load), True
+    if job.evaluate:
+        yield "evaluate.entrypoint", Reference.parse(job.evaluate.entrypoint), True
     for text in job.callbacks:
         yield "callbacks", Reference.parse(text), False
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -29,224 +29,43 @@ from pydantic import (
 
 from relight.schema.credentials import conceal
 from relight.schema.errors import JobError
-from relight.schema.job import devices, reading
-from relight.schema.job.reference import Reference, absolute
+from relight.schema.job import devices, form, reading
+from relight.schema.job.fields import (
+    Amount,
+    Count,
+    Function,
+    Seconds,
+    Section,
+    Text,
+    Variable,
+    added_later,
+    first_last,
+)
+from relight.schema.job.reference import Reference, absolute, anchored_source
+from relight.schema.job.sections import (
+    Checkpoints,
+    DatasetSpec,
+    Evaluate,
+    Failure,
+    Promote,
+    Workers,
+    WorkersOrNumber,
+    check_demand,
+    either_form,
+)
+from relight.schema.job.sweep import Sweep
+from relight.schema.wording import did_you_mean
 
-MAX_WORKERS = 10_000
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
-
-
-def _as_text(value: object) -> object:
-    """YAML reads `1` and `true` as a number and a boolean, where a shell would see text."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _no_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("should not hold a NUL character")
-    return text
-
-
-def _variable_name(text: str) -> str:
-    if not text or "=" in text or "\0" in text:
-        raise ValueError("should be the name of an environment variable, without its value")
-    return text
-
-
-def _names_function(text: str) -> str:
-    if Reference.parse(text).function is None:
-        raise ValueError(f"names no function: write {text}:FUNC")
-    return text
+SHARED_BY_TRIALS = (
+    *("entrypoint", "working_dir", "name", "storage", "storage_options", "cluster", "pip"),
+    *("secrets", "callbacks", "start_from", "sweep"),
+)
 
 
-def _port_range(text: str) -> str:
-    ends = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
-    if not (ends and 0 < int(ends[1]) < int(ends[2]) < 65536):
-        raise ValueError("should be FIRST-LAST, such as 29500-29599")
-    return text
-
-
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Seconds = Annotated[float, Field(gt=0, le=1e8), BeforeValidator(_not_boolean)]
-Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_nul)]
-Variable = Annotated[str, AfterValidator(_variable_name)]
-Function = Annotated[Text, AfterValidator(_names_function)]
-
-
-def _added_later(default: object) -> Any:
-    """A field that is written out only if it is used.
-
-    A deployment keeps the schema that it was registered with, and would refuse the recorded job
-    that `relight-recover` hands it.
-    """
-    return Field(default, exclude_if=lambda value: value == default)
-
-
-def _by_node(fields: dict[str, Any]) -> dict[str, Any]:
-    """The `workers` section, with `per_node` as a number and `nodes` as numbers of workers."""
-    per_node = fields.get("per_node", 1)
-    if per_node in ("gpu", "cpu", "auto"):
-        per_node = devices.workers_for(per_node)
-    if not (str(per_node).isdecimal() and (per_node := int(per_node))):
-        raise ValueError("per_node should be a number from 1 up, gpu, cpu or auto")
-    fields = {"min": per_node, **fields, "per_node": per_node}
-    if "nodes" in fields:
-        if not (nodes := re.fullmatch(r"([1-9]\d*)(?::(\d+))?", str(fields.pop("nodes")))):
-            raise ValueError("nodes should be a number from 1 up, or MIN:MAX")
-        fields |= {"min": int(nodes[1]) * per_node, "max": int(nodes[2] or nodes[1]) * per_node}
-    return fields
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        hide_input_in_errors=True,  # the input may hold a credential
-        ser_json_inf_nan="constants",
-    )
-
-
-class Workers(_Section):
-    """How many workers to run. The group shrinks and grows between the two bounds."""
-
-    min: Positive = 1
-    """Start once this many workers fit."""
-    max: Positive = 1
-    """Grow to at most this many. Default: `min`."""
-    multiple_of: Positive = 1
-    """Use only sizes that are a multiple of this."""
-    per_node: Positive | None = _added_later(None)
-    """Put just this many on each node that is used. Default: as many as fit."""
-    spares: Annotated[Count, Field(le=MAX_WORKERS)] = _added_later(0)
-    """Keep this many more workers warm, to take the ranks of a node that is lost or warned."""
-    settle_s: Amount = 15
-    """Grow once the spare capacity has been unchanged for this long."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_shorthand(cls, value: object) -> object:
-        if isinstance(value, str) and ":" in value:
-            low, _, high = value.partition(":")
-            return {"min": low, "max": high}
-        if isinstance(value, int | float | str):
-            return {"min": value, "max": value}
-        if isinstance(value, dict) and (value.get("per_node") is not None or "nodes" in value):
-            value = _by_node(value)
-        if isinstance(value, dict) and "min" in value:
-            return {"max": value["min"], **value}
-        return value
-
-    @model_validator(mode="after")
-    def _has_a_size(self) -> Self:
-        if self.max > MAX_WORKERS:
-            raise ValueError(f"at most {MAX_WORKERS} workers are supported")
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) should not be above max ({self.max})")
-        if not self.sizes:
-            raise ValueError(f"no multiple of {self.sizes.step} lies in {self.min}..{self.max}")
-        return self
-
-    @property
-    def sizes(self) -> range:
-        """Every size that the group may have, smallest first."""
-        step = math.lcm(self.multiple_of, self.per_node or 1)
-        return range(self.min + -self.min % step, self.max + 1, step)
-
-
-# Prefect's server checks parameters against the JSON schema, so that must know the short form.
-WorkersOrNumber = Annotated[
-    Workers, BeforeValidator(lambda value: value, json_schema_input_type=Workers | int | str)
-]
-
-
-class Failure(_Section):
-    """When to retry, and when to give up."""
-
-    max_failures: Count | None = None
-    """Failures survived in all. 0 means no retry; empty means no limit."""
-    max_failures_without_progress: Count | None = 2
-    """Failures survived in a row with no checkpoint at a higher step than before."""
-    max_preemptions: Count | None = None
-    """Announced losses of a node that are survived. They never count as failures."""
-    fatal: list[str] = []
-    """Names of exceptions that are never retried. Subclasses match too."""
-    stall_timeout_s: Seconds | None = 1800
-    """Fail the attempt when no rank makes a relight call for this long. Empty turns it off."""
-    start_timeout_s: Seconds = 900
-    """How long to wait for the smallest group, and for it to start."""
-    storage_timeout_s: Seconds = 120
-    """How long one storage call is retried before its error counts as lasting."""
-
-
-class Best(_Section):
-    """Which checkpoint is the best."""
-
-    metric: str
-    """A key of the metrics given to `save`."""
-    mode: Literal["min", "max"] = "min"
-    """Whether lower or higher is better."""
-
-
-class Checkpoints(_Section):
-    """When to save, and what to keep."""
-
-    every_steps: Positive | None = None
-    """Save at each multiple of this step."""
-    every_s: Seconds | None = None
-    """Save this often. With neither interval set, relight picks one."""
-    keep: Positive = 3
-    """How many of the newest checkpoints to keep."""
-    best: Best | None = None
-    """Keep the best checkpoint beside the newest."""
-    rescue: bool = _added_later(True)
-    """After a failure, go on from a surviving rank's `State`, or from a snapshot in memory."""
-
-
-class Promote(Best):
-    """When a retrained model replaces the promoted one."""
-
-    min_delta: Amount = 0
-    """The new model must be better by more than this."""
-
-
-class DatasetSpec(_Section):
-    """A Ray Dataset, and how the ranks read it."""
-
-    load: Function
-    """The function (FILE.py:FUNC) that returns it."""
-    id_column: Annotated[Text, Field(min_length=1)] | None = None
-    """A column of unique whole numbers or texts. With it, a resume goes on in mid-epoch."""
-    split: bool = True
-    """Whether each rank gets a part. If not, every rank may read all of it, or none."""
-
-    @model_validator(mode="after")
-    def _only_a_split_resumes(self) -> Self:
-        if self.id_column and not self.split:
-            raise ValueError("id_column is for a dataset that is split: drop it or `split: false`")
-        return self
-
-
-def _either_form(value: object) -> object:
-    """Picks the form here, or an error would list what is wrong with the value as each form."""
-    if isinstance(value, dict | DatasetSpec):
-        return DatasetSpec.model_validate(value)
-    if not isinstance(value, str):
-        raise ValueError("should be FILE.py:FUNC, or a mapping such as {load: FILE.py:FUNC}")
-    return _names_function(_no_nul(value))
-
-
-class Job(_Section):
+class Job(Section):
     """What to train, and how. Only `entrypoint` is needed."""
+
+    model_config = ConfigDict(json_schema_extra=form.shorten)
 
     entrypoint: Text
     """FILE.py:FUNC, MODULE:FUNC, a script's FILE.py, `-m MODULE` or `--no-python PROGRAM`."""
@@ -254,8 +73,10 @@ class Job(_Section):
     """A script's command-line arguments."""
     working_dir: Text | None = None
     """The folder sent to every node, less ignored files. Default: the entry point's folder."""
-    max_output_bytes: ByteSize = _added_later(ByteSize(10 << 30))
+    max_output_bytes: ByteSize = added_later(ByteSize(10 << 30))
     """How much of what trainers write in a node's copy of that folder is stored with the run."""
+    pip: list[Text] | Text = added_later([])
+    """Packages to install on each node for this job, or a requirements file."""
     name: Text = ""
     """Names the runs and the promoted model. Default: the entry point's file or module."""
     storage: Text = "./runs"
@@ -274,9 +95,9 @@ class Job(_Section):
     """`local` for an embedded Ray, `slurm` in an allocation, or Ray's HOST:PORT or `auto`."""
     backend: Literal["auto", "gloo", "nccl", "none"] = "auto"
     """The process group. `auto` is NCCL with whole GPUs, else gloo; `none` needs no torch."""
-    ports: Annotated[Text, AfterValidator(_port_range)] | None = _added_later(None)
+    ports: Annotated[Text, AfterValidator(first_last)] | None = added_later(None)
     """FIRST-LAST: where the workers listen for each other, behind a firewall. Default: any."""
-    datasets: dict[str, Annotated[str | DatasetSpec, BeforeValidator(_either_form)]] = {}
+    datasets: dict[str, Annotated[str | DatasetSpec, BeforeValidator(either_form)]] = {}
     """Ray Datasets by name: each a function (FILE.py:FUNC) that returns one, or its fields."""
     callbacks: list[Function] = []
     """Functions (FILE.py:FUNC) that the owner calls with each event, in order."""
@@ -292,6 +113,12 @@ class Job(_Section):
     """How many failures and evictions to survive, and how long to wait."""
     checkpoint: Checkpoints = Checkpoints()
     """How often to save, and which checkpoints to keep."""
+    start_from: Annotated[Text, Field(min_length=1)] | None = added_later(None)
+    """Begin from a copy of this checkpoint: RUN, RUN@STEP, NAME@latest or a folder."""
+    evaluate: Evaluate | None = added_later(None)
+    """A function that scores the checkpoints, beside training."""
+    sweep: Sweep | None = added_later(None)
+    """Run trials with other settings, in place of one run."""
     promote: Promote | None = None
     """When `retrain` promotes its model. Empty promotes every model."""
     lease_s: Annotated[Seconds, Field(ge=1)] = 30
@@ -360,14 +187,31 @@ class Job(_Section):
         if outside := [rank for rank in self.rank_resources if rank >= self.workers.max]:
             raise ValueError(f"rank_resources names rank {outside[0]}, beyond the last worker")
         for demand in map(self.demand, self._distinct_ranks()):
-            if not demand:
-                raise ValueError("resources asks for nothing: give each worker some CPU")
-            if typo := next((n for n in demand if n in ("cpu", "gpu", "cpus", "gpus")), None):
-                raise ValueError(f"resources names {typo}: Ray calls it {typo[:3].upper()}")
-            if split := next((n for n, amount in demand.items() if amount > 1 and amount % 1), 0):
-                raise ValueError(f"resources.{split} should be a whole number, or below 1")
+            check_demand(demand)
             if self.backend == "nccl" and "GPU" not in demand:
                 raise ValueError("backend nccl needs a GPU for each worker: set resources.GPU")
+        return self
+
+    @model_validator(mode="after")
+    def _trials_are_jobs(self) -> Self:
+        if self.sweep and self.cluster == "slurm":
+            raise ValueError(
+                "a sweep cannot use cluster: slurm. Start Ray in the job, and use auto"
+            )
+        for key, (kind, values) in self.sweep.dimensions.items() if self.sweep else ():
+            field = key.partition(".")[0]
+            if field not in Job.model_fields:
+                hint = did_you_mean(field, Job.model_fields) or f" Did you mean config.{key}?"
+                raise ValueError(f"sweep.space: {key:.80} is not a job field.{hint}")
+            if field in SHARED_BY_TRIALS:
+                raise ValueError(f"sweep.space: {key:.80} cannot differ between trials")
+            # Between two whole ends lie fractions, which the field must take too.
+            between = [values[0] + (values[1] - values[0]) / math.pi] if "uniform" in kind else []
+            try:
+                for value in (*values, *between):
+                    self.for_trial({key: value})
+            except JobError as error:
+                raise ValueError(f"sweep.space: {key:.80}: {str(error).rstrip('.')}") from None
         return self
 
     @field_serializer("storage_options")
@@ -417,26 +261,62 @@ class Job(_Section):
         merged = {**self.resources, **self.rank_resources.get(rank, {})}
         return {name: amount for name, amount in merged.items() if amount}
 
+    def for_trial(self, params: Mapping[str, Any]) -> Job:
+        """The job of one trial of its sweep. `params` holds values by their dotted fields."""
+        fields = self.model_dump(exclude={"sweep"})
+        for key, value in params.items():
+            fields = reading.with_field(fields, key, value, _written_out)
+        return parse_job(fields).model_copy(update={"storage_options": self.storage_options})
+
+    def for_evaluation(self) -> Job:
+        """The job of the one worker that runs `evaluate`."""
+        assert self.evaluate
+        alone = {"workers": Workers(), "rank_resources": {}, "args": [], "datasets": {}}
+        saving = {"checkpoint": Checkpoints(rescue=False)}
+        return self.model_copy(update=alone | saving | dict(self.evaluate))
+
     def anchored(self, base: Path) -> Job:
         """The job with every path absolute, so that it means the same from any folder."""
-
-        def anchor(text: str) -> str:
-            return str(Reference.parse(text).anchored(base))
-
-        def anchor_dataset(value: str | DatasetSpec) -> str | DatasetSpec:
-            if isinstance(value, str):
-                return anchor(value)
-            return value.model_copy(update={"load": anchor(value.load)})
-
-        file = Reference.parse(anchor(self.entrypoint)).file
-        storage = self.storage.removeprefix("file://")
-        return self.model_copy(
+        job = self._with_paths(lambda path: absolute(path, base))
+        file, storage = Reference.parse(job.entrypoint).file, self.storage.removeprefix("file://")
+        return job.model_copy(
             update={
-                "entrypoint": anchor(self.entrypoint),
                 "working_dir": absolute(self.working_dir or str(file.parent if file else ""), base),
                 "storage": storage if "://" in storage else absolute(storage, base),
-                "datasets": {name: anchor_dataset(value) for name, value in self.datasets.items()},
-                "callbacks": [anchor(text) for text in self.callbacks],
+                "start_from": self.start_from and anchored_source(self.start_from, base),
+            }
+        )
+
+    def moved_to(self, folder: Path) -> Job:
+        """The anchored job, with a copy of its working folder in place of the original."""
+        original = self.working_dir or ""
+
+        def move(path: str) -> str:
+            is_inside = Path(path).is_relative_to(original)
+            return str(folder / Path(path).relative_to(original)) if is_inside else path
+
+        return self._with_paths(move).model_copy(update={"working_dir": str(folder)})
+
+    def _with_paths(self, change: Callable[[str], str]) -> Job:
+        """The job with a change to each path that leads to code."""
+
+        def code(text: str) -> str:
+            return str(Reference.parse(text).with_path(change))
+
+        def within(section: BaseModel, field: str) -> BaseModel:
+            return section.model_copy(update={field: code(getattr(section, field))})
+
+        datasets = {
+            name: code(value) if isinstance(value, str) else within(value, "load")
+            for name, value in self.datasets.items()
+        }
+        return self.model_copy(
+            update={
+                "entrypoint": code(self.entrypoint),
+                "datasets": datasets,
+                "callbacks": list(map(code, self.callbacks)),
+                "evaluate": self.evaluate and within(self.evaluate, "entrypoint"),
+                "pip": change(self.pip) if isinstance(self.pip, str) else self.pip,
             }
         )
 

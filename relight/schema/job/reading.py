@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 
 from relight.schema.credentials import conceal
 from relight.schema.errors import JobError
-from relight.schema.job.reference import Reference, absolute
+from relight.schema.job.reference import Reference, absolute, anchored_source
 from relight.schema.wording import did_you_mean
 
 Place = tuple[str, ...]
@@ -34,8 +34,11 @@ DATASET_FIELDS = ("load", "id_column", "split")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "merge", "value", "map", "seq"}
 _KEYS_MAY_HOLD_DOTS = ("env", "resources", "datasets")
-_TEXT_FIELDS = {"entrypoint", "working_dir", "name", "storage", "cluster", "notices_url"}
-_COLLECTIONS_OF_TEXT = {"args", "env", "secrets", "callbacks"}
+_TEXT_FIELDS = {
+    *("entrypoint", "working_dir", "name", "storage", "cluster", "notices_url", "start_from")
+}
+_COLLECTIONS_OF_TEXT = {"args", "env", "secrets", "callbacks", "pip"}
+_NAME_CODE = ("load", "entrypoint")
 _FREE_FORM = {"config", "storage_options"}
 _NOTHING = ("", "~", "null", "Null", "NULL")
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
@@ -48,6 +51,7 @@ _SHOULD_BE = {
     "model_type": "a mapping, such as {key: value}",
     "list_type": "a list, such as [a, b]",
     "string_type": "text",
+    "too_short": "filled in, and not empty",
     "bool_parsing": "true or false",
     "bool_type": "true or false",
     "int_parsing": "a whole number",
@@ -201,7 +205,7 @@ def _holds_text(place: Place) -> bool:
     match place:
         case (field,):
             return field in _TEXT_FIELDS
-        case ("promote", "metric") | ("checkpoint", "best", "metric"):
+        case ("promote" | "sweep", "metric") | ("checkpoint", "best", "metric"):
             return True
         case ("datasets", _, *inner):
             return inner in (["load"], ["id_column"])
@@ -243,22 +247,35 @@ def overridden(
     result = dict(fields)
     for override in overrides:
         key, equals, text = override.partition("=")
-        place = _place(key.strip())
-        field = place[0]
+        place = _place(key := key.strip())
         if not equals or not all(place):
             raise JobError(f"{key!r:.80} is not KEY=VALUE. Write it like config.lr=0.1.")
         try:
             value = _anchored(place, _value(text, place))
-            result = _with(result | {field: written_out(place, result.get(field))}, place, value)
         except ValueError as problem:
             raise JobError(f"The value for {key!r:.80} {problem}.") from None
+        result = with_field(result, key, value, written_out)
     return result
+
+
+def with_field(
+    fields: dict[str, Any], key: str, value: Any, written_out: Callable[[Place, Any], Any]
+) -> dict[str, Any]:
+    """A copy of the fields, with this value at a dotted key."""
+    place = _place(key)
+    try:
+        section = written_out(place, fields.get(place[0]))
+        return dict(_with(fields | {place[0]: section}, place, value))
+    except ValueError as problem:
+        raise JobError(f"The value for {key!r:.80} {problem}.") from None
 
 
 def _place(key: str) -> Place:
     match key.split("."):
         case ["datasets", *name, last] if name and last in DATASET_FIELDS:
             return "datasets", ".".join(name), last
+        case ["sweep", "space", *name] if name:
+            return "sweep", "space", ".".join(name)
         case [field, *name] if name and field in _KEYS_MAY_HOLD_DOTS:
             return field, ".".join(name)
         case keys:
@@ -293,12 +310,16 @@ def _anchored(place: Place, value: Any) -> Any:
     match place, value:
         case ("working_dir" | "storage",), str() if value.strip() and "://" not in value:
             return absolute(value, Path.cwd())
-        case ("datasets", _, field), _ if field != "load":
+        case ("pip",), str():
+            return absolute(value, Path.cwd())
+        case ("start_from",), str() if value:
+            return anchored_source(value, Path.cwd())
+        case ("datasets", _, field) | ("evaluate", field, *_), _ if field not in _NAME_CODE:
             return value
-        case ("entrypoint" | "datasets" | "callbacks", *_), str():
+        case ("entrypoint" | "datasets" | "callbacks" | "evaluate", *_), str():
             with suppress(ValueError):  # validation will say what is wrong with it
                 return str(Reference.parse(value).anchored(Path.cwd()))
-        case ("datasets", *_), dict():
+        case ("datasets" | "evaluate", *_), dict():
             return {key: _anchored((*place, key), inner) for key, inner in value.items()}
         case ("callbacks", *_), list():
             return [_anchored(place, text) for text in value]
@@ -328,7 +349,7 @@ def _problem(error: ErrorDetails, model: type[BaseModel]) -> str:
         case _:
             problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
             joint = " " if problem.startswith(("should", "names")) or not field else ": "
-            return f"{field}{joint}{problem:.400}.".lstrip()
+            return f"{field}{joint}{problem:.400}{'.' * (problem[-1:] != '?')}".lstrip()
 
 
 def _suggestion(place: Sequence[str], model: type[BaseModel]) -> str:

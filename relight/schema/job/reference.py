@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -45,8 +46,11 @@ class Reference:
         }
         return Path(self.source) if is_file[self.kind] else None
 
+    def with_path(self, change: Callable[[str], str]) -> Reference:
+        return replace(self, source=change(self.source)) if self.file else self
+
     def anchored(self, base: Path) -> Reference:
-        return replace(self, source=absolute(self.source, base)) if self.file else self
+        return self.with_path(lambda path: absolute(path, base))
 
     def __str__(self) -> str:
         if self.function:
@@ -57,6 +61,14 @@ class Reference:
 
 def absolute(path: str, base: Path) -> str:
     return os.path.abspath(base / os.path.expanduser(path))
+
+
+def anchored_source(source: str, base: Path) -> str:
+    """A `start_from` that names a folder, made absolute. A run's own folder stands for the run."""
+    folder = base / source.partition("@")[0]
+    is_folder = "/" in source or (os.path.isdir(folder) and not os.path.isdir(folder / "log"))
+    is_model = source.endswith("@latest")
+    return absolute(source, base) if is_folder and not is_model and "://" not in source else source
 
 
 def _is_dotted(name: str) -> bool:

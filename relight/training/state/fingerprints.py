@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,23 @@ def fingerprint(state: Any, *, sampled: bool = True, known: Summaries | None = N
     pickler.persistent_id = lambda value: _summary(value, sampled, known)  # type: ignore[method-assign]
     pickler.dump(state)
     return digest.intdigest()
+
+
+def checksum(tensors: Sequence[Any]) -> int:
+    """The tensors' bytes are added up on their own device, which a hash could not be."""
+    sums = []
+    for data in map(as_bytes, tensors):
+        is_aligned = len(data) % 4 == data.storage_offset() % 4 == 0
+        words = data.view(sys.modules["torch"].int32) if is_aligned else data
+        sums.append(words.sum(dtype=words.dtype))
+    return hash(tuple(total.item() for total in sums))
+
+
+def as_bytes(tensor: Any) -> Any:
+    flat = tensor.detach().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=sys.modules["torch"].contiguous_format)
+    return flat.view(sys.modules["torch"].uint8)
 
 
 def _summary(value: Any, sampled: bool, known: Summaries | None) -> Any:

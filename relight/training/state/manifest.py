@@ -48,6 +48,7 @@ def files_to_write(
     rank: int,
     snapshots: Mapping[Part, Snapshot],
     by_rank: Sequence[Mapping[str, Fingerprints]],
+    step: int,
     ended: bool,
     position: Position,
 ) -> dict[str, Any]:
@@ -73,6 +74,7 @@ def files_to_write(
     if rank == 0:
         files[MANIFEST] = {
             "format": FORMAT,
+            "step": step,
             "ended": ended,
             "objects": entries,
             "position": asdict(position),

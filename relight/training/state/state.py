@@ -3,8 +3,9 @@
 import dis
 import inspect
 import operator
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from relight.training import generators
 from relight.training.calls import checked
@@ -17,6 +18,9 @@ from relight.training.state.replay import Position, Replay
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Request, Saver
 from relight.training.state.stored import Readable, opened
+
+if TYPE_CHECKING:
+    from relight.training.state.checks.replicas import Replicas
 
 
 class State:
@@ -46,7 +50,8 @@ class State:
         self._exactness = Exactness(self._parts, restored)
         self._session.on_return = self._end_program
         self._seed: int | None = None
-        self._saver = Saver(self._parts, self.step)
+        self._replicas = _replicas_of(objects, restored)
+        self._saver = Saver(self._parts, self.step, self._replicas)
         self._rescue = Rescue(self._parts, restored) if self._session.rescues else None
         if self._rescue:
             self._saver.on_compared = self._rescue.note_comparison
@@ -167,6 +172,8 @@ class State:
         if self._rescue:
             request = self._requested or Request({}, False)
             self._rescue.mark(self.step, self._position, request, self._seed)
+        if self._replicas:
+            self._replicas.end_step()
         is_saved = self._session.should_save(self.step) or bool(self._requested)
         is_copied = is_saved or self._session.is_snapshot_due()
         self._exactness.end_step(is_copied)
@@ -227,6 +234,17 @@ class State:
             # A new rank. Its start-up seed would replay the run's first draws, and a copy of
             # another rank's state would repeat that rank's.
             generators.seed(f"{manifest.read_json(rank_file(0, GENERATORS))}/{self.step}/{rank}")
+
+
+def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> "Replicas | None":
+    if "torch" not in sys.modules:
+        return None
+    from relight.training.state.checks.replicas import Replicas
+
+    was_equal = restored.equal_on_all_ranks() if restored else {}
+    return Replicas(
+        objects, [name for name in was_equal if was_equal[name][0]] if was_equal else None
+    )
 
 
 def _is_left_by_break() -> bool:

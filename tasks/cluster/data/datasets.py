@@ -7,6 +7,7 @@ from functools import partial
 from relight.schema import bounds
 from relight.schema.errors import Error
 from relight.schema.job.model import Job
+from relight.tasks.cluster import packages
 from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.data import DatasetShard
 from relight.tasks.cluster.data.trainer_datasets import TrainerDatasets
@@ -43,8 +44,11 @@ class Datasets:
         if not (self._splitting and self._splitting.done()):
             return None
         reply, self._splitting = self._splitting, None
-        if reply.exception():
+        if death := reply.exception():
             self._start()
+            if failure := packages.install_failure(death):
+                message = f"the dataset functions cannot run {failure.message}"
+                return DatasetsSplit(Error(failure.type, message, "final"))
             message = "the process that runs the dataset functions died"
             return DatasetsSplit(Error("DatasetsDied", message, "exit"))
         if isinstance(splits := reply.result(), Error):
@@ -74,4 +78,4 @@ class Datasets:
 
     def _start(self) -> None:
         env = {**environment.environment(self._job), **self._job.env}
-        self._driver.send("start_feeder", FEEDER, self._job, env)
+        self._driver.send("start_feeder", FEEDER, self._job, env, packages.runtime_env(self._job))

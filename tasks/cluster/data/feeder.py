@@ -9,7 +9,8 @@ import ray
 
 from relight.schema import bounds
 from relight.schema.errors import Error
-from relight.schema.job.model import DatasetSpec, Job
+from relight.schema.job.model import Job
+from relight.schema.job.sections import DatasetSpec
 from relight.tasks.cluster import ray_internals
 from relight.tasks.cluster.data import DatasetShard
 from relight.tasks.cluster.data.datasets import Splits

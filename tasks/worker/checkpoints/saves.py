@@ -10,8 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
+from relight.schema.attempt import RescuedFrom
 from relight.schema.errors import Error, StorageError
-from relight.schema.run import File, RescuedFrom
+from relight.schema.run import File
 from relight.storage import transfer
 from relight.storage.store import Store
 from relight.storage.threads import background
@@ -49,10 +50,10 @@ class _Buffer:
 
 
 class Saves:
-    def __init__(
-        self, run_store: Store, node_id: str, listener: socket.socket, tell: Callable[[News], None]
-    ) -> None:
-        self._store, self._node_id, self._tell = run_store, node_id, tell
+    _store: Store
+
+    def __init__(self, node_id: str, listener: socket.socket, tell: Callable[[News], None]) -> None:
+        self._node_id, self._tell = node_id, tell
         self._buffers = [_Buffer() for _ in range(BUFFERS)]
         self._newest: _Buffer | None = None
         self._offered: dict[int, _Buffer] = {}
@@ -64,6 +65,9 @@ class Saves:
         self._overtaking, self._overtaken = ThreadPoolExecutor(1), threading.Lock()
         self._address: tuple[str, int] = listener.getsockname()[:2]
         background(peers.serve, listener, lambda: [buffers.path_of(b.fd) for b in self._buffers])
+
+    def begin_run(self, run_store: Store) -> None:
+        self._store = run_store
 
     def begin_attempt(self) -> None:
         """Only the uploads of earlier attempts go on."""
@@ -144,7 +148,7 @@ class Saves:
         self._hashing.submit(self._tell, news)
 
     def upload(self, order: Upload) -> None:
-        buffer, abandoned = self._offered.pop(order.serial), self._abandoned
+        buffer, abandoned, store = self._offered.pop(order.serial), self._abandoned, self._store
         overtakes = self._is_hurried and buffer.for_stop
 
         def is_abandoned() -> bool:
@@ -157,7 +161,7 @@ class Saves:
             try:
                 views = buffers.views(buffer.fd, {n: buffer.extents[n] for n in order.names})
                 with self._overtaken if overtakes else nullcontext():
-                    transfer.upload(self._store, order.folder, views, abandoned=is_abandoned)
+                    transfer.upload(store, order.folder, views, abandoned=is_abandoned)
                 self._tell(Uploaded(order.serial, cost_s()))
             except StorageError as error:
                 if not abandoned.is_set():

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from relight.schema import history
+from relight.schema.attempt import Pace, Progress
 from relight.schema.records import (
     AttemptEnded,
     AttemptStarted,
@@ -16,7 +17,7 @@ from relight.schema.records import (
     Record,
     Rewound,
 )
-from relight.schema.run import Commit, OwnerInfo, Pace, Progress, Pulse, Run, Status
+from relight.schema.run import Commit, OwnerInfo, Pulse, Run, Status
 from tests.storage.owners import steps
 
 T0 = datetime(2026, 1, 1, tzinfo=UTC)

@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 
 import pytest
 
+from relight.schema.attempt import Progress
 from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.records import AttemptStarted, Claimed
-from relight.schema.run import OwnerInfo, Progress, Pulse, Status
+from relight.schema.run import OwnerInfo, Pulse, Status
 from relight.storage import paths, runs
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Beat, Heartbeat, read_beat

@@ -1,4 +1,4 @@
-"""Keeps weights that are no longer finite from displacing the last good checkpoint."""
+"""Keeps weights and optimizer state that are not finite from displacing a good checkpoint."""
 
 import cmath
 from collections.abc import Callable, Iterable
@@ -33,7 +33,7 @@ def start_check(
         ours = found()
         with current().waiting_for_peers():
             names = _from_any_rank(ours)
-        _refuse(names, step, last_saved)
+        refuse(names, step, last_saved)
 
     return finish
 
@@ -44,7 +44,7 @@ def check_alone(
     """The same with no collective, for any thread. Only a rank that saves a bad weight raises."""
     distinct = _distinct(weights)
     pieces = _saved_here(distinct, is_writer) if distinct else {}
-    return lambda: _refuse(not_finite(pieces), step, last_saved)
+    return lambda: refuse(not_finite(pieces), step, last_saved)
 
 
 def _distinct(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _distinct(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return dict(by_identity.values())
 
 
-def _refuse(names: list[str], step: int, last_saved: int) -> None:
+def refuse(names: list[str], step: int, last_saved: int) -> None:
     if not names:
         return
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""

@@ -246,6 +246,7 @@ class OptimizerPart(TensorPart):
     def weights(self) -> Iterator[tuple[str, Any]]:
         for index, parameter in enumerate(self.parameters()):
             yield f"parameter {index} of {self.name}", parameter
+        yield from moments(self.name, self.target)
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
         # A fresh optimizer has no state yet, and a step to make some would count as a step.
@@ -312,6 +313,14 @@ class SchedulerPart(Part):
         if entry.get("base_rates", self._base_rates) != self._base_rates:
             state = with_rates(state, self._base_rates)
         self.target.load_state_dict(state)
+
+
+def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """An optimizer's own tensors, by name. One that overflows stops its weights from learning."""
+    for index, state in enumerate(optimizer.state.values()):
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                yield f"the state of {name} ({key} of parameter {index})", value
 
 
 def base_rates(schedule: Any) -> dict[str, float]:

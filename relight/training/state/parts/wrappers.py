@@ -41,11 +41,11 @@ def renamed(state: dict[str, Any], rename: Callable[[str], str]) -> dict[str, An
 
 def shares_buffers(module: torch.nn.Module) -> bool:
     """Whether each forward pass starts from rank 0's buffers."""
-    return any(ddp.broadcast_buffers for ddp in _replicated(module))
+    return any(ddp.broadcast_buffers for ddp in replicated(module))
 
 
 def replicated_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [parameter for ddp in _replicated(module) for parameter in ddp.parameters()]
+    return [parameter for ddp in replicated(module) for parameter in ddp.parameters()]
 
 
 def settle_buckets(module: torch.nn.Module) -> None:
@@ -55,12 +55,12 @@ def settle_buckets(module: torch.nn.Module) -> None:
     three or more ranks' gradients are added, so the first step after a resume would round
     differently from the same step in an unbroken run.
     """
-    for ddp in _replicated(module):
+    for ddp in replicated(module):
         if ddp.process_group.size() > 2 and _can_rehearse(ddp):
             _rehearse_backward(ddp)
 
 
-def _replicated(module: torch.nn.Module) -> list[Any]:
+def replicated(module: torch.nn.Module) -> list[Any]:
     return [inner for inner in module.modules() if isinstance(inner, DistributedDataParallel)]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 
 from relight.training import torch_internals
+from relight.training.state.fingerprints import as_bytes
 
 SMALL_BYTES = 64 << 10
 HEAD_ELEMENTS = 16
@@ -38,16 +39,6 @@ def unpack(data: bytes, large: Sequence[Any]) -> Any:
     return Unpacker(io.BytesIO(data)).load()
 
 
-def checksum(tensors: Sequence[Any]) -> int:
-    """The tensors' bytes are added up on their own device, which a hash could not be."""
-    sums = []
-    for data in map(_as_bytes, tensors):
-        is_aligned = len(data) % 4 == data.storage_offset() % 4 == 0
-        words = data.view(_torch().int32) if is_aligned else data
-        sums.append(words.sum(dtype=words.dtype))
-    return hash(tuple(total.item() for total in sums))
-
-
 class Guard:
     """Tells whether an object's large tensors are still as they were at the last boundary.
 
@@ -69,7 +60,7 @@ class Guard:
             self._addresses, self._heads = addresses, {}
             for tensor in tensors:
                 head = tensor.detach().as_strided((min(HEAD_ELEMENTS, tensor.numel()),), (1,))
-                self._heads.setdefault(tensor.device, []).append(_as_bytes(head))
+                self._heads.setdefault(tensor.device, []).append(as_bytes(head))
         self._versions, self.digest = self._read_versions(), self._read_heads()
 
     def has_changed(self) -> bool:
@@ -97,7 +88,7 @@ class _Packer(pickle.Pickler):
         if value.nbytes > SMALL_BYTES:
             self.large.append(value)
             return _large_tensor, (len(self.large) - 1,)
-        data = _as_bytes(value).cpu().numpy().tobytes()
+        data = as_bytes(value).cpu().numpy().tobytes()
         return _small_tensor, (data, value.dtype, tuple(value.shape), value.device.type)
 
 
@@ -107,15 +98,8 @@ def _large_tensor(index: int) -> Any:
 
 def _small_tensor(data: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Any:
     tensor = _torch().empty(shape, dtype=dtype, device="cpu")
-    _as_bytes(tensor).numpy().data[:] = data
+    as_bytes(tensor).numpy().data[:] = data
     return tensor.to(device)
-
-
-def _as_bytes(tensor: Any) -> Any:
-    flat = tensor.detach().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=_torch().contiguous_format)
-    return flat.view(_torch().uint8)
 
 
 def _torch() -> Any:

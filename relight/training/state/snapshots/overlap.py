@@ -18,9 +18,9 @@ from relight.storage.threads import spawn
 from relight.training import contention, cuda, torch_internals
 from relight.training.session import VoidSnapshot, Writer, current
 from relight.training.state import formats
-from relight.training.state.fingerprints import Summaries, fingerprint
+from relight.training.state.fingerprints import Summaries, checksum, fingerprint
 from relight.training.state.parts.part import Part
-from relight.training.state.snapshots.boundaries import SMALL_BYTES, Guard, checksum
+from relight.training.state.snapshots.boundaries import SMALL_BYTES, Guard
 from relight.training.state.trees import leaves
 
 MIN_BYTES = 32 << 20

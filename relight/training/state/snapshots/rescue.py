@@ -22,10 +22,11 @@ from relight.training import cuda, generators
 from relight.training.session import NotRescued, Recovery, Rescuer, Writer, current, rank_file, warn
 from relight.training.state import formats
 from relight.training.state.checks.divergence import not_finite
+from relight.training.state.fingerprints import checksum
 from relight.training.state.manifest import GENERATORS, Fingerprints, Manifest, files_to_write
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.replay import Position
-from relight.training.state.snapshots.boundaries import Guard, checksum, pack, unpack
+from relight.training.state.snapshots.boundaries import Guard, pack, unpack
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.saver import ByRank, Request
 
@@ -118,7 +119,7 @@ class Rescue(Rescuer):
         ]
         self._check_tensors(by_rank, ours)
         fingerprints = [{p.name: _fingerprints(p, each) for p in self._parts} for each in by_rank]
-        ended = any(record.request.last for record in by_rank)
+        step, ended = self._step or 0, any(record.request.last for record in by_rank)
         snapshots: dict[tuple[Part, bytes], Snapshot] = {}
         files: dict[str, Writer] = {}
         for rank, record in enumerate(by_rank):
@@ -127,7 +128,7 @@ class Rescue(Rescuer):
                 if (key := (part, record.small[part.name])) not in snapshots:
                     snapshots[key] = part.rescued(unpack(key[1], self._packed[part]))
                 theirs[part] = snapshots[key]
-            contents = files_to_write(rank, theirs, fingerprints, ended, ours.position)
+            contents = files_to_write(rank, theirs, fingerprints, step, ended, ours.position)
             files |= {name: formats.writer(name, state) for name, state in contents.items()}
             files[rank_file(rank, GENERATORS)] = formats.json_writer(record.generators)
         metrics = {k: v for each in reversed(by_rank) for k, v in each.request.metrics.items()}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relight.training import generators
 from relight.training.session import Writer, current, rank_file
@@ -15,6 +15,9 @@ from relight.training.state.replay import Position
 from relight.training.state.snapshots.overlap import Overlap, Roles, ending_with
 from relight.training.state.trees import leaves
 
+if TYPE_CHECKING:
+    from relight.training.state.checks.replicas import Replicas
+
 ByRank = Sequence[Mapping[str, Fingerprints]]
 
 
@@ -26,10 +29,10 @@ class Request(NamedTuple):
 
 
 class Saver:
-    def __init__(self, parts: Sequence[Part], last_saved: int) -> None:
+    def __init__(self, parts: Sequence[Part], last_saved: int, replicas: "Replicas | None") -> None:
         self.on_compared: Callable[[ByRank], None] = lambda by_rank: None
         self._session, self._parts, self._last_saved = current(), parts, last_saved
-        self._overlap = Overlap(parts)
+        self._overlap, self._replicas = Overlap(parts), replicas
 
     def finish(self) -> None:
         """Wait for a copy that is under way. Raises `Diverged` if that was refused."""
@@ -48,14 +51,19 @@ class Saver:
         overlaps = self._overlap.is_safe and session.may_overlap
         snapshots, known = self._snapshots(), Summaries()
         own = {part.name: Fingerprints.of(each, known) for part, each in snapshots.items()}
+        # After the loop a program may do as it likes, such as load its best weights on rank 0.
+        replicas = None if position.saves_after_loop else self._replicas
+        digest = replicas.digest() if replicas else None
         compared_s = time.monotonic() - began
-        answers = session.gather((last, own, overlaps, request is not None))
-        lasts, by_rank, overlapping, requests = zip(*answers, strict=True)
+        answers = session.gather((last, own, overlaps, request is not None, digest))
+        lasts, by_rank, overlapping, requests, digests = zip(*answers, strict=True)
+        if replicas:
+            replicas.compare(digests, step)
         if any(requests):
             overlaps, overlapping = False, ()
         self.on_compared(by_rank)
         has_ended |= any(lasts)
-        contents = files_to_write(rank, snapshots, by_rank, has_ended, position)
+        contents = files_to_write(rank, snapshots, by_rank, step, has_ended, position)
         contents[rank_file(rank, GENERATORS)] = generators.capture()
         files = {name: formats.unchecked_writer(name, state) for name, state in contents.items()}
         roles, weights = _roles(snapshots), self._weights(step, contents)

@@ -1,20 +1,23 @@
 """Formats a stored run for the terminal, for `ls`, for `show` and for the end of `run`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
 from rich.text import Text
 
-from relight.cli import phrases
 from relight.cli.location import Location
-from relight.cli.terminal import columns, text
+from relight.cli.views import phrases
+from relight.cli.views.terminal import columns, text
+from relight.schema.attempt import Attempt
 from relight.schema.errors import Error, RelightError
-from relight.schema.run import Attempt, Commit, Promotion, Run, Status, now
-from relight.schema.wording import count, size
+from relight.schema.run import Commit, Promotion, Run, Status, now
+from relight.schema.wording import count, duration, metrics, size
 from relight.storage.outputs import read as read_outputs
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20
+MAX_TRIALS = 50
 MAX_CONSEQUENCES = 3
 MAX_OUTPUTS = 5
 OUTPUTS_S = 5
@@ -23,12 +26,22 @@ OUTPUTS_S = 5
 def listing(runs: Sequence[Run]) -> list[Text]:
     titles = ("ID", "STATUS", "STEP", "ATTEMPTS", "GOODPUT", "STARTED", "LAST PROGRESS")
     rows: list[Sequence[Text | str]] = [[text(title, "bold") for title in titles]]
+    ids, trials_of = {run.run_id for run in runs}, defaultdict(list)
     for run in runs:
-        facts = (str(run.step), str(len(run.attempts)), phrases.share(run.goodput))
-        last = phrases.ago(run.last_progress_at) if run.last_progress_at else "-"
-        started = phrases.moment(run.created_at)
-        rows.append((run.run_id, _coloured(run.status), *facts, started, last))
+        trials_of[run.sweep if run.sweep in ids else None].append(run)
+    for run in trials_of[None]:
+        rows.append(_listed(run, ""))
+        pruned = {trial.run_id for trial in run.trials if trial.status == "PRUNED"}
+        for trial in sorted(trials_of[run.run_id], key=lambda t: (len(t.run_id), t.run_id)):
+            is_pruned = trial.run_id in pruned and trial.status == Status.ABORTED
+            rows.append(_listed(trial, "  ", "PRUNED" if is_pruned else None))
     return columns(rows)
+
+
+def ending(run: Run, location: Location) -> list[Text]:
+    """What is printed once a run that was watched has ended."""
+    stored = outputs(run, location) + error(run) + next_steps(run, location)
+    return overview(run) + attempts(run) + trials(run) + stored
 
 
 def overview(run: Run) -> list[Text]:
@@ -46,9 +59,23 @@ def attempts(run: Run) -> list[Text]:
     return section("Attempts", lines)
 
 
+def trials(run: Run) -> list[Text]:
+    if not (run.trials and (rule := run.rule("sweep"))):
+        return []
+    names = list(dict.fromkeys(name for trial in run.trials for name in trial.params))
+    titles = ("ID", "STATUS", "STEP", rule.metric, *names, "")
+    rows: list[Sequence[Text | str]] = [[text(title, "bold") for title in titles]]
+    for trial in (ranked := run.ranked_trials)[:MAX_TRIALS]:
+        values = map(phrases.value, (trial.score, *map(trial.params.get, names)))
+        why = phrases.headline(trial.error, 100) if trial.error else ""
+        rows.append((trial.run_id, _coloured(trial.status), str(trial.step), *values, why))
+    more = [text(f"  ({len(ranked) - MAX_TRIALS} more: see `relight show --json`)", "dim")]
+    return section("Trials", columns(rows, indent=2) + more * (len(ranked) > MAX_TRIALS))
+
+
 def checkpoints(run: Run) -> list[Text]:
     shown = run.checkpoints[-MAX_CHECKPOINTS:]
-    rows = [(f"step {c.step}", _size(c), phrases.metrics(c.metrics, 3), c.url) for c in shown]
+    rows = [(f"step {c.step}", _size(c), metrics(c.metrics, 3), c.url) for c in shown]
     lines = _earlier(len(run.checkpoints) - len(shown)) + columns(rows, indent=2)
     for aside in run.set_aside:
         why = f"damaged: {aside.problem}" if aside.reason == "damaged" else "the run was rewound"
@@ -87,6 +114,10 @@ def next_steps(run: Run, location: Location) -> list[Text]:
     id = run.run_id
     commands: list[tuple[str, ...]]
     match run.status:
+        case Status.PENDING:
+            commands = [("logs", id, "--follow"), ("cancel", id)]
+        case Status.FINISHED if run.best:
+            commands = [("compare", id), ("fetch", run.best, "model")]
         case Status.RUNNING:
             commands = [("logs", id, "--follow"), ("stacks", id), ("cancel", id)]
         case Status.FINISHED:
@@ -108,27 +139,48 @@ def promoted(name: str, promotion: Promotion) -> str:
     return f"step {promotion.step} was not promoted: {promotion.reason}"
 
 
+def _listed(run: Run, indent: str, status: str | None = None) -> Sequence[Text | str]:
+    facts = str(run.step), str(len(run.attempts)), phrases.share(run.goodput)
+    if run.trials:
+        facts = "-", count(len(run.trials), "trial"), "-"
+    last = phrases.ago(run.last_progress_at) if run.last_progress_at else "-"
+    started = phrases.moment(run.created_at)
+    return indent + run.run_id, _coloured(status or run.status), *facts, started, last
+
+
 def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
     entry = str(run.job.get("entrypoint", ""))
     yield "trains", f"{run.entry_name} ({entry})" if run.entry_name else entry
     if isinstance(config := run.job.get("config"), dict):
-        yield "config", phrases.metrics(config)
+        yield "config", metrics(config)
+    if run.parent:
+        yield "started from", f"step {run.parent.step} of {run.parent.source}"
+    yield "trial of", run.sweep
+    yield "best trial", run.best
+    yield "code", phrases.code(run.code)
     yield "kept in", run.url
+    if run.status == Status.PENDING and run.submission:
+        yield "waiting for", f"the work pool of {run.submission.deployment}"
     if run.created_at:
         took_s = ((run.ended_at or run.created_at) - run.created_at).total_seconds()
-        took = f", and took {phrases.duration(took_s)}" if run.ended_at else ""
+        took = f", and took {duration(took_s)}" if run.ended_at else ""
         yield "started", phrases.moment(run.created_at) + took
     if run.status == Status.RUNNING and run.owner:
         yield "owner", f"process {run.owner.pid} on {run.owner.host}"
         last = run.last_progress_at
-        yield "last progress", phrases.ago(last) if last else "none yet"
+        yield "last progress", phrases.ago(last) if last else "none yet" * (not run.trials)
         yield "waiting for", run.waiting_for
     if run.status != Status.FINISHED and run.step:
-        took = f", or {phrases.duration(run.unsaved_s)} of training" if run.unsaved_s else ""
+        took = f", or {duration(run.unsaved_s)} of training" if run.unsaved_s else ""
         yield "unsaved", count(run.unsaved_steps, "step") + took if run.unsaved_steps else "nothing"
-    yield "metrics", phrases.metrics(run.metrics)
+    yield "metrics", metrics(run.metrics)
     if run.goodput is not None:
         yield "goodput", phrases.share(run.goodput)
+    if failure := run.evaluation.error:
+        yield (
+            "evaluation",
+            f"{count(run.evaluation.in_a_row, 'failure')}: {phrases.headline(failure)}",
+        )
     if run.slow_rank is not None:
         yield "slow rank", f"rank {run.slow_rank} is steadily slower than the others"
     if run.promotion:
@@ -141,7 +193,7 @@ def _attempt_row(attempt: Attempt) -> tuple[Text | str, ...]:
     return (
         f"{attempt.number:>3}",
         phrases.moment(attempt.started_at),
-        phrases.duration(took_s),
+        duration(took_s),
         count(attempt.workers, "worker"),
         f"steps {attempt.from_step + 1}-{pace.last_step}" if pace else "no steps",
         _coloured(attempt.outcome or "running"),
@@ -158,7 +210,7 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
     if was_cut_short and went_on and attempt.pace and before and before.pace:
         gap_s = (attempt.pace.first_at - before.pace.last_at).total_seconds()
         again = count(max(before.pace.last_step - attempt.from_step, 0), "step")
-        yield f"recovered in {phrases.duration(gap_s)} from step to step, with {again} to redo"
+        yield f"recovered in {duration(gap_s)} from step to step, with {again} to redo"
     if attempt.error:
         yield phrases.headline(attempt.error)
         yield from _consequences(attempt.consequences)

@@ -28,7 +28,7 @@ def doctor(
     Args:
         source: The job whose cluster, storage and resources to use. Its code is not run.
     """
-    from relight.cli.terminal import Terminal, columns, text
+    from relight.cli.views.terminal import Terminal, columns, text
     from relight.schema.job.check import check_job
     from relight.schema.job.model import load_job
     from relight.tasks.controller.cancel import handling_signals

@@ -1,4 +1,4 @@
-"""Runs as strict JSON."""
+"""Runs and their metrics as strict JSON."""
 
 import json
 import math
@@ -15,12 +15,18 @@ _FILE_LISTS: Any = {
 
 
 def as_json(runs: Run | Sequence[Run]) -> str:
-    value = _fields(runs) if isinstance(runs, Run) else [_fields(run) for run in runs]
-    return json.dumps(value, indent=2, allow_nan=False)
+    return dumps(_fields(runs) if isinstance(runs, Run) else [_fields(run) for run in runs])
+
+
+def dumps(value: Any, indent: int | None = 2) -> str:
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except (ValueError, TypeError):  # most curves are finite, and far too long to walk for nothing
+        return json.dumps(_strict(value), indent=indent, allow_nan=False)
 
 
 def _fields(run: Run) -> Any:
-    return _strict(run.model_dump(exclude=_FILE_LISTS))
+    return run.model_dump(exclude=_FILE_LISTS)
 
 
 def _strict(value: Any) -> Any:

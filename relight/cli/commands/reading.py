@@ -1,26 +1,28 @@
 """The commands that look at runs. They need storage alone, and load neither Ray nor Prefect."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from relight.cli.exit_code import ExitCode
 from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
-from relight.cli.terminal import Terminal, harmless
+from relight.cli.views.terminal import Terminal, harmless
 from relight.schema.errors import Refused
 from relight.schema.wording import count
 
+if TYPE_CHECKING:
+    from relight.storage.store import Store
+
 MAX_PLOTS = 3
-MAX_PLOT_WIDTH = 100
 PLOTTED_SEGMENTS = 24
 """Of a longer run's metrics, an even sample is drawn."""
 
 
 def ls(*, json: Json = False, storage: Storage = DEFAULT_STORAGE) -> None:
     """List the runs, newest first."""
-    from relight.cli import summary
-    from relight.cli.as_json import as_json
+    from relight.cli.views import summary
+    from relight.cli.views.as_json import as_json
     from relight.storage.runs import list_runs
 
     location = storage.locate()
@@ -41,14 +43,14 @@ def show(
     json: Json = False,
     storage: Storage = DEFAULT_STORAGE,
 ) -> None:
-    """Show a run's attempts, error, checkpoints and metrics.
+    """Show a run's attempts, error, checkpoints and metrics, or rank a sweep's trials.
 
     Args:
         metric: Plot this metric, in place of the first three. Repeat it for more.
     """
-    from relight.cli import plot, summary
-    from relight.cli.as_json import as_json
-    from relight.storage.journal import read_points
+    from relight.cli.views import plot, summary
+    from relight.cli.views.as_json import as_json
+    from relight.storage.metrics import read_curves
     from relight.storage.runs import read_run
 
     location = storage.locate()
@@ -57,19 +59,15 @@ def show(
     if json:
         print(as_json(run))
         return
-    curves = plot.curves(run, read_points(store.at(run_id), max_segments=PLOTTED_SEGMENTS))
-    if unknown := [name for name in metric if name not in curves]:
-        known = ", ".join(list(curves)[:20]) or "none"
-        raise Refused(f"Run {run_id} has no numeric metric {unknown[0]}. It has: {known}.")
+    curves = read_curves(store, run, PLOTTED_SEGMENTS)
+    plot.check_names(metric, curves, f"Run {run_id}")
     terminal = Terminal()
     names = metric or [name for name, curve in curves.items() if len(curve) > 1][:MAX_PLOTS]
-    if not terminal.encoding.startswith("utf"):
-        names = []
-    width = max(min(terminal.width, MAX_PLOT_WIDTH) - 2, 20)
-    plots = [line for name in names for line in plot.plot(name, curves[name], width)]
+    plots = [line for name in names for line in plot.plot(name, [curves[name]], terminal)]
     terminal.lines(
         summary.overview(run)
         + summary.attempts(run)
+        + summary.trials(run)
         + summary.checkpoints(run)
         + summary.outputs(run, location)
         + summary.section("Metrics", plots)
@@ -94,8 +92,6 @@ def logs(
         attempt: Only this attempt's lines.
         follow: Go on printing until the run ends.
     """
-    from relight.cli import phrases
-    from relight.storage.journal import read_lines
     from relight.storage.runs import read_run
 
     store = storage.locate().open()
@@ -105,16 +101,32 @@ def logs(
     workers = max((each.workers for each in run.attempts), default=0)
     if rank and rank >= workers and not follow:
         raise Refused(f"Run {run_id} has had at most {count(workers, 'worker')}, ranked from 0.")
+    print_lines(store, run_id, rank=rank, attempt=attempt, follow=follow)
 
-    def is_running() -> bool:
-        return follow and read_run(store, run_id).status == "RUNNING"
 
-    current = attempt or 1
-    for line in read_lines(store.at(run_id), rank=rank, attempt=attempt, follow=is_running):
+def print_lines(
+    store: "Store",
+    run_id: str,
+    *,
+    rank: int | None = None,
+    attempt: int | None = None,
+    follow: bool,
+    after_attempt: int = -1,
+) -> None:
+    from relight.cli.views import phrases
+    from relight.storage.journal import read_lines
+    from relight.storage.runs import read_run
+
+    def goes_on() -> bool:
+        return follow and read_run(store, run_id).is_going_on
+
+    current = attempt or max(after_attempt, 0) + 1
+    for line in read_lines(store.at(run_id), rank=rank, attempt=attempt, follow=goes_on):
         if line.attempt > current:
             current = line.attempt
             print(f"--- attempt {current} ---")
-        print(harmless(phrases.printed(line)))
+        if not 0 < line.attempt <= after_attempt:
+            print(harmless(phrases.printed(line)))
 
 
 def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:

@@ -1,22 +1,30 @@
 """The commands that train."""
 
+import json
 import signal
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from relight.cli.exit_code import ExitCode
-from relight.cli.options import DEFAULT_STORAGE, NO_CHANGES, Changes, RunId, Storage
-from relight.cli.terminal import Terminal, harmless
-from relight.schema.errors import Refused
+from relight.cli.options import (
+    DEFAULT_STORAGE,
+    NO_CHANGES,
+    Changes,
+    Detach,
+    Retrain,
+    RunId,
+    Source,
+    Storage,
+)
+from relight.cli.views.terminal import Terminal, harmless
+from relight.schema.errors import JobError, Refused
 
 if TYPE_CHECKING:
+    from relight.cli.detaching import Detached
     from relight.schema.job.model import Job
-
-Source = Annotated[
-    str, Parameter(name="JOB", help="JOB.yaml, FILE.py:FUNC, MODULE:FUNC or a script's FILE.py.")
-]
 
 
 def run(
@@ -24,7 +32,8 @@ def run(
     /,
     *args: str,
     run_id: Annotated[str | None, Parameter(metavar="ID")] = None,
-    retrain: Annotated[bool, Parameter(show_default=False)] = False,
+    retrain: Retrain = False,
+    detach: Detach = False,
     changes: Changes = NO_CHANGES,
     storage: Storage = DEFAULT_STORAGE,
 ) -> ExitCode:
@@ -33,12 +42,36 @@ def run(
     Args:
         args: A script's own arguments, after `--`.
         run_id: Start the run with this id, or go on with it if it exists.
-        retrain: Afterwards, promote the model if it is better than the promoted one.
     """
     from relight.schema.job.model import load_job
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
-    return _train(job, run_id, retrain=retrain)
+    return _train(job, run_id, retrain=retrain, detached=_detached(detach))
+
+
+def sweep(
+    source: Source,
+    /,
+    *,
+    run_id: Annotated[str | None, Parameter(metavar="ID")] = None,
+    retrain: Retrain = False,
+    detach: Detach = False,
+    changes: Changes = NO_CHANGES,
+    storage: Storage = DEFAULT_STORAGE,
+) -> ExitCode:
+    """Run the trials of the job's `sweep` section, and rank them.
+
+    Args:
+        run_id: Start the sweep with this id, or go on with it if it exists. Default: go on with
+            this job's sweep if that has crashed, or else start a new one.
+    """
+    from relight.schema.job.model import load_job
+
+    job = load_job(source, [*storage.overrides(), *changes.overrides()])
+    if not job.sweep:
+        raise JobError(f"{source} has no `sweep` section. Add one, with a metric and a space.")
+    detached = _detached(detach)
+    return _train(job, run_id or _crashed_sweep(job), retrain=retrain, detached=detached)
 
 
 def launch(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]) -> ExitCode:
@@ -72,10 +105,13 @@ def resume(
     *,
     from_step: Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))] = None,
     job_file: Annotated[str | None, Parameter(name="--job", metavar="FILE")] = None,
+    detach: Detach = False,
     changes: Changes = NO_CHANGES,
     storage: Storage = DEFAULT_STORAGE,
 ) -> ExitCode:
-    """Go on with a run from its newest checkpoint.
+    """Go on with a run from its newest checkpoint, or with a sweep.
+
+    A submitted run is submitted again and followed, unless --cluster says where to run it.
 
     Args:
         from_step: Go back to the checkpoint at this step.
@@ -86,7 +122,7 @@ def resume(
     from relight.schema.wording import did_you_mean
     from relight.storage.runs import read_run
 
-    overrides = changes.overrides()
+    detached, overrides = _detached(detach), changes.overrides()
     job = load_job(job_file, [*storage.overrides(), *overrides]) if job_file else None
     location = Location.of(job) if job else storage.locate()
     found = read_run(location.open(), run_id)
@@ -98,34 +134,21 @@ def resume(
         for key in job.config.keys() - known.keys():
             if hint := did_you_mean(key, known):
                 print(harmless(f"Warning: config.{key} is new to this run.{hint}"))
+    if found.submission and changes.cluster is None:
+        from relight.cli.commands import deploying
+        from relight.flows import submitting
+
+        if submitting.has_server():
+            deployment = found.submission.deployment
+            receipt = submitting.submit(
+                job, run_id, deployment=deployment, from_step=from_step, say=deploying.say
+            )
+            return deploying.hand_over(receipt, location, follow=not detached, detached=detached)
     retrain = found.trained_by is not None and found.trained_by.flow == "retrain"
-    return _train(job, run_id, from_step=from_step, retrain=retrain)
-
-
-def serve(
-    source: Source,
-    /,
-    *,
-    cron: Annotated[str | None, Parameter(metavar="SCHEDULE")] = None,
-    port: Annotated[int, Parameter(metavar="N", validator=Number(gte=1, lte=65_535))] = 4200,
-    changes: Changes = NO_CHANGES,
-    storage: Storage = DEFAULT_STORAGE,
-) -> None:
-    """Serve the job as Prefect deployments, to start and cancel from the UI.
-
-    Args:
-        cron: Retrain on this schedule, such as "0 2 * * *".
-        port: The port of the Prefect server that is started if none is configured.
-    """
-    from relight.schema.job.check import check_job
-    from relight.schema.job.model import load_job
-
-    job = load_job(source, [*storage.overrides(), *changes.overrides()])
-    check_job(job)
-
-    from relight.flows import serving
-
-    serving.serve(job, cron=cron, port=port, say=lambda words: print(harmless(words)))
+    has_code = bool(found.code and found.code.archive)
+    return _train(
+        job, run_id, from_step=from_step, retrain=retrain, detached=detached, has_code=has_code
+    )
 
 
 def demo(*, changes: Changes = NO_CHANGES, storage: Storage = DEFAULT_STORAGE) -> ExitCode:
@@ -143,6 +166,26 @@ def demo(*, changes: Changes = NO_CHANGES, storage: Storage = DEFAULT_STORAGE) -
     return _train(job)
 
 
+def _detached(detach: bool) -> "Detached | None":
+    from relight.cli import detaching
+
+    return detaching.detach() if detach else None
+
+
+def _crashed_sweep(job: "Job") -> str | None:
+    """The id of this very job's last sweep, if no person has ended it and its owner is dead."""
+    from relight.storage.runlog.lease import is_live
+    from relight.storage.runs import list_runs
+    from relight.storage.store import Store
+
+    storage, fields = Store(job.storage, job.storage_options), json.loads(job.model_dump_json())
+    last = next((run for run in list_runs(storage) if run.job == fields), None)
+    if last and last.status in ("RUNNING", "CRASHED") and not is_live(storage, last.run_id):
+        print(harmless(f"Going on with {last.run_id}, which had crashed."))
+        return last.run_id
+    return None
+
+
 def _train(
     job: "Job",
     run_id: str | None = None,
@@ -150,33 +193,35 @@ def _train(
     from_step: int | None = None,
     retrain: bool = False,
     local_ranks: set[int] | None = None,
+    detached: "Detached | None" = None,
+    has_code: bool = False,
 ) -> ExitCode:
+    """With `has_code`, the run's stored code can stand in for a folder that is not here."""
     from relight.flows.console import never_blocking
-    from relight.schema.job.check import checked
+    from relight.schema.job.check import checked, lacks_code
     from relight.tasks.controller.cancel import handling_signals
 
     def is_shown(rank: int) -> bool:
         return local_ranks is None or rank % (job.workers.per_node or 1) in local_ranks
 
-    with checked(job), handling_signals(signal.default_int_handler), never_blocking():
-        from relight.cli import summary
-        from relight.cli.live import LiveView
+    checking = nullcontext() if has_code and lacks_code(job) else checked(job)
+    with checking, handling_signals(signal.default_int_handler), never_blocking():
         from relight.cli.location import Location
+        from relight.cli.views import summary
+        from relight.cli.views.live import LiveView
 
         terminal, location = Terminal(), Location.of(job)
         view = LiveView(terminal, is_shown)
-        with view.shown():
+        with nullcontext() if detached else view.shown():
             from relight.flows.launch import launch
 
-            ended = launch(job, run_id, from_step=from_step, retrain=retrain, watcher=view)
+            ended = launch(
+                job, run_id, from_step=from_step, retrain=retrain, watcher=detached or view
+            )
         if ended is None:
             return ExitCode.OK
+        if detached:
+            detached.let_parent_go(ended.run_id)  # if it was finished already
         terminal.line()
-        terminal.lines(
-            summary.overview(ended)
-            + summary.attempts(ended)
-            + summary.outputs(ended, location)
-            + summary.error(ended)
-            + summary.next_steps(ended, location)
-        )
+        terminal.lines(summary.ending(ended, location))
     return ExitCode.of(ended.status)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
-from relight.cli import summary
-from relight.cli.terminal import Terminal, text
+from relight.cli.views import summary
+from relight.cli.views.terminal import Terminal, text
 from relight.flows.check import Differs, Exact, Failed, StartedOver, TooFewCheckpoints, Verdict
 from relight.schema.events import Event, Line
 from relight.tasks.controller.reporter import Watcher

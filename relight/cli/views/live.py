@@ -13,17 +13,20 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from relight.cli import phrases, summary
-from relight.cli.terminal import Terminal, text
+from relight.cli.views import phrases, summary
+from relight.cli.views.terminal import Terminal, text
+from relight.schema.data import Metrics
 from relight.schema.events import Event, Line
-from relight.schema.run import Metrics
-from relight.schema.wording import count
+from relight.schema.run import Run
+from relight.schema.trend import Trends, pace
+from relight.schema.wording import count, metrics
 from relight.tasks.controller.reporter import Watcher
 
 QUIET_S = 10
 """The least time between two lines of a kind that could otherwise flood."""
 SOURCES = {"peer": "a survivor's state", "memory": "the workers' memory"}
 MAX_METRICS = 6
+CURVE_CHARS = 12
 
 
 class LiveView(Watcher):
@@ -39,7 +42,9 @@ class LiveView(Watcher):
         self._spinner = Spinner("dots" if terminal.encoding.startswith("utf") else "line")
         self._step: int | None = None
         self._total: int | None = None
+        self._run: Run | None = None
         self._metrics: Metrics = {}
+        self._trends = Trends()
         self._waiting_for: str | None = None
         self._lock = threading.Lock()
         self._said_at: dict[str, float] = {}
@@ -74,7 +79,7 @@ class LiveView(Watcher):
                 self.say(f"Promoted: {summary.promoted(event.run.name, event.run.promotion)}")
 
     def lines(self, lines: Sequence[Line]) -> None:
-        if lines := [line for line in lines if self._is_shown(line.rank)]:
+        if lines := [line for line in lines if line.rank < 0 or self._is_shown(line.rank)]:
             self._print(text("\n".join(map(phrases.printed, lines))))
 
     def waiting(self, what: str | None) -> None:
@@ -90,7 +95,7 @@ class LiveView(Watcher):
 
     def _attempt_started(self, event: Event) -> None:
         attempt = event.run.attempts[-1]
-        self._step = attempt.from_step
+        self._step, self._run = attempt.from_step, event.run
         with self._lock:
             self._said_at.clear()
         source = SOURCES.get(attempt.restored_from or "", "the checkpoint")
@@ -98,7 +103,9 @@ class LiveView(Watcher):
         self.say(f"Attempt {attempt.number}: {count(attempt.workers, 'worker')}, from {start}.")
 
     def _advance(self, event: Event) -> None:
-        self._step = max(self._step or 0, event.step or 0)
+        self._step, self._run = max(self._step or 0, event.step or 0), event.run
+        if not event.rank:
+            self._trends.add(event.metrics)
         room = MAX_METRICS - len(self._metrics)
         known = {k: v for k, v in event.metrics.items() if k in self._metrics}
         new = [(k, v) for k, v in event.metrics.items() if k not in self._metrics]
@@ -113,13 +120,15 @@ class LiveView(Watcher):
         self._print(text(words, colour))
 
     def _progress(self) -> str:
-        total = f"/{self._total}" if self._total else ""
-        return f"step {self._step}{total}  {phrases.metrics(self._metrics)}".rstrip()
+        curve = self._trends.sparkline(next(iter(self._metrics), ""), CURVE_CHARS)
+        curve *= self._terminal.is_interactive and self._terminal.encoding.startswith("utf")
+        words = pace(self._run, self._total, self._step) if self._run else ""
+        return "  ".join(filter(None, (words, curve, metrics(self._metrics))))
 
     def _status(self) -> RenderableType:
         cells: list[RenderableType] = [self._spinner]
         if self._step is not None and self._total:
-            cells.append(ProgressBar(total=self._total, completed=self._step, width=20))
+            cells.append(ProgressBar(total=self._total, completed=self._step, width=10))
         words = "starting" if self._step is None else self._progress()
         cells.append(text(f"waiting for {self._waiting_for}" if self._waiting_for else words))
         row = Table.grid(padding=(0, 1))

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from relight.cli.options import DEFAULT_STORAGE, RunId, Storage
-from relight.cli.terminal import harmless
+from relight.cli.views.terminal import harmless
 from relight.schema.errors import Refused
 
 Step = Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))]
@@ -22,7 +22,13 @@ def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
     if not runs.read_run(store, run_id).ended_at:
         print(harmless(f"Stopping {run_id} ..."), file=sys.stderr)
     run = runs.cancel(store, run_id)
-    if run.status == "ABORTED":
+    if run.status == "ABORTED" and run.trials:
+        print(
+            harmless(
+                f"Sweep {run_id} is ABORTED. To go on:\n  {location.command('resume', run_id)}"
+            )
+        )
+    elif run.status == "ABORTED":
         resume = location.command("resume", run_id)
         saved = run.saved_step
         start = f"its checkpoint at step {saved}" if saved else "the start, as it has no checkpoint"
@@ -65,7 +71,7 @@ def promote(run_id: RunId, /, *, step: Step = None, storage: Storage = DEFAULT_S
     model = models.promote(location.open(), run_id, step=step)
     name = f"{model.name}@{model.version}"
     fetch = location.command("fetch", name, "model")
-    print(harmless(f"Step {model.step} of {run_id} is now {name}. To get it:\n  {fetch}"))
+    print(harmless(f"Step {model.step} of {model.run_id} is now {name}. To get it:\n  {fetch}"))
 
 
 def fetch(
@@ -74,7 +80,9 @@ def fetch(
     /,
     *,
     step: Step = None,
+    best: Annotated[bool, Parameter(show_default=False)] = False,
     outputs: Annotated[bool, Parameter(show_default=False)] = False,
+    code: Annotated[bool, Parameter(show_default=False)] = False,
     storage: Storage = DEFAULT_STORAGE,
 ) -> None:
     """Download a run's checkpoint or a promoted model, and check its files.
@@ -83,11 +91,13 @@ def fetch(
         source: A run's ID, NAME@latest or NAME@VERSION.
         dest: A new or empty folder.
         step: The checkpoint's step. Default: the newest.
+        best: Take the best checkpoint, by the job's checkpoint.best.
         outputs: In place of a checkpoint, get what the trainers wrote in their working folder.
+        code: In place of a checkpoint, get the code that the run or model was made with.
     """
-    from relight.storage import runs
+    from relight.storage.managing.fetching import fetch_named
 
-    folder, what = runs.fetch_named(storage.locate().open(), source, dest, step, outputs)
+    folder, what = fetch_named(storage.locate().open(), source, dest, step, outputs, code, best)
     print(harmless(f"Fetched {what} into {folder}"))
 
 
@@ -98,7 +108,7 @@ def delete(
     yes: Annotated[bool, Parameter(alias="-y", show_default=False)] = False,
     storage: Storage = DEFAULT_STORAGE,
 ) -> None:
-    """Remove all that a run stored. Its promoted models stay.
+    """Remove all that a run stored, or a sweep with its trials. Promoted models stay.
 
     Args:
         yes: Do not ask first.

@@ -7,8 +7,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from relight.cli.exit_code import ExitCode
-from relight.cli.options import DEFAULT_STORAGE, NO_CHANGES, Changes, Storage
-from relight.cli.training import Source
+from relight.cli.options import DEFAULT_STORAGE, NO_CHANGES, Changes, Source, Storage
 
 
 def check(
@@ -29,8 +28,8 @@ def check(
         run_id: How the ids of its temporary runs begin.
         retrain: Has no effect: a check promotes nothing.
     """
-    from relight.cli.terminal import Terminal
-    from relight.cli.verdict import Progress, describe
+    from relight.cli.views.terminal import Terminal
+    from relight.cli.views.verdict import Progress, describe
     from relight.flows import check as checks
     from relight.schema.job.check import checked
     from relight.schema.job.model import load_job

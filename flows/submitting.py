@@ -1,0 +1,190 @@
+"""`relight submit`: stores a run with its code, and has a deployment's work pool take it up."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import filters
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.settings import get_current_settings
+
+from relight.flows.base import check_server, configured_or_served
+from relight.schema.errors import Error, JobError, Refused, RelightError
+from relight.schema.job.check import check_code, lacks_code
+from relight.schema.job.model import Job
+from relight.schema.records import Claimed, Ended, Submitted
+from relight.schema.run import Flow, Run, Status, Submission
+from relight.schema.wording import listed
+from relight.storage import code as stored_code
+from relight.storage import paths
+from relight.storage.managing import forks
+from relight.storage.runlog import lease, reader
+from relight.storage.runlog.heartbeat import Heartbeat
+from relight.storage.runlog.log import Log
+from relight.storage.runs import close_pending
+from relight.storage.store import Store
+from relight.tasks.checkpointing import restore_point
+from relight.tasks.claim import claim_of, has_code_for, is_done
+from relight.tasks.files import provenance
+from relight.tasks.files.code import read_code
+from relight.tasks.files.provenance import Provenance
+from relight.tasks.prefect_ui.states import SUBMITTED
+
+FLOWS: tuple[Flow, ...] = ("train", "retrain", "sweep")
+
+
+class Receipt(NamedTuple):
+    run_id: str
+    link: str | None
+    """To the flow run. None if the run is finished, and its job unchanged."""
+    attempts: int = 0
+    """How many the run had made before."""
+
+
+class _Target(NamedTuple):
+    flow: Flow
+    deployment: DeploymentResponse
+
+    def __str__(self) -> str:
+        return f"relight-{self.flow}/{self.deployment.name}"
+
+
+def has_server() -> bool:
+    with configured_or_served():
+        return bool(get_current_settings().api.url)
+
+
+def submit(
+    job: Job,
+    run_id: str | None = None,
+    *,
+    deployment: str | None = None,
+    retrain: bool = False,
+    from_step: int | None = None,
+    say: Callable[[str], None] = print,
+) -> Receipt:
+    if not has_server():
+        raise Refused("There is no Prefect server to submit to. Set PREFECT_API_URL to the team's.")
+    run_id = paths.new_run_id(job.name) if run_id is None else run_id
+    paths.check_run_id(run_id)
+    with configured_or_served(), get_client(sync_client=True) as client:
+        check_server()
+        target = _choose(client, job, deployment, retrain)
+        job = _for_pool(job, target, say)
+        (storage := Store(job.storage, job.storage_options)).probe()
+        before = reader.load(storage.at(run_id))
+        if before and from_step is None and is_done(before, job, target.flow):
+            return Receipt(run_id, None)
+        submission = Submission(deployment=str(target), key=f"{SUBMITTED}{uuid.uuid4().hex}")
+        run = _store(storage, job, run_id, _code(job, before, say), submission, from_step)
+        parameters: dict[str, Any] = {"job": run.job | {"storage": job.storage}, "run_id": run_id}
+        try:
+            flow_run = client.create_flow_run_from_deployment(
+                target.deployment.id,
+                parameters=parameters | ({} if from_step is None else {"from_step": from_step}),
+                name=run_id,
+                idempotency_key=submission.key,
+            )
+        except httpx.HTTPError as error:
+            problem = (
+                f"{target} did not take the run: {error}. "
+                "If an earlier relight registered it, register it again."
+            )
+            close_pending(storage, run, Status.ERRORED, Error("NotSubmitted", problem, "final"))
+            raise RelightError(problem) from None
+        link = f"{get_current_settings().ui_url}/runs/flow-run/{flow_run.id}"
+        return Receipt(run_id, link, len(run.attempts))
+
+
+def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool) -> _Target:
+    """The one that is named, else the job's own, else the only one on a work pool or at all."""
+    targets = [
+        _Target(flow, deployment)
+        for flow in FLOWS
+        for deployment in client.read_deployments(
+            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=[f"relight-{flow}"]))
+        )
+    ]
+    fitting = ["retrain"] if retrain else ["sweep", "train"] if job.sweep else ["train"]
+    usable = [t for t in targets if t.flow != "sweep" or job.sweep]
+    for flow in [*fitting, *(["retrain"] if name else [])]:
+        ours = [target for target in usable if target.flow == flow]
+        choices = [[t for t in ours if name in (str(t), t.deployment.name)]]
+        if name is None:
+            own = [target for target in ours if target.deployment.name == job.name]
+            choices = [own, [t for t in ours if t.deployment.work_pool_name], ours]
+        if found := next((each[0] for each in choices if len(each) == 1), None):
+            return found
+    if not targets:
+        raise Refused(
+            "Prefect has no deployment of relight's. Register them with deploy/register.sh."
+        )
+    problem = f"No deployment {name!r} can run this job" if name else "No one deployment fits"
+    known = listed(name or f"relight-{fitting[0]}/{job.name}", map(str, targets))
+    raise Refused(f"{problem}. Choose a --deployment of: {known}.")
+
+
+def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
+    """A job that names no cluster gets the deployment's, or it would train on Prefect's worker."""
+    theirs = target.deployment.parameters.get("job")
+    theirs = theirs if isinstance(theirs, dict) else {}
+    if "://" in str(theirs.get("storage")) and "://" not in job.storage:
+        say(f"Warning: the run is kept in {job.storage}, which the work pool must see too.")
+    if "cluster" in job.model_fields_set or not theirs.get("cluster"):
+        return job
+    return job.model_copy(update={"cluster": theirs["cluster"]})
+
+
+def _code(job: Job, before: Run | None, say: Callable[[str], None]) -> Provenance:
+    if before and before.code and has_code_for(before, job) and lacks_code(job):
+        return Provenance(before.code, {})
+    check_code(job)
+    source = provenance.of(job, read_code(job, is_sent=True))
+    if sources := [name for name in source.withheld if name.endswith(".py")]:
+        raise JobError(
+            f"{Path(job.working_dir or '', sources[0])} holds a secret, and so cannot be stored. "
+            "Read it from the environment, and list its name in `secrets`."
+        )
+    if source.withheld:
+        say(f"Left out, as they hold secrets: {', '.join(source.withheld):.500}")
+    if before and before.code and before.code.hash != source.info.hash:
+        say("The code has changed since this run last trained. It goes on with today's.")
+    return source
+
+
+def _store(
+    storage: Store,
+    job: Job,
+    run_id: str,
+    source: Provenance,
+    submission: Submission,
+    from_step: int | None,
+) -> Run:
+    """The fork is made from here too, since the work pool may not see its folder."""
+    origin: forks.Origin | None = None
+
+    def record(run: Run | None) -> Claimed:
+        nonlocal origin
+        if from_step is not None:
+            restore_point.check_step(storage, run, from_step)
+        origin = forks.origin_for(storage, job, run)
+        return claim_of(storage, run, job, lease.this_process(lease_s=job.lease_s), origin)
+
+    with Heartbeat(log := lease.claim(storage, run_id, record)):
+        try:
+            stored_code.store(log.store.at(paths.CODE), source.contents)
+            if origin:
+                forks.copy(log, origin)
+        except (RelightError, KeyboardInterrupt) as problem:
+            _give_up(log, problem)
+            raise
+        return log.append(Submitted(submission=submission, code=source.info))
+
+
+def _give_up(log: Log, problem: BaseException) -> None:
+    error = Error("NotSubmitted", str(problem) or "the submission was interrupted", "final")
+    log.append(Ended(status=Status.ERRORED, error=error))

@@ -1,0 +1,20 @@
+"""The flow `relight-sweep`."""
+
+from relight.flows.training import conduct, run_flow
+from relight.schema.errors import JobError
+from relight.schema.job.model import Job
+from relight.schema.run import Run
+
+
+@run_flow("relight-sweep")
+def sweep(job: Job, run_id: str | None = None) -> Run:
+    """Run the trials of the job's `sweep`, each as a run of its own, and rank them.
+
+    Args:
+        job: What to train, with a `sweep` section that says what to vary.
+        run_id: Start this sweep, or go on with it if it exists. Default: a new id.
+    """
+    if not job.sweep:
+        raise JobError("The job has no sweep. Add a `sweep` section, with a metric and a space.")
+    run: Run = conduct(job, "sweep", None)
+    return run

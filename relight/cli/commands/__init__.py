@@ -1,0 +1,6 @@
+"""The commands, by what they are for.
+
+`training` has run, launch, resume, sweep and demo, and `deploying` has submit and serve. `checking`
+and `doctor` try a job and a cluster out. `reading` (ls, show, logs, stacks, verify), `comparing`
+(metrics, compare, report) and `managing` (cancel, promote, fetch, delete, drain) need no server.
+"""

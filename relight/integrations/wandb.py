@@ -1,0 +1,86 @@
+"""A callback that keeps one Weights & Biases run for each relight run."""
+
+import logging
+import time
+from collections import deque
+from typing import Any
+
+import wandb
+import xxhash
+
+from relight.integrations.curves import scalars
+from relight.schema.events import Event
+from relight.schema.run import Run, Status
+
+STEP = "relight/step"
+"""The charts' x-axis. W&B's own step can never go back, nor take a late evaluation's scores."""
+RETRY_S = 60
+MAX_PENDING = 100_000
+SETTINGS: dict[str, Any] = {
+    # The controller's output, machine and folder are not those of the training.
+    "console": "off",
+    "x_disable_stats": True,
+    "disable_git": True,
+    "save_code": False,
+    "silent": True,
+    "init_timeout": 30,
+}
+
+
+class WandB:
+    """Logs a run to W&B. Keywords go to `wandb.init`, and default to W&B's own variables."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._runs: dict[str, _TrackedRun] = {}
+
+    def __call__(self, event: Event) -> None:
+        if event.run_id not in self._runs:
+            self._runs[event.run_id] = _TrackedRun(self._options)
+        self._runs[event.run_id].add(event)
+        if event.kind == "run_ended":
+            del self._runs[event.run_id]
+
+
+class _TrackedRun:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._run: wandb.Run | None = None
+        self._pending = deque[dict[str, float]](maxlen=MAX_PENDING)
+        self._highest_steps: dict[str, int] = {}
+        self._retry_at = 0.0
+
+    def add(self, event: Event) -> None:
+        # W&B cannot take a point back, so a step that is done again keeps its first value.
+        step, highest = event.step or 0, self._highest_steps
+        if new := {k: v for k, v in scalars(event).items() if step > highest.get(k, -1)}:
+            highest |= dict.fromkeys(new, step)
+            self._pending.append(new | {STEP: step})
+        if event.kind == "run_ended" or time.monotonic() >= self._retry_at:
+            try:
+                self._send(event)
+            except Exception as problem:  # it would end the attempt, and a chart is not worth that
+                logging.getLogger("relight").warning("relight: W&B failed: %s", problem)
+                self._retry_at = time.monotonic() + RETRY_S
+
+    def _send(self, event: Event) -> None:
+        run = self._run = self._run or self._open(event.run)
+        while self._pending:
+            run.log(self._pending.popleft())
+        if event.kind == "run_ended":
+            run.summary["relight/status"] = str(event.run.status)
+            run.finish(exit_code=int(event.run.status not in (Status.FINISHED, Status.ABORTED)))
+
+    def _open(self, run: Run) -> wandb.Run:
+        """The id is the same for every controller of the run, and for no other run of that name."""
+        id = xxhash.xxh3_64_hexdigest(f"{run.name} {run.run_id} {run.created_at}".encode())
+        ours: dict[str, Any] = {"name": run.run_id, "group": run.sweep, "settings": SETTINGS}
+        if not wandb.setup().settings.project:
+            ours["project"] = run.name
+        opened = wandb.init(id=id, resume="allow", reinit="create_new", **(ours | self._options))
+        opened.config.update(run.job.get("config", {}), allow_val_change=True)
+        opened.define_metric("*", step_metric=STEP)
+        return opened
+
+
+callback = WandB()

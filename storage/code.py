@@ -1,0 +1,99 @@
+"""The code that a run or a model was made with: a zip of its folder, and its list of packages.
+
+Each file is named by its content, so a run stores it once however often it is resumed.
+"""
+
+import io
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from relight.schema.errors import Refused
+from relight.schema.run import CodeInfo, File, Run
+from relight.storage import paths, transfer
+from relight.storage.store import Store
+
+PACKAGES = "relight-packages.txt"
+"""What `fetch --code` calls the list of packages."""
+
+
+def folder_of(storage: Store, run: Run) -> Store:
+    return storage.at((run.code and run.code.sweep) or run.run_id).at(paths.CODE)
+
+
+def named(data: bytes, suffix: str) -> File:
+    file = transfer.describe("code", memoryview(data))
+    return file.model_copy(update={"name": file.hash + suffix})
+
+
+def store(folder: Store, contents: Mapping[File, bytes]) -> None:
+    sizes = folder.sizes() if contents else {}
+    new = (file for file in contents if sizes.get(file.name) != file.size_bytes)
+    transfer.upload(folder, "", {file.name: memoryview(contents[file]) for file in new})
+
+
+def copy(source: Store, code: CodeInfo, target: Store) -> None:
+    sizes = target.sizes()
+    transfer.copy(source, [file for file in files_of(code) if file.name not in sizes], target)
+
+
+def files_of(code: CodeInfo | None) -> list[File]:
+    return list(filter(None, (code.archive, code.packages))) if code else []
+
+
+def read(source: Store, file: File) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        transfer.download(source, "", [file], Path(folder))
+        return Path(folder, file.name).read_bytes()
+
+
+def unpack(source: Store, code: CodeInfo | None, folder: Path) -> None:
+    if not (code and code.archive):
+        raise Refused(f"No code is stored in {source.url}: an earlier relight made that run.")
+    with zipfile.ZipFile(io.BytesIO(archive := read(source, code.archive))) as files:
+        links = json.loads(files.comment or b"{}")
+    extract(archive, links, folder)
+
+
+def checksums(source: Store, code: CodeInfo | None) -> dict[str, int]:
+    """Of each file in the archive, by name."""
+    if not (code and code.archive):
+        return {}
+    with zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files:
+        return {member.filename: member.CRC for member in files.infolist() if not member.is_dir()}
+
+
+def packages(source: Store, code: CodeInfo | None) -> dict[str, str]:
+    """The version of each package that was installed."""
+    lines = read(source, code.packages).decode().splitlines() if code and code.packages else ()
+    return {name: version for name, _, version in (line.partition("==") for line in lines)}
+
+
+def extract(archive: bytes, links: Mapping[str, str], folder: Path) -> None:
+    """A link stays a link if the node has its folder. Otherwise the copy that was sent serves."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        behind: dict[str | None, list[zipfile.ZipInfo]] = {link: [] for link in (None, *links)}
+        for member in files.infolist():
+            path = Path(member.filename)
+            link = next((str(p) for p in (path, *path.parents) if str(p) in links), None)
+            behind[link].append(member)
+        for link, members in behind.items():
+            if link:
+                place = folder / link
+                if folder.resolve() not in (place.parent.resolve() / place.name).parents:
+                    continue  # it lies behind another link, which has stayed one
+                place.parent.mkdir(parents=True, exist_ok=True)
+                if os.path.lexists(place):
+                    continue
+                if (place.parent / links[link]).is_dir():
+                    place.symlink_to(links[link])
+                    continue
+            for member in members:
+                mode = member.external_attr >> 16 & 0o777
+                os.chmod(extracted := files.extract(member, folder), mode | 0o700 * member.is_dir())
+                if member.comment:
+                    os.utime(extracted, ns=(int(member.comment),) * 2)

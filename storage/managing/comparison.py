@@ -1,0 +1,133 @@
+"""Reads several runs, and works out what differs in their jobs and their code."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+from relight.schema.errors import CheckpointDamaged, RunNotFound
+from relight.schema.run import Run
+from relight.storage import code
+from relight.storage.metrics import Curve, read_curves
+from relight.storage.runs import read_run
+from relight.storage.store import Store
+
+logger = logging.getLogger(__name__)
+
+MAX_TRIALS = 50
+"""Of a larger sweep, the best are compared."""
+_HIGHER_IS_BETTER = re.compile(
+    r"(?i)(?<![a-z])(acc|accuracy|auc|auroc|bleu|dice|f1|m?iou|map|precision|r2|recall|reward"
+    r"|rouge|score|top)(?![a-z])"
+)
+
+Differences = dict[str, list[Any]]
+"""For each thing that differs, every run's value, or None where a run has none."""
+
+
+class Extremes(NamedTuple):
+    """Each is a step with its value. A curve with no finite value has no lowest or highest."""
+
+    last: tuple[int, float]
+    lowest: tuple[int, float] | None
+    highest: tuple[int, float] | None
+
+    @classmethod
+    def of(cls, curve: Curve) -> "Extremes":
+        finite, value = [point for point in curve if abs(point[1]) < math.inf], itemgetter(1)
+        return cls(
+            curve[-1], min(finite, key=value, default=None), max(finite, key=value, default=None)
+        )
+
+    def best(self, mode: str) -> tuple[int, float] | None:
+        return self.lowest if mode == "min" else self.highest
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: Sequence[Run]
+    sweeps: Sequence[Run]
+    """Those whose trials are among the runs."""
+    curves: Sequence[Mapping[str, Curve]]
+    jobs: Differences
+    files: Differences
+    packages: Differences
+
+    @property
+    def names(self) -> list[str]:
+        """Of the metrics. Those by which a job or a sweep judges come first."""
+        names = dict.fromkeys(name for curves in self.curves for name in curves)
+        return sorted(names, key=lambda name: name not in self._modes)
+
+    def mode(self, name: str) -> Literal["min", "max"]:
+        """What a job says of the metric, and otherwise what its name suggests."""
+        is_gain = _HIGHER_IS_BETTER.search(name) and not re.search("(?i)loss|err", name)
+        return self._modes.get(name, "max" if is_gain else "min")
+
+    def status(self, run: Run) -> str:
+        trials = (trial for sweep in self.sweeps for trial in sweep.trials)
+        is_pruned = any(t.run_id == run.run_id and t.status == "PRUNED" for t in trials)
+        return "PRUNED" if is_pruned and run.status == "ABORTED" else run.status
+
+    @property
+    def _modes(self) -> dict[str, Literal["min", "max"]]:
+        runs = (*self.runs, *self.sweeps)
+        rules = (r for run in runs for r in (run.rule("checkpoint"), run.rule("sweep", "promote")))
+        return {rule.metric: rule.mode for rule in rules if rule}
+
+
+def compare(storage: Store, run_ids: Sequence[str]) -> Comparison:
+    named = [read_run(storage, run_id) for run_id in run_ids]
+    runs = list(
+        {run.run_id: run for each in named for run in _itself_or_trials(storage, each)}.values()
+    )
+    files, packages = _code_differences(storage, runs)
+    return Comparison(
+        runs=runs,
+        sweeps=[run for run in named if run.trials],
+        curves=[read_curves(storage, run) for run in runs],
+        jobs=_differences(dict(_flat(run.job)) for run in runs),
+        files=files,
+        packages=packages,
+    )
+
+
+def _itself_or_trials(storage: Store, run: Run) -> Iterator[Run]:
+    if not run.trials:
+        yield run
+    for trial in run.ranked_trials[:MAX_TRIALS]:
+        with suppress(RunNotFound):  # it was refused, or has been deleted
+            yield read_run(storage, trial.run_id)
+
+
+def _code_differences(storage: Store, runs: Sequence[Run]) -> tuple[Differences, Differences]:
+    """Of the files and of the packages. Nothing is said if a run has stored no code."""
+    stored = {tuple(code.files_of(run.code)) for run in runs}
+    if len(stored) < 2 or () in stored:
+        return {}, {}
+    folders = [(code.folder_of(storage, run), run.code) for run in runs]
+    try:
+        files = _differences(code.checksums(*each) for each in folders)
+        return files, _differences(code.packages(*each) for each in folders)
+    except CheckpointDamaged as error:
+        logger.warning("The code is not compared: %s", error)
+        return {}, {}
+
+
+def _differences(of_each: Iterable[Mapping[str, Any]]) -> Differences:
+    values = list(of_each)
+    rows = {key: [each.get(key) for each in values] for each in values for key in each}
+    return {key: row for key, row in rows.items() if len(set(map(json.dumps, row))) > 1}
+
+
+def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

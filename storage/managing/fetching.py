@@ -1,0 +1,109 @@
+"""`fetch`: finds what a person has named, and has it exported."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from relight.schema.errors import CheckpointDamaged, Refused
+from relight.schema.run import Commit, Run
+from relight.schema.wording import count
+from relight.storage import code as stored_code
+from relight.storage import export, models
+from relight.storage import outputs as stored_outputs
+from relight.storage.runlog import reader
+from relight.storage.store import Storage, Store, opened
+
+logger = logging.getLogger(__name__)
+
+Dest = str | os.PathLike[str]
+
+
+def fetch(
+    storage: Storage,
+    source: str,
+    dest: Dest,
+    *,
+    step: int | None = None,
+    outputs: bool = False,
+    code: bool = False,
+    best: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Path:
+    """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder.
+
+    `best` takes the best checkpoint in place of the newest. `outputs` gets the files that the
+    run's trainers wrote in their working folder, and `code` the code that made the run or model.
+    """
+    return fetch_named(opened(storage, storage_options), source, dest, step, outputs, code, best)[0]
+
+
+def fetch_named(
+    storage: Store, source: str, dest: Dest, step: int | None, outputs: bool, code: bool, best: bool
+) -> tuple[Path, str]:
+    """`fetch`, with a name for what the source turned out to be."""
+    export.check_empty(Path(dest).expanduser())
+    if outputs and (step is not None or "@" in source):
+        raise Refused("Outputs belong to a whole run: give its id, and no step.")
+    if sum((step is not None, outputs, code, best)) > 1:
+        raise Refused("Choose one of --step, --best, --outputs and --code.")
+    if "@" in source:
+        if step is not None or best:
+            raise Refused(f"{source} is a model, which has versions and no steps.")
+        model = models.named(storage, source)
+        name = f"{model.name}@{model.version}"
+        if code:
+            folder = models.code_of(storage, model)
+            return export.export_code(folder, model.code, dest), f"the code of {name}"
+        return model.fetch(dest), name
+    run = reader.existing_or_best(storage, source)
+    if code:
+        folder = stored_code.folder_of(storage, run)
+        return export.export_code(folder, run.code, dest), f"the code of {run.run_id}"
+    if outputs:
+        return _fetch_outputs(storage, run, dest)
+    if step is not None or best:
+        commit = _best(run) if step is None else export.at_step(run, step)
+        return _fetch_commit(storage, run, commit, dest)
+    return _fetch_newest(storage, run, dest)
+
+
+def _best(run: Run) -> Commit:
+    if commit := export.best(run):
+        return commit
+    rule = run.rule("promote", "checkpoint")
+    why = f"none has the metric {rule.metric}" if rule else "its job sets no checkpoint.best"
+    steps = ", ".join(str(commit.step) for commit in run.checkpoints) or "none"
+    raise Refused(
+        f"Run {run.run_id} has no best checkpoint, as {why}. Choose a --step of: {steps}."
+    )
+
+
+def _fetch_commit(storage: Store, run: Run, commit: Commit, dest: Dest) -> tuple[Path, str]:
+    folder = export.export(*export.files_of(storage, run, commit), dest)
+    return folder, f"step {commit.step} of {run.run_id}"
+
+
+def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
+    if not run.checkpoints:
+        wrote = stored_outputs.read(storage.at(run.run_id)).versions
+        hint = " For the files that its trainers wrote, add --outputs." if wrote else ""
+        raise Refused(f"Run {run.run_id} has no checkpoint to fetch.{hint}")
+    for commit in reversed(run.checkpoints):
+        try:
+            return _fetch_commit(storage, run, commit, dest)
+        except CheckpointDamaged as error:
+            logger.warning("Step %d is damaged, so it is passed over: %s", commit.step, error)
+    raise CheckpointDamaged(f"Every checkpoint of {run.run_id} is damaged: see `relight verify`.")
+
+
+def _fetch_outputs(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
+    found = stored_outputs.read(store := storage.at(run.run_id))
+    for problem in (*found.left, *run.unstored):
+        logger.warning("%s", problem)
+    if not (files := found.distinct()):
+        in_place = f" It ran on its own machine, where they are in {run.job.get('working_dir')}."
+        is_local = run.job.get("cluster") == "local"
+        raise Refused(f"Run {run.run_id} has stored no outputs.{in_place * is_local}")
+    return export.export_outputs(store, files, dest), f"{count(len(files), 'file')} of {run.run_id}"

@@ -1,0 +1,256 @@
+"""The tasks before the attempts: claim the run, store its code, and copy what it starts from."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from prefect.runtime import deployment, flow_run
+
+from relight.schema import bounds
+from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
+from relight.schema.job.check import check_job, lacks_code
+from relight.schema.job.model import Job, parse_job
+from relight.schema.records import Claimed, Rewound
+from relight.schema.run import Flow, OwnerInfo, Run, Status
+from relight.storage import code as stored_code
+from relight.storage import models, paths
+from relight.storage.managing import forks
+from relight.storage.runlog import lease, reader
+from relight.storage.runlog.heartbeat import Heartbeat
+from relight.storage.runlog.log import Log
+from relight.storage.runlog.retraining_lock import acquire_lock
+from relight.storage.store import Store
+from relight.tasks.checkpointing import restore_point
+from relight.tasks.cluster import connection
+from relight.tasks.controller.callbacks import Callbacks
+from relight.tasks.controller.cancel import Cancel
+from relight.tasks.controller.reporter import Reporter, Watcher
+from relight.tasks.files import provenance
+from relight.tasks.files.code import Code, read_code
+from relight.tasks.files.provenance import Provenance
+from relight.tasks.prefect_ui.states import mark, submission_key, task_run
+
+
+class NothingToDo(Exception):
+    """The run needs no owner: it is finished, or another retraining of its name is under way."""
+
+    def __init__(self, reason: str, run: Run | None = None) -> None:
+        super().__init__(reason)
+        self.run = run
+
+
+class Request(NamedTuple):
+    """What a flow run was asked to do."""
+
+    job: Job
+    run_id: str
+    flow: Flow
+    from_step: int | None = None
+    sweep: "Claim | None" = None
+    """The sweep's, if this is one of its trials."""
+
+
+class Claim(NamedTuple):
+    """What the owner of a run holds."""
+
+    job: Job
+    """As it runs here. Its paths lead into the stored code, if that is used."""
+    storage: Store
+    log: Log
+    code: Code
+    reporter: Reporter
+    predecessor: OwnerInfo | None
+    """The owner that this one took the run over from, if that never ended it."""
+    origin: forks.Origin | None
+    """What the run has yet to copy, for its `start_from`."""
+
+
+@task_run("claim run")
+def claim_run(
+    request: Request, watcher: Watcher, cancel: Cancel, held: ExitStack
+) -> Claim | NothingToDo:
+    """Become the run's owner, until `held` is closed. A refusal leaves no trace in storage."""
+    job, run_id, flow, from_step, sweep = request
+    paths.check_run_id(run_id)
+    storage = Store(job.storage, job.storage_options, timeout_s=job.failure.storage_timeout_s)
+    storage = storage.until(lambda: cancel.older_than(bounds.CANCEL_STORAGE_S))
+    if not sweep:
+        storage.probe()
+        connection.check_reachable(job.cluster)
+    here, code, source = _code_for(request, storage, watcher, held)
+    without_callbacks = here.model_copy(update={"callbacks": []})  # a sweep's are its trials'
+    callbacks = Callbacks(
+        without_callbacks if job.sweep else here, lambda: cancel.older_than(bounds.CANCEL_UPLOAD_S)
+    )
+    held.callback(callbacks.close)
+    before: Run | None = None
+    origin: forks.Origin | None = None
+
+    def record(run: Run | None) -> Claimed:
+        nonlocal before, from_step, origin
+        before = run
+        _check_is_ours(request, run)
+        if run and run.owner and run.owner.flow_run_id == flow_run.id:
+            from_step = None  # this flow run has rewound already, before it was suspended
+        if from_step is not None:
+            restore_point.check_step(storage, run, from_step)
+        elif run and is_done(run, job, flow):
+            raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
+        origin = forks.origin_for(storage, job, run)
+        owner = lease.this_process(
+            flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=_sweep_id(request)
+        )
+        return claim_of(storage, run, job, owner, origin).model_copy(update={"code": source.info})
+
+    try:
+        if flow == "retrain" and (other := acquire_lock(storage, job.name, run_id, job.lease_s)):
+            raise NothingToDo(f"Skipped: {other}, a retraining of {job.name}, is still running.")
+        log = _claim(storage, request, record, watcher, cancel)
+    except NothingToDo as nothing:
+        watcher.say(str(nothing))
+        mark("Skipped", str(nothing))
+        return nothing
+    reporter = Reporter(log, watcher, callbacks)
+    heartbeat = Heartbeat(
+        log,
+        pulse=lambda: reporter.pulse,
+        on_cancel=lambda: cancel.request("relight cancel"),
+        on_replaced=cancel.note_replaced,
+        stacks=lambda: reporter.describe_stacks(),
+    )
+    held.enter_context(heartbeat)
+    held.callback(reporter.journal.close)
+    watcher.waiting(None)
+    if from_step is not None:
+        log.append(Rewound(step=from_step))
+    reporter.tell("run_started")
+    _store_code(storage, log, source, reporter)
+    if before and before.code and before.code.hash != source.info.hash:
+        watcher.say("The code has changed since this run last trained. It goes on with today's.")
+    predecessor = before.trained_by if before and not before.ended_at else None
+    return Claim(here, storage, log, code, reporter, predecessor, origin)
+
+
+@task_run("fork")
+def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
+    parent = origin.parent
+    reporter.wait_for(f"a copy of {parent.source}")
+    forks.copy(log, origin)
+    reporter.wait_for(None)
+    reporter.say(f"Starting from step {parent.step} of {parent.source}.")
+
+
+def claim_of(
+    storage: Store, run: Run | None, job: Job, owner: OwnerInfo, origin: forks.Origin | None
+) -> Claimed:
+    if run and (run.trials or run.attempts) and bool(run.trials) != bool(job.sweep):
+        kind = "a sweep, and the job has none" if run.trials else "no sweep, and the job has one"
+        raise Refused(f"{run.run_id} is {kind}. Choose another --run-id.")
+    model = None if run else models.read_model(storage, job.name)
+    return Claimed(
+        owner=owner,
+        job=None if run and _is_same(run, job) else json.loads(job.model_dump_json()),
+        baseline_version=model.version if model else None,
+        parent=origin.parent if origin else None,
+    )
+
+
+def is_done(run: Run, job: Job, flow: Flow) -> bool:
+    has_offered = flow != "retrain" or run.promotion is not None
+    return run.status == Status.FINISHED and has_offered and _is_same(run, job)
+
+
+def has_code_for(run: Run | None, job: Job) -> bool:
+    """Whether the run has stored the folder that this job names."""
+    if not (run and run.code and run.code.archive):
+        return False
+    return run.job.get("working_dir") == job.working_dir
+
+
+def _code_for(
+    request: Request, storage: Store, watcher: Watcher, held: ExitStack
+) -> tuple[Job, Code, Provenance]:
+    """Today's code, unless this machine lacks it or the run was submitted with its own."""
+    job, sweep = request.job, request.sweep
+    if sweep and (shared := sweep.log.run.code):
+        info = shared.model_copy(update={"sweep": _sweep_id(request)})
+        return job.moved_to(Path(sweep.job.working_dir or "")), sweep.code, Provenance(info, {})
+    run = reader.load(storage.at(request.run_id))
+    if submission_key() and not run:
+        raise Refused(
+            f"{request.run_id} was submitted to {storage.url}, and is not there as the work pool "
+            "sees it. Submit with a --storage that both see, such as s3://bucket/runs."
+        )
+    is_submitted = bool(run and run.submission and deployment.id)
+    if not (run and run.code and has_code_for(run, job) and (is_submitted or lacks_code(job))):
+        check_job(job)
+        code = read_code(job)
+        return job, code, provenance.of(job, code)
+    folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="relight-code-")))
+    stored_code.unpack(stored_code.folder_of(storage, run), run.code, folder)
+    if not is_submitted:
+        lacking = "" if run.code.is_whole else ", which lacks the folder's large files"
+        watcher.say(f"{job.working_dir} is not here, so the run uses its stored code{lacking}.")
+    check_job(here := job.moved_to(folder))
+    # It is sent even to a local Ray, so that what the trainers write in it is kept.
+    return here, read_code(here, is_sent=True), provenance.with_packages(Provenance(run.code, {}))
+
+
+def _store_code(storage: Store, log: Log, source: Provenance, reporter: Reporter) -> None:
+    try:
+        stored_code.store(stored_code.folder_of(storage, log.run), source.contents)
+    except StorageError as error:
+        reporter.warn(f"The run's code could not be stored: {error}")
+    if sources := [name for name in source.withheld if name.endswith(".py")]:
+        reporter.warn(f"{sources[0]} holds a secret, so the run's code is stored without it.")
+
+
+def _sweep_id(request: Request) -> str | None:
+    return request.sweep.log.run.run_id if request.sweep else None
+
+
+def _check_is_ours(request: Request, run: Run | None) -> None:
+    if run and request.sweep and run.sweep != _sweep_id(request):
+        raise Refused(f"There is a run {run.run_id} already, which is no trial of this sweep.")
+    if run and (key := submission_key()) and flow_run.run_count <= 1:
+        is_waiting = run.status == Status.PENDING and run.submission and run.submission.key == key
+        if not (is_waiting or (run.trained_by and run.trained_by.flow_run_id == flow_run.id)):
+            raise NothingToDo(f"{run.run_id} was cancelled or resumed before this flow run began.")
+
+
+def _claim(
+    storage: Store,
+    request: Request,
+    record: Callable[[Run | None], Claimed],
+    watcher: Watcher,
+    cancel: Cancel,
+) -> Log:
+    run_id, sweep = request.run_id, _sweep_id(request)
+    deadline, is_handover = time.monotonic() + bounds.HANDOVER_S, False
+
+    def waiting(what: str) -> None:
+        watcher.waiting("this flow run's earlier process to save and stop" if is_handover else what)
+
+    while True:
+        try:
+            cancelled = cancel.is_requested
+            return lease.claim(
+                storage, run_id, record, waiting=waiting, cancelled=cancelled, sweep=sweep
+            )
+        except RunIsLive:
+            holder = reader.existing(storage, run_id).owner
+            is_handover = holder is not None and holder.flow_run_id == flow_run.id
+            if not is_handover or time.monotonic() > deadline:
+                raise
+
+
+def _is_same(run: Run, job: Job) -> bool:
+    """Through the model, so that a field added since the run was stored is no change."""
+    with suppress(RelightError):
+        recorded, given = (json.loads(j.model_dump_json()) for j in (parse_job(run.job), job))
+        return json.dumps(recorded, sort_keys=True) == json.dumps(given, sort_keys=True)
+    return False

@@ -1,0 +1,118 @@
+"""What a run records of its code: the files less any secrets, the git commit and the packages."""
+
+import functools
+import io
+import json
+import re
+import subprocess
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import pathspec
+
+from relight.schema import bounds
+from relight.schema.credentials import MIN_SECRET_CHARS
+from relight.schema.job.model import Job
+from relight.schema.run import CodeInfo, File
+from relight.storage.code import named
+from relight.tasks.files.code import Code
+from relight.tasks.protocol import environment
+
+SECRET_FILES = pathspec.GitIgnoreSpec.from_lines(
+    [
+        *(".env", ".env.*", "*.env", ".envrc", "!.env.example", ".netrc", ".pypirc", ".npmrc"),
+        *(".git-credentials", ".pgpass", ".aws/", ".azure/", ".ssh/", ".kube/", ".docker/"),
+        *("credentials", "credentials.json", "secrets.*", "!secrets.py", "*.p12", "*.pfx"),
+    ]
+)
+PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(\\n)?[\w+/]")
+SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".sh")
+MIN_SECRET_CHARS_ELSEWHERE = 8
+"""A test server's password may be `test`, which is no reason to leave out code or data."""
+MAX_COMPRESSED_BYTES = 1 << 20
+
+
+class Provenance(NamedTuple):
+    info: CodeInfo
+    contents: dict[File, bytes]
+    """Of the files that `info` names, unless they are stored already."""
+    withheld: tuple[str, ...] = ()
+    """The files that are left out, as they hold a secret."""
+
+
+def of(job: Job, code: Code) -> Provenance:
+    root, secrets = Path(job.working_dir or ""), environment.secrets(job)
+    withheld, is_whole = [], code.is_whole
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for path in sorted(code.paths):
+            name = str(path.relative_to(root))
+            try:
+                content = b"" if path.is_dir() else path.read_bytes()
+                if not path.is_dir() and _is_secret(name, content, secrets):
+                    withheld.append(name)
+                else:
+                    archive.writestr(_member(path, name), content)
+            except (OSError, UnicodeError):  # a local run does not need it to be readable
+                is_whole = False
+        archive.comment = json.dumps(code.links, sort_keys=True).encode()
+    zipped = named(data.getvalue(), ".zip")
+    commit, is_dirty = _git(root, Path(job.storage))
+    info = CodeInfo(
+        hash=code.hash, git_commit=commit, git_dirty=is_dirty, archive=zipped, is_whole=is_whole
+    )
+    return with_packages(Provenance(info, {zipped: data.getvalue()}, tuple(withheld)))
+
+
+def with_packages(provenance: Provenance) -> Provenance:
+    """With the list of those that are installed here."""
+    file = named(data := _installed(), ".txt")
+    info = provenance.info.model_copy(update={"packages": file})
+    return provenance._replace(info=info, contents=provenance.contents | {file: data})
+
+
+def _member(path: Path, name: str) -> zipfile.ZipInfo:
+    """With no time and a plain mode, so that equal folders give equal archives."""
+    status = path.stat()
+    member = zipfile.ZipInfo(name.encode().decode() + "/" * path.is_dir())
+    member.external_attr = (0o755 if status.st_mode & 0o100 else 0o644) << 16
+    if status.st_size <= MAX_COMPRESSED_BYTES:
+        member.compress_type = zipfile.ZIP_DEFLATED
+    return member
+
+
+def _is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
+    least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_SECRET_CHARS_ELSEWHERE
+    values = (secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= least)
+    is_key = PRIVATE_KEY.search(content) is not None
+    return SECRET_FILES.match_file(name) or is_key or any(value in content for value in values)
+
+
+def _git(folder: Path, storage: Path) -> tuple[str | None, bool | None]:
+    """The commit, and whether the folder differs from it. Nothing outside a repository."""
+
+    def git(*words: str) -> bytes:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *words]
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=bounds.GIT_S)
+
+    ours = [":(exclude,glob)**/__pycache__/**"]
+    if storage != folder and storage.is_relative_to(folder):
+        ours.append(f":(exclude,literal){storage.relative_to(folder)}")
+    with suppress(OSError, subprocess.SubprocessError):
+        commit = git("rev-parse", "--verify", "HEAD").decode().strip()
+        return commit, bool(git("status", "--porcelain", "--untracked-files=all", "--", ".", *ours))
+    return None, None
+
+
+@functools.cache
+def _installed() -> bytes:
+    versions: dict[str, str] = {}
+    for fields in (package.metadata for package in metadata.distributions()):
+        if fields and "Name" in fields:
+            versions.setdefault(fields["Name"], fields["Version"])  # the first is the one imported
+    return "".join(
+        f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower)
+    ).encode()

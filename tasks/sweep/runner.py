@@ -1,0 +1,103 @@
+"""Runs one trial as a subflow, on a thread of the sweep's process."""
+
+import contextvars
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import httpx
+
+from relight.schema import bounds
+from relight.schema.errors import Error, RelightError, RunIsLive
+from relight.schema.events import Event
+from relight.schema.job.model import Job
+from relight.schema.run import Run, score
+from relight.tasks.claim import Claim
+from relight.tasks.cluster.worker_pool import WorkerPool
+from relight.tasks.controller.cancel import Cancel
+from relight.tasks.controller.loop import Inbox
+from relight.tasks.controller.reporter import Watcher, watchers
+from relight.tasks.prefect_ui import prefect_internals
+
+
+class Loan(NamedTuple):
+    """What a sweep lends to a trial."""
+
+    sweep: Claim
+    pool: WorkerPool
+    cancel: Cancel
+    scores_baseline: bool
+
+
+loan: contextvars.ContextVar[Loan | None] = contextvars.ContextVar("loan", default=None)
+"""A flow's parameters are stored by Prefect, so this reaches the trial's flow as watchers do."""
+
+
+class Measured(NamedTuple):
+    number: int
+    step: int
+    value: float
+    total_steps: int
+
+
+class Done(NamedTuple):
+    number: int
+    result: Run | Error | BaseException | None
+    """An `Error` if the run was refused, and None if a cancel came before it was claimed."""
+
+
+class Runner(Watcher):
+    """Tells the sweep's inbox of the trial's metric, if one is given, and of its end."""
+
+    def __init__(self, number: int, lent: Loan, metric: str | None, inbox: Inbox) -> None:
+        self.loan, self._number, self._metric, self._inbox = lent, number, metric, inbox
+        self.has_workers = False
+        self._total_steps = 0
+        self._ended: Run | None = None
+
+    def run(self, flow: Callable[..., Any], job: Job, run_id: str) -> None:
+        loan.set(self.loan)
+        watchers.set([self])
+        try:
+            self._inbox.put(Done(self._number, self._call(flow, job, run_id)))
+        except BaseException as error:  # Prefect may fail to hear of an end that is stored
+            self._inbox.put(Done(self._number, self._ended or error))
+
+    def event(self, event: Event) -> None:
+        match event.kind:
+            case "attempt_started":
+                self.has_workers = True
+            case "warning":
+                self.loan.sweep.reporter.warn(f"Trial {self._number}: {event.message}")
+            case "run_ended":
+                self._ended = event.run
+            case "report" | "checkpoint" if self._metric and not event.rank:
+                if (value := score(event.metrics, self._metric)) is not None:
+                    self._inbox.put(
+                        Measured(self._number, event.step or 0, value, self._total_steps)
+                    )
+
+    def expecting(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+
+    def _call(self, flow: Callable[..., Any], job: Job, run_id: str) -> Run | Error | None:
+        """Tries again while Prefect's server is down, or somebody else holds the run."""
+        deadline = time.monotonic() + job.failure.start_timeout_s
+        while not self.loan.cancel.is_requested():
+            try:
+                with prefect_internals.new_subflows():
+                    result = flow(job, run_id, return_state=True).result(raise_on_failure=False)
+            except httpx.HTTPError as error:
+                result = RelightError(f"Prefect's server cannot make a trial's flow run: {error}")
+                if not self._ended and time.monotonic() > deadline:
+                    raise result from None
+            else:
+                if isinstance(result, Run):
+                    return result
+                is_busy = isinstance(result, RunIsLive) and time.monotonic() < deadline
+                if not (self._ended or is_busy or self.loan.cancel.is_requested()):
+                    return Error.of(result, "final")
+            if self._ended:
+                return self._ended
+            time.sleep(bounds.TRIAL_RETRY_S * (not self.loan.cancel.is_requested()))
+        return None

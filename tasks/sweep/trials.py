@@ -1,0 +1,209 @@
+"""A sweep's one loop: it starts trials as others end, prunes them, and records each in the log."""
+
+import contextvars
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from relight.schema import bounds
+from relight.schema.errors import Error, JobError, StartFailed
+from relight.schema.events import Line
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Promote
+from relight.schema.records import Ended, Tried
+from relight.schema.run import Run, Status, Trial
+from relight.schema.wording import metrics
+from relight.storage import checkpoints, paths
+from relight.storage.journal import NO_RANK
+from relight.storage.runlog import lease, reader
+from relight.storage.threads import background, each
+from relight.tasks.claim import Claim
+from relight.tasks.cluster.connection import SharedHead
+from relight.tasks.cluster.worker_pool import WorkerPool
+from relight.tasks.controller.cancel import Cancel
+from relight.tasks.controller.loop import Inbox
+from relight.tasks.promote import promote
+from relight.tasks.sweep import outcomes
+from relight.tasks.sweep.runner import Done, Loan, Measured, Runner
+from relight.tasks.sweep.search import Search
+
+
+class Trials:
+    def __init__(
+        self, job: Job, claim: Claim, flow: Callable[..., Any], inbox: Inbox, *, promoting: bool
+    ) -> None:
+        """`job` is as it was recorded. `flow` trains one run."""
+        assert job.sweep
+        self._job, self._settings, self._claim, self._log = job, job.sweep, claim, claim.log
+        self._flow, self._inbox, self._promoting = flow, inbox, promoting
+        self._running: dict[int, Runner] = {}
+        self._idle: list[WorkerPool] = []
+        self._held = ExitStack()
+        self._waiting = deque[int]()
+
+    def run(self, cancel: Cancel) -> Ended:
+        self._begin()
+        self._claim.reporter.wait_for("its trials")
+        while not (error := outcomes.common_error(self._log.run.trials, self._settings)):
+            cancel.check()
+            while self._idle and (trial := self._next()):
+                self._start(trial)
+            if not self._running:
+                break
+            self._close_idle()
+            self._take_turn()
+        if error:
+            self._say("The first trials have all failed alike, so the sweep stops.")
+        elif not self._log.run.best:
+            message = f"no trial finished with a finite {self._settings.metric}"
+            error = Error("NoBestTrial", message, "final")
+        elif self._promoting:
+            self._promote(self._log.run.best)
+        return Ended(status=Status.ERRORED if error else Status.FINISHED, error=error)
+
+    def close(self, reason: str) -> None:
+        """Have the trials that still run save and stop, and let go of the cluster."""
+        self._claim.reporter.wait_for("its trials to save and stop" if self._running else None)
+        with self._held:
+            self._held.callback(self._close_idle)
+            for runner in self._running.values():
+                runner.loan.cancel.request(reason)
+            failure = None
+            while self._running:
+                try:
+                    self._take_turn()
+                except Exception as error:  # the log may be lost to us, and the others must stop
+                    failure = error
+        if failure:
+            raise failure
+        for trial in self._log.run.trials:
+            if trial.status == Status.RUNNING:  # it was not taken up again in time
+                self._record(trial, status=Status.ABORTED, step=self._end_leftover(trial))
+
+    def _begin(self) -> None:
+        run, head = self._log.run, None
+        if self._job.cluster == "local":
+            self._held.callback((head := SharedHead(self._job)).close)
+        for number in range(self._settings.parallel):
+            self._idle.append(WorkerPool(f"{run.url}@{number + 1}", run.term, Inbox(), head))
+        for trial in outcomes.to_go_on(run.trials, self._settings):
+            self._record(trial, status=Status.RUNNING, error=None)
+            self._waiting.append(trial.number)
+        for trial in run.trials:
+            if trial.status == "PRUNED" and trial.score is None:
+                step = self._end_leftover(trial)
+                self._record(trial, score=trial.rungs[max(trial.rungs)], step=step)
+        self._search = Search(self._settings, run.run_id, self._log.run.trials)
+
+    def _end_leftover(self, trial: Trial) -> int:
+        """End a trial's run, if the sweep's last owner died with it. Returns its step."""
+        storage, sweep_id = self._claim.storage, self._log.run.run_id
+        run = reader.load(storage.at(trial.run_id))
+        if run and run.status == Status.RUNNING and run.owner and run.owner.sweep == sweep_id:
+            log = lease.claim(storage, run.run_id, lambda _: lease.tidying(run), sweep=sweep_id)
+            checkpoints.sweep(log)
+            log.append(Ended(status=Status.ABORTED))
+        return run.step if run else 0
+
+    def _next(self) -> Trial | None:
+        run = self._log.run
+        if self._waiting:
+            return run.trials[self._waiting.popleft() - 1]
+        if (number := len(run.trials) + 1) > self._settings.count:
+            return None
+        run_id, params = paths.trial_id(run.run_id, number), self._search.propose(number)
+        return self._record(Trial(number=number, run_id=run_id, params=params))
+
+    def _start(self, trial: Trial) -> None:
+        try:
+            job = self._job_of(trial)
+        except JobError as error:  # each value suits its field, but two may not suit each other
+            self._note_end(trial, Error.of(error, "final"))
+            return
+        pool, settings = self._idle.pop(), self._settings
+        has_baseline = any(other.status == Status.FINISHED for other in self._log.run.trials)
+        lent = Loan(self._claim, pool, Cancel(pool.wake), self._promoting and not has_baseline)
+        metric = settings.metric if settings.prune == "asha" else None
+        self._running[trial.number] = runner = Runner(trial.number, lent, metric, self._inbox)
+        self._say(f"Trial {trial.number} of {settings.count} starts: {metrics(trial.params)}")
+        background(contextvars.copy_context().run, runner.run, self._flow, job, trial.run_id)
+
+    def _job_of(self, trial: Trial) -> Job:
+        """Trials start from the sweep's copy, which neither changes nor goes away meanwhile."""
+        run = self._log.run
+        start_from = f"{run.run_id}@{run.saved_step}" if run.checkpoints else None
+        return self._job.for_trial(trial.params).model_copy(update={"start_from": start_from})
+
+    def _take_turn(self) -> None:
+        with suppress(queue.Empty):
+            match self._inbox.get(timeout=bounds.TICK_S):
+                case Measured() as measured:
+                    self._judge(measured)
+                case Done(number, result):
+                    self._idle.append(self._running.pop(number).loan.pool)
+                    self._note_end(self._log.run.trials[number - 1], result)
+
+    def _judge(self, measured: Measured) -> None:
+        number, step, value, total_steps = measured
+        trials, rung = self._log.run.trials, self._search.rung_at(step)
+        trial = trials[number - 1]
+        if rung is None or rung <= max(trial.rungs, default=0) or trial.status != Status.RUNNING:
+            return
+        length = max([total_steps, *(t.step for t in trials if t.status == Status.FINISHED)])
+        prunes = self._search.falls_behind(number, rung, value) and outcomes.is_judged(step, length)
+        status = "PRUNED" if prunes else trial.status
+        self._record(trial, rungs=trial.rungs | {rung: value}, status=status, step=step)
+        if prunes:
+            self._running[number].loan.cancel.request("the sweep's pruner")
+
+    def _note_end(self, trial: Trial, result: Run | Error | BaseException | None) -> None:
+        match result:
+            case Run(error=Error(type=StartFailed.__name__)) if self._is_crowded():
+                self._waiting.append(trial.number)
+                return
+            case Run():
+                trial = outcomes.ended(trial, result, self._job_of(trial), self._settings.metric)
+            case Error():
+                trial = trial.model_copy(update={"status": Status.ERRORED, "error": result})
+            case None:
+                return
+            case _:
+                raise result
+        self._search.tell(self._record(trial))
+        scored = "" if trial.score is None else f": {self._settings.metric} {trial.score:.6g}"
+        why = f": {str(trial.error).splitlines()[0]}" if trial.error else scored
+        self._say(f"Trial {trial.number} is {trial.status} at step {trial.step}{why}")
+
+    def _is_crowded(self) -> bool:
+        """Whether other trials hold the cluster, so that one which got no workers may try again."""
+        is_stopping = any(runner.loan.cancel.is_requested() for runner in self._running.values())
+        return not is_stopping and any(runner.has_workers for runner in self._running.values())
+
+    def _close_idle(self) -> None:
+        """No trial is left for these, and one that runs may be waiting for their room."""
+        pools, self._idle = self._idle, []
+        each(WorkerPool.close, pools, len(pools) or 1)
+
+    def _promote(self, best_id: str) -> None:
+        _, storage, log, _, reporter, *_ = self._claim
+        best, baseline = reader.existing(storage, best_id), {}
+        finished = (t.run_id for t in log.run.trials if t.status == Status.FINISHED)
+        for run_id in finished if self._job.evaluate and best.baseline_version else ():
+            found = reader.existing(storage, run_id).metrics.items()  # only the first ones have it
+            if baseline := {name: value for name, value in found if name.startswith("baseline_")}:
+                break
+        rule = self._job.promote or Promote(metric=self._settings.metric, mode=self._settings.mode)
+        job = self._job.model_copy(update={"promote": rule})
+        best = best.model_copy(update={"metrics": baseline | best.metrics})
+        promote(job, best, storage, log, reporter)
+
+    def _record(self, trial: Trial, **changes: Any) -> Trial:
+        self._log.append(Tried(trial=(trial := trial.model_copy(update=changes))))
+        return trial
+
+    def _say(self, text: str) -> None:
+        self._claim.reporter.journal.add_lines([Line(0, NO_RANK, time.time(), text)])
+        self._claim.reporter.say(text)
