@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -21,7 +21,8 @@ from benchmarks.sitting import Sitting
 from benchmarks.training import RELIGHT
 from tests.waiting import until
 
-TUNE = "Ray Tune"
+TUNE, PLAIN_TUNE = "Ray Tune, reusing actors", "Ray Tune, by default"
+NEIGHBOUR = "beside a busy process"
 WAIT_S = 600
 BESIDE = """
 import time, torch, relight
@@ -40,6 +41,9 @@ def train(config):
 def score(checkpoint, config):
     weights = relight.State.read(checkpoint, "model")["0.weight"]
     return {"norm": sum((weights @ weights).norm().item() for _ in range(30))}
+
+while __name__ == "__main__":
+    torch.ones(1024, 1024) @ torch.ones(1024, 1024)
 """
 
 
@@ -49,7 +53,12 @@ class Sweep:
     def __init__(self, system: str, sitting: Sitting, folder: Path, **settings: object) -> None:
         self.folder, self._env = folder, sitting.env
         (folder / "steps").touch()
-        self._command = [sys.executable, trials.__file__, str(folder)]
+        self._command = [
+            sys.executable,
+            trials.__file__,
+            str(folder),
+            *["--reuse"] * (system == TUNE),
+        ]
         if system == RELIGHT:
             space = {"config.lr": {"grid": trials.RATES}}
             job = {
@@ -98,8 +107,9 @@ def _folder() -> Iterator[Path]:
 
 def sweep(sitting: Sitting) -> Iterator[Figure]:
     """16 trials, two at a time, from the command's start to its end. Ray and Prefect are up."""
-    calm_s, struck_s = {RELIGHT: [], TUNE: []}, {RELIGHT: [], TUNE: []}
-    for system in [RELIGHT, TUNE] * min(sitting.repeats, 2):
+    systems = [RELIGHT, TUNE, PLAIN_TUNE]
+    calm_s, struck_s = ({system: [] for system in systems} for _ in range(2))
+    for system in systems * min(sitting.repeats, 2):
         for times_s in (calm_s, struck_s):
             sitting.until_free()
             with _folder() as folder:
@@ -134,18 +144,25 @@ def trial_memory(sitting: Sitting) -> Iterator[Figure]:
 
 
 def evaluation(sitting: Sitting) -> Iterator[Figure]:
-    """One worker trains and saves every 20 steps, while the other core scores or is idle."""
-    steps_ms: dict[str, list[float]] = {"with evaluate": [], "without": []}
+    """One worker trains and saves every 20 steps, while the other core scores or is idle.
+
+    In a third row a plain process keeps it busy, which shows what the cores cost each other.
+    """
+    steps_ms: dict[str, list[float]] = {"with evaluate": [], "without": [], NEIGHBOUR: []}
     for label in list(steps_ms) * sitting.repeats:
         sitting.until_free()
-        with _folder() as folder:
+        with _folder() as folder, ExitStack() as held:
             (folder / "beside.py").write_text(BESIDE)
             changes = ["config.steps=400", "checkpoint.every_steps=20"]
-            changes += ["evaluate.entrypoint=beside.py:score"] * (label != "without")
+            changes += ["evaluate.entrypoint=beside.py:score"] * (label == "with evaluate")
+            if label == NEIGHBOUR:
+                neighbour = subprocess.Popen([sys.executable, "beside.py"], cwd=folder)
+                held.enter_context(neighbour)
+                held.callback(neighbour.kill)
             command = [sys.executable, "-m", "relight", "run", "beside.py:train", "--run-id", "a"]
             command += ["--cluster", sitting.cluster.address, *(f"--set={c}" for c in changes)]
             subprocess.run(command, cwd=folder, env=sitting.env, check=True, capture_output=True)
             metrics = relight.read_metrics(folder / "runs", "a")
-            assert label == "without" or len(metrics["norm"]) > 5
+            assert label != "with evaluate" or len(metrics["norm"]) > 5
             steps_ms[label].append(metrics["step_ms"][0][1])
     yield Figure("A step beside an evaluation", "ms", steps_ms).at_most(1.02, "without")

@@ -62,8 +62,7 @@ def launch(
     if job.cluster == "slurm":
         in_this_job = allocation.run_id(job)  # refuses, outside an allocation
         run_id = in_this_job if run_id is None else run_id
-    if job.sweep and from_step is not None:
-        raise Refused("A sweep has no steps to go back to. Resume one of its trials instead.")
+    job.check_can_rewind(from_step)
     if run_id is not None:
         check_run_id(run_id)
     (storage := Store(job.storage, job.storage_options)).probe()

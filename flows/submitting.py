@@ -67,6 +67,7 @@ def submit(
     from_step: int | None = None,
     say: Callable[[str], None] = print,
 ) -> Receipt:
+    job.check_can_rewind(from_step)
     if not has_server():
         raise Refused("There is no Prefect server to submit to. Set PREFECT_API_URL to the team's.")
     run_id = paths.new_run_id(job.name) if run_id is None else run_id

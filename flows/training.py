@@ -24,7 +24,7 @@ from relight.tasks.cluster.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Controller, Inbox
 from relight.tasks.controller.reporter import Watchers, watchers
-from relight.tasks.evaluate import Evaluations
+from relight.tasks.evaluate import Evaluations, baseline_subject
 from relight.tasks.prefect_ui import prefect_internals, states
 from relight.tasks.prefect_ui.flow_run_page import FlowRunPage
 from relight.tasks.prefect_ui.logs import PrefectLogs
@@ -62,8 +62,9 @@ def run_attempts(
     evaluations = None
     if job.evaluate:
         evaluator = Evaluator(job, code.bundle, log, scaling, cluster)
-        models = storage if promoting or (lent and lent.scores_baseline) else None
-        evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, models)
+        config = lent.baseline_config if lent else job.config if promoting else None
+        baseline = None if config is None else baseline_subject(storage, log.run, config)
+        evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, baseline)
         held.callback(evaluations.close)
 
     ending: Ended | None = None
@@ -88,7 +89,7 @@ def run_trials(
     from relight.tasks.sweep.trials import Trials  # Optuna is an extra
 
     trials = Trials(request.job, claim, train, inbox, promoting=request.flow == "retrain")
-    held.callback(lambda: trials.close(cancel.reason or "the end of its sweep"))
+    held.callback(trials.close, cancel)
     return trials.run(cancel)
 
 

@@ -37,6 +37,10 @@ def _bury(storage: Store, run_id: str) -> None:
             raise reader.not_found(storage, run_id)
         return lease.tidying(run)
 
+    for trial in reader.existing(storage, run_id).trials:
+        if trial.status != Status.RUNNING:  # somebody may have resumed it by hand
+            with suppress(Unreadable):
+                lease.refuse_if_seen_alive(storage, trial.run_id)
     log = lease.claim(storage, run_id, record)
     if log.run.trials:
         with Heartbeat(log):
@@ -57,7 +61,7 @@ def _delete_trials(storage: Store, log: Log) -> None:
 
     try:
         each(delete, log.run.trials, storage.workers)
-    except RunIsLive:  # somebody has resumed a trial by hand
+    except RunIsLive:  # it was resumed a moment ago
         log.append(Ended(status=Status.ABORTED))
         raise
 

@@ -142,6 +142,7 @@ def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) ->
         files=tuple(files),
         promoted_at=now(),
         code=run.code,
+        config=run.job.get("config", {}),
     )
     return _Candidate(draft, source, code.folder_of(storage, run))
 

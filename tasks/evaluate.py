@@ -10,7 +10,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relight.schema import bounds
 from relight.schema.data import Metrics
@@ -19,7 +19,7 @@ from relight.schema.events import Line, Point
 from relight.schema.job.sections import Failure
 from relight.schema.policies import FailurePolicy, GiveUp, Retry
 from relight.schema.records import Evaluated
-from relight.schema.run import Commit
+from relight.schema.run import Commit, Run
 from relight.storage.journal import NO_RANK
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -28,6 +28,7 @@ from relight.tasks.checkpointing import restore_point
 from relight.tasks.cluster.evaluator import Evaluator
 from relight.tasks.cluster.ray_cluster import RayCluster
 from relight.tasks.controller.cancel import Cancel
+from relight.tasks.controller.events import Connect
 from relight.tasks.controller.reporter import Reporter
 from relight.tasks.prefect_ui.states import mark, task_run
 from relight.tasks.protocol.messages import Output, Source
@@ -37,9 +38,17 @@ class Subject(NamedTuple):
     source: Source
     commit: Commit | None
     """None for the promoted model."""
+    config: dict[str, Any] | None = None
+    """In place of the job's."""
 
     def __str__(self) -> str:
         return f"step {self.source.step}" if self.commit else "the promoted model"
+
+
+def baseline_subject(storage: Store, run: Run, config: dict[str, Any]) -> Subject | None:
+    """The model that the run must beat, if there is one."""
+    source = restore_point.baseline(storage, run)
+    return Subject(source, None, config) if source else None
 
 
 class Evaluations:
@@ -53,12 +62,10 @@ class Evaluations:
         cancel: Cancel,
         policy: FailurePolicy,
         budgets: Failure,
-        models: Store | None,
+        baseline: Subject | None,
     ) -> None:
-        """`models` is the storage, if the model that the run must beat is to be scored too."""
         self._evaluator, self._log, self._reporter, self._cancel = evaluator, log, reporter, cancel
-        self._policy, self._budgets = policy, budgets
-        self._baseline = restore_point.baseline(models, log.run) if models else None
+        self._policy, self._budgets, self._baseline = policy, budgets, baseline
         self._stopped = threading.Event()
         self._is_last, self._has_warned = False, False
         self._placed_at = self._retry_at = -math.inf
@@ -68,8 +75,10 @@ class Evaluations:
         """Wait until the last checkpoint is scored. Returns the error, if that was given up."""
         self._placed_at, self._is_last = time.monotonic(), True
         self._evaluator.inbox.put(None)
-        self._reporter.wait_for("the last checkpoint to be scored")
         while not self._task.done():
+            if cluster.driver and cluster.driver.lost:
+                cluster.carry_out(Connect())
+            self._reporter.wait_for("the last checkpoint to be scored")
             unplaced = self._evaluator.unplaced
             if not keeps_workers or cluster.lacks_room or (unplaced and unplaced.lacks_room):
                 cluster.make_room()
@@ -105,7 +114,7 @@ class Evaluations:
         """The promoted model, and then always the newest checkpoint: others are skipped."""
         run = self._log.run
         if self._baseline and not run.evaluation.has_baseline:
-            return Subject(self._baseline, None)
+            return self._baseline
         if run.checkpoints and not (newest := run.checkpoints[-1]).is_evaluated:
             return Subject(restore_point.source_of(run, newest), newest)
         return None
@@ -121,7 +130,8 @@ class Evaluations:
         with self._pinned_next() as subject:
             if subject is None:
                 return None
-            result = self._evaluator.score(subject.source, self._show, self._is_stopped)
+            source, _, config = subject
+            result = self._evaluator.score(source, config, self._show, self._is_stopped)
             if isinstance(result, Error):
                 return self._after_failure(subject, result)
             if result is not None:

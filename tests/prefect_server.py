@@ -19,7 +19,7 @@ class PrefectServer:
     def stop(self):
         self._server.stop()
 
-    def post(self, path, **body):
+    def post(self, path, /, **body):
         return self._request("POST", path, json=body)
 
     def delete(self, path):

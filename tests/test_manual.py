@@ -68,7 +68,7 @@ def finish(project, code, **fields):
 def test_each_block_of_python_has_a_test_below():
     counts = {page.stem: len(found) for page in PAGES if (found := blocks(page, "python"))}
     assert counts == {
-        **dict.fromkeys(["README", "operations", "lightning", "trackers", "tune"], 1),
+        **dict.fromkeys(["README", "evaluation", "operations", "lightning", "trackers", "tune"], 1),
         "data": 2,
         "accelerate": 1,
         "training": 7,
@@ -155,6 +155,22 @@ def test_the_operations_page(project, monkeypatch):
     exec(block.replace("=2", f"=2, backend='none', cluster={project.cluster!r}"), names)
 
     assert (names["run"].status, len(project.notes("ran"))) == ("FINISHED", 2)
+
+
+@pytest.mark.slow
+def test_the_evaluation_page(project):
+    train = """
+        def train():
+            for _ in relight.State(model=Net()).steps(1):
+                pass
+
+        def validate(model):
+            return model.weight.numel()
+    """
+    code = source(TORCH, *shown("docs/evaluation.md"), train)
+    run = finish(project, code, evaluate={"entrypoint": "train.py:score"})
+
+    assert run.checkpoints[-1].metrics == {"val_loss": 8}
 
 
 @pytest.mark.slow

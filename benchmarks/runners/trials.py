@@ -1,4 +1,4 @@
-"""One short trial, as a relight job and as a Ray Tune driver: `python trials.py FOLDER`.
+"""One short trial, as a relight job and as a Ray Tune driver: `python trials.py FOLDER [--reuse]`.
 
 Each notes its steps in a file, from which the harness learns whom to kill.
 """
@@ -60,8 +60,8 @@ def under_tune(config):
                 tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
-def drive_tune(folder):
-    """With actors reused, which is not Tune's default and spares each trial its imports."""
+def drive_tune(folder, reuse):
+    """To `reuse` actors is not Tune's default, and spares each trial its imports."""
     import ray
     from ray import tune
 
@@ -72,7 +72,7 @@ def drive_tune(folder):
         tuner = tune.Tuner(
             under_tune,
             param_space={"lr": tune.grid_search(RATES), "folder": folder},
-            tune_config=tune.TuneConfig(max_concurrent_trials=PARALLEL, reuse_actors=True),
+            tune_config=tune.TuneConfig(max_concurrent_trials=PARALLEL, reuse_actors=reuse),
             run_config=tune.RunConfig(
                 name="sweep",
                 storage_path=f"{folder}/runs",
@@ -84,4 +84,4 @@ def drive_tune(folder):
 
 
 if __name__ == "__main__":
-    drive_tune(sys.argv[1])
+    drive_tune(sys.argv[1], "--reuse" in sys.argv)

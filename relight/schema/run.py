@@ -153,6 +153,8 @@ class ModelInfo(Data):
     files: tuple[File, ...] = ()
     promoted_at: AwareDatetime
     code: CodeInfo | None = None
+    config: dict[str, Any] = {}
+    """That of the run which made it."""
 
 
 class Promotion(Data):

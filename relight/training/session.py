@@ -108,6 +108,9 @@ class Rescuer(Protocol):
     def freeze(self) -> int | None:
         """Let no more updates begin, and give the last step that is done. Raises `NotRescued`."""
 
+    def checksum(self) -> int | None:
+        """Of the frozen replica, by which survivors are compared."""
+
     def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
         """That step's whole checkpoint, and its metrics, from each rank's record of it."""
 

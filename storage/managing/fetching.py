@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.schema.errors import CheckpointDamaged, Refused
-from relight.schema.run import Commit, Run
+from relight.schema.run import Commit, Run, best_of
 from relight.schema.wording import count
 from relight.storage import code as stored_code
 from relight.storage import export, models
@@ -70,9 +70,9 @@ def fetch_named(
 
 
 def _best(run: Run) -> Commit:
-    if commit := export.best(run):
+    rule = run.rule("checkpoint", "promote")
+    if commit := rule and best_of(run.checkpoints, rule):
         return commit
-    rule = run.rule("promote", "checkpoint")
     why = f"none has the metric {rule.metric}" if rule else "its job sets no checkpoint.best"
     steps = ", ".join(str(commit.step) for commit in run.checkpoints) or "none"
     raise Refused(

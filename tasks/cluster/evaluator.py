@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from relight.schema import bounds
 from relight.schema.data import Metrics
@@ -64,15 +65,19 @@ class Evaluator:
             continue
 
     def score(
-        self, source: m.Source, show: Callable[[list[Line]], None], is_stopped: Callable[[], bool]
+        self,
+        source: m.Source,
+        config: dict[str, Any] | None,
+        show: Callable[[list[Line]], None],
+        is_stopped: Callable[[], bool],
     ) -> Metrics | Error | None:
         """Run the function on the placed worker. None if that was cut short by no fault of its."""
         [worker], serial = self._group.ranks, next(self._serials)
         scores: Metrics = {}
         result: Metrics | Error | None = None
-        is_running, deadline = True, None
+        is_running, is_lost, deadline = True, False, None
         self._group.is_training = True
-        worker.tell(self._launch(worker, source, serial))
+        worker.tell(replace(self._launch(worker, source, serial), config=config))
         while is_running and not (deadline and time.monotonic() > deadline):
             for news in self._news(worker):
                 if isinstance(news, m.Output):
@@ -81,12 +86,15 @@ class Evaluator:
                 elif result is None and not deadline:
                     result = scores if isinstance(news, m.Returned) else self._error(news, serial)
                 is_running &= not isinstance(news, m.Stopped | m.Lost)
+                is_lost |= isinstance(news, m.Lost)
             is_evicted = worker.node.id in self._group.monitor.warned or not self._is_connected
             if not deadline and (result is not None or is_evicted or is_stopped()):
                 worker.tell(m.Stop())
                 deadline = time.monotonic() + bounds.FAILED_EXIT_S + bounds.BRIEF_WAIT_S
         if is_running:
             worker.kill("could not kill its evaluation")
+        elif not is_lost:
+            self._store_outputs(worker, is_stopped)
         self._group.is_training = False
         self._group.assign([])
         if isinstance(result, Error) and self._driver:
@@ -111,6 +119,14 @@ class Evaluator:
         self._scaler = Scaler(self._job, self._log, self._group, self._scaling, lambda _: None)
         self._held.callback(self._scaler.withdraw)
         self._driver = driver
+
+    def _store_outputs(self, worker: WorkerHandle, is_stopped: Callable[[], bool]) -> None:
+        """Before the run can end, since its clean-up removes files that are half stored."""
+        worker.tell(m.StoreOutputs())
+        while self._is_connected and not is_stopped():
+            batch = list(self._news(worker))
+            if any(isinstance(news, m.OutputsStored | m.Lost) for news in batch):
+                return
 
     def _launch(self, worker: WorkerHandle, source: m.Source, serial: int) -> m.Launch:
         """With none of torchrun's variables, or libraries would wait for a process group."""

@@ -40,6 +40,8 @@ def from_peer(answers: Mapping[int, Frozen], size: int) -> Choice | str:
     }
     if survivors:
         step = max(survivors, key=lambda step: (all(records[step]), step))
+        if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
+            return "the surviving ranks' weights or optimizer state differ"
         return Choice(survivors[step], step, Rescue(records[step]))
     refusals = (refusal(r, a.refusal) for r, a in sorted(answers.items()) if a.refusal)
     return next(refusals, "no rank was left with a finished step")

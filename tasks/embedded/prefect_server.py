@@ -65,6 +65,8 @@ def home() -> Path:
 
 def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: bool) -> None:
     listener = socket.create_server(("127.0.0.1", port))
+    # Or each reply on a connection that is reused waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
     os.environ["PREFECT_API_URL"] = url
     database, blank = folder / "prefect.db", _blank_database()

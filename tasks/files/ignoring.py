@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,3 +42,16 @@ class Rules:
                     f"{file} has the rule `{lines[match.index].strip()}`" if match.include else None
                 )
         return None
+
+
+def stored_of(paths: Iterable[Path], root: Path, storage: Path) -> list[Path]:
+    """Less what the repository around the working folder ignores. Nodes are sent those too."""
+    top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
+
+    @functools.cache
+    def rules_in(folder: Path) -> Rules:
+        return (Rules(storage) if folder == top else rules_in(folder.parent)).inside(folder)
+
+    if top == root or rules_in(root.parent).keeps_back(root):  # it is no part of that repository
+        return sorted(paths)
+    return sorted(path for path in paths if not rules_in(path.parent).keeps_back(path))

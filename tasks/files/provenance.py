@@ -20,6 +20,7 @@ from relight.schema.job.model import Job
 from relight.schema.run import CodeInfo, File
 from relight.storage.code import named
 from relight.tasks.files.code import Code
+from relight.tasks.files.ignoring import stored_of
 from relight.tasks.protocol import environment
 
 SECRET_FILES = pathspec.GitIgnoreSpec.from_lines(
@@ -48,7 +49,7 @@ def of(job: Job, code: Code) -> Provenance:
     root, secrets = Path(job.working_dir or ""), environment.secrets(job)
     withheld, is_whole = [], code.is_whole
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        for path in sorted(code.paths):
+        for path in stored_of(code.paths, root, Path(job.storage)):
             name = str(path.relative_to(root))
             try:
                 content = b"" if path.is_dir() else path.read_bytes()

@@ -88,6 +88,8 @@ class Launch:
     datasets: DatasetsFactory | None
     is_evaluation: bool = False
     """Whether the entry point is to score `restore`, and what it returns to be reported."""
+    config: dict[str, Any] | None = None
+    """In place of the job's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -281,6 +283,8 @@ class Frozen:
     refusal: str | None = None
     snapshots: frozenset[int] = frozenset()
     """The steps of those that the worker holds."""
+    checksum: int | None = None
+    """Of its replica at `step`, if another survivor may have one to compare."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,7 @@ class Freeze(NamedTuple):
 
 class Frozen(NamedTuple):
     step: int | None
+    checksum: int | None
 
 
 class Rescue(NamedTuple):

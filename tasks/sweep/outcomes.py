@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from relight.schema.errors import Diverged, Error
+from relight.schema.errors import ClusterLost, Diverged, Error, StartFailed, StorageError
 from relight.schema.job.model import Job
 from relight.schema.job.sweep import Sweep
 from relight.schema.run import Run, Status, Trial, score
 from relight.tasks.promote import candidate
 
 FIRST_FEW = 3
+PLACEMENT_FIELDS = ("workers", "resources", "rank_resources", "evaluate")
 
 
 def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
@@ -22,7 +23,8 @@ def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
         if metric not in metrics:
             message = (
                 f"sweep.metric is {metric!r}, which the trial never reported (its metrics: "
-                f"{', '.join(metrics) or 'none':.300}). Report it, or correct the name."
+                f"{', '.join(metrics) or 'none':.300}). Correct the name and resume, or report it "
+                "and start a new sweep."
             )
             status, error = Status.ERRORED, Error("MetricMissing", message, "final")
     if error and trial.number > FIRST_FEW:  # each has its traceback in its own run
@@ -32,26 +34,35 @@ def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
     return trial.model_copy(update=facts)
 
 
-def common_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
-    """The error with which the first trials have all failed, as no setting is then its cause."""
+def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
+    """An error that the trials' values did not cause, so that the next would meet it too."""
+    outages = (trial.error for trial in trials if _met_outage(trial, settings))
+    return next(outages, None) or _common_error(trials, settings)
+
+
+def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
+    """Those that a resume takes up. If their error stopped the sweep, it may have been fixed."""
+    over = ["PRUNED", Status.FINISHED] + [Status.ERRORED] * (not _common_error(trials, settings))
+    return [trial for trial in trials if trial.status not in over or _met_outage(trial, settings)]
+
+
+def is_judged(step: int, length: int) -> bool:
+    """Early values say little of the last, and a trial that is at its end has nothing to save."""
+    return length / 20 <= step < length
+
+
+def _met_outage(trial: Trial, settings: Sweep) -> bool:
+    """Where trials differ in what they ask for, one that got no workers may have asked too much."""
+    asks_alike = not any(key.partition(".")[0] in PLACEMENT_FIELDS for key in settings.space)
+    kinds = [ClusterLost, StorageError] + [StartFailed] * asks_alike
+    return any(trial.error and trial.error.type == kind.__name__ for kind in kinds)
+
+
+def _common_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
+    """The one with which the first trials have all failed."""
     first = trials[:FIRST_FEW]
     errors = [t.error for t in first if t.error and t.error.type != Diverged.__name__]
     kinds = {(error.type, re.sub(r"\d[\d.e+-]*", "", error.message)) for error in errors}
     has_worked = any(trial.score is not None for trial in trials)
     is_alike = len(errors) == min(FIRST_FEW, settings.count) and len(kinds) == 1
     return errors[0] if is_alike and not has_worked else None
-
-
-def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
-    """Those that a resume takes up. If their error stopped the sweep, it may have been fixed."""
-    over = (
-        "PRUNED",
-        Status.FINISHED,
-        *([] if common_error(trials, settings) else [Status.ERRORED]),
-    )
-    return [trial for trial in trials if trial.status not in over]
-
-
-def is_judged(step: int, length: int) -> bool:
-    """Early values say little of the last, and a trial that is at its end has nothing to save."""
-    return length / 20 <= step < length

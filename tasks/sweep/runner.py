@@ -26,7 +26,8 @@ class Loan(NamedTuple):
     sweep: Claim
     pool: WorkerPool
     cancel: Cancel
-    scores_baseline: bool
+    baseline_config: dict[str, Any] | None
+    """With which its `evaluate` is to score the promoted model, if at all."""
 
 
 loan: contextvars.ContextVar[Loan | None] = contextvars.ContextVar("loan", default=None)
@@ -51,7 +52,7 @@ class Runner(Watcher):
 
     def __init__(self, number: int, lent: Loan, metric: str | None, inbox: Inbox) -> None:
         self.loan, self._number, self._metric, self._inbox = lent, number, metric, inbox
-        self.has_workers = False
+        self.began_at, self.has_workers = time.monotonic(), False
         self._total_steps = 0
         self._ended: Run | None = None
 

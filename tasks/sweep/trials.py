@@ -16,7 +16,7 @@ from relight.schema.job.sections import Promote
 from relight.schema.records import Ended, Tried
 from relight.schema.run import Run, Status, Trial
 from relight.schema.wording import metrics
-from relight.storage import checkpoints, paths
+from relight.storage import checkpoints, models, paths
 from relight.storage.journal import NO_RANK
 from relight.storage.runlog import lease, reader
 from relight.storage.threads import background, each
@@ -43,11 +43,12 @@ class Trials:
         self._idle: list[WorkerPool] = []
         self._held = ExitStack()
         self._waiting = deque[int]()
+        self._is_closing = False
 
     def run(self, cancel: Cancel) -> Ended:
         self._begin()
         self._claim.reporter.wait_for("its trials")
-        while not (error := outcomes.common_error(self._log.run.trials, self._settings)):
+        while not (error := outcomes.stopping_error(self._log.run.trials, self._settings)):
             cancel.check()
             while self._idle and (trial := self._next()):
                 self._start(trial)
@@ -56,7 +57,7 @@ class Trials:
             self._close_idle()
             self._take_turn()
         if error:
-            self._say("The first trials have all failed alike, so the sweep stops.")
+            self._say("The next trials would fail alike, so the sweep stops. A resume tries again.")
         elif not self._log.run.best:
             message = f"no trial finished with a finite {self._settings.metric}"
             error = Error("NoBestTrial", message, "final")
@@ -64,15 +65,17 @@ class Trials:
             self._promote(self._log.run.best)
         return Ended(status=Status.ERRORED if error else Status.FINISHED, error=error)
 
-    def close(self, reason: str) -> None:
+    def close(self, cancel: Cancel) -> None:
         """Have the trials that still run save and stop, and let go of the cluster."""
         self._claim.reporter.wait_for("its trials to save and stop" if self._running else None)
         with self._held:
             self._held.callback(self._close_idle)
+            self._is_closing, failure = True, None
             for runner in self._running.values():
-                runner.loan.cancel.request(reason)
-            failure = None
+                runner.loan.cancel.request(cancel.reason or "the end of its sweep")
             while self._running:
+                for theirs in (runner.loan.cancel for runner in self._running.values()):
+                    theirs.at = min(theirs.at, cancel.at)  # a second Ctrl-C moves it back
                 try:
                     self._take_turn()
                 except Exception as error:  # the log may be lost to us, and the others must stop
@@ -124,8 +127,7 @@ class Trials:
             self._note_end(trial, Error.of(error, "final"))
             return
         pool, settings = self._idle.pop(), self._settings
-        has_baseline = any(other.status == Status.FINISHED for other in self._log.run.trials)
-        lent = Loan(self._claim, pool, Cancel(pool.wake), self._promoting and not has_baseline)
+        lent = Loan(self._claim, pool, Cancel(pool.wake), self._baseline_config(job))
         metric = settings.metric if settings.prune == "asha" else None
         self._running[trial.number] = runner = Runner(trial.number, lent, metric, self._inbox)
         self._say(f"Trial {trial.number} of {settings.count} starts: {metrics(trial.params)}")
@@ -137,14 +139,28 @@ class Trials:
         start_from = f"{run.run_id}@{run.saved_step}" if run.checkpoints else None
         return self._job.for_trial(trial.params).model_copy(update={"start_from": start_from})
 
+    def _baseline_config(self, trial_job: Job) -> dict[str, Any] | None:
+        """Today's, but for the keys that are swept: the promoted model has values of its own."""
+        if not (self._promoting and self._job.evaluate):
+            return None
+        if any(trial.status == Status.FINISHED for trial in self._log.run.trials):
+            return None
+        model = models.read_model(self._claim.storage, self._job.name)
+        swept = {key.split(".")[1] for key in self._settings.space if key.startswith("config.")}
+        theirs = {k: v for k, v in model.config.items() if k in swept} if model else {}
+        return trial_job.config | self._job.config | theirs
+
     def _take_turn(self) -> None:
         with suppress(queue.Empty):
             match self._inbox.get(timeout=bounds.TICK_S):
                 case Measured() as measured:
                     self._judge(measured)
                 case Done(number, result):
-                    self._idle.append(self._running.pop(number).loan.pool)
-                    self._note_end(self._log.run.trials[number - 1], result)
+                    self._idle.append((runner := self._running.pop(number)).loan.pool)
+                    if self._was_crowded_out(runner, result):
+                        self._waiting.append(number)
+                    else:
+                        self._note_end(self._log.run.trials[number - 1], result)
 
     def _judge(self, measured: Measured) -> None:
         number, step, value, total_steps = measured
@@ -161,9 +177,6 @@ class Trials:
 
     def _note_end(self, trial: Trial, result: Run | Error | BaseException | None) -> None:
         match result:
-            case Run(error=Error(type=StartFailed.__name__)) if self._is_crowded():
-                self._waiting.append(trial.number)
-                return
             case Run():
                 trial = outcomes.ended(trial, result, self._job_of(trial), self._settings.metric)
             case Error():
@@ -177,10 +190,15 @@ class Trials:
         why = f": {str(trial.error).splitlines()[0]}" if trial.error else scored
         self._say(f"Trial {trial.number} is {trial.status} at step {trial.step}{why}")
 
-    def _is_crowded(self) -> bool:
-        """Whether other trials hold the cluster, so that one which got no workers may try again."""
-        is_stopping = any(runner.loan.cancel.is_requested() for runner in self._running.values())
-        return not is_stopping and any(runner.has_workers for runner in self._running.values())
+    def _was_crowded_out(self, runner: Runner, result: object) -> bool:
+        """Whether it waited for workers in vain while other trials held the cluster."""
+        error, others = isinstance(result, Run) and result.error, self._running.values()
+        return (
+            bool(error and error.type == StartFailed.__name__)
+            and time.monotonic() - runner.began_at > self._job.failure.start_timeout_s
+            and any(other.has_workers for other in others)
+            and not self._is_closing
+        )
 
     def _close_idle(self) -> None:
         """No trial is left for these, and one that runs may be waiting for their room."""
@@ -192,8 +210,11 @@ class Trials:
         best, baseline = reader.existing(storage, best_id), {}
         finished = (t.run_id for t in log.run.trials if t.status == Status.FINISHED)
         for run_id in finished if self._job.evaluate and best.baseline_version else ():
-            found = reader.existing(storage, run_id).metrics.items()  # only the first ones have it
-            if baseline := {name: value for name, value in found if name.startswith("baseline_")}:
+            if (
+                other := reader.existing(storage, run_id)
+            ).baseline_version == best.baseline_version:
+                baseline = {k: v for k, v in other.metrics.items() if k.startswith("baseline_")}
+            if baseline:  # only the first trials score the promoted model
                 break
         rule = self._job.promote or Promote(metric=self._settings.metric, mode=self._settings.mode)
         job = self._job.model_copy(update={"promote": rule})

@@ -28,13 +28,15 @@ class RescueThread(threading.Thread):
                 self._worker.send(say.Refused(f"saving it failed: {error!r}"))
 
     def _answer(self, request: say.Freeze | say.Rescue) -> say.Frozen | say.Snapshot:
+        # The last boundary has waited for the update, so the tensors are ready to be read.
+        reading = cuda.own_stream(current().context.device_name, after_queued_work=False)
         if isinstance(request, say.Freeze):
             self._step = self.rescuer.freeze()
-            return say.Frozen(self._step)
+            with reading:
+                return say.Frozen(self._step, self.rescuer.checksum())
         assert self._step is not None
         buffer = self._buffers.get(request.buffer, *self._worker.receive_fds())
-        # The last boundary has waited for the update, so the tensors are ready to be read.
-        with cuda.own_stream(current().context.device_name, after_queued_work=False):
+        with reading:
             began, (files, metrics) = time.monotonic(), self.rescuer.files(request.records)
             extents = buffer.fill(files)
         took_s = time.monotonic() - began

@@ -216,7 +216,7 @@ class Worker:
             launch,
             str(entry),
             self._job.args,
-            self._job.config,
+            self._job.config if launch.config is None else launch.config,
             str(self._working_dir),
             self._scratch.path / SNAPSHOT,
             self._scratch.path / "cached",

@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--per-run", type=int, default=100, help="how many strike one run")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="the first run's")
     parser.add_argument("--only", nargs="+", metavar="KIND", help="such as owner_paused")
+    parser.add_argument("--ballast-mb", type=int, default=9, help="9 makes uploads multipart")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -40,7 +41,8 @@ def main():
             while (left := args.faults - counts.total()) > 0 and not failed:
                 print(f"seed {seed}")
                 folder = Path(tempfile.mkdtemp())
-                strikes, failed = weather(world, folder, seed, min(left, args.per_run), weights)
+                count = min(left, args.per_run)
+                strikes, failed = weather(world, folder, seed, count, weights, args.ballast_mb)
                 counts.update(strike.kind for strike in strikes)
                 print(f"seed {seed}: {len(strikes)} faults, {len(failed)} breaches")
                 for breach in failed:

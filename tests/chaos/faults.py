@@ -3,8 +3,9 @@
 One that finds nothing to hit returns without yielding, and is not counted.
 """
 
+import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -77,6 +78,42 @@ def trainer_killed(trial, chance):
     for trainer in _one(chance, trial.trainers()):
         psutil.Process(trainer["pid"]).kill()
         yield _at(trainer)
+
+
+@fault(8)
+def killed_in_recovery(trial, chance):
+    """A second kill, while the first is rescued, or the next trainers restore from memory."""
+    for first in _one(chance, trial.trainers()):
+        psutil.Process(first["pid"]).kill()
+        trial.strikes.append(replace(_at(first), kind="trainer_killed"))
+        time.sleep(chance.choice([0.03, 0.3]) * chance.random() * 2)
+        for pid in _one(chance, trial.forked()):
+            psutil.Process(pid).kill()
+            yield Strike(attempt=first["attempt"])
+
+
+@fault(4)
+def evaluation_killed(trial, chance):
+    for note in trial.notes("scoring")[-1:]:
+        if is_alive(note["pid"]):
+            psutil.Process(note["pid"]).kill()
+            yield Strike()
+
+
+@fault(6)
+def bit_flipped(trial, chance):
+    if len(trainers := trial.trainers()) > 1:
+        strike = _at(chance.choice(trainers))
+        trial.raise_flag(name := f"flip-{trial.run_id}-{strike.attempt}-{strike.rank}")
+        yield strike
+        until(lambda: trial.read().attempts[strike.attempt - 1].outcome, "the flip to be found")
+        strike.missed = (trial.shared / name).exists()
+
+
+@fault(2)
+def head_killed(trial, chance):
+    trial.world.replace_head()
+    yield Strike()
 
 
 @fault(10)
@@ -212,3 +249,7 @@ def cancel_and_resume(trial, chance):
             lease.request_cancel(Store(trial.storage), run)
         yield Strike()
         until(lambda: (now := trial.read()).term > run.term or now.ended_at, "the cancel")
+
+
+SOLITARY = bit_flipped, head_killed
+"""These overlap with no other: a rescue believes a lone survivor, and other faults ask Ray."""

@@ -97,6 +97,39 @@ def a_notice_costs_nothing(trial, run, unbroken):
                 yield f"a notice with no other fault cost steps: {attempt.note}"
 
 
+def a_crash_costs_no_step(trial, run, unbroken):
+    """A step is noted just before its end, so the last that all ranks noted may be unfinished."""
+    for strike in trial.strikes:
+        if strike.alone and strike.kind == "trainer_killed":
+            attempt, following = run.attempts[strike.attempt - 1 :][:2]
+            noted = (step for number, step in _batches(trial, run) if number == attempt.number)
+            if attempt.workers > 1 and following.from_step < max(noted, default=0) - 1:
+                yield f"attempt {following.number} began at {following.from_step}: {attempt.note}"
+
+
+def files_are_kept(trial, run, unbroken):
+    """All of an attempt that lost no node, and the code."""
+    with tempfile.TemporaryDirectory() as folder:
+        kept = relight.fetch(trial.storage, run.run_id, f"{folder}/outputs", outputs=True)
+        code = relight.fetch(trial.storage, run.run_id, f"{folder}/code", code=True)
+        if (code / "train.py").read_text() != (Path(__file__).parent / "job/train.py").read_text():
+            yield "the stored code is not the job's"
+        calm = {s.attempt for s in trial.strikes if s.alone and s.kind == "trainer_killed"}
+        for number in (*calm, len(run.attempts)):
+            for rank in range(run.attempts[number - 1].workers):
+                if not (kept / f"began-{number}-{rank}").exists():
+                    yield f"the file of rank {rank} in attempt {number} is lost"
+
+
+def scores_are_their_checkpoints(trial, run, unbroken):
+    trained = {(n["step"], n["weights"]) for n in trial.notes("step", run=run.run_id)}
+    for step, score in relight.read_metrics(trial.storage, run.run_id)["weights"]:
+        if (step, score) not in trained:
+            yield f"the score of step {step} is of other weights"
+    if "weights" not in run.checkpoints[-1].metrics:
+        yield "the last checkpoint was never scored"
+
+
 def nothing_left_behind(trial, run, unbroken):
     deadline = time.monotonic() + LINGER_S  # a replaced owner may only just have woken
     while (left := list(_leftovers(trial, run))) and time.monotonic() < deadline:
@@ -112,7 +145,7 @@ def the_true_cause(trial, run, unbroken):
         ):
             yield f"no fault explains attempt {attempt.number}: {attempt.error!r}"
     for strike in trial.strikes:
-        if strike.alone and strike.kind in ("trainer_killed", "worker_killed"):
+        if strike.alone and strike.kind in ("trainer_killed", "worker_killed", "bit_flipped"):
             attempt = run.attempts[strike.attempt - 1]
             if attempt.outcome == "failed" and not _explains(strike, attempt):
                 yield f"{strike} was reported as {attempt.error!r}"
@@ -123,6 +156,9 @@ CHECKS = (
     only_whole_checkpoints,
     same_result,
     a_notice_costs_nothing,
+    a_crash_costs_no_step,
+    files_are_kept,
+    scores_are_their_checkpoints,
     nothing_left_behind,
     the_true_cause,
 )
@@ -131,6 +167,13 @@ CHECKS = (
 def _explains(strike, attempt):
     error = attempt.error
     match error.type:
+        case "TrainerKilled" if strike.kind == "killed_in_recovery":
+            return attempt.number - strike.attempt in (0, 1)
+        case "ReplicasDiffer" | "ReplicaCorrupted":
+            is_named = error.type == "ReplicasDiffer" or error.rank == strike.rank
+            return strike.kind == "bit_flipped" and strike.attempt == attempt.number and is_named
+        case "ClusterLost" | "WorkerLost" if strike.kind == "head_killed":
+            return True
         case "TrainerKilled":
             hit = strike.attempt, strike.rank
             return strike.kind == "trainer_killed" and hit == (attempt.number, error.rank)

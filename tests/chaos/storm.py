@@ -9,6 +9,7 @@ import psutil
 from botocore.exceptions import ClientError
 
 from tests.chaos import promises
+from tests.chaos.faults import SOLITARY
 from tests.chaos.world import MAX_WORKERS, Trial
 from tests.waiting import until
 
@@ -18,13 +19,13 @@ STEPS_A_FAULT = 15
 SPARE_STEPS = 300
 
 
-def weather(world, folder, seed, count, weights):
+def weather(world, folder, seed, count, weights, ballast_mb):
     """The faults that struck, and the promises that were broken.
 
     The seed sets which faults come in which order. What they hit also depends on timing.
     """
     steps, elastic = STEPS_A_FAULT * count + SPARE_STEPS, seed % 2 == 1
-    with Trial(world, folder, steps=steps, elastic=elastic) as trial:
+    with Trial(world, folder, steps=steps, elastic=elastic, ballast_mb=ballast_mb) as trial:
         try:
             breaches = _weather(trial, random.Random(seed), count, weights)
         except AssertionError as error:
@@ -62,7 +63,8 @@ def _landed(trial):
 
 def _burst(trial, chance, size, weights):
     kinds = chance.choices(list(weights), list(weights.values()), k=size)
-    with ThreadPoolExecutor(size) as threads:
+    kinds = kinds[:1] if kinds[0] in SOLITARY else [kind for kind in kinds if kind not in SOLITARY]
+    with ThreadPoolExecutor(size := len(kinds)) as threads:
         striking, delay_s = [], 0
         for kind in kinds:
             own = random.Random(chance.random())

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,4 +15,4 @@ def test_the_promises_hold_through_a_short_storm():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "20 faults in all" in done.stdout
+    assert int(re.search(r"(\d+) faults in all", done.stdout)[1]) >= 20

@@ -18,9 +18,9 @@ from relight.storage.store import Store
 from tests.prefect_server import PrefectServer
 from tests.project import Project
 from tests.ray_cluster import RayCluster
-from tests.s3 import FaultProxy, minio_server
+from tests.s3 import FaultProxy, free_port, minio_server
 from tests.served import Served
-from tests.waiting import is_alive, until
+from tests.waiting import is_alive, kill_family, until
 
 MIN_NODES, MAX_NODES = 2, 4
 MAX_WORKERS = 3
@@ -40,11 +40,11 @@ class World(ExitStack):
         self.s3 = self.enter_context(minio_server())
         os.environ.update(self.s3.env)
         self.proxy = self.enter_context(FaultProxy(self.s3))
-        self.cluster = self.enter_context(RayCluster(num_cpus=0))
+        self._port = free_port()
+        self._start_ray()
         self.prefect = self.enter_context(PrefectServer())
         self.prefect_is_up = True
         self.enter_context(temporary_settings({PREFECT_API_URL: self.prefect.url}))
-        ray.init(self.cluster.address, log_to_driver=False, logging_level="ERROR")
         self.callback(ray.shutdown)
         self.doomed = set()
         """The names of the raylets that have had a notice."""
@@ -73,6 +73,18 @@ class World(ExitStack):
             for _ in range(MIN_NODES - len(staying)):
                 self.cluster.add_node(SEAT)
 
+    def replace_head(self):
+        """Kill it, and start a new cluster at its address."""
+        with self._adding:
+            ray.shutdown()
+            kill_family(self.cluster.head._process.pid)
+            self.cluster.remove_nodes()
+            self._start_ray()
+
+    def _start_ray(self):
+        self.cluster = self.enter_context(RayCluster(num_cpus=0, gcs_server_port=self._port))
+        ray.init(self.cluster.address, log_to_driver=False, logging_level="ERROR")
+
     def _raylets(self):
         return [raylet for raylet in self.cluster.raylets if raylet.process.poll() is None]
 
@@ -80,7 +92,7 @@ class World(ExitStack):
 class Trial(Project):
     """One run of the job, as a deployment, with somebody who resumes it after a cancel."""
 
-    def __init__(self, world, folder, *, steps, elastic):
+    def __init__(self, world, folder, *, steps, elastic, ballast_mb):
         super().__init__(folder, world.cluster.address, world.prefect.url)
         self.world, self.steps_in_all, self.elastic = world, steps, elastic
         self.storage = world.s3.new_bucket()
@@ -88,13 +100,23 @@ class Trial(Project):
         self._store = Store(self.storage)
         self.env |= world.proxy.env
         self.strikes = []
+        code, dropout = Path(__file__).with_name("job") / "train.py", 0 if elastic else 0.2
+        sizes = (
+            {"min": 1, "max": MAX_WORKERS, "settle_s": 2} if elastic else {"min": 2, "spares": 1}
+        )
         self.job(
             "",
-            entrypoint=f"{Path(__file__).with_name('job')}/train.py:train",
+            entrypoint=f"{code}:train",
+            evaluate={"entrypoint": f"{code}:score", "resources": {"CPU": 0}},
             name=self.run_id,
             backend="gloo",
-            config={"shared": str(self.shared), "steps": steps, "dropout": 0 if elastic else 0.2},
-            workers={"min": 1, "max": MAX_WORKERS, "settle_s": 2} if elastic else 2,
+            config={
+                "shared": str(self.shared),
+                "steps": steps,
+                "dropout": dropout,
+                "ballast_mb": ballast_mb,
+            },
+            workers=sizes,
             resources={"CPU": 0, **SEAT},
             checkpoint={"every_s": 1},
             failure={"max_failures_without_progress": None, "stall_timeout_s": STALL_S},
@@ -142,6 +164,10 @@ class Trial(Project):
         notes = self.notes("restored")
         newest = max(note["attempt"] for note in notes)
         return [note for note in notes if note["attempt"] == newest and is_alive(note["pid"])]
+
+    def forked(self):
+        """The ids of the trainers that are alive, also those that have yet to restore."""
+        return [note["pid"] for note in self.notes("forked") if is_alive(note["pid"])]
 
     def unbroken(self):
         """The same job again, with no fault."""

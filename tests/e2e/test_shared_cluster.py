@@ -151,6 +151,29 @@ def test_a_cluster_that_stays_away_ends_the_run_with_the_true_cause(own_cluster)
     assert f"no cluster could be joined at {project.cluster} within 15 s" in run.error.message
 
 
+@pytest.mark.slow
+def test_the_last_checkpoint_is_scored_though_ray_dies_meanwhile(tmp_path, prefect_server):
+    source = """
+        def train(): save(1)
+
+        def score(checkpoint, config):
+            note(scoring=True)
+            wait_for("score")
+            return {"error": 1}
+    """
+    with Project(tmp_path, "local", prefect_server.url) as project:
+        project.job(source, evaluate={"entrypoint": "train.py:score"})
+        owner = project.start_run()
+        project.until(lambda run: "scored" in (run.waiting_for or "") and project.notes("scoring"))
+
+        kill("gcs_server", below=owner.pid)
+
+        project.until(lambda _: len(project.notes("scoring")) == 2)
+        project.raise_flag("score")
+        assert owner.wait(120) == 0
+        assert project.read().checkpoints[-1].metrics == {"error": 1}
+
+
 def test_an_embedded_ray_that_dies_is_started_again(tmp_path, prefect_server):
     with Project(tmp_path, "local", prefect_server.url) as project:
         project.job(LOOP, checkpoint=RARELY)

@@ -83,6 +83,29 @@ def test_it_stops_if_the_first_trials_fail_alike_and_a_resume_tries_them_again(p
     assert [note["x"] for note in project.notes("x")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
+def test_the_promoted_model_is_scored_with_its_own_values_and_todays_others(project):
+    source = """
+        def train(config):
+            save(1, {"x": config["x"]})
+
+        def score(checkpoint, config):
+            assert (checkpoint.path / "x").read_text() == str(config["x"])
+            Path(f"plot-{config['x']}").write_text("")
+            return {"loss": config["x"] * config["day"]}
+    """
+    for day, values in [(1, [2]), (10, [3, 1])]:
+        project.run_id += "-next"
+        evaluate = {"entrypoint": "train.py:score"}
+        job = project.job(source, config={"day": day}, evaluate=evaluate, sweep=grid(*values))
+        sweep = project.run(job, retrain=True)
+
+    assert (sweep.promotion.score, sweep.promotion.baseline_score) == (10, 20)
+    assert (
+        relight.fetch(project.storage, sweep.best, project.shared / "out", outputs=True) / "plot-1"
+    ).exists()
+
+
 def test_a_trial_that_falls_behind_is_pruned_with_a_save_and_can_be_resumed(project):
     config = {"steps": 1500}
     sweep = project.run(project.job(ENDLESS, config=config, sweep=grid(1, 5, prune="asha")))
@@ -149,7 +172,10 @@ def test_the_digits_sweep_is_killed_twice_cancelled_resumed_and_promoted(project
     def is_midway(sweep, owner, ended):
         running = [project.read(t.run_id) for t in sweep.trials if t.status == "RUNNING"]
         ours = [r for r in running if r and r.attempts and r.attempts[-1].outcome is None]
-        is_saved = any(r.owner.pid == owner.pid and r.attempts[-1].from_step < r.saved_step < 1000 for r in ours)
+        is_saved = any(
+            r.owner.pid == owner.pid and r.attempts[-1].from_step < r.saved_step < 1000
+            for r in ours
+        )
         return (
             sweep.owner.pid == owner.pid and len(sweep.trials) - len(running) >= ended and is_saved
         )

@@ -49,6 +49,17 @@ def test_secrets_and_ignored_files_are_never_stored(folder, monkeypatch, cluster
     assert names(found) == {"train.py", "conf/a.yaml", ".gitignore"}
 
 
+@pytest.mark.parametrize("cluster", ["local", "auto"])
+def test_nor_is_what_the_repository_around_the_folder_ignores(folder, cluster):
+    (folder.parent / ".git").mkdir()
+    (folder.parent / ".gitignore").write_text("*.yaml")
+    assert names(recorded(folder, cluster=cluster)) == {"train.py"}
+    (folder / ".relightignore").write_text("!a.yaml")
+    assert "conf/a.yaml" in names(recorded(folder, cluster=cluster))
+    (folder.parent / ".gitignore").write_text("project/")
+    assert "train.py" in names(recorded(folder, cluster=cluster))
+
+
 def test_the_archive_is_named_by_its_content_alone(folder):
     before = recorded(folder).info
     os.utime(folder / "train.py", (0, 10**9))

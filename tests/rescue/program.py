@@ -57,6 +57,10 @@ def train(config):
     def at(phase):
         if fault and step == fault_step and fault[:2] == [phase, context.rank]:
             fail(fault[2], step, config["folder"])
+        if fault and "flipped bit" in has and (phase, step, context.rank) == ("after", 3, 0):
+            optimizers[0].state[layers[3].weight]["exp_avg"].data.view(torch.int32)[77, 77] ^= (
+                1 << 20
+            )
 
     def follow():
         for ours, theirs in zip(average.parameters(), layers[3].parameters(), strict=True):

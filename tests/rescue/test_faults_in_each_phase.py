@@ -92,3 +92,9 @@ def test_a_momentum_encoder_is_found_out_and_the_next_source_serves(struck):
 
     assert {each.restored_from for each in attempts[1:]} <= {"memory", "storage"}
     assert all("average changes before the optimizer's step" in a.note for a in attempts[:-1])
+
+
+def test_survivors_that_disagree_are_not_rescued(struck):
+    (first, second), _ = struck(3, [["forward", 2, "kill"]], has=["flipped bit"], seed=1)
+    assert "the surviving ranks' weights or optimizer state differ" in first.note
+    assert second.from_step == 1

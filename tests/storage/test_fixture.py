@@ -1,4 +1,4 @@
-"""Every release must open what format 1 wrote. Never regenerate the fixture: add another."""
+"""Every release must open what an earlier one wrote. Never regenerate a fixture: add another."""
 
 import math
 import shutil
@@ -51,3 +51,16 @@ def test_it_can_be_resumed(old):
     log = own(old, RUN_ID)
     save(log, 30)
     assert (steps(log.run), log.run.set_aside) == ([20, 25, 30], ())
+
+
+@pytest.mark.parametrize("read", [reader.load, reader.glance, reader.replay])
+def test_a_sweep_of_format_2_opens_with_its_scores_code_and_model(read, tmp_path):
+    """It was submitted, and its trials were scored by `evaluate`."""
+    storage = Store(FIXTURE.with_name("format-2-log"))
+    sweep, best = read(storage.at("rates")), read(storage.at("rates-002"))
+
+    assert [(t.params["config.x"], t.score) for t in sweep.trials] == [(4, 2), (2, 1)]
+    assert (sweep.best, sweep.submission.deployment) == (best.run_id, "relight-retrain/train")
+    assert (best.checkpoints[-1].metrics, relight.verify(storage, "rates-002")) == ({"loss": 1}, [])
+    code = relight.fetch(storage, "train@1", tmp_path / "code", code=True)
+    assert "def score" in (code / "train.py").read_text()

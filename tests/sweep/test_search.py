@@ -58,7 +58,7 @@ def test_only_the_same_error_in_the_first_trials_stops_a_sweep(errors, stops):
     failed = [
         trial(n, status="ERRORED", error=Error(*e.split(": "))) for n, e in enumerate(errors, 1)
     ]
-    assert bool(outcomes.common_error(failed, SETTINGS)) == stops
+    assert bool(outcomes.stopping_error(failed, SETTINGS)) == stops
     assert outcomes.to_go_on(failed, SETTINGS) == (failed if stops else [])
 
 
@@ -92,3 +92,22 @@ def test_a_trials_job_has_its_values_and_the_sweeps_credentials():
     ours = job.for_trial({"config.opt.lr": 2, "workers": 3})
     assert (ours.config, ours.workers.max, ours.sweep) == ({"a": 1, "opt": {"lr": 2}}, 3, None)
     assert ours.storage_options == {"secret": "s3cr3t"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "is_outage"),
+    [
+        ("ClusterLost", "workers", True),
+        ("StartFailed", "config.x", True),
+        ("StartFailed", "workers", False),
+        ("ValueError", "config.x", False),
+    ],
+)
+def test_an_outage_stops_the_sweep_and_uses_up_no_trial(kind, key, is_outage):
+    settings, error = (
+        Sweep(metric="loss", space={key: {"grid": [1, 2, 3]}}),
+        Error(kind, "", "final"),
+    )
+    trials = [trial(1, status="FINISHED", score=1), trial(2, status="ERRORED", error=error)]
+    assert outcomes.stopping_error(trials, settings) == (error if is_outage else None)
+    assert outcomes.to_go_on(trials, settings) == trials[1:] * is_outage

@@ -261,6 +261,10 @@ class Job(Section):
         merged = {**self.resources, **self.rank_resources.get(rank, {})}
         return {name: amount for name, amount in merged.items() if amount}
 
+    def check_can_rewind(self, from_step: int | None) -> None:
+        if self.sweep and from_step is not None:
+            raise JobError("A sweep has no steps to go back to. Resume one of its trials instead.")
+
     def for_trial(self, params: Mapping[str, Any]) -> Job:
         """The job of one trial of its sweep. `params` holds values by their dotted fields."""
         fields = self.model_dump(exclude={"sweep"})

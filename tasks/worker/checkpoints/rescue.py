@@ -30,15 +30,17 @@ class Rescues:
             self._noted.notify()
 
     def freeze(self) -> None:
-        asking, step, refusal = spawn(lambda: self._ask(says.Freeze())), None, None
+        asking = spawn(lambda: self._ask(says.Freeze()))
+        step, checksum, refusal = None, None, None
         match asking.result() if wait([asking], bounds.FREEZE_S).done else None:
-            case says.Frozen(frozen_at) if frozen_at is not None:
+            case says.Frozen(frozen_at, of_replica) if frozen_at is not None:
                 with self._noted:  # its record comes by another channel
                     if self._noted.wait_for(lambda: frozen_at in self._records, 1):
-                        step = frozen_at
+                        step, checksum = frozen_at, of_replica
             case says.Refused(why):
                 refusal = why
-        self._saves.after_offers(m.Frozen(self._records, step, refusal, self._saves.snapshots()))
+        snapshots = self._saves.snapshots()
+        self._saves.after_offers(m.Frozen(self._records, step, refusal, snapshots, checksum))
 
     def rescue(self, order: m.Rescue) -> None:
         answer = None

@@ -111,6 +111,11 @@ class Rescue(Rescuer):
             self._is_frozen = True
             return self._step
 
+    def checksum(self) -> int | None:
+        if self._session.context.world_size < 3 or not self._session.compares_replicas:
+            return None
+        return checksum([tensor for guard in self._guards.values() for tensor in guard.tensors])
+
     def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
         ours = pickle.loads(records[self._session.context.rank] or b"")
         by_rank: list[_Record] = [
