@@ -77,18 +77,18 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, 
     assert demo.job["entrypoint"].startswith(str(venv))
     assert [attempt.outcome for attempt in demo.attempts] == ["failed", "finished"]
     assert "SIGKILL" in demo.attempts[0].error.message
-    assert demo.attempts[1].from_step > 0
+    assert demo.attempts[1].from_step in (549, 550)  # the kill comes as step 550 ends
     assert demo.metrics["accuracy"] > 0.95
     assert "recovered in" in output and "Traceback" not in output
 
 
 def test_import_linter_sees_a_bad_import_through_the_symlinks(checkout):
     with (checkout / "storage/paths.py").open("a") as module:
-        module.write("import relight.tasks.cluster.placement\n")
+        module.write("import relight.tasks.cluster.scaling.placement\n")
 
     output = run(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=checkout, code=1)
 
-    assert "relight.storage.paths -> relight.tasks.cluster.placement" in output
+    assert "relight.storage.paths -> relight.tasks.cluster.scaling.placement" in output
 
 
 def test_importing_relight_is_light():

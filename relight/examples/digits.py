@@ -24,7 +24,7 @@ def train(config: dict[str, Any]) -> None:
     sampler = relight.Sampler(len(images), global_batch_size=64, drop_last=True)
     state = relight.State(model=model, optimizer=optimizer)  # restores the newest checkpoint
 
-    for step in state.steps(steps):
+    for step in state.steps(steps, seed=0):  # with a seed, no kill costs a finished step
         batch = sampler.indices(step)
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
         optimizer.zero_grad()

@@ -24,7 +24,8 @@ from tests.waiting import is_alive, kill_family, until
 
 MIN_NODES, MAX_NODES = 2, 4
 MAX_WORKERS = 3
-SEAT = {"seat": 1}
+SEAT, BENCH = {"seat": 1}, {"bench": 1}
+"""What each raylet has room for: one trainer, and one evaluation."""
 LEASE_S = 6
 STALL_S = 8
 TEND_S = 1
@@ -64,14 +65,14 @@ class World(ExitStack):
 
     def add_node(self):
         with self._adding:
-            return len(self._raylets()) < MAX_NODES and self.cluster.add_node(SEAT)
+            return len(self._raylets()) < MAX_NODES and self.cluster.add_node(SEAT | BENCH)
 
     def replace_nodes(self):
         """What an autoscaler would do."""
         with self._adding:
             staying = [raylet for raylet in self._raylets() if raylet.name not in self.doomed]
             for _ in range(MIN_NODES - len(staying)):
-                self.cluster.add_node(SEAT)
+                self.cluster.add_node(SEAT | BENCH)
 
     def replace_head(self):
         """Kill it, and start a new cluster at its address."""
@@ -107,7 +108,7 @@ class Trial(Project):
         self.job(
             "",
             entrypoint=f"{code}:train",
-            evaluate={"entrypoint": f"{code}:score", "resources": {"CPU": 0}},
+            evaluate={"entrypoint": f"{code}:score", "resources": {"CPU": 0, **BENCH}},
             name=self.run_id,
             backend="gloo",
             config={
