@@ -237,7 +237,7 @@ class State:
 
 
 def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> "Replicas | None":
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return None
     from relight.training.state.checks.replicas import Replicas
 
