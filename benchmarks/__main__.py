@@ -23,7 +23,7 @@ CHART = Path("docs/recovery.png")
 MODULES = {
     **dict.fromkeys(("real", "steady", "sharded", "sizes"), "real"),
     **dict.fromkeys(("step", "save", "recovery", "launch"), "peers"),
-    **dict.fromkeys(("preload", "memory", "restarts"), "workers"),
+    **dict.fromkeys(("preload", "memory", "restarts", "soak"), "workers"),
     **dict.fromkeys(("notice", "move", "spare"), "notices"),
     **dict.fromkeys(("sweep", "trial_memory", "evaluation"), "sweeps"),
     "controller": "controller",

@@ -19,7 +19,7 @@ class Figure:
 
     def at_most(self, factor: float, of: str) -> Self:
         ours, theirs = self._ours(), self.middle(of)
-        text = f"at most {factor:.3g} x {of}: is {ours / theirs:.3f} x"
+        text = f"at most {factor:.3g} x {of}" + (f": is {ours / theirs:.3f} x" if theirs else "")
         return self._judge(text, ours <= factor * theirs)
 
     def within(self, low: float, high: float) -> Self:

@@ -80,6 +80,7 @@ class Training:
         self.all_steps: list[Step] = []
         self._pids: dict[int, int] = {}
         self._folder = Path(tempfile.mkdtemp())
+        self.storage = self._folder / "runs"
         self._notes = (self._folder / "notes").open("w+")
         command, env = self._command()
         with (self._folder / "output").open("w") as output:
@@ -161,7 +162,7 @@ class Training:
 
     def _command(self) -> tuple[list, dict[str, str]]:
         workload, programs = self._workload, Path(sys.executable).parent
-        storage = str(self._folder / "runs")
+        storage = str(self.storage)
         config = {**asdict(workload), "notes": self._notes.name, "storage": storage}
         if self.system in (RELIGHT, WITHOUT_RAY):
             job = {key: config[key] for key in ("workers", "resources", "cluster", "storage")}

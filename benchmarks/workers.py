@@ -1,5 +1,7 @@
 """What relight's workers cost and save: preloaded libraries, memory, and wear from restarts."""
 
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,8 @@ from tests.waiting import until
 
 MB = 2**20
 LEARNING_S = 15
+HISTORY = "the log, lines and metrics"
+"""They are a record of the run, so they grow with it."""
 NOISE = 1.1
 """A median that has risen by less than this factor counts as unchanged."""
 
@@ -51,32 +55,57 @@ def memory(sitting: Sitting) -> Iterator[Figure]:
 
 def restarts(sitting: Sitting) -> Iterator[Figure]:
     """Each attempt is killed after three steps, which is enough to commit one."""
-    count, ends = (8, 4) if sitting.quick else (200, 20)
-    rows = []
-    with sitting.on_cluster(RELIGHT, save_every=1) as training:
+    return _wear(sitting, 8 if sitting.quick else 200, every_s=0, save_every=1)
+
+
+def soak(sitting: Sitting) -> Iterator[Figure]:
+    """An hour of a job with default settings."""
+    return _wear(sitting, 4 if sitting.quick else 180, every_s=20, ballast_mb=16, report=True)
+
+
+def _wear(sitting: Sitting, kills: int, every_s: float, **workload: object) -> Iterator[Figure]:
+    rows, ends = [], min(20, kills // 2)
+    with sitting.on_cluster(RELIGHT, **workload) as training:
         training.train_for(1 if sitting.quick else 5)
-        for _ in range(count):
+        for _ in range(kills):
+            next_at = time.monotonic() + every_s
             time_s = training.kill()
             seen = len(training.steps)
             until(lambda seen=seen: len(training.read()) >= seen + 2, "two more steps", WAIT_S)
+            time.sleep(max(next_at - 1 - time.monotonic(), 0))
             rows.append({("time to recover", "s"): time_s, **holdings(training)})
+            time.sleep(max(next_at - time.monotonic(), 0))
     first, last = f"first {ends}", f"last {ends}"
     for what, unit in rows[0]:
         values = [row[what, unit] for row in rows]
-        middle = values[(count - ends) // 2 :][:ends]
+        middle = values[(kills - ends) // 2 :][:ends]
         samples = {last: values[-ends:], f"middle {ends}": middle, first: values[:ends]}
-        yield Figure(f"{count} restarts: {what}", unit, samples).at_most(NOISE, first)
+        figure = Figure(f"{kills} restarts: {what}", unit, samples)
+        yield figure if what == HISTORY else figure.at_most(NOISE, first)
 
 
 def holdings(training: Training) -> dict[tuple[str, str], float]:
     worker, held = training.worker(0), {}
-    for name, process in (("owner", psutil.Process(training.process.pid)), ("worker", worker)):
+    for name, process in (("controller", psutil.Process(training.process.pid)), ("worker", worker)):
         held[f"the {name}'s memory", "MB"] = process.memory_info().rss / MB
         held[f"the {name}'s descriptors", "count"] = process.num_fds()
         held[f"the {name}'s threads", "count"] = process.num_threads()
     held["the worker's processes", "count"] = len(worker.children(recursive=True))
     held["live actors", "count"] = len(ray._private.state.actors(actor_state_name="ALIVE"))
+    held["snapshots in the worker's memory", "MB"] = snapshots_mb(worker)
+    checkpoints_mb = disk_mb(*training.storage.glob("*/checkpoints"))
+    held["checkpoints on disk", "MB"] = checkpoints_mb
+    held[HISTORY, "MB"] = disk_mb(training.storage) - checkpoints_mb
+    held["scratch folders", "MB"] = disk_mb(*Path(tempfile.gettempdir()).glob("relight-*"))
     return held
+
+
+def disk_mb(*folders: Path) -> float:
+    size = 0
+    for path in (path for folder in folders for path in folder.rglob("*")):
+        with suppress(FileNotFoundError):
+            size += path.lstat().st_size
+    return size / MB
 
 
 def status_mb(process: psutil.Process) -> dict[str, float]:

@@ -11,8 +11,7 @@ import psutil
 
 import relight
 from relight.storage.runlog import lease
-from relight.storage.store import Store
-from tests.chaos.world import LEASE_S, STALL_S
+from tests.chaos.experiment import LEASE_S, STALL_S
 from tests.waiting import is_alive, until
 
 WEIGHTS = {}
@@ -22,6 +21,7 @@ NOTICE_S = 10
 @dataclass
 class Strike:
     lasts_s: float = 0
+    run: str | None = None
     attempt: int | None = None
     rank: int | None = None
     node: str | None = None
@@ -42,7 +42,7 @@ def _one(chance, choices):
 
 
 def _at(trainer, lasts_s=0):
-    return Strike(lasts_s, trainer["attempt"], trainer["rank"], trainer["node"])
+    return Strike(lasts_s, trainer["run"], trainer["attempt"], trainer["rank"], trainer["node"])
 
 
 def _worker(trainer):
@@ -50,10 +50,10 @@ def _worker(trainer):
     return [process for process in parents if process.name().startswith("ray::WorkerActor")]
 
 
-def _owner(trial):
-    run = trial.read()
-    alive = run.status == "RUNNING" and run.owner.flow == "train" and is_alive(run.owner.pid)
-    return [psutil.Process(run.owner.pid)] if alive else []
+def _owned(experiment):
+    """The runs whose controller is alive. A recovery that tidies one up is no controller."""
+    running = (run for run in experiment.started() if run.status == "RUNNING")
+    return [run for run in running if run.owner == run.trained_by and is_alive(run.owner.pid)]
 
 
 def _paused(processes, strike):
@@ -74,103 +74,110 @@ def _either_side_of(chance, limit_s):
 
 
 @fault(24)
-def trainer_killed(trial, chance):
-    for trainer in _one(chance, trial.trainers()):
+def trainer_killed(experiment, chance):
+    for trainer in _one(chance, experiment.trainers()):
         psutil.Process(trainer["pid"]).kill()
         yield _at(trainer)
 
 
 @fault(8)
-def killed_in_recovery(trial, chance):
+def killed_in_recovery(experiment, chance):
     """A second kill, while the first is rescued, or the next trainers restore from memory."""
-    for first in _one(chance, trial.trainers()):
+    for first in _one(chance, experiment.trainers()):
         psutil.Process(first["pid"]).kill()
-        trial.strikes.append(replace(_at(first), kind="trainer_killed"))
+        experiment.strikes.append(replace(_at(first), kind="trainer_killed"))
         time.sleep(chance.choice([0.03, 0.3]) * chance.random() * 2)
-        for pid in _one(chance, trial.forked()):
+        for pid in _one(chance, experiment.forked(first["run"])):
             psutil.Process(pid).kill()
-            yield Strike(attempt=first["attempt"])
+            yield Strike(run=first["run"], attempt=first["attempt"])
 
 
 @fault(4)
-def evaluation_killed(trial, chance):
-    for note in trial.notes("scoring")[-1:]:
+def evaluation_killed(experiment, chance):
+    for note in experiment.notes("scoring")[-1:]:
         if is_alive(note["pid"]):
             psutil.Process(note["pid"]).kill()
             yield Strike()
 
 
 @fault(6)
-def bit_flipped(trial, chance):
-    if len(trainers := trial.trainers()) > 1:
-        strike = _at(chance.choice(trainers))
-        trial.raise_flag(name := f"flip-{trial.run_id}-{strike.attempt}-{strike.rank}")
-        yield strike
-        until(lambda: trial.read().attempts[strike.attempt - 1].outcome, "the flip to be found")
-        strike.missed = (trial.shared / name).exists()
+def bit_flipped(experiment, chance):
+    """Only replicas can be compared."""
+    for trainer in _one(chance, [] if experiment.workload.is_sharded else experiment.trainers()):
+        strike = _at(trainer)
+        if experiment.read(strike.run).attempts[strike.attempt - 1].workers > 1:
+            experiment.raise_flag(name := f"flip-{strike.run}-{strike.attempt}-{strike.rank}")
+            yield strike
+            _until_it_ends(experiment, strike)
+            strike.missed = (experiment.shared / name).exists()
+
+
+def _until_it_ends(experiment, strike):
+    until(lambda: experiment.read(strike.run).attempts[strike.attempt - 1].outcome, strike.kind)
 
 
 @fault(2)
-def head_killed(trial, chance):
-    trial.world.replace_head()
+def head_killed(experiment, chance):
+    experiment.world.replace_head()
     yield Strike()
 
 
 @fault(10)
-def trainer_paused(trial, chance):
-    for trainer in _one(chance, trial.trainers()):
+def trainer_paused(experiment, chance):
+    for trainer in _one(chance, experiment.trainers()):
         strike = _at(trainer, _either_side_of(chance, STALL_S))
         yield from _paused([psutil.Process(trainer["pid"])], strike)
 
 
 @fault(5)
-def worker_killed(trial, chance):
-    for trainer in _one(chance, trial.trainers()):
+def worker_killed(experiment, chance):
+    for trainer in _one(chance, experiment.trainers()):
         for worker in _worker(trainer):
             worker.kill()
             yield _at(trainer)
 
 
 @fault(6)
-def worker_paused(trial, chance):
-    for trainer in _one(chance, trial.trainers()):
+def worker_paused(experiment, chance):
+    for trainer in _one(chance, experiment.trainers()):
         if worker := _worker(trainer):
             yield from _paused(worker, _at(trainer, _either_side_of(chance, 10)))
 
 
 @fault(2)
-def raylet_killed(trial, chance):
-    for raylet in _one(chance, trial.world.nodes()):
+def raylet_killed(experiment, chance):
+    for raylet in _one(chance, experiment.world.nodes()):
         strike = Strike(node=raylet.id)
         raylet.crash()
         yield strike
 
 
 @fault(4)
-def raylet_paused(trial, chance):
+def raylet_paused(experiment, chance):
     """With all that runs on it, as when a machine freezes."""
-    for raylet in _one(chance, trial.world.nodes()):
+    for raylet in _one(chance, experiment.world.nodes()):
         root = psutil.Process(raylet.process.pid)
         strike = Strike(_either_side_of(chance, 10), node=raylet.id)
         yield from _paused([root, *root.children(recursive=True)], strike)
 
 
 @fault(1.2)
-def owner_killed(trial, chance):
-    for owner in _owner(trial):
-        owner.kill()
-        yield Strike()
+def owner_killed(experiment, chance):
+    for run in _one(chance, _owned(experiment)):
+        psutil.Process(run.owner.pid).kill()
+        yield Strike(run=run.run_id)
 
 
 @fault(4)
-def owner_paused(trial, chance):
-    if owner := _owner(trial):
-        yield from _paused(owner, Strike(_either_side_of(chance, 2 * LEASE_S)))
+def owner_paused(experiment, chance):
+    for run in _one(chance, _owned(experiment)):
+        strike = Strike(_either_side_of(chance, 2 * LEASE_S), run.run_id)
+        yield from _paused([psutil.Process(run.owner.pid)], strike)
 
 
 @fault(3)
-def notice(trial, chance):
-    world = trial.world
+def notice(experiment, chance):
+    world = experiment.world
     for raylet in _one(chance, [node for node in world.nodes() if node.name not in world.doomed]):
         world.doomed.add(raylet.name)
         relight.drain(raylet.id, within_s=NOTICE_S)
@@ -179,42 +186,45 @@ def notice(trial, chance):
 
 
 @fault(3)
-def node_added(trial, chance):
-    if trial.world.add_node():
+def node_added(experiment, chance):
+    if experiment.world.add_node():
         yield Strike()
 
 
-def _spoil(trial, chance, kind, **which):
-    with trial.world.proxy.inject(kind, **which) as injected:
+def _spoil(experiment, chance, kind, **which):
+    with experiment.world.proxy.inject(kind, **which) as injected:
         yield (strike := Strike(chance.uniform(1, 3)))
     strike.missed = not injected.fired
 
 
 @fault(12)
-def s3_errors(trial, chance):
-    yield from _spoil(trial, chance, "503", path=chance.choice(["", "/log/", "/checkpoints/"]))
+def s3_errors(experiment, chance):
+    yield from _spoil(experiment, chance, "503", path=chance.choice(["", "/log/", "/checkpoints/"]))
 
 
 @fault(12)
-def s3_lost_replies(trial, chance):
+def s3_lost_replies(experiment, chance):
     method, path = chance.choice([("PUT", "/log/"), ("POST", "upload"), ("PUT", ""), (None, "")])
-    yield from _spoil(trial, chance, "lost_reply", method=method, path=path)
+    yield from _spoil(experiment, chance, "lost_reply", method=method, path=path)
 
 
 @fault(4)
-def s3_hangs(trial, chance):
-    yield from _spoil(trial, chance, "hang", path=chance.choice(["", "/checkpoints/"]))
+def s3_hangs(experiment, chance):
+    yield from _spoil(experiment, chance, "hang", path=chance.choice(["", "/checkpoints/"]))
 
 
 @fault(6)
-def checkpoint_damaged(trial, chance):
+def checkpoint_damaged(experiment, chance):
     """The newest, as long as an older one is whole."""
-    kept, s3 = trial.read().checkpoints, trial.world.s3.client()
-    damaged = {strike.file for strike in trial.strikes}
+    if not (running := [run for run in experiment.runs(ended=False) if not run.ended_at]):
+        return
+    run, s3 = chance.choice(running), experiment.world.s3.client()
+    damaged = {strike.file for strike in experiment.strikes_at(run)}
+    kept = [c for c in run.checkpoints if c.step < experiment.steps_in_all]
     whole = [c for c in kept if not any(f"{c.folder}/{f.name}" in damaged for f in c.files)]
     if len(whole) > 1:
         file = f"{whole[-1].folder}/{chance.choice(whole[-1].files).name}"
-        where = {"Bucket": trial.bucket, "Key": f"{trial.run_id}/{file}"}
+        where = {"Bucket": experiment.bucket, "Key": f"{run.run_id}/{file}"}
         data = bytearray(s3.get_object(**where)["Body"].read())
         match chance.choice(["flipped", "cut short", "missing"]):
             case "flipped":
@@ -224,12 +234,12 @@ def checkpoint_damaged(trial, chance):
                 s3.put_object(**where, Body=bytes(data[:-1]))
             case "missing":
                 s3.delete_object(**where)
-        yield Strike(file=file)
+        yield Strike(run=run.run_id, file=file)
 
 
 @fault(1)
-def prefect_restarted(trial, chance):
-    world = trial.world
+def prefect_restarted(experiment, chance):
+    world = experiment.world
     if world.prefect_is_up:
         world.prefect_is_up = False
         world.prefect.stop()
@@ -239,16 +249,19 @@ def prefect_restarted(trial, chance):
 
 
 @fault(1.2)
-def cancel_and_resume(trial, chance):
-    """`Trial.tend` resumes it."""
-    if _owner(trial):
-        run = trial.read()
-        if chance.random() < 0.5 and trial.world.prefect_is_up:
-            trial.world.prefect.cancel(run.owner.flow_run_id)
+def cancel_and_resume(experiment, chance):
+    """`Experiment.tend` resumes it."""
+    for run in _one(chance, _owned(experiment)):
+        if chance.random() < 0.5 and experiment.world.prefect_is_up:
+            experiment.world.prefect.cancel(run.owner.flow_run_id)
         else:
-            lease.request_cancel(Store(trial.storage), run)
-        yield Strike()
-        until(lambda: (now := trial.read()).term > run.term or now.ended_at, "the cancel")
+            lease.request_cancel(experiment.store, run)
+        yield Strike(run=run.run_id)
+        _until_its_term_ends(experiment, run)
+
+
+def _until_its_term_ends(experiment, run):
+    until(lambda: (now := experiment.read(run.run_id)).term > run.term or now.ended_at, "a cancel")
 
 
 SOLITARY = bit_flipped, head_killed

@@ -5,7 +5,6 @@ strike, as the run must train again after each burst.
 """
 
 import functools
-import io
 import json
 import tempfile
 import time
@@ -19,17 +18,37 @@ import ray
 import torch
 
 import relight
+from relight.storage import journal
+from tests.chaos.experiment import JOB
 from tests.ray_cluster import reservations
 from tests.waiting import is_alive
 
 LINGER_S = 30
+SNAPSHOT_STEPS = 30
 PAUSES = {"trainer_paused", "worker_paused", "raylet_paused", "owner_paused"}
 NODE_FAULTS = {"worker_killed", "worker_paused", "raylet_killed", "raylet_paused", "notice"}
 
 
-def one_owner(trial, run, unbroken):
+def breaches(experiment):
+    """Leftovers are looked for before the unbroken run, whose workers would tidy them up."""
+    yield from _named(nothing_left_behind, experiment)
+    unbroken = experiment.unbroken()
+    for run in experiment.runs():
+        for check in CHECKS:
+            for line in _named(check, experiment, run, unbroken):
+                yield f"{run.run_id}, {line}"
+    for sweep in experiment.started() if experiment.workload.is_sweep else ():
+        yield from _named(one_owner, experiment, sweep, unbroken)
+        yield from _named(each_trial_runs_once, experiment, sweep)
+
+
+def _named(check, *facts):
+    return (f"{check.__name__}: {line}" for line in check(*facts))
+
+
+def one_owner(experiment, run, unbroken):
     term, nonces = None, set()
-    for index, entry in enumerate(_log(trial)):
+    for index, entry in enumerate(_log(experiment, run)):
         term = index if entry["record"]["kind"] == "claimed" else term
         if entry["term"] != term:
             yield f"record {index} was written in term {entry['term']}, during term {term}"
@@ -40,10 +59,10 @@ def one_owner(trial, run, unbroken):
         yield "the attempts are not numbered in order"
 
 
-def only_whole_checkpoints(trial, run, unbroken):
-    damaged = {strike.file for strike in trial.strikes if strike.file}
+def only_whole_checkpoints(experiment, run, unbroken):
+    damaged = {strike.file for strike in experiment.strikes_at(run) if strike.file}
     commits = {}
-    for index, entry in enumerate(_log(trial)):
+    for index, entry in enumerate(_log(experiment, run)):
         match entry["record"]:
             case {"kind": "committed", "commit": commit}:
                 commits[index] = commit
@@ -55,27 +74,27 @@ def only_whole_checkpoints(trial, run, unbroken):
                 newest = [0, *(c["step"] for c in commits.values() if "aside" not in c)][-1]
                 if step < newest:
                     yield f"attempt {number} began at step {step}, though {newest} was committed"
-    trained = {(n["step"], n["weights"]) for n in trial.notes("step", run=run.run_id)}
-    for note in trial.notes("restored", run=run.run_id):
+    trained = {(n["step"], n["weights"]) for n in experiment.notes("step", run=run.run_id)}
+    for note in experiment.notes("restored", run=run.run_id):
         known = not note["restored"] or (note["restored"], note["weights"]) in trained
         told = note["restored"] == run.attempts[note["attempt"] - 1].from_step
         if not (known and told and note["whole"]):
             yield f"a trainer restored what was never saved: {note}"
-    for problem in relight.verify(trial.storage, run.run_id):
+    for problem in relight.verify(experiment.storage, run.run_id):
         if not any(file.rpartition("/")[2] in problem for file in damaged):
             yield problem
 
 
-def same_result(trial, run, unbroken):
-    rounding = 1e-9 if trial.elastic else 0
+def same_result(experiment, run, unbroken):
+    rounding = 1e-9 if experiment.workload.is_elastic else 0
     try:
         torch.testing.assert_close(
-            _weights(trial, run), _weights(trial, unbroken), rtol=rounding, atol=rounding
+            _weights(experiment, run), _weights(experiment, unbroken), rtol=rounding, atol=rounding
         )
     except AssertionError as difference:
         yield str(difference)
-    expected = {step: batch for (_, step), batch in _batches(trial, unbroken).items()}
-    seen = _batches(trial, run)
+    expected = {step: batch for (_, step), batch in _batches(experiment, unbroken).items()}
+    seen = _batches(experiment, run)
     if missing := expected.keys() - {step for _, step in seen}:
         yield f"step {min(missing)} was never taken"
     for (attempt, step), batch in seen.items():
@@ -83,12 +102,36 @@ def same_result(trial, run, unbroken):
             yield f"step {step} saw other samples in attempt {attempt}"
 
 
-def a_notice_costs_nothing(trial, run, unbroken):
-    calm = {strike.node for strike in trial.strikes if strike.kind == "notice" and strike.alone}
-    saved = {e["record"]["commit"]["step"] for e in _log(trial) if "retires" in e["record"]}
+def exact_or_loud(experiment, run, unbroken):
+    """A resume at another size names `tally`, which is each rank's own. Any other is exact."""
+    steps = experiment.notes("step", run=run.run_id)
+    tallies = {(n["attempt"], n["rank"], n["step"]): n["tally"] for n in steps}
+    lines = list(journal.read_lines(experiment.store.at(run.run_id)))
+    for note in experiment.notes("restored", run=run.run_id):
+        number, rank, step = note["attempt"], note["rank"], note["restored"]
+        earlier = [a for a in run.attempts[: number - 1] if (a.number, 0, step) in tallies]
+        is_exact = any(tallies.get((a.number, rank, step)) == note["tally"] for a in earlier)
+        sizes = {attempt.workers for attempt in earlier}
+        is_named = any(line.attempt == number and "tally is each" in line.text for line in lines)
+        size, outcome = run.attempts[number - 1].workers, run.attempts[number - 1].outcome
+        if sizes == {size} and (is_named or not is_exact):
+            yield f"attempt {number} kept its size, yet rank {rank} got another tally, or a warning"
+        # A lost node or controller takes its last lines along, and one rank differs from nobody.
+        is_heard = outcome in ("finished", "resized")
+        if sizes and sizes.isdisjoint({1, size}) and is_heard and not (is_named or rank):
+            yield f"attempt {number} has another size, and did not say that tally is not exact"
+    for line in lines:
+        if "not exact" in line.text and "tally is each" not in line.text:
+            yield f"a false alarm: {line.text}"
+
+
+def a_notice_costs_nothing(experiment, run, unbroken):
+    calm = {strike.node for strike in _alone("notice", experiment, run)}
+    records = (entry["record"] for entry in _log(experiment, run))
+    saved = {record["commit"]["step"] for record in records if "retires" in record}
     for attempt, following in pairwise(run.attempts):
         if attempt.outcome in ("preempted", "resized", "cancelled"):
-            steps = trial.steps(run=run.run_id, attempt=attempt.number)
+            steps = experiment.steps(run=run.run_id, attempt=attempt.number)
             reached = max(steps, default=attempt.from_step)
             free = reached in saved or reached <= following.from_step
             if not free and "are lost" not in attempt.note:
@@ -97,54 +140,69 @@ def a_notice_costs_nothing(trial, run, unbroken):
                 yield f"a notice with no other fault cost steps: {attempt.note}"
 
 
-def a_crash_costs_no_step(trial, run, unbroken):
-    """A step is noted just before its end, so the last that all ranks noted may be unfinished."""
-    for strike in trial.strikes:
-        if strike.alone and strike.kind == "trainer_killed":
+def a_crash_costs_no_step(experiment, run, unbroken):
+    """A step is noted just before its end, so the last that all ranks noted may be unfinished.
+
+    Shards go back to a snapshot, as does a `tally` whose rank died while the others ended a step.
+    """
+    for strike in _alone("trainer_killed", experiment, run):
+        if strike.attempt < len(run.attempts):
             attempt, following = run.attempts[strike.attempt - 1 :][:2]
-            noted = (step for number, step in _batches(trial, run) if number == attempt.number)
-            if attempt.workers > 1 and following.from_step < max(noted, default=0) - 1:
-                yield f"attempt {following.number} began at {following.from_step}: {attempt.note}"
+            noted = (step for number, step in _batches(experiment, run) if number == attempt.number)
+            uses_snapshot = experiment.workload.is_sharded or "its tally may" in str(attempt.note)
+            lost = max(noted, default=0) - following.from_step
+            if attempt.workers > 1 and lost > (SNAPSHOT_STEPS if uses_snapshot else 1):
+                yield f"attempt {following.number} began {lost} steps back: {attempt.note}"
 
 
-def files_are_kept(trial, run, unbroken):
+def files_are_kept(experiment, run, unbroken):
     """All of an attempt that lost no node, and the code."""
     with tempfile.TemporaryDirectory() as folder:
-        kept = relight.fetch(trial.storage, run.run_id, f"{folder}/outputs", outputs=True)
-        code = relight.fetch(trial.storage, run.run_id, f"{folder}/code", code=True)
-        if (code / "train.py").read_text() != (Path(__file__).parent / "job/train.py").read_text():
+        kept = relight.fetch(experiment.storage, run.run_id, f"{folder}/outputs", outputs=True)
+        code = relight.fetch(experiment.storage, run.run_id, f"{folder}/code", code=True)
+        if (code / "train.py").read_text() != JOB.read_text():
             yield "the stored code is not the job's"
-        calm = {s.attempt for s in trial.strikes if s.alone and s.kind == "trainer_killed"}
+        calm = {strike.attempt for strike in _alone("trainer_killed", experiment, run)}
         for number in (*calm, len(run.attempts)):
             for rank in range(run.attempts[number - 1].workers):
                 if not (kept / f"began-{number}-{rank}").exists():
                     yield f"the file of rank {rank} in attempt {number} is lost"
 
 
-def scores_are_their_checkpoints(trial, run, unbroken):
-    trained = {(n["step"], n["weights"]) for n in trial.notes("step", run=run.run_id)}
-    for step, score in relight.read_metrics(trial.storage, run.run_id)["weights"]:
+def scores_are_their_checkpoints(experiment, run, unbroken):
+    trained = {(n["step"], n["weights"]) for n in experiment.notes("step", run=run.run_id)}
+    for step, score in relight.read_metrics(experiment.storage, run.run_id)["weights"]:
         if (step, score) not in trained:
             yield f"the score of step {step} is of other weights"
     if "weights" not in run.checkpoints[-1].metrics:
         yield "the last checkpoint was never scored"
 
 
-def nothing_left_behind(trial, run, unbroken):
+def each_trial_runs_once(experiment, sweep):
+    if [trial.status for trial in sweep.trials] != ["FINISHED"] * experiment.trials:
+        yield f"of {experiment.trials} trials: {[trial.status for trial in sweep.trials]}"
+    for run in experiment.runs():
+        records = [entry["record"] for entry in _log(experiment, run)]
+        end = next(n for n, record in enumerate(records) if record.get("status") == "FINISHED")
+        if any(record["kind"] == "attempt_started" for record in records[end:]):
+            yield f"{run.run_id} had finished, and was run again"
+
+
+def nothing_left_behind(experiment):
     deadline = time.monotonic() + LINGER_S  # a replaced owner may only just have woken
-    while (left := list(_leftovers(trial, run))) and time.monotonic() < deadline:
-        trial.recover()
+    while (left := list(_leftovers(experiment))) and time.monotonic() < deadline:
+        experiment.recover()
         time.sleep(1)
     yield from left
 
 
-def the_true_cause(trial, run, unbroken):
+def the_true_cause(experiment, run, unbroken):
     for attempt in run.attempts:
         if attempt.outcome in ("failed", "lost") and not any(
-            _explains(strike, attempt) for strike in trial.strikes
+            _explains(strike, attempt) for strike in experiment.strikes_at(run)
         ):
             yield f"no fault explains attempt {attempt.number}: {attempt.error!r}"
-    for strike in trial.strikes:
+    for strike in experiment.strikes_at(run):
         if strike.alone and strike.kind in ("trainer_killed", "worker_killed", "bit_flipped"):
             attempt = run.attempts[strike.attempt - 1]
             if attempt.outcome == "failed" and not _explains(strike, attempt):
@@ -155,13 +213,17 @@ CHECKS = (
     one_owner,
     only_whole_checkpoints,
     same_result,
+    exact_or_loud,
     a_notice_costs_nothing,
     a_crash_costs_no_step,
     files_are_kept,
     scores_are_their_checkpoints,
-    nothing_left_behind,
     the_true_cause,
 )
+
+
+def _alone(kind, experiment, run):
+    return [strike for strike in experiment.strikes_at(run) if strike.alone and strike.kind == kind]
 
 
 def _explains(strike, attempt):
@@ -194,57 +256,58 @@ def _explains(strike, attempt):
     return False
 
 
-def _leftovers(trial, run):
-    s3 = trial.world.s3.client()
-    for note in trial.notes("pid"):
+def _leftovers(experiment):
+    s3 = experiment.world.s3.client()
+    for note in experiment.notes("pid"):
         if is_alive(note["pid"]):
             yield f"the trainer {note} is alive"
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if "relight.tasks.worker.fork_server" in process.cmdline():
                 yield f"the process {process.pid} is alive"
-    if held := reservations(run.run_id):
+    if held := reservations(experiment.run_id):
         yield f"Ray still has the reservations {held}"
     for actor in ray._private.state.actors(actor_state_name="ALIVE").values():
         yield f"a {actor['ActorClassName']} is alive"
     for folder in Path(tempfile.gettempdir()).glob("relight-slots-*"):
         yield f"{folder} is still there"
-    for upload in s3.list_multipart_uploads(Bucket=trial.bucket).get("Uploads", []):
+    for upload in s3.list_multipart_uploads(Bucket=experiment.bucket).get("Uploads", []):
         yield f"the upload of {upload['Key']} is unfinished"
-    kept = [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
-    needed = {f"{run.run_id}/{c.folder}/{file.name}" for c in kept for file in c.files}
-    for key in sorted(set(_keys(trial, "checkpoints")) - needed):
-        yield f"{key} belongs to no checkpoint"
-    for flow_run in trial.world.prefect.flow_runs(run.run_id):
-        if flow_run["state_type"] not in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED"):
-            yield f"the flow run {flow_run['id']} is still {flow_run['state_type']}"
+    for run in {run.run_id: run for run in (*experiment.started(), *experiment.runs())}.values():
+        kept = [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
+        needed = {f"{run.run_id}/{c.folder}/{file.name}" for c in kept for file in c.files}
+        for key in sorted(set(_keys(experiment, f"{run.run_id}/checkpoints/")) - needed):
+            yield f"{key} belongs to no checkpoint"
+        for flow_run in experiment.world.prefect.flow_runs(run.run_id):
+            if flow_run["state_type"] not in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED"):
+                yield f"a flow run of {run.run_id} is still {flow_run['state_type']}"
 
 
-def _keys(trial, folder):
-    pages = trial.world.s3.client().get_paginator("list_objects_v2")
-    for page in pages.paginate(Bucket=trial.bucket, Prefix=f"{trial.run_id}/{folder}/"):
+def _keys(experiment, prefix):
+    pages = experiment.world.s3.client().get_paginator("list_objects_v2")
+    for page in pages.paginate(Bucket=experiment.bucket, Prefix=prefix):
         yield from (entry["Key"] for entry in page.get("Contents", []))
 
 
-def _read(trial, key):
-    return trial.world.s3.client().get_object(Bucket=trial.bucket, Key=key)["Body"].read()
+def _log(experiment, run):
+    return _entries(experiment, run.run_id)
 
 
 @functools.cache
-def _log(trial):
-    return [json.loads(_read(trial, key)) for key in _keys(trial, "log")]
+def _entries(experiment, run_id):
+    get = functools.partial(experiment.world.s3.client().get_object, Bucket=experiment.bucket)
+    return [json.load(get(Key=key)["Body"]) for key in _keys(experiment, f"{run_id}/log/")]
 
 
-def _weights(trial, run):
-    assert run.checkpoints[-1].step == trial.steps_in_all
-    data = _read(trial, f"{run.run_id}/{run.checkpoints[-1].folder}/model.pt")
-    return torch.load(io.BytesIO(data), weights_only=True)
+def _weights(experiment, run):
+    assert run.checkpoints[-1].step == experiment.steps_in_all
+    return relight.State.read(run.checkpoints[-1], "model")
 
 
-def _batches(trial, run):
+def _batches(experiment, run):
     """By attempt and step, the samples of each step that every rank finished."""
     shares = defaultdict(list)
-    for note in trial.notes("indices", run=run.run_id):
+    for note in experiment.notes("indices", run=run.run_id):
         shares[note["attempt"], note["step"]].append(note["indices"])
     return {
         (attempt, step): sorted(index for part in parts for index in part)

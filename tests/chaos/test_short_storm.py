@@ -1,18 +1,57 @@
+"""Short storms: the promises hold in this build, and their checks would catch one with a bug."""
+
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[2]
+BUGS = {
+    "exact_or_loud": (
+        "relight/training/state/parts/part.py",
+        'self.is_iterable or entry.get("by_rank")',
+        "self.is_iterable",
+    ),
+    "a_crash_costs_no_step": ("tasks/controller/rescue.py", '("lost", "exit", ', '("lost", '),
+    "files_are_kept": ("tasks/files/working_copy.py", "or is_idle", 'or name.endswith("-1")'),
+}
+"""By the check that must catch it: a file, a text in it, and what is put in its place."""
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.skipif(not os.environ.get("RELIGHT_TEST_MINIO"), reason="needs RELIGHT_TEST_MINIO")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not os.environ.get("RELIGHT_TEST_MINIO"), reason="needs RELIGHT_TEST_MINIO"),
+]
+
+
+def storm(checkout, options):
+    command = [sys.executable, "-m", "tests.chaos", *options.split()]
+    done = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return done
+
+
 def test_the_promises_hold_through_a_short_storm():
-    command = [sys.executable, "-m", "tests.chaos", "--seed", "2", "--faults", "20"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = storm(ROOT, "--seed 2 --faults 20 --workload fixed")
 
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0
     assert int(re.search(r"(\d+) faults in all", done.stdout)[1]) >= 20
+
+
+def test_a_build_with_planted_bugs_breaks_the_promises(tmp_path):
+    for folder in ("relight", "flows", "tasks", "storage", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    for file, right, wrong in BUGS.values():
+        source = (tmp_path / file).read_text()
+        assert source.count(right) == 1
+        (tmp_path / file).write_text(source.replace(right, wrong))
+
+    faults = "--seed 0 --faults 6 --only trainer_killed node_added"
+    done = storm(tmp_path, f"{faults} --workload elastic")
+
+    assert done.returncode == 1
+    assert set(re.findall(r"^BROKEN \S+, (\w+):", done.stdout, re.M)) == BUGS.keys()

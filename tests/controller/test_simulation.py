@@ -50,4 +50,4 @@ def sweep_all_that_is_not_committed(pending):
 def test_a_planted_bug_is_caught(monkeypatch, where, name, bug, broken):
     monkeypatch.setattr(where, name, bug)
     with pytest.raises(AssertionError, match=broken):
-        simulate(range(2000))
+        simulate(range(20_000))  # the rarest, the sweep's, shows in about one seed of 2,000

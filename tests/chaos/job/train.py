@@ -16,23 +16,37 @@ SCORE_S = 2
 SAMPLES = 101
 
 
+class Tally:
+    """Each rank's own, so that a resume at another size cannot be exact."""
+
+    total = 0.0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
 def train(config):
-    context, shared = relight.context(), Path(config["shared"])
+    context, shared, tally = relight.context(), Path(config["shared"]), Tally()
     who = {"run": context.run_id, "attempt": context.attempt, "rank": context.rank}
 
     def note(**fields):
-        _note(shared, **who, weights=_crc(model.parameters()), **fields)
+        weights = (p.full_tensor() if config["is_sharded"] else p for p in model.parameters())
+        _note(shared, **who, weights=_crc(weights), tally=tally.total, **fields)
 
     _note(shared, **who, forked=True, pid=os.getpid())
     torch.manual_seed(0)
-    data = torch.randn(SAMPLES, 9, dtype=torch.float64)
-    layers = torch.nn.Linear(8, 32), torch.nn.Dropout(config["dropout"]), torch.nn.Tanh()
-    model = DistributedDataParallel(torch.nn.Sequential(*layers, torch.nn.Linear(32, 1)).double())
+    data = torch.randn(SAMPLES, 10, dtype=torch.float64)
+    model = _model(config, context.world_size)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.003, momentum=0.9)
-    ballast = torch.nn.ParameterList([torch.ones(config["ballast_mb"] << 18)])
+    ballast = torch.nn.ParameterList([torch.zeros(config["ballast_mb"] << 18)])
+    pages = ballast[0].data[::1024]  # each holds the step, so that a stale page shows
     sampler = relight.Sampler(SAMPLES, global_batch_size=21)
-    state = relight.State(model=model, optimizer=optimizer, ballast=ballast)
-    whole = bool((ballast[0] == 1).all())
+    own = {"tally": tally} if config["is_elastic"] else {}
+    state = relight.State(model=model, optimizer=optimizer, ballast=ballast, **own)
+    whole = bool((pages == state.step).all())
     note(restored=state.step, whole=whole, pid=os.getpid(), node=context.node_id)
     Path(f"began-{context.attempt}-{context.rank}").write_text(context.run_id)
     flip = shared / f"flip-{context.run_id}-{context.attempt}-{context.rank}"
@@ -45,11 +59,24 @@ def train(config):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        pages += 1
+        tally.total += loss.item() * len(own)
         if flip.exists():
-            layers[0].weight.data.view(torch.int64)[17, 3] ^= 1 << 40
+            next(model.parameters()).data.view(torch.int64)[17, 3] ^= 1 << 40
             flip.unlink()
         note(step=step, indices=list(map(int, indices)))
         relight.report({"loss": loss}, step=step)
+
+
+def _model(config, world_size):
+    dropout = torch.nn.Dropout(0 if config["is_elastic"] else 0.2)
+    layers = torch.nn.Linear(8, 32), dropout, torch.nn.Tanh(), torch.nn.Linear(32, 2)
+    model = torch.nn.Sequential(*layers).double()
+    if not config["is_sharded"]:
+        return DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (world_size,)))
 
 
 def score(checkpoint, config):
