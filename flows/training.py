@@ -19,8 +19,8 @@ from relight.schema.run import Flow, Run, RunNotFinished, Status
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
 from relight.tasks.claim import Claim, NothingToDo, Request, claim_run, fork
 from relight.tasks.cluster.evaluator import Evaluator
+from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.cluster.ray_cluster import RayCluster
-from relight.tasks.cluster.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Controller, Inbox
 from relight.tasks.controller.reporter import Watchers, watchers

@@ -16,10 +16,10 @@ from relight.schema.job.model import Job
 from relight.schema.policies import ScalingPolicy
 from relight.storage.runlog.log import Log
 from relight.tasks.cluster.connection import Driver
+from relight.tasks.cluster.group.scaler import Scaler
+from relight.tasks.cluster.group.worker_group import WorkerGroup
+from relight.tasks.cluster.group.worker_handle import WorkerHandle
 from relight.tasks.cluster.ray_cluster import RayCluster
-from relight.tasks.cluster.scaler import Scaler
-from relight.tasks.cluster.worker_group import WorkerGroup
-from relight.tasks.cluster.worker_handle import WorkerHandle
 from relight.tasks.controller import events as e
 from relight.tasks.controller.launch import VISIBLE_DEVICES, RankPlace, contexts
 from relight.tasks.controller.loop import Inbox

@@ -16,9 +16,9 @@ from relight.schema.policies import ScalingPolicy
 from relight.storage.runlog.log import Log
 from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.data.datasets import Datasets
-from relight.tasks.cluster.scaler import Scaler
-from relight.tasks.cluster.worker_group import WorkerGroup
-from relight.tasks.cluster.worker_pool import WorkerPool
+from relight.tasks.cluster.group.scaler import Scaler
+from relight.tasks.cluster.group.worker_group import WorkerGroup
+from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.controller import diagnosis
 from relight.tasks.controller import events as e
 from relight.tasks.controller.cancel import Cancel, Cancelled

@@ -14,8 +14,8 @@ from relight.schema.job.model import Job
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
 from relight.tasks.cluster.connection import Driver
+from relight.tasks.cluster.group.placement import FreeResources, need_of
 from relight.tasks.cluster.nodes import RayNode
-from relight.tasks.cluster.placement import FreeResources, need_of
 from relight.tasks.doctor.node_checks import Finding, NodeChecks, finding, versions
 from relight.tasks.embedded import allocation
 from relight.tasks.protocol import environment

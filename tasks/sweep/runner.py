@@ -13,7 +13,7 @@ from relight.schema.events import Event
 from relight.schema.job.model import Job
 from relight.schema.run import Run, score
 from relight.tasks.claim import Claim
-from relight.tasks.cluster.worker_pool import WorkerPool
+from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.controller.reporter import Watcher, watchers

@@ -22,7 +22,7 @@ from relight.storage.runlog import lease, reader
 from relight.storage.threads import background, each
 from relight.tasks.claim import Claim
 from relight.tasks.cluster.connection import SharedHead
-from relight.tasks.cluster.worker_pool import WorkerPool
+from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.promote import promote

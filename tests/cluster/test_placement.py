@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relight.tasks.cluster.placement import Node, capacity, place, shortage
+from relight.tasks.cluster.group.placement import Node, capacity, place, shortage
 
 CPU, GPU = {"CPU": 1}, {"CPU": 1, "GPU": 1}
 quick = settings(derandomize=True, deadline=None, max_examples=150)

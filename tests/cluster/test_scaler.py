@@ -7,9 +7,9 @@ from unittest.mock import Mock
 from relight.flows.policies import scaling
 from relight.schema import bounds
 from relight.schema.job.model import Job
+from relight.tasks.cluster.group.scaler import Scaler
+from relight.tasks.cluster.group.worker_group import WorkerGroup
 from relight.tasks.cluster.nodes import RayNode
-from relight.tasks.cluster.scaler import Scaler
-from relight.tasks.cluster.worker_group import WorkerGroup
 from relight.tasks.controller.events import Grown
 
 

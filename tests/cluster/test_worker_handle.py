@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from unittest.mock import Mock
 
 from relight.tasks.cluster.connection import RayFailed
-from relight.tasks.cluster.worker_handle import Listener, WorkerHandle
+from relight.tasks.cluster.group.worker_handle import Listener, WorkerHandle
 from relight.tasks.controller.loop import Inbox
 from tests.waiting import until
 

@@ -18,10 +18,10 @@ from relight.schema.run import Run
 from relight.storage.threads import background, each, spawn
 from relight.tasks.cluster import packages
 from relight.tasks.cluster.connection import knock
+from relight.tasks.cluster.group.placement import Node
+from relight.tasks.cluster.group.worker_handle import Listener, WorkerHandle
 from relight.tasks.cluster.nodes import NodeMonitor, RayNode
-from relight.tasks.cluster.placement import Node
 from relight.tasks.cluster.reservations import Reservation, Reservations
-from relight.tasks.cluster.worker_handle import Listener, WorkerHandle
 from relight.tasks.controller import events as e
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.protocol import environment

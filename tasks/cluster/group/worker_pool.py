@@ -13,9 +13,9 @@ from relight.schema.errors import ClusterLost, RelightError, Replaced
 from relight.schema.job.model import Job
 from relight.tasks.cluster import connection
 from relight.tasks.cluster.connection import Driver, SharedHead
+from relight.tasks.cluster.group.worker_group import WorkerGroup
 from relight.tasks.cluster.nodes import NodeMonitor
 from relight.tasks.cluster.reservations import Reservations
-from relight.tasks.cluster.worker_group import WorkerGroup
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 

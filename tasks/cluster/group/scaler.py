@@ -13,12 +13,12 @@ from relight.schema.policies import ScalingPolicy
 from relight.schema.run import now
 from relight.schema.wording import count
 from relight.storage.runlog.log import Log
-from relight.tasks.cluster import placement
-from relight.tasks.cluster.placement import Node
+from relight.tasks.cluster.group import placement
+from relight.tasks.cluster.group.placement import Node
+from relight.tasks.cluster.group.spares import Spares
+from relight.tasks.cluster.group.worker_group import WorkerGroup
+from relight.tasks.cluster.group.worker_handle import WorkerHandle
 from relight.tasks.cluster.reservations import Neighbours, Reservation
-from relight.tasks.cluster.spares import Spares
-from relight.tasks.cluster.worker_group import WorkerGroup
-from relight.tasks.cluster.worker_handle import WorkerHandle
 from relight.tasks.controller.events import Grown, Placed, Unplaced
 
 

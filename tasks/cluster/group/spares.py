@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from relight.schema.job.model import Job
 from relight.schema.wording import count
-from relight.tasks.cluster import placement
-from relight.tasks.cluster.placement import FreeResources, Node
-from relight.tasks.cluster.worker_group import WorkerGroup
-from relight.tasks.cluster.worker_handle import WorkerHandle
+from relight.tasks.cluster.group import placement
+from relight.tasks.cluster.group.placement import FreeResources, Node
+from relight.tasks.cluster.group.worker_group import WorkerGroup
+from relight.tasks.cluster.group.worker_handle import WorkerHandle
 
 
 class Spares:
