@@ -22,8 +22,9 @@ from relight.schema.job.model import Job
 from relight.schema.job.sections import Checkpoints
 from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Ended, Tried
 from relight.schema.run import Commit, OwnerInfo, Status, Trial
-from relight.storage import checkpoints, runs
+from relight.storage import checkpoints
 from relight.storage.journal import Journal, read_points
+from relight.storage.managing import runs
 from relight.storage.metrics import read_metrics
 from relight.storage.runlog import lease
 from relight.storage.runlog.log import SUMMARY_EVERY, Log

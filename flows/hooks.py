@@ -10,8 +10,8 @@ from relight.flows.base import job_of, run_id_of
 from relight.schema import history
 from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.run import Run, Status
+from relight.storage.managing.runs import close_lapsed, close_pending
 from relight.storage.runlog import lease, reader
-from relight.storage.runs import close_lapsed, close_pending
 from relight.storage.store import Store
 from relight.tasks.claim import Request
 from relight.tasks.prefect_ui.states import submission_key

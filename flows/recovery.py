@@ -8,7 +8,7 @@ from prefect.states import Completed, Failed
 from relight.flows.base import served_flow
 from relight.schema.errors import RelightError
 from relight.schema.run import RECOVERING, Run, Status
-from relight.storage.runs import list_runs
+from relight.storage.managing.runs import list_runs
 from relight.storage.store import Store
 from relight.tasks.recovery import (
     IDLE,

@@ -22,10 +22,10 @@ from relight.schema.wording import listed
 from relight.storage import code as stored_code
 from relight.storage import paths
 from relight.storage.managing import forks
+from relight.storage.managing.runs import close_pending
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.log import Log
-from relight.storage.runs import close_pending
 from relight.storage.store import Store
 from relight.tasks.checkpointing import restore_point
 from relight.tasks.claim import claim_of, has_code_for, is_done

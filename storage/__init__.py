@@ -7,7 +7,6 @@ A run's state is its log, which `runlog` writes and reads. Beside the log lie it
 `code`, the trainers' `outputs`, and its `journal` of their lines and reports, which `metrics` reads
 as curves. Promoted `models` outlive their runs.
 
-`runs` (with `deletion`) and `managing` are what users call on a stored run, and `export` hands its
-files to them.
+`managing` is what users do with stored runs, and `export` downloads files into a user's folder.
 `threads` runs calls in parallel, and `best_effort` logs the failure of an optional step.
 """

@@ -1,18 +1,18 @@
-"""A run's stored checkpoints: commits them, checks them, applies retention and sweeps leftovers.
+"""A run's stored checkpoints: commits, finds and checks them, and deletes those no longer needed.
 
 A file is deleted only after the log says that no commit needs it.
 """
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from relight.schema import bounds
 from relight.schema.attempt import Progress
-from relight.schema.errors import Replaced, StorageError
+from relight.schema.errors import Refused, Replaced, StorageError
 from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Committed, Retired
-from relight.schema.run import Commit, Run, best_of
+from relight.schema.run import Commit, File, Run, best_of
 from relight.storage import paths, transfer
 from relight.storage.backends.base import is_temporary
 from relight.storage.runlog.log import Log
@@ -86,6 +86,30 @@ def sweep(log: Log, uploading: Collection[str] = ()) -> None:
 def stored(run: Run) -> list[Commit]:
     """Every commit whose files must stay: those kept and those set aside."""
     return [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
+
+
+def at_step(run: Run, step: int) -> Commit:
+    """Find the checkpoint at this step. One that is kept goes before one that is set aside."""
+    commits = [*reversed(run.checkpoints), *stored(run)]
+    if commit := next((commit for commit in commits if commit.step == step), None):
+        return commit
+    steps = ", ".join(map(str, sorted({commit.step for commit in commits}))) or "none"
+    raise Refused(f"Run {run.run_id} has no checkpoint at step {step}. It has: {steps}.")
+
+
+def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
+    """The folder that holds the checkpoint, and the files in it."""
+    if commit.folder:
+        return storage.at(run.run_id).at(commit.folder), commit.files
+    where = f"Step {commit.step} of {run.run_id} was saved as a URL"
+    try:
+        source = storage.elsewhere(commit.url)
+        files = transfer.survey(source)
+    except (Refused, StorageError) as error:
+        raise StorageError(f"{where} that cannot be read from here. {error}") from None
+    if not files:
+        raise StorageError(f"{where}, and {commit.url} is not a folder with files.")
+    return source, files
 
 
 def _sweep_drafts(log: Log) -> None:

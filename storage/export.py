@@ -1,4 +1,4 @@
-"""Handing a checkpoint's, a model's or the trainers' files to a person."""
+"""Downloads a checkpoint, a model, code or outputs into a user's folder, whole or not at all."""
 
 import logging
 import os
@@ -8,43 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from relight.schema.errors import Refused, StorageError
-from relight.schema.run import CodeInfo, Commit, File, Run, best_of
+from relight.schema.run import CodeInfo, File
 from relight.storage import code as stored_code
 from relight.storage import outputs, transfer
-from relight.storage.checkpoints import stored
 from relight.storage.store import Store
 
 logger = logging.getLogger(__name__)
-
-
-def at_step(run: Run, step: int) -> Commit:
-    """The checkpoint at this step; a kept one before one that is set aside."""
-    commits = [*reversed(run.checkpoints), *stored(run)]
-    if commit := next((commit for commit in commits if commit.step == step), None):
-        return commit
-    steps = ", ".join(map(str, sorted({commit.step for commit in commits}))) or "none"
-    raise Refused(f"Run {run.run_id} has no checkpoint at step {step}. It has: {steps}.")
-
-
-def best(run: Run) -> Commit | None:
-    """The best checkpoint by the recorded job's rule, if it has one and any has that metric."""
-    rule = run.rule("promote", "checkpoint")
-    return best_of(run.checkpoints, rule) if rule else None
-
-
-def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
-    """The folder that holds the checkpoint, and the files in it."""
-    if commit.folder:
-        return storage.at(run.run_id).at(commit.folder), commit.files
-    where = f"Step {commit.step} of {run.run_id} was saved as a URL"
-    try:
-        source = storage.elsewhere(commit.url)
-        files = transfer.survey(source)
-    except (Refused, StorageError) as error:
-        raise StorageError(f"{where} that cannot be read from here. {error}") from None
-    if not files:
-        raise StorageError(f"{where}, and {commit.url} is not a folder with files.")
-    return source, files
 
 
 def check_empty(dest: Path) -> None:

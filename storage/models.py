@@ -11,11 +11,12 @@ from pydantic import AfterValidator, PrivateAttr
 
 from relight.schema.data import Metrics
 from relight.schema.errors import CheckpointDamaged, Refused, StorageError
-from relight.schema.run import Commit, ModelInfo, Run, inside, now
+from relight.schema.run import Commit, ModelInfo, Run, best_of, inside, now
 from relight.schema.wording import listed
 from relight.storage import code, paths, transfer
 from relight.storage.best_effort import best_effort
-from relight.storage.export import at_step, best, export, files_of
+from relight.storage.checkpoints import at_step, files_of
+from relight.storage.export import export
 from relight.storage.runlog import checksummed, reader
 from relight.storage.runlog.checksummed import Versioned
 from relight.storage.store import Storage, Store, opened
@@ -115,7 +116,7 @@ def promote(
 def _candidate(storage: Store, run_id: str, step: int | None) -> _Candidate:
     try:
         run = reader.existing_or_best(storage, run_id)
-        commit = _favourite(run) if step is None else at_step(run, step)
+        commit = _best_or_newest(run) if step is None else at_step(run, step)
     except Refused:  # the run or the checkpoint is gone, but a copy may have been promoted before
         for model in _versions(storage):
             if model.run_id == run_id and step in (None, model.step):
@@ -124,10 +125,13 @@ def _candidate(storage: Store, run_id: str, step: int | None) -> _Candidate:
     return _candidate_of(storage, run, commit, commit.metrics)
 
 
-def _favourite(run: Run) -> Commit:
+def _best_or_newest(run: Run) -> Commit:
+    """Choose the best checkpoint by the recorded job's rule, or else the newest."""
     if not run.checkpoints:
         raise Refused(f"Run {run.run_id} has no checkpoint to promote.")
-    return best(run) or run.checkpoints[-1]
+    rule = run.rule("promote", "checkpoint")
+    best = best_of(run.checkpoints, rule) if rule else None
+    return best or run.checkpoints[-1]
 
 
 def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) -> _Candidate:

@@ -21,9 +21,9 @@ from relight.schema.errors import Error, RelightError, RunIsLive
 from relight.schema.records import Ended
 from relight.schema.run import RECOVERING, Run, Status, now
 from relight.storage import checkpoints, paths
+from relight.storage.managing.runs import close_pending
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
-from relight.storage.runs import close_pending
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
 from relight.tasks.cluster.connection import Driver

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 from relight.schema.errors import CheckpointDamaged, RunNotFound
 from relight.schema.run import Run
 from relight.storage import code
+from relight.storage.managing.runs import read_run
 from relight.storage.metrics import Curve, read_curves
-from relight.storage.runs import read_run
 from relight.storage.store import Store
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 from relight.schema.errors import CheckpointDamaged, Refused
 from relight.schema.run import Commit, Run, best_of
 from relight.schema.wording import count
+from relight.storage import checkpoints, export, models
 from relight.storage import code as stored_code
-from relight.storage import export, models
 from relight.storage import outputs as stored_outputs
 from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened
@@ -64,7 +64,7 @@ def fetch_named(
     if outputs:
         return _fetch_outputs(storage, run, dest)
     if step is not None or best:
-        commit = _best(run) if step is None else export.at_step(run, step)
+        commit = _best(run) if step is None else checkpoints.at_step(run, step)
         return _fetch_commit(storage, run, commit, dest)
     return _fetch_newest(storage, run, dest)
 
@@ -81,7 +81,7 @@ def _best(run: Run) -> Commit:
 
 
 def _fetch_commit(storage: Store, run: Run, commit: Commit, dest: Dest) -> tuple[Path, str]:
-    folder = export.export(*export.files_of(storage, run, commit), dest)
+    folder = export.export(*checkpoints.files_of(storage, run, commit), dest)
     return folder, f"step {commit.step} of {run.run_id}"
 
 

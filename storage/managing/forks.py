@@ -9,7 +9,7 @@ from relight.schema.errors import Refused, RunNotFound
 from relight.schema.job.model import Job
 from relight.schema.records import Committed
 from relight.schema.run import Commit, File, Parent, Run
-from relight.storage import checkpoints, export, models, paths, transfer
+from relight.storage import checkpoints, models, paths, transfer
 from relight.storage.runlog import reader
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -55,9 +55,9 @@ def _of_run(storage: Store, run_id: str, step: int | None) -> Origin:
     read = reader.existing_or_best if step is None else reader.existing
     if not (run := read(storage, run_id)).checkpoints and step is None:
         raise Refused(f"Run {run_id} has no checkpoint to start from.")
-    commit = run.checkpoints[-1] if step is None else export.at_step(run, step)
+    commit = run.checkpoints[-1] if step is None else checkpoints.at_step(run, step)
     parent = Parent(source=run.run_id, step=commit.step, run_id=run.run_id)
-    return Origin(parent, *export.files_of(storage, run, commit))
+    return Origin(parent, *checkpoints.files_of(storage, run, commit))
 
 
 def _of_model(storage: Store, source: str) -> Origin:

@@ -12,8 +12,9 @@ from relight.schema.errors import CheckpointDamaged, ControllerError, Replaced, 
 from relight.schema.job.sections import Best, Checkpoints
 from relight.schema.records import Damaged, Rewound
 from relight.schema.run import Commit
-from relight.storage import checkpoints, paths, runs, transfer
+from relight.storage import checkpoints, paths, transfer
 from relight.storage.backends.base import temporary
+from relight.storage.managing import runs
 from relight.storage.runlog import reader
 from relight.storage.threads import spawn
 from tests.s3 import MINIO

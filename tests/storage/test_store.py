@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from relight.schema.errors import Refused, StorageError
-from relight.storage import runs
+from relight.storage.managing import runs
 from relight.storage.managing.fetching import fetch
 from relight.storage.store import Store
 from relight.storage.threads import in_order, spawn

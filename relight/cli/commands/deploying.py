@@ -87,7 +87,7 @@ def hand_over(
     receipt: "Receipt", location: "Location", *, follow: bool, detached: "Detached | None" = None
 ) -> ExitCode:
     from relight.cli.views import summary
-    from relight.storage.runs import read_run
+    from relight.storage.managing.runs import read_run
 
     run_id, store = receipt.run_id, location.open()
     if not detached:

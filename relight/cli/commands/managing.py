@@ -15,7 +15,7 @@ Step = Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))]
 
 def cancel(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
     """Have a run save and stop, from any machine that sees its storage."""
-    from relight.storage import runs
+    from relight.storage.managing import runs
 
     location = storage.locate()
     store = location.open()
@@ -113,7 +113,7 @@ def delete(
     Args:
         yes: Do not ask first.
     """
-    from relight.storage import runs
+    from relight.storage.managing import runs
 
     location = storage.locate()
     if not yes:

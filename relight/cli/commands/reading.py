@@ -23,7 +23,7 @@ def ls(*, json: Json = False, storage: Storage = DEFAULT_STORAGE) -> None:
     """List the runs, newest first."""
     from relight.cli.views import summary
     from relight.cli.views.as_json import as_json
-    from relight.storage.runs import list_runs
+    from relight.storage.managing.runs import list_runs
 
     location = storage.locate()
     runs = list_runs(location.open())
@@ -50,8 +50,8 @@ def show(
     """
     from relight.cli.views import plot, summary
     from relight.cli.views.as_json import as_json
+    from relight.storage.managing.runs import read_run
     from relight.storage.metrics import read_curves
-    from relight.storage.runs import read_run
 
     location = storage.locate()
     store = location.open()
@@ -92,7 +92,7 @@ def logs(
         attempt: Only this attempt's lines.
         follow: Go on printing until the run ends.
     """
-    from relight.storage.runs import read_run
+    from relight.storage.managing.runs import read_run
 
     store = storage.locate().open()
     run = read_run(store, run_id)
@@ -115,7 +115,7 @@ def print_lines(
 ) -> None:
     from relight.cli.views import phrases
     from relight.storage.journal import read_lines
-    from relight.storage.runs import read_run
+    from relight.storage.managing.runs import read_run
 
     def goes_on() -> bool:
         return follow and read_run(store, run_id).is_going_on
@@ -131,8 +131,8 @@ def print_lines(
 
 def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
     """Print where each trainer of a live run is in its code."""
+    from relight.storage.managing.runs import read_run
     from relight.storage.runlog.lease import request_stacks
-    from relight.storage.runs import read_run
 
     store = storage.locate().open()
     print(harmless(request_stacks(store, read_run(store, run_id))))
@@ -140,7 +140,7 @@ def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:
 
 def verify(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> ExitCode:
     """Check a run's log, and every file of its checkpoints and outputs against its hash."""
-    from relight.storage import runs
+    from relight.storage.managing import runs
 
     problems = runs.verify(storage.locate().open(), run_id)
     print(harmless("\n".join(problems) or f"The log and the checkpoints of {run_id} are whole."))

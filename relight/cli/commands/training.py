@@ -120,7 +120,7 @@ def resume(
     from relight.cli.location import Location
     from relight.schema.job.model import changed, load_job
     from relight.schema.wording import did_you_mean
-    from relight.storage.runs import read_run
+    from relight.storage.managing.runs import read_run
 
     detached, overrides = _detached(detach), changes.overrides()
     job = load_job(job_file, [*storage.overrides(), *overrides]) if job_file else None
@@ -174,8 +174,8 @@ def _detached(detach: bool) -> "Detached | None":
 
 def _crashed_sweep(job: "Job") -> str | None:
     """The id of this very job's last sweep, if no person has ended it and its owner is dead."""
+    from relight.storage.managing.runs import list_runs
     from relight.storage.runlog.lease import is_live
-    from relight.storage.runs import list_runs
     from relight.storage.store import Store
 
     storage, fields = Store(job.storage, job.storage_options), json.loads(job.model_dump_json())

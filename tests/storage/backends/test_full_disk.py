@@ -6,8 +6,9 @@ import pytest
 
 from relight.schema.errors import Refused, StorageError
 from relight.schema.events import Line
-from relight.storage import runs, transfer
+from relight.storage import transfer
 from relight.storage.journal import Journal, read_lines
+from relight.storage.managing import runs
 from relight.storage.runlog import lease
 from relight.storage.runlog.heartbeat import Heartbeat, read_beat
 from relight.storage.store import Store

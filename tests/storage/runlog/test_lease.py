@@ -10,7 +10,8 @@ from relight.schema.attempt import Progress
 from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.records import AttemptStarted, Claimed
 from relight.schema.run import OwnerInfo, Pulse, Status
-from relight.storage import paths, runs
+from relight.storage import paths
+from relight.storage.managing import runs
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Beat, Heartbeat, read_beat
 from relight.storage.store import Store

@@ -7,7 +7,8 @@ import pytest
 from relight.schema.errors import Refused, Replaced, StorageError
 from relight.schema.records import AttemptStarted, Retired, Rewound
 from relight.schema.run import Commit
-from relight.storage import paths, runs
+from relight.storage import paths
+from relight.storage.managing import runs
 from relight.storage.runlog import reader
 from relight.storage.runlog.log import SUMMARY_EVERY
 from relight.storage.threads import each

@@ -17,7 +17,7 @@ from relight.schema.records import Ended
 from relight.schema.run import Run, Status, Trial, now
 from relight.storage import checkpoints, code, paths
 from relight.storage import outputs as stored_outputs
-from relight.storage.deletion import delete_run
+from relight.storage.managing.deletion import delete_run
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.checksummed import Unreadable
 from relight.storage.runlog.heartbeat import Heartbeat, read_beat
