@@ -1,9 +1,9 @@
 """Decide: the Prefect flows, and the `policies` that they follow.
 
 `training`, `retraining`, `sweeping` and `recovery` are the flows, built on `base`, with `hooks` and
-`pausing`. `launch`, `check`, `serving` and `submitting` start them for the command line, with its
-`console` and `proxies`. The flows, which `__init__.pyi` lists, are imported on first use, so that
-the servers can start while Prefect is imported.
+`pausing`. `console` and `proxies` set up their process, and `starting` starts them for the command
+line. The flows, which `__init__.pyi` lists, are imported on first use, so that the servers can
+start while Prefect is imported.
 """
 
 import os

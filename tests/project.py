@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import relight
-from relight.flows.launch import launch
+from relight.flows.starting.launch import launch
 from relight.schema.errors import RunNotFound
 from relight.storage import journal
 from relight.storage.store import Store

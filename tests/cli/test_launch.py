@@ -16,7 +16,9 @@ from tests.cli.stored_runs import recovered
 @pytest.fixture
 def started(relight, monkeypatch):
     launch = Mock(return_value=recovered("runs", "done"))
-    monkeypatch.setitem(sys.modules, "relight.flows.launch", SimpleNamespace(launch=launch))
+    monkeypatch.setitem(
+        sys.modules, "relight.flows.starting.launch", SimpleNamespace(launch=launch)
+    )
     monkeypatch.setattr(devices, "cores", lambda: 6)
     monkeypatch.setattr(devices, "gpus", lambda: 0)
     for name in ("src/train.py", "src/__main__.py", "run.sh", "train"):

@@ -18,7 +18,9 @@ from tests.cli.stored_runs import errored, recovered
 @pytest.fixture
 def launch(relight, monkeypatch):
     launch = Mock(return_value=recovered("runs", "done"))
-    monkeypatch.setitem(sys.modules, "relight.flows.launch", SimpleNamespace(launch=launch))
+    monkeypatch.setitem(
+        sys.modules, "relight.flows.starting.launch", SimpleNamespace(launch=launch)
+    )
     Path("train.py").write_text("def train(config): ...")
     return launch
 

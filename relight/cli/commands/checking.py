@@ -30,7 +30,7 @@ def check(
     """
     from relight.cli.views.terminal import Terminal
     from relight.cli.views.verdict import Progress, describe
-    from relight.flows import check as checks
+    from relight.flows.starting import check as checks
     from relight.schema.job.check import checked
     from relight.schema.job.model import load_job
     from relight.tasks.controller.cancel import handling_signals

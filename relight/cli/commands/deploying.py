@@ -14,7 +14,7 @@ from relight.cli.views.terminal import Terminal, harmless
 if TYPE_CHECKING:
     from relight.cli.detaching import Detached
     from relight.cli.location import Location
-    from relight.flows.submitting import Receipt
+    from relight.flows.starting.submitting import Receipt
 
 
 def submit(
@@ -37,7 +37,7 @@ def submit(
         follow: Print its output until it ends. Ctrl-C leaves it running.
     """
     from relight.cli.location import Location
-    from relight.flows import submitting
+    from relight.flows.starting import submitting
     from relight.schema.job.model import load_job
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
@@ -71,7 +71,7 @@ def serve(
     for job in jobs:
         check_job(job)
 
-    from relight.flows import serving
+    from relight.flows.starting import serving
 
     serving.serve(
         jobs, cron=cron, timezone=timezone, port=port, say=lambda words: print(harmless(words))

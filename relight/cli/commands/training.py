@@ -136,7 +136,7 @@ def resume(
                 print(harmless(f"Warning: config.{key} is new to this run.{hint}"))
     if found.submission and changes.cluster is None:
         from relight.cli.commands import deploying
-        from relight.flows import submitting
+        from relight.flows.starting import submitting
 
         if submitting.has_server():
             deployment = found.submission.deployment
@@ -213,7 +213,7 @@ def _train(
         terminal, location = Terminal(), Location.of(job)
         view = LiveView(terminal, is_shown)
         with nullcontext() if detached else view.shown():
-            from relight.flows.launch import launch
+            from relight.flows.starting.launch import launch
 
             ended = launch(
                 job, run_id, from_step=from_step, retrain=retrain, watcher=detached or view

@@ -6,7 +6,14 @@ from rich.text import Text
 
 from relight.cli.views import summary
 from relight.cli.views.terminal import Terminal, text
-from relight.flows.check import Differs, Exact, Failed, StartedOver, TooFewCheckpoints, Verdict
+from relight.flows.starting.check import (
+    Differs,
+    Exact,
+    Failed,
+    StartedOver,
+    TooFewCheckpoints,
+    Verdict,
+)
 from relight.schema.events import Event, Line
 from relight.tasks.controller.reporter import Watcher
 

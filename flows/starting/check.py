@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from relight.flows.launch import launch
+from relight.flows.starting.launch import launch
 from relight.schema.bounds import MAX_STEP
 from relight.schema.job.model import Job
 from relight.schema.job.sections import Checkpoints, Workers
