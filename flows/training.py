@@ -25,11 +25,17 @@ from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Controller, Inbox
 from relight.tasks.controller.reporter import Watchers, watchers
 from relight.tasks.evaluate import Evaluations, baseline_subject
+from relight.tasks.finish import (
+    ending_for,
+    finish_run,
+    release_workers,
+    storing_pending,
+    tidy_storage,
+)
 from relight.tasks.prefect_ui import prefect_internals, states
 from relight.tasks.prefect_ui.flow_run_page import FlowRunPage
 from relight.tasks.prefect_ui.logs import PrefectLogs
 from relight.tasks.promote import promote
-from relight.tasks.run import ending_for, finish_run, release_workers, storing_pending, tidy_storage
 from relight.tasks.sweep.runner import loan
 
 
