@@ -1,11 +1,11 @@
 """The flow `relight-retrain`."""
 
-from relight.flows.training import conduct, run_flow
+from relight.flows.training import run_across_pauses, training_flow
 from relight.schema.job.model import Job
 from relight.schema.run import Run
 
 
-@run_flow("relight-retrain")
+@training_flow("relight-retrain")
 def retrain(job: Job, run_id: str | None = None, from_step: int | None = None) -> Run | None:
     """Train, then promote the model if it beats the last. Skipped while another retraining runs.
 
@@ -14,5 +14,5 @@ def retrain(job: Job, run_id: str | None = None, from_step: int | None = None) -
         run_id: Start this run, or go on with it if it exists. Default: a new id.
         from_step: Go back to the checkpoint at this step. Default: the newest.
     """
-    run: Run | None = conduct(job, "retrain", from_step)
+    run: Run | None = run_across_pauses(job, "retrain", from_step)
     return run

@@ -1,12 +1,12 @@
 """The flow `relight-sweep`."""
 
-from relight.flows.training import conduct, run_flow
+from relight.flows.training import run_across_pauses, training_flow
 from relight.schema.errors import JobError
 from relight.schema.job.model import Job
 from relight.schema.run import Run
 
 
-@run_flow("relight-sweep")
+@training_flow("relight-sweep")
 def sweep(job: Job, run_id: str | None = None) -> Run:
     """Run the trials of the job's `sweep`, each as a run of its own, and rank them.
 
@@ -16,5 +16,5 @@ def sweep(job: Job, run_id: str | None = None) -> Run:
     """
     if not job.sweep:
         raise JobError("The job has no sweep. Add a `sweep` section, with a metric and a space.")
-    run: Run = conduct(job, "sweep", None)
+    run: Run = run_across_pauses(job, "sweep", None)
     return run

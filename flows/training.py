@@ -36,15 +36,59 @@ from relight.tasks.prefect_ui import prefect_internals, states
 from relight.tasks.prefect_ui.flow_run_page import FlowRunPage
 from relight.tasks.prefect_ui.logs import PrefectLogs
 from relight.tasks.promote import promote
-from relight.tasks.sweep.runner import loan
+from relight.tasks.sweep.runner import trial_context
 
 
-def run_to_its_end(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) -> Run:
-    job, _, log, _, reporter, _, origin = claim
+def run_across_pauses(job: Job, flow: Flow, from_step: int | None) -> Any:
+    """See the run through, across pauses. Returns the run if it finished, else a Prefect state."""
+    # A Prefect retry must resume, and not rewind a second time.
+    from_step = from_step if flow_run.run_count <= 1 else None
+    trial = trial_context.get()
+    request = Request(
+        job.anchored(Path.cwd()), current_run_id(), flow, from_step, trial and trial.sweep
+    )
+    with console.never_blocking():
+        while True:
+            result, paused = claim_and_run(request)
+            if not paused or isinstance(result, Run) or trial:
+                return result
+            pausing.leave_if_suspended(paused)
+            with (cancel := Cancel(wake=lambda: None)).on_signals(), prefect_internals.deferring():
+                Watchers(PrefectLogs(), *watchers.get()).waiting("Resume in Prefect")
+                if not pausing.is_resumed(cancel):
+                    return result
+            request = request._replace(from_step=None)
+
+
+def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
+    """The flow's result, and the pause in Prefect that has stopped the run, if one has."""
+    trial = trial_context.get()
+    inbox = trial.pool.inbox if trial else Inbox()
+    cancel = trial.cancel if trial else Cancel(wake=lambda: inbox.put(None))
+    page = FlowRunPage(cancel)
+    watcher = Watchers(PrefectLogs(), page, *watchers.get())
+    with cancel.on_signals(), prefect_internals.deferring(), closing(page), ExitStack() as held:
+        try:
+            claim = claim_run(request, watcher, cancel, held)
+            if isinstance(claim, NothingToDo):
+                hooks.finish_pending(request, None)
+                return claim.run or Completed(name="Skipped", message=str(claim)), page.paused
+            page.follow(claim.reporter, claim.predecessor)
+            run = run_claimed(request, claim, cancel, inbox)
+        except RelightError as refusal:
+            hooks.finish_pending(request, None if cancel.is_requested() else refusal)
+            state = Cancelled if cancel.is_requested() else Failed
+            return state(message=str(refusal), data=refusal), page.paused
+    finished = run.status == Status.FINISHED
+    return run if finished else states.state_of(run, data=RunNotFinished(run)), page.paused
+
+
+def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) -> Run:
+    job, log, reporter = claim.job, claim.log, claim.reporter
     held = ExitStack()
     try:
-        if origin:
-            fork(log, origin, reporter)
+        if claim.origin:
+            fork(log, claim.origin, reporter)
         work = run_trials if job.sweep else run_attempts
         ending = work(request, claim, cancel, inbox, held)
     except Exception as error:
@@ -58,17 +102,18 @@ def run_to_its_end(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox)
 def run_attempts(
     request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
 ) -> Ended:
-    (job, storage, log, code, reporter, *_), lent = claim, loan.get()
-    promoting = request.flow == "retrain"
-    pool = lent.pool if lent else WorkerPool(log.run.url, log.term, inbox)
-    if not lent:
+    job, storage, log, code, reporter, *_ = claim
+    trial, promoting = trial_context.get(), request.flow == "retrain"
+    pool = trial.pool if trial else WorkerPool(log.run.url, log.term, inbox)
+    if not trial:
         held.callback(pool.close)
-    held.callback((cluster := RayCluster(job, code, log, scaling, reporter, cancel, pool)).close)
+    cluster = RayCluster(job, code, log, scaling, reporter, cancel, pool)
+    held.callback(cluster.close)
     controller = Controller(job, storage, log, cluster, reporter, cancel, inbox, saving)
     evaluations = None
     if job.evaluate:
         evaluator = Evaluator(job, code.bundle, log, scaling, cluster)
-        config = lent.baseline_config if lent else job.config if promoting else None
+        config = trial.baseline_config if trial else job.config if promoting else None
         baseline = None if config is None else baseline_subject(storage, log.run, config)
         evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, baseline)
         held.callback(evaluations.close)
@@ -81,7 +126,7 @@ def run_attempts(
             stop_group(controller)
             ending = decide(log.run, failure, job.failure, reporter, cancel)
     if evaluations and ending.status != Status.CRASHED:
-        error = evaluations.finish(cluster, keeps_workers=bool(lent))
+        error = evaluations.finish(cluster, keeps_workers=bool(trial))
         if error and ending.status == Status.FINISHED:
             return Ended(status=Status.ERRORED, error=error)
     if promoting and ending.status == Status.FINISHED:
@@ -99,50 +144,7 @@ def run_trials(
     return trials.run(cancel)
 
 
-def conduct(job: Job, flow: Flow, from_step: int | None) -> Any:
-    """See the run through, across pauses. Returns the run if it finished, else a Prefect state."""
-    # A Prefect retry must resume, and not rewind a second time.
-    from_step = from_step if flow_run.run_count <= 1 else None
-    lent = loan.get()
-    request = Request(
-        job.anchored(Path.cwd()), current_run_id(), flow, from_step, lent and lent.sweep
-    )
-    with console.never_blocking():
-        while True:
-            result, paused = own_the_run(request)
-            if not paused or isinstance(result, Run) or lent:
-                return result
-            pausing.leave_if_suspended(paused)
-            with (cancel := Cancel(wake=lambda: None)).on_signals(), prefect_internals.deferring():
-                Watchers(PrefectLogs(), *watchers.get()).waiting("Resume in Prefect")
-                if not pausing.is_resumed(cancel):
-                    return result
-            request = request._replace(from_step=None)
-
-
-def own_the_run(request: Request) -> tuple[Any, State[object] | None]:
-    """The flow's result, and the pause in Prefect that has stopped the run, if one has."""
-    inbox = lent.pool.inbox if (lent := loan.get()) else Inbox()
-    cancel = lent.cancel if lent else Cancel(wake=lambda: inbox.put(None))
-    page = FlowRunPage(cancel)
-    watcher = Watchers(PrefectLogs(), page, *watchers.get())
-    with cancel.on_signals(), prefect_internals.deferring(), closing(page), ExitStack() as held:
-        try:
-            claim = claim_run(request, watcher, cancel, held)
-            if isinstance(claim, NothingToDo):
-                hooks.finish_pending(request, None)
-                return claim.run or Completed(name="Skipped", message=str(claim)), page.paused
-            page.follow(claim.reporter, claim.predecessor)
-            run = run_to_its_end(request, claim, cancel, inbox)
-        except RelightError as refusal:
-            hooks.finish_pending(request, None if cancel.is_requested() else refusal)
-            state = Cancelled if cancel.is_requested() else Failed
-            return state(message=str(refusal), data=refusal), page.paused
-    finished = run.status == Status.FINISHED
-    return run if finished else states.state_of(run, data=RunNotFinished(run)), page.paused
-
-
-def run_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
+def training_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
     return served_flow(
         name=name,
         flow_run_name=flow_run_name,
@@ -151,7 +153,7 @@ def run_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
     )
 
 
-@run_flow("relight-train")
+@training_flow("relight-train")
 def train(job: Job, run_id: str | None = None, from_step: int | None = None) -> Run:
     """Train until the job is done, through crashes, lost machines and evictions.
 
@@ -160,5 +162,5 @@ def train(job: Job, run_id: str | None = None, from_step: int | None = None) -> 
         run_id: Start this run, or go on with it if it exists. Default: a new id.
         from_step: Go back to the checkpoint at this step. Default: the newest.
     """
-    run: Run = conduct(job, "train", from_step)
+    run: Run = run_across_pauses(job, "train", from_step)
     return run

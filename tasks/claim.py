@@ -82,7 +82,7 @@ def claim_run(
         storage.probe()
         connection.check_reachable(job.cluster)
     here, code, source = _code_for(request, storage, watcher, held)
-    without_callbacks = here.model_copy(update={"callbacks": []})  # a sweep's are its trials'
+    without_callbacks = here.model_copy(update={"callbacks": []})  # a sweep's trials call them
     callbacks = Callbacks(
         without_callbacks if job.sweep else here, lambda: cancel.older_than(bounds.CANCEL_UPLOAD_S)
     )
@@ -104,7 +104,9 @@ def claim_run(
         owner = lease.this_process(
             flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=_sweep_id(request)
         )
-        return claim_of(storage, run, job, owner, origin).model_copy(update={"code": source.info})
+        return claim_record(storage, run, job, owner, origin).model_copy(
+            update={"code": source.info}
+        )
 
     try:
         if flow == "retrain" and (other := acquire_lock(storage, job.name, run_id, job.lease_s)):
@@ -144,7 +146,7 @@ def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
     reporter.say(f"Starting from step {parent.step} of {parent.source}.")
 
 
-def claim_of(
+def claim_record(
     storage: Store, run: Run | None, job: Job, owner: OwnerInfo, origin: forks.Origin | None
 ) -> Claimed:
     if run and (run.trials or run.attempts) and bool(run.trials) != bool(job.sweep):

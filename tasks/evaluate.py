@@ -130,8 +130,9 @@ class Evaluations:
         with self._pinned_next() as subject:
             if subject is None:
                 return None
-            source, _, config = subject
-            result = self._evaluator.score(source, config, self._show, self._is_stopped)
+            result = self._evaluator.score(
+                subject.source, subject.config, self._show, self._is_stopped
+            )
             if isinstance(result, Error):
                 return self._after_failure(subject, result)
             if result is not None:

@@ -28,7 +28,7 @@ from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
 from relight.tasks.checkpointing import restore_point
-from relight.tasks.claim import claim_of, has_code_for, is_done
+from relight.tasks.claim import claim_record, has_code_for, is_done
 from relight.tasks.files import provenance
 from relight.tasks.files.code import read_code
 from relight.tasks.files.provenance import Provenance
@@ -173,7 +173,7 @@ def _store(
         if from_step is not None:
             restore_point.check_step(storage, run, from_step)
         origin = forks.origin_for(storage, job, run)
-        return claim_of(storage, run, job, lease.this_process(lease_s=job.lease_s), origin)
+        return claim_record(storage, run, job, lease.this_process(lease_s=job.lease_s), origin)
 
     with Heartbeat(log := lease.claim(storage, run_id, record)):
         try:

@@ -22,16 +22,16 @@ def delete_run(storage: Store, run_id: str) -> None:
     try:
         run = reader.load(store)
     except Unreadable:
-        _bury_unreadable(store, run_id)
+        _write_tombstone_unclaimed(store, run_id)
     else:
         if run is None:
             raise reader.not_found(storage, run_id)
         if not run.deleted:
-            _bury(storage, run_id)
+            _write_tombstone(storage, run_id)
     _clear(store)
 
 
-def _bury(storage: Store, run_id: str) -> None:
+def _write_tombstone(storage: Store, run_id: str) -> None:
     def record(run: Run | None) -> Claimed:
         if run is None:
             raise reader.not_found(storage, run_id)
@@ -90,7 +90,7 @@ def _possible_claims(store: Store, below: int) -> list[int]:
     return [index for index in indexes if 0 < index < below and not is_other(index)]
 
 
-def _bury_unreadable(store: Store, run_id: str) -> None:
+def _write_tombstone_unclaimed(store: Store, run_id: str) -> None:
     """Delete a run whose damaged log cannot be claimed: the tombstone takes the next index."""
     is_live = RunIsLive(f"Run {run_id} has a damaged log and a live owner. Stop that process.")
     term = max((int(name) for name in store.names("lease") if name.isdecimal()), default=0)

@@ -36,11 +36,20 @@ def fetch(
     `best` takes the best checkpoint in place of the newest. `outputs` gets the files that the
     run's trainers wrote in their working folder, and `code` the code that made the run or model.
     """
-    return fetch_named(opened(storage, storage_options), source, dest, step, outputs, code, best)[0]
+    store = opened(storage, storage_options)
+    folder, _ = fetch_named(store, source, dest, step=step, outputs=outputs, code=code, best=best)
+    return folder
 
 
 def fetch_named(
-    storage: Store, source: str, dest: Dest, step: int | None, outputs: bool, code: bool, best: bool
+    storage: Store,
+    source: str,
+    dest: Dest,
+    *,
+    step: int | None,
+    outputs: bool,
+    code: bool,
+    best: bool,
 ) -> tuple[Path, str]:
     """`fetch`, with a name for what the source turned out to be."""
     export.check_empty(Path(dest).expanduser())

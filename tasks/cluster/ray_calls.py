@@ -78,12 +78,12 @@ class RayCalls:
         return str(id)
 
     def reservation(self, id: str) -> ReservationState:
-        return _standing(ray.util.placement_group_table(self._groups[id]))
+        return _state_of(ray.util.placement_group_table(self._groups[id]))
 
     def reservations(self) -> list[ReservationState]:
         """Those of the whole cluster that have not been released."""
         groups = ray.util.placement_group_table().values()
-        return [_standing(group) for group in groups if group["state"] != "REMOVED"]
+        return [_state_of(group) for group in groups if group["state"] != "REMOVED"]
 
     def release(self, id: str) -> None:
         """Ray never frees a group that is removed just as a node grants it, so this waits."""
@@ -157,7 +157,7 @@ def serve(controller: Channel) -> None:
     controller.close()
 
 
-def _standing(group: Mapping[str, Any]) -> ReservationState:
+def _state_of(group: Mapping[str, Any]) -> ReservationState:
     return ReservationState(
         id=group["placement_group_id"],
         name=group["name"],

@@ -32,9 +32,9 @@ class Reservation:
     driver: Driver
     id: str
 
-    def standing(self) -> ReservationState:
-        standing: ReservationState = self.driver.call("reservation", self.id)
-        return standing
+    def state(self) -> ReservationState:
+        state: ReservationState = self.driver.call("reservation", self.id)
+        return state
 
     def release(self) -> None:
         with suppress(ClusterLost):
@@ -66,21 +66,21 @@ class Reservations:
 
     def evict_earlier_owners(self) -> None:
         """Free what they hold. Ray does that for a dead owner, but not for a paused one."""
-        for standing, name in self._of_runs():
+        for state, name in self._of_runs():
             is_ours = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
             if is_ours and int(name["term"]) < self._term:
-                Reservation(self._driver, standing.id).release()
+                Reservation(self._driver, state.id).release()
 
     def neighbours(self) -> Neighbours:
         holding, queued = set(), set()
-        for standing, name in self._of_runs():
+        for state, name in self._of_runs():
             run_id = name["url"].rpartition("/")[2]
             if name["url"] != self._url and name["queued"]:
                 queued.add(run_id)
-            elif name["url"] != self._url and standing.is_placed:
+            elif name["url"] != self._url and state.is_placed:
                 holding.add(run_id)
         return Neighbours(frozenset(holding), frozenset(queued))
 
     def _of_runs(self) -> list[tuple[ReservationState, re.Match[str]]]:
-        standings = self._driver.call("reservations")
-        return [(each, name) for each in standings if (name := _NAME.fullmatch(each.name))]
+        states = self._driver.call("reservations")
+        return [(each, name) for each in states if (name := _NAME.fullmatch(each.name))]

@@ -17,7 +17,8 @@ def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
     """Its score is that of the checkpoint which it would offer for promotion."""
     metrics = candidate(run, job)[1] if run.checkpoints and run.status == Status.FINISHED else {}
     metrics = run.metrics | metrics
-    status, error = trial.status if trial.status == "PRUNED" else run.status, run.error
+    status = trial.status if trial.status == "PRUNED" else run.status
+    error = run.error
     if run.status == Status.FINISHED:  # even if the pruner's word came at its last step
         status = Status.FINISHED
         if metric not in metrics:
@@ -42,11 +43,13 @@ def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
 
 def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
     """Those that a resume takes up. If their error stopped the sweep, it may have been fixed."""
-    over = ["PRUNED", Status.FINISHED] + [Status.ERRORED] * (not _common_error(trials, settings))
+    over = ["PRUNED", Status.FINISHED]
+    if not _common_error(trials, settings):
+        over.append(Status.ERRORED)
     return [trial for trial in trials if trial.status not in over or _met_outage(trial, settings)]
 
 
-def is_judged(step: int, length: int) -> bool:
+def may_prune(step: int, length: int) -> bool:
     """Early values say little of the last, and a trial that is at its end has nothing to save."""
     return length / 20 <= step < length
 
@@ -54,7 +57,9 @@ def is_judged(step: int, length: int) -> bool:
 def _met_outage(trial: Trial, settings: Sweep) -> bool:
     """Where trials differ in what they ask for, one that got no workers may have asked too much."""
     asks_alike = not any(key.partition(".")[0] in PLACEMENT_FIELDS for key in settings.space)
-    kinds = [ClusterLost, StorageError] + [StartFailed] * asks_alike
+    kinds: list[type[Exception]] = [ClusterLost, StorageError]
+    if asks_alike:
+        kinds.append(StartFailed)
     return any(trial.error and trial.error.type == kind.__name__ for kind in kinds)
 
 

@@ -1,8 +1,8 @@
 """Runs one trial as a subflow, on a thread of the sweep's process."""
 
-import contextvars
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import httpx
@@ -20,18 +20,18 @@ from relight.tasks.controller.reporter import Watcher, watchers
 from relight.tasks.prefect_ui import prefect_internals
 
 
-class Loan(NamedTuple):
-    """What a sweep lends to a trial."""
+class TrialContext(NamedTuple):
+    """What a trial gets from its sweep, where any other run makes its own."""
 
     sweep: Claim
     pool: WorkerPool
     cancel: Cancel
     baseline_config: dict[str, Any] | None
-    """With which its `evaluate` is to score the promoted model, if at all."""
+    """The config with which `evaluate` scores the promoted model. None if it does not."""
 
 
-loan: contextvars.ContextVar[Loan | None] = contextvars.ContextVar("loan", default=None)
-"""A flow's parameters are stored by Prefect, so this reaches the trial's flow as watchers do."""
+trial_context: ContextVar[TrialContext | None] = ContextVar("trial_context", default=None)
+"""Set in a trial's flow alone. It cannot be a parameter of the flow, as Prefect stores those."""
 
 
 class Measured(NamedTuple):
@@ -47,17 +47,19 @@ class Done(NamedTuple):
     """An `Error` if the run was refused, and None if a cancel came before it was claimed."""
 
 
-class Runner(Watcher):
+class TrialRunner(Watcher):
     """Tells the sweep's inbox of the trial's metric, if one is given, and of its end."""
 
-    def __init__(self, number: int, lent: Loan, metric: str | None, inbox: Inbox) -> None:
-        self.loan, self._number, self._metric, self._inbox = lent, number, metric, inbox
+    def __init__(
+        self, number: int, context: TrialContext, metric: str | None, inbox: Inbox
+    ) -> None:
+        self.context, self._number, self._metric, self._inbox = context, number, metric, inbox
         self.began_at, self.has_workers = time.monotonic(), False
         self._total_steps = 0
         self._ended: Run | None = None
 
     def run(self, flow: Callable[..., Any], job: Job, run_id: str) -> None:
-        loan.set(self.loan)
+        trial_context.set(self.context)
         watchers.set([self])
         try:
             self._inbox.put(Done(self._number, self._call(flow, job, run_id)))
@@ -69,7 +71,7 @@ class Runner(Watcher):
             case "attempt_started":
                 self.has_workers = True
             case "warning":
-                self.loan.sweep.reporter.warn(f"Trial {self._number}: {event.message}")
+                self.context.sweep.reporter.warn(f"Trial {self._number}: {event.message}")
             case "run_ended":
                 self._ended = event.run
             case "report" | "checkpoint" if self._metric and not event.rank:
@@ -84,7 +86,7 @@ class Runner(Watcher):
     def _call(self, flow: Callable[..., Any], job: Job, run_id: str) -> Run | Error | None:
         """Tries again while Prefect's server is down, or somebody else holds the run."""
         deadline = time.monotonic() + job.failure.start_timeout_s
-        while not self.loan.cancel.is_requested():
+        while not self.context.cancel.is_requested():
             try:
                 with prefect_internals.new_subflows():
                     result = flow(job, run_id, return_state=True).result(raise_on_failure=False)
@@ -96,9 +98,10 @@ class Runner(Watcher):
                 if isinstance(result, Run):
                     return result
                 is_busy = isinstance(result, RunIsLive) and time.monotonic() < deadline
-                if not (self._ended or is_busy or self.loan.cancel.is_requested()):
+                if not (self._ended or is_busy or self.context.cancel.is_requested()):
                     return Error.of(result, "final")
             if self._ended:
                 return self._ended
-            time.sleep(bounds.TRIAL_RETRY_S * (not self.loan.cancel.is_requested()))
+            if not self.context.cancel.is_requested():
+                time.sleep(bounds.TRIAL_RETRY_S)
         return None

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from relight.schema import bounds
+from relight.schema.data import Metrics
 from relight.schema.errors import Error, JobError, StartFailed
 from relight.schema.events import Line
 from relight.schema.job.model import Job
@@ -27,7 +28,7 @@ from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.promote import promote
 from relight.tasks.sweep import outcomes
-from relight.tasks.sweep.runner import Done, Loan, Measured, Runner
+from relight.tasks.sweep.runner import Done, Measured, TrialContext, TrialRunner
 from relight.tasks.sweep.search import Search
 
 
@@ -39,7 +40,7 @@ class Trials:
         assert job.sweep
         self._job, self._settings, self._claim, self._log = job, job.sweep, claim, claim.log
         self._flow, self._inbox, self._promoting = flow, inbox, promoting
-        self._running: dict[int, Runner] = {}
+        self._running: dict[int, TrialRunner] = {}
         self._idle: list[WorkerPool] = []
         self._held = ExitStack()
         self._waiting = deque[int]()
@@ -72,9 +73,9 @@ class Trials:
             self._held.callback(self._close_idle)
             self._is_closing, failure = True, None
             for runner in self._running.values():
-                runner.loan.cancel.request(cancel.reason or "the end of its sweep")
+                runner.context.cancel.request(cancel.reason or "the end of its sweep")
             while self._running:
-                for theirs in (runner.loan.cancel for runner in self._running.values()):
+                for theirs in (runner.context.cancel for runner in self._running.values()):
                     theirs.at = min(theirs.at, cancel.at)  # a second Ctrl-C moves it back
                 try:
                     self._take_turn()
@@ -89,7 +90,8 @@ class Trials:
     def _begin(self) -> None:
         run, head = self._log.run, None
         if self._job.cluster == "local":
-            self._held.callback((head := SharedHead(self._job)).close)
+            head = SharedHead(self._job)
+            self._held.callback(head.close)
         for number in range(self._settings.parallel):
             self._idle.append(WorkerPool(f"{run.url}@{number + 1}", run.term, Inbox(), head))
         for trial in outcomes.to_go_on(run.trials, self._settings):
@@ -127,9 +129,10 @@ class Trials:
             self._note_end(trial, Error.of(error, "final"))
             return
         pool, settings = self._idle.pop(), self._settings
-        lent = Loan(self._claim, pool, Cancel(pool.wake), self._baseline_config(job))
+        context = TrialContext(self._claim, pool, Cancel(pool.wake), self._baseline_config(job))
         metric = settings.metric if settings.prune == "asha" else None
-        self._running[trial.number] = runner = Runner(trial.number, lent, metric, self._inbox)
+        runner = TrialRunner(trial.number, context, metric, self._inbox)
+        self._running[trial.number] = runner
         self._say(f"Trial {trial.number} of {settings.count} starts: {metrics(trial.params)}")
         background(contextvars.copy_context().run, runner.run, self._flow, job, trial.run_id)
 
@@ -156,7 +159,8 @@ class Trials:
                 case Measured() as measured:
                     self._judge(measured)
                 case Done(number, result):
-                    self._idle.append((runner := self._running.pop(number)).loan.pool)
+                    runner = self._running.pop(number)
+                    self._idle.append(runner.context.pool)
                     if self._was_crowded_out(runner, result):
                         self._waiting.append(number)
                     else:
@@ -169,11 +173,11 @@ class Trials:
         if rung is None or rung <= max(trial.rungs, default=0) or trial.status != Status.RUNNING:
             return
         length = max([total_steps, *(t.step for t in trials if t.status == Status.FINISHED)])
-        prunes = self._search.falls_behind(number, rung, value) and outcomes.is_judged(step, length)
+        prunes = self._search.falls_behind(number, rung, value) and outcomes.may_prune(step, length)
         status = "PRUNED" if prunes else trial.status
         self._record(trial, rungs=trial.rungs | {rung: value}, status=status, step=step)
         if prunes:
-            self._running[number].loan.cancel.request("the sweep's pruner")
+            self._running[number].context.cancel.request("the sweep's pruner")
 
     def _note_end(self, trial: Trial, result: Run | Error | BaseException | None) -> None:
         match result:
@@ -190,7 +194,7 @@ class Trials:
         why = f": {str(trial.error).splitlines()[0]}" if trial.error else scored
         self._say(f"Trial {trial.number} is {trial.status} at step {trial.step}{why}")
 
-    def _was_crowded_out(self, runner: Runner, result: object) -> bool:
+    def _was_crowded_out(self, runner: TrialRunner, result: object) -> bool:
         """Whether it waited for workers in vain while other trials held the cluster."""
         error, others = isinstance(result, Run) and result.error, self._running.values()
         return (
@@ -206,23 +210,28 @@ class Trials:
         each(WorkerPool.close, pools, len(pools) or 1)
 
     def _promote(self, best_id: str) -> None:
-        _, storage, log, _, reporter, *_ = self._claim
-        best, baseline = reader.existing(storage, best_id), {}
-        finished = (t.run_id for t in log.run.trials if t.status == Status.FINISHED)
-        for run_id in finished if self._job.evaluate and best.baseline_version else ():
-            if (
-                other := reader.existing(storage, run_id)
-            ).baseline_version == best.baseline_version:
-                baseline = {k: v for k, v in other.metrics.items() if k.startswith("baseline_")}
-            if baseline:  # only the first trials score the promoted model
-                break
+        best = reader.existing(self._claim.storage, best_id)
+        baseline = self._baseline_scores(best.baseline_version)
         rule = self._job.promote or Promote(metric=self._settings.metric, mode=self._settings.mode)
         job = self._job.model_copy(update={"promote": rule})
         best = best.model_copy(update={"metrics": baseline | best.metrics})
-        promote(job, best, storage, log, reporter)
+        promote(job, best, self._claim.storage, self._log, self._claim.reporter)
+
+    def _baseline_scores(self, version: int | None) -> Metrics:
+        """Find the scores of this version of the promoted model. Only the first trials have any."""
+        if not (self._job.evaluate and version):
+            return {}
+        for trial in self._log.run.trials:
+            if trial.status == Status.FINISHED:
+                run = reader.existing(self._claim.storage, trial.run_id)
+                scores = {k: v for k, v in run.metrics.items() if k.startswith("baseline_")}
+                if scores and run.baseline_version == version:
+                    return scores
+        return {}
 
     def _record(self, trial: Trial, **changes: Any) -> Trial:
-        self._log.append(Tried(trial=(trial := trial.model_copy(update=changes))))
+        trial = trial.model_copy(update=changes)
+        self._log.append(Tried(trial=trial))
         return trial
 
     def _say(self, text: str) -> None:

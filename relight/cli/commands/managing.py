@@ -97,7 +97,9 @@ def fetch(
     """
     from relight.storage.managing.fetching import fetch_named
 
-    folder, what = fetch_named(storage.locate().open(), source, dest, step, outputs, code, best)
+    folder, what = fetch_named(
+        storage.locate().open(), source, dest, step=step, outputs=outputs, code=code, best=best
+    )
     print(harmless(f"Fetched {what} into {folder}"))
 
 

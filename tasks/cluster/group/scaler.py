@@ -203,11 +203,11 @@ class Scaler:
         """Give up on the workers that Ray has no room for after all. True if there are any."""
         waited_s, refused = time.monotonic() - since, False
         for worker in workers if waited_s > bounds.RESERVATION_REFUSED_S else ():
-            standing = None if worker.ready else worker.reservation.standing()
+            state = None if worker.ready else worker.reservation.state()
             if (
-                standing
-                and not standing.is_placed
-                and (standing.lacks_room or waited_s > bounds.RESERVATION_S)
+                state
+                and not state.is_placed
+                and (state.lacks_room or waited_s > bounds.RESERVATION_S)
             ):
                 worker.kill("was not granted its resources")
                 refused = True
@@ -223,7 +223,7 @@ class Scaler:
         if self._job.cluster == "local":
             return
         monitor = self._group.monitor
-        landed = {node for request in self._requests[:8] if (node := request.standing().node)}
+        landed = {node for request in self._requests[:8] if (node := request.state().node)}
         self._had_room = (self._had_room & monitor.nodes.keys()) | landed
         shunned = sorted({*avoided, *monitor.warned, *self._had_room})
         if self._requested != (capacity, shunned, queued):

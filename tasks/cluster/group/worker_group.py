@@ -141,7 +141,7 @@ class WorkerGroup:
             self.workers.remove(worker)
             self.monitor.suspect(worker.node.id)
             is_sound = worker.node.id in self.monitor.nodes.keys() - without
-            if is_sound and worker.reservation.standing().is_placed:
+            if is_sound and worker.reservation.state().is_placed:
                 self._start(worker.node, worker.demand, worker.reservation)
             else:
                 worker.reservation.release()
