@@ -30,7 +30,10 @@ if console.SERVED in os.environ:
 
 
 class ServedFlow(Flow[..., Any]):
-    """Prefect's own temporary server would die of Ctrl-C, and outlive a SIGKILL."""
+    """A flow that starts a Prefect server for itself, if none is configured.
+
+    Prefect's own temporary server would die of Ctrl-C, and outlive a SIGKILL.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with configured_or_served(), _a_server():
@@ -67,7 +70,7 @@ def job_of(parameters: Mapping[str, Any]) -> Job:
 
 
 def run_id_of(prefect_run: FlowRun, parameters: Mapping[str, Any]) -> str:
-    """A Prefect retry keeps the flow run, so it gets the same id and resumes."""
+    """Return the given id, or derive one from the flow run, so that a Prefect retry resumes."""
     at = prefect_run.expected_start_time or prefect_run.created
     given: str | None = parameters.get("run_id")
     return given or new_run_id(job_of(parameters).name, prefect_run.id.hex[-8:], at)
@@ -80,12 +83,12 @@ def current_run_id() -> str:
 
 
 def flow_run_name() -> str:
-    """Prefect treats the name as a format string."""
+    """Name the flow run after the run, less any braces, which Prefect takes for a format."""
     return current_run_id().replace("{", "(").replace("}", ")")[:200]
 
 
 def check_server() -> None:
-    """Prefect's client would fail with a long traceback."""
+    """Refuse if the configured server is down. Prefect's client would print a long traceback."""
     if url := get_current_settings().api.url:
         with get_client(sync_client=True) as client:
             if problem := client.api_healthcheck():

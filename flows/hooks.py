@@ -34,7 +34,7 @@ def finish_crashed(flow: Any, flow_run: FlowRun, state: Any) -> None:
 
 
 def finish_pending(request: Request, refusal: RelightError | None) -> None:
-    """A submitted run would wait for ever once its flow run has left without claiming it."""
+    """End a submitted run that this flow run leaves unclaimed, or it would wait for ever."""
     with suppress(RelightError):
         if key := submission_key():
             storage = Store(request.job.storage, request.job.storage_options)

@@ -24,7 +24,7 @@ from relight.tasks.recovery import (
 
 
 def needs_closing(run: Run, max_recoveries: int) -> bool:
-    """Its lease has lapsed, or a crash hook has ended it. A bug of ours is left to a person."""
+    """Whether its lease has lapsed, or a crash hook has ended it. A bug is left to a person."""
     if is_lapsed(run):
         return True
     lost = run.status == Status.CRASHED and run.error is not None and run.error.type == "OwnerLost"

@@ -1,4 +1,4 @@
-"""The flow `relight-train`, and the way through a run that the other flows share with it."""
+"""The flow `relight-train`, and the steps of a run, which `retrain` and `sweep` share with it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -40,7 +40,7 @@ from relight.tasks.sweep.runner import trial_context
 
 
 def run_across_pauses(job: Job, flow: Flow, from_step: int | None) -> Any:
-    """See the run through, across pauses. Returns the run if it finished, else a Prefect state."""
+    """Run the job, and again after each pause. Returns the run if it finished, else a state."""
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
     trial = trial_context.get()
@@ -61,7 +61,10 @@ def run_across_pauses(job: Job, flow: Flow, from_step: int | None) -> Any:
 
 
 def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
-    """The flow's result, and the pause in Prefect that has stopped the run, if one has."""
+    """Claim the run and take it to its end.
+
+    Returns the flow's result, and the pause in Prefect that has stopped the run, if one has.
+    """
     trial = trial_context.get()
     inbox = trial.pool.inbox if trial else Inbox()
     cancel = trial.cancel if trial else Cancel(wake=lambda: inbox.put(None))
@@ -84,6 +87,7 @@ def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
 
 
 def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) -> Run:
+    """Do the run's attempts or trials, then clean up and record its end, whatever happens."""
     job, log, reporter = claim.job, claim.log, claim.reporter
     held = ExitStack()
     try:
@@ -102,6 +106,7 @@ def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) ->
 def run_attempts(
     request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
 ) -> Ended:
+    """Make attempts until `decide` ends the run, then wait for the evaluation, and promote."""
     job, storage, log, code, reporter, *_ = claim
     trial, promoting = trial_context.get(), request.flow == "retrain"
     pool = trial.pool if trial else WorkerPool(log.run.url, log.term, inbox)
@@ -145,6 +150,7 @@ def run_trials(
 
 
 def training_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
+    """Make the decorator for a flow that owns a run, with the hooks that end one that is killed."""
     return served_flow(
         name=name,
         flow_run_name=flow_run_name,

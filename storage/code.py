@@ -59,7 +59,7 @@ def unpack(source: Store, code: CodeInfo | None, folder: Path) -> None:
 
 
 def checksums(source: Store, code: CodeInfo | None) -> dict[str, int]:
-    """Of each file in the archive, by name."""
+    """Read the CRC of each file in the archive, by name."""
     if not (code and code.archive):
         return {}
     with zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files:
@@ -73,7 +73,7 @@ def packages(source: Store, code: CodeInfo | None) -> dict[str, str]:
 
 
 def extract(archive: bytes, links: Mapping[str, str], folder: Path) -> None:
-    """A link stays a link if the node has its folder. Otherwise the copy that was sent serves."""
+    """Unzip the archive. A link stays one if the node has its folder, or else becomes a copy."""
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         behind: dict[str | None, list[zipfile.ZipInfo]] = {link: [] for link in (None, *links)}

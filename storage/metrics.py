@@ -29,7 +29,7 @@ def read_curves(storage: Store, run: Run, max_segments: int | None = None) -> di
 
 
 def curves(run: Run, points: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
-    """Each metric as the lowest rank reported it. Steps that were undone are left out."""
+    """Build each metric's curve from the lowest rank that reported it, less any undone steps."""
     undone_after, lowest = {}, math.inf
     for attempt in reversed(run.attempts):
         undone_after[attempt.number] = lowest

@@ -139,6 +139,7 @@ def claim_run(
 
 @task_run("fork")
 def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
+    """Copy the job's `start_from` into the run, as its first checkpoint."""
     parent = origin.parent
     reporter.wait_for(f"a copy of {parent.source}")
     forks.copy(log, origin)
@@ -149,6 +150,7 @@ def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
 def claim_record(
     storage: Store, run: Run | None, job: Job, owner: OwnerInfo, origin: forks.Origin | None
 ) -> Claimed:
+    """Build the record that claims the run. It holds the job only if that has changed."""
     if run and (run.trials or run.attempts) and bool(run.trials) != bool(job.sweep):
         kind = "a sweep, and the job has none" if run.trials else "no sweep, and the job has one"
         raise Refused(f"{run.run_id} is {kind}. Choose another --run-id.")
@@ -162,6 +164,7 @@ def claim_record(
 
 
 def is_done(run: Run, job: Job, flow: Flow) -> bool:
+    """Whether the run has finished with this very job, and has nothing left to promote."""
     has_offered = flow != "retrain" or run.promotion is not None
     return run.status == Status.FINISHED and has_offered and _is_same(run, job)
 
@@ -176,7 +179,11 @@ def has_code_for(run: Run | None, job: Job) -> bool:
 def _code_for(
     request: Request, storage: Store, watcher: Watcher, held: ExitStack
 ) -> tuple[Job, Code, Provenance]:
-    """Today's code, unless this machine lacks it or the run was submitted with its own."""
+    """Choose the code to run, and return it with the job whose paths lead into it.
+
+    A trial has its sweep's. Any other run has today's, unless this machine lacks that or the run
+    was submitted with its own.
+    """
     job, sweep = request.job, request.sweep
     if sweep and (shared := sweep.log.run.code):
         info = shared.model_copy(update={"sweep": _sweep_id(request)})
@@ -216,6 +223,7 @@ def _sweep_id(request: Request) -> str | None:
 
 
 def _check_is_ours(request: Request, run: Run | None) -> None:
+    """Raise if the run is no trial of this sweep, or no longer waits for this flow run."""
     if run and request.sweep and run.sweep != _sweep_id(request):
         raise Refused(f"There is a run {run.run_id} already, which is no trial of this sweep.")
     if run and (key := submission_key()) and flow_run.run_count <= 1:
@@ -231,6 +239,7 @@ def _claim(
     watcher: Watcher,
     cancel: Cancel,
 ) -> Log:
+    """Take the lease. If an earlier process of this flow run holds it, wait for that to stop."""
     run_id, sweep = request.run_id, _sweep_id(request)
     deadline, is_handover = time.monotonic() + bounds.HANDOVER_S, False
 
@@ -251,7 +260,7 @@ def _claim(
 
 
 def _is_same(run: Run, job: Job) -> bool:
-    """Through the model, so that a field added since the run was stored is no change."""
+    """Whether the job is the recorded one. A field added since the run was stored is no change."""
     with suppress(RelightError):
         recorded, given = (json.loads(j.model_dump_json()) for j in (parse_job(run.job), job))
         return json.dumps(recorded, sort_keys=True) == json.dumps(given, sort_keys=True)

@@ -35,11 +35,13 @@ from relight.tasks.protocol.messages import Output, Source
 
 
 class Subject(NamedTuple):
+    """What is to be scored: one of the run's checkpoints, or the promoted model."""
+
     source: Source
     commit: Commit | None
     """None for the promoted model."""
     config: dict[str, Any] | None = None
-    """In place of the job's."""
+    """The config to score it with, in place of the job's."""
 
     def __str__(self) -> str:
         return f"step {self.source.step}" if self.commit else "the promoted model"
@@ -52,7 +54,11 @@ def baseline_subject(storage: Store, run: Run, config: dict[str, Any]) -> Subjec
 
 
 class Evaluations:
-    """What is left to score follows from the log alone, so a new controller simply goes on."""
+    """Chooses what to score next, has the `Evaluator` score it, and records the result.
+
+    What is left to score follows from the log alone, so a new controller simply goes on. `run` is
+    on the task's thread, and `finish` and `close` are called from the controller's.
+    """
 
     def __init__(
         self,
@@ -111,7 +117,7 @@ class Evaluations:
         return self._stopped.is_set() or self._cancel.is_requested()
 
     def _next(self) -> Subject | None:
-        """The promoted model, and then always the newest checkpoint: others are skipped."""
+        """Choose the promoted model, and then always the newest checkpoint: others are skipped."""
         run = self._log.run
         if self._baseline and not run.evaluation.has_baseline:
             return self._baseline
@@ -120,6 +126,7 @@ class Evaluations:
         return None
 
     def _try_next(self) -> Error | None:
+        """Score the next subject if there is a worker. Returns the error, if it gives up."""
         try:
             if not self._place():
                 return None
@@ -140,7 +147,7 @@ class Evaluations:
         return None
 
     def _place(self) -> bool:
-        """Training goes first. Only once that is over is the wait for resources bounded."""
+        """Ask for the worker, and say if it is ready. The wait is bounded once training is over."""
         has_begun = self._is_last or self._reporter.pulse.attempt
         if has_begun and time.monotonic() >= self._retry_at and self._evaluator.place():
             self._placed_at = time.monotonic()
@@ -157,6 +164,7 @@ class Evaluations:
 
     @contextmanager
     def _pinned_next(self) -> Iterator[Subject | None]:
+        """Yield the next subject, and keep retention from deleting it meanwhile."""
         with self._log.lock:  # or a commit that is being written could retire it
             subject = self._next()
             self._log.pinned = {subject.commit.index} if subject and subject.commit else set()

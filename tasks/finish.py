@@ -20,7 +20,7 @@ from relight.tasks.prefect_ui.states import task_run
 
 
 def ending_for(error: Exception) -> Ended:
-    """Only a bug of ours, or a new owner, makes a run CRASHED."""
+    """Say how a run ends after this exception. Only our bug, or a new owner, makes it CRASHED."""
     match error:
         case Cancelled():
             return Ended(status=Status.ABORTED)

@@ -55,7 +55,7 @@ def is_trial(run: Run) -> bool:
 
 @_task(name="find storages")
 def find_storages() -> dict[str, dict[str, Any]]:
-    """Those of the flow runs that Prefect thinks are going on, with their options."""
+    """Find the storages, with their options, of the flow runs that Prefect thinks are going on."""
     found = {}
     with get_client(sync_client=True) as client:
         for flow_run in _unended_flow_runs(client):
@@ -100,7 +100,10 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
 
 
 def schedule_resume(storage: Store, run: Run) -> bool:
-    """Harmless to repeat: a new flow run is made only if the last died before it could claim."""
+    """Create a flow run that resumes the run.
+
+    It is harmless to repeat: a new flow run is made only if the last died before it could claim.
+    """
     with get_client(sync_client=True) as client:
         deployment = _deployment(client, run, next(_flow_runs(client, [run]), None))
         if deployment is None:
@@ -144,7 +147,7 @@ def close_if_abandoned(storage: Store, run: Run) -> bool:
 
 
 def delete_idle_recoveries() -> None:
-    """One a minute would bury the runs in Prefect's list. This one's own state is set later."""
+    """Delete the earlier recoveries that did nothing. One a minute would fill Prefect's list."""
     state = filters.FlowRunFilterState(name=filters.FlowRunFilterStateName(any_=[IDLE]))
     with get_client(sync_client=True) as client:
         for flow_run in client.read_flow_runs(

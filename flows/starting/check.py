@@ -58,7 +58,7 @@ Verdict = Exact | Differs | Failed | StartedOver | TooFewCheckpoints
 
 
 def check(job: Job, steps: int, name: str, watcher: Watcher, say: Callable[[str], None]) -> Verdict:
-    """Its runs are named after `name`, and left in the job's storage."""
+    """Judge whether the job resumes exactly. Its runs, named after `name`, stay in its storage."""
 
     def train(suffix: str, plan: Plan) -> Run:
         run = launch(_planned(job, plan), f"{name}-{suffix}", watcher=watcher)
@@ -108,7 +108,7 @@ def check(job: Job, steps: int, name: str, watcher: Watcher, say: Callable[[str]
 
 @contextmanager
 def in_temporary_storage(job: Job, is_beside_runs: bool) -> Iterator[Job]:
-    """Beside the job's runs, other nodes see it too."""
+    """Give the job a storage that is removed afterwards. Beside its runs, other nodes see it."""
     if not is_beside_runs:
         with tempfile.TemporaryDirectory(prefix="relight-check-") as folder:
             yield job.model_copy(update={"storage": folder, "storage_options": {}})
@@ -121,7 +121,7 @@ def in_temporary_storage(job: Job, is_beside_runs: bool) -> Iterator[Job]:
 
 
 def _planned(job: Job, plan: Plan) -> Job:
-    """One size, no timed saves, and no retries but for the planned kills."""
+    """Set the job to one size, no timed saves, and no retries but for the planned kills."""
     size, budgets = job.workers.sizes[0], {"max_failures_without_progress": 1}
     return job.model_copy(
         update={
@@ -141,7 +141,7 @@ def _planned(job: Job, plan: Plan) -> Job:
 
 
 def _spread(steps: Sequence[int], count: int) -> list[int]:
-    """At most `count` of them, the first and the last among them."""
+    """Choose at most `count` evenly spaced steps, with the first and the last."""
     return sorted({steps[round(at * (len(steps) - 1) / (count - 1))] for at in range(count)})
 
 

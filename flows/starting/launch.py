@@ -25,7 +25,7 @@ from relight.tasks.embedded import allocation, prefect_server, ray_head
 
 
 class _Ending(Watcher):
-    """The run's end is known from here even if Prefect's server is down by then."""
+    """Notes how the run ended, so that this is known even if Prefect's server is down by then."""
 
     def __init__(self, watcher: Watcher) -> None:
         self.run: Run | None = None
@@ -55,7 +55,7 @@ def launch(
     retrain: bool = False,
     watcher: Watcher | None = None,
 ) -> Run | None:
-    """The run, however it ended, or None for a retraining that was skipped."""
+    """Run the job's flow. Returns the run, however it ended, or None for a skipped retraining."""
     job, watcher = job.anchored(Path.cwd()), watcher or Watcher()
     ending = _Ending(watcher)
     # The flow checks these too, but by then the servers have taken seconds to start.

@@ -53,7 +53,7 @@ def serve(
     port: int = 4200,
     say: Callable[[str], None] = print,
 ) -> None:
-    """Until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs that are going on."""
+    """Serve the jobs until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs that go on."""
     jobs = [job.anchored(Path.cwd()) for job in jobs]
     _check_schedule(cron, timezone)
     _check_apart(jobs)
@@ -90,7 +90,7 @@ def serve(
 
 
 def _terminate(number: int, frame: object) -> None:
-    """Prefect's runner cancels its runs only on SIGTERM. On any other signal they would crash."""
+    """Turn a signal into SIGTERM, the only one on which Prefect's runner cancels its runs."""
     signal.raise_signal(signal.SIGTERM)
 
 

@@ -67,6 +67,7 @@ def submit(
     from_step: int | None = None,
     say: Callable[[str], None] = print,
 ) -> Receipt:
+    """Store the run as PENDING with its code, and create a flow run that will claim it."""
     job.check_can_rewind(from_step)
     if not has_server():
         raise Refused("There is no Prefect server to submit to. Set PREFECT_API_URL to the team's.")
@@ -102,7 +103,7 @@ def submit(
 
 
 def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool) -> _Target:
-    """The one that is named, else the job's own, else the only one on a work pool or at all."""
+    """Choose the deployment: the named one, the job's own, or the only one on a pool or at all."""
     targets = [
         _Target(flow, deployment)
         for flow in FLOWS
@@ -130,7 +131,7 @@ def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool
 
 
 def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
-    """A job that names no cluster gets the deployment's, or it would train on Prefect's worker."""
+    """Give a job with no cluster the deployment's, or it would train on Prefect's worker."""
     theirs = target.deployment.parameters.get("job")
     theirs = theirs if isinstance(theirs, dict) else {}
     if "://" in str(theirs.get("storage")) and "://" not in job.storage:
@@ -141,6 +142,7 @@ def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
 
 
 def _code(job: Job, before: Run | None, say: Callable[[str], None]) -> Provenance:
+    """Pack today's code, or keep the run's stored code if this machine lacks the folder."""
     if before and before.code and has_code_for(before, job) and lacks_code(job):
         return Provenance(before.code, {})
     check_code(job)
@@ -165,7 +167,7 @@ def _store(
     submission: Submission,
     from_step: int | None,
 ) -> Run:
-    """The fork is made from here too, since the work pool may not see its folder."""
+    """Record the submission. A fork is copied here too, as the work pool may not see its folder."""
     origin: forks.Origin | None = None
 
     def record(run: Run | None) -> Claimed:

@@ -11,7 +11,7 @@ from relight.tasks.controller.reporter import Watcher
 
 
 class Detached(Watcher):
-    """Watches in the child. Until the run is claimed, that shares the terminal for its refusals."""
+    """Watches the run in the child, which keeps the terminal for refusals until it has claimed."""
 
     def __init__(self, parent_fd: int) -> None:
         self._parent_fd: int | None = parent_fd

@@ -31,7 +31,7 @@ Differences = dict[str, list[Any]]
 
 
 class Extremes(NamedTuple):
-    """Each is a step with its value. A curve with no finite value has no lowest or highest."""
+    """A curve's last, lowest and highest points. With no finite value it has only the last."""
 
     last: tuple[int, float]
     lowest: tuple[int, float] | None
@@ -60,7 +60,7 @@ class Comparison:
 
     @property
     def names(self) -> list[str]:
-        """Of the metrics. Those by which a job or a sweep judges come first."""
+        """The metrics' names. Those by which a job or a sweep judges come first."""
         names = dict.fromkeys(name for curves in self.curves for name in curves)
         return sorted(names, key=lambda name: name not in self._modes)
 
@@ -106,7 +106,7 @@ def _itself_or_trials(storage: Store, run: Run) -> Iterator[Run]:
 
 
 def _code_differences(storage: Store, runs: Sequence[Run]) -> tuple[Differences, Differences]:
-    """Of the files and of the packages. Nothing is said if a run has stored no code."""
+    """Compare the runs' files, and their packages. Both are empty if a run has stored no code."""
     stored = {tuple(code.files_of(run.code)) for run in runs}
     if len(stored) < 2 or () in stored:
         return {}, {}

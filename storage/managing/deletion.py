@@ -49,7 +49,7 @@ def _write_tombstone(storage: Store, run_id: str) -> None:
 
 
 def _delete_trials(storage: Store, log: Log) -> None:
-    """They go before their sweep, so that a delete which is interrupted can be repeated."""
+    """Delete a sweep's trials before the sweep, so that an interrupted delete can be repeated."""
 
     def delete(trial: Trial) -> None:
         with suppress(RunNotFound):

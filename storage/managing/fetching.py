@@ -51,7 +51,7 @@ def fetch_named(
     code: bool,
     best: bool,
 ) -> tuple[Path, str]:
-    """`fetch`, with a name for what the source turned out to be."""
+    """Do what `fetch` does, and also return a description of what was fetched."""
     export.check_empty(Path(dest).expanduser())
     if outputs and (step is not None or "@" in source):
         raise Refused("Outputs belong to a whole run: give its id, and no step.")

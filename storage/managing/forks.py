@@ -18,6 +18,8 @@ STATE_MANIFEST = "state.json"
 
 
 class Origin(NamedTuple):
+    """The files that a fork copies, and the parent that it records."""
+
     parent: Parent
     folder: Store
     files: Sequence[File]
@@ -44,7 +46,7 @@ def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
 
 
 def copy(log: Log, origin: Origin) -> Run:
-    """Commit it without its metrics, or it could stay the best by a score from other settings."""
+    """Copy the files and commit them, with no metrics: a score from other settings could win."""
     folder = paths.checkpoint_folder(log.term, 0, origin.parent.step, 0)
     transfer.copy(origin.folder, origin.files, log.store.at(folder))
     commit = Commit(step=origin.parent.step, attempt=0, folder=folder, files=tuple(origin.files))

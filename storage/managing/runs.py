@@ -129,7 +129,7 @@ def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | Non
 
 
 def _as_of_now(storage: Store, trial: Trial) -> Trial:
-    """A sweep's log does not follow the steps of a trial that runs."""
+    """Update a running trial from its own run, since the sweep's log does not follow its steps."""
     with suppress(RunNotFound):
         if trial.status == Status.RUNNING:
             run = read_run(storage, trial.run_id)

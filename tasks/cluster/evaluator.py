@@ -27,7 +27,10 @@ from relight.tasks.protocol import messages as m
 
 
 class Evaluator:
-    """It uses the connection of the run's cluster, and follows it when that is made anew."""
+    """Holds one worker, and runs the job's `evaluate` function on it.
+
+    It uses the connection of the run's cluster, and follows it when that is made anew.
+    """
 
     _group: WorkerGroup
     _scaler: Scaler
@@ -71,7 +74,7 @@ class Evaluator:
         show: Callable[[list[Line]], None],
         is_stopped: Callable[[], bool],
     ) -> Metrics | Error | None:
-        """Run the function on the placed worker. None if that was cut short by no fault of its."""
+        """Run the function on the placed worker. None if a stop or an eviction cut that short."""
         [worker], serial = self._group.ranks, next(self._serials)
         scores: Metrics = {}
         result: Metrics | Error | None = None
@@ -121,7 +124,7 @@ class Evaluator:
         self._driver = driver
 
     def _store_outputs(self, worker: WorkerHandle, is_stopped: Callable[[], bool]) -> None:
-        """Before the run can end, since its clean-up removes files that are half stored."""
+        """Wait until the function's files are stored: the run's clean-up removes partial ones."""
         worker.tell(m.StoreOutputs())
         while self._is_connected and not is_stopped():
             batch = list(self._news(worker))
@@ -129,7 +132,7 @@ class Evaluator:
                 return
 
     def _launch(self, worker: WorkerHandle, source: m.Source, serial: int) -> m.Launch:
-        """With none of torchrun's variables, or libraries would wait for a process group."""
+        """Build the launch without torchrun's variables, or libraries would wait for a group."""
         assert worker.ready
         node, nowhere = worker.node, m.Listening("", 0, 0)
         place = RankPlace(node.id, "", worker.ready.gpus, node_has_gpus="GPU" in node.total)
@@ -150,7 +153,7 @@ class Evaluator:
         return None
 
     def _news(self, worker: WorkerHandle | None) -> Iterator[m.News]:
-        """Of this worker, from the next batch that comes within a tick."""
+        """Yield this worker's news, from the next batch that comes within a tick."""
         try:
             item = self.inbox.get(timeout=bounds.TICK_S)
         except queue.Empty:

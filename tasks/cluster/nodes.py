@@ -47,7 +47,7 @@ class NodeMonitor:
         self.refresh()
 
     def warn(self, node_id: str, notice: Notice) -> None:
-        """Its time counts from when it is first heard of."""
+        """Record a notice for the node. Its time counts from when it is first heard of."""
         eviction = Eviction(time.monotonic() + notice.within_s, notice.source)
         with self._lock:
             known = self.warned.get(node_id)

@@ -65,7 +65,7 @@ class RayCalls:
         ]
 
     def notices(self) -> tuple[dict[str, float | None], dict[str, list[float]]]:
-        """Of the nodes that Ray drains, and of those that `relight drain` has named."""
+        """Read the notices of the nodes that Ray drains, and of those from `relight drain`."""
         return ray_internals.draining_nodes(), ray_internals.posted_notices()
 
     def remove_notice(self, node_id: str) -> None:
@@ -81,12 +81,12 @@ class RayCalls:
         return _state_of(ray.util.placement_group_table(self._groups[id]))
 
     def reservations(self) -> list[ReservationState]:
-        """Those of the whole cluster that have not been released."""
+        """List the whole cluster's placement groups that have not been released."""
         groups = ray.util.placement_group_table().values()
         return [_state_of(group) for group in groups if group["state"] != "REMOVED"]
 
     def release(self, id: str) -> None:
-        """Ray never frees a group that is removed just as a node grants it, so this waits."""
+        """Remove a group, but not just as a node grants it: Ray would then never free it."""
         self._groups.pop(id, None)
         group = ray_internals.placement_group_of(id)
         deadline = time.monotonic() + bounds.RESERVATION_GRANT_S

@@ -144,7 +144,7 @@ class RayCluster:
         self._held.close()
 
     def _requeue(self) -> None:
-        """Slurm requeues a preempted job by itself, but not one that has reached its limit."""
+        """Requeue a Slurm job that has reached its limit. Slurm does so only on a preemption."""
         if self._log.run.saved_step > self._first_step:
             self._reporter.say("The Slurm job is out of time. It is requeued, and the run goes on.")
             atexit.register(allocation.requeue)  # not sooner, as that ends this process

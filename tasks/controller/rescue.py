@@ -18,9 +18,10 @@ class Choice(NamedTuple):
 
 
 def can_help(cause: Error) -> bool:
-    """Not where the run will not go on, or where it is saving that has failed.
+    """Whether a rescue is worth trying after this error.
 
-    Nor after a wrong bit, which the gradients have carried to every rank since it came.
+    It is not where the run will not go on, or where it is saving that has failed. Nor is it after a
+    wrong bit, which the gradients have carried to every rank since it came.
     """
     if ReplicasDiffer.__name__ in cause.bases or cause.type == PeerCorrupted.__name__:
         return False

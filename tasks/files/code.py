@@ -40,7 +40,7 @@ class Code:
 
     @property
     def hash(self) -> str:
-        """Of the Python sources."""
+        """The hash of the Python sources."""
         digest = xxhash.xxh3_128()
         for name, source in sorted(self.bundle.sources.items()):
             digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(source), source))
@@ -48,7 +48,7 @@ class Code:
 
 
 def read_code(job: Job, *, is_sent: bool = False) -> Code:
-    """A local run's trainers use the folder in place, unless it `is_sent` all the same."""
+    """Read the job's folder. A local run uses it in place, unless it `is_sent` all the same."""
     root, rules = Path(job.working_dir or ""), Rules(Path(job.storage))
     entry = Reference.parse(job.entrypoint)
     script = entry.file if entry.kind != "program" else None
@@ -81,7 +81,7 @@ def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str,
 
 
 def _in_place(root: Path, sources: dict[str, bytes], found: Sequence[Path]) -> Code:
-    """Of the other files, the small ones near the code are stored: settings, lists, scripts."""
+    """Describe a folder that is used in place. Its sources and nearby small files are stored."""
     ours = [path for path in found if path.is_relative_to(root)]
     links = {path for path in ours if path.is_symlink() and path.is_dir()}
     others = [

@@ -69,14 +69,14 @@ def of(job: Job, code: Code) -> Provenance:
 
 
 def with_packages(provenance: Provenance) -> Provenance:
-    """With the list of those that are installed here."""
+    """Add the list of the packages that are installed here."""
     file = named(data := _installed(), ".txt")
     info = provenance.info.model_copy(update={"packages": file})
     return provenance._replace(info=info, contents=provenance.contents | {file: data})
 
 
 def _member(path: Path, name: str) -> zipfile.ZipInfo:
-    """With no time and a plain mode, so that equal folders give equal archives."""
+    """Describe a file with no time and a plain mode, so that equal folders give equal archives."""
     status = path.stat()
     member = zipfile.ZipInfo(name.encode().decode() + "/" * path.is_dir())
     member.external_attr = (0o755 if status.st_mode & 0o100 else 0o644) << 16

@@ -14,7 +14,7 @@ PLACEMENT_FIELDS = ("workers", "resources", "rank_resources", "evaluate")
 
 
 def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
-    """Its score is that of the checkpoint which it would offer for promotion."""
+    """Update a trial from its ended run. The score is of the checkpoint that it would promote."""
     metrics = candidate(run, job)[1] if run.checkpoints and run.status == Status.FINISHED else {}
     metrics = run.metrics | metrics
     status = trial.status if trial.status == "PRUNED" else run.status
@@ -36,13 +36,13 @@ def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
 
 
 def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
-    """An error that the trials' values did not cause, so that the next would meet it too."""
+    """Find an error that the trials' values did not cause, so that the next would meet it too."""
     outages = (trial.error for trial in trials if _met_outage(trial, settings))
     return next(outages, None) or _common_error(trials, settings)
 
 
 def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
-    """Those that a resume takes up. If their error stopped the sweep, it may have been fixed."""
+    """List the trials that a resume takes up. An error that stopped the sweep may be fixed now."""
     over = ["PRUNED", Status.FINISHED]
     if not _common_error(trials, settings):
         over.append(Status.ERRORED)
@@ -50,12 +50,18 @@ def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
 
 
 def may_prune(step: int, length: int) -> bool:
-    """Early values say little of the last, and a trial that is at its end has nothing to save."""
+    """Whether a trial may be pruned at this step.
+
+    Early values say little of the last, and stopping a trial at its end saves no time.
+    """
     return length / 20 <= step < length
 
 
 def _met_outage(trial: Trial, settings: Sweep) -> bool:
-    """Where trials differ in what they ask for, one that got no workers may have asked too much."""
+    """Whether the cluster or the storage failed the trial.
+
+    Where trials differ in what they ask for, one that got no workers may have asked too much.
+    """
     asks_alike = not any(key.partition(".")[0] in PLACEMENT_FIELDS for key in settings.space)
     kinds: list[type[Exception]] = [ClusterLost, StorageError]
     if asks_alike:
@@ -64,7 +70,7 @@ def _met_outage(trial: Trial, settings: Sweep) -> bool:
 
 
 def _common_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
-    """The one with which the first trials have all failed."""
+    """Find the error with which the first trials have all failed, unless any trial has worked."""
     first = trials[:FIRST_FEW]
     errors = [t.error for t in first if t.error and t.error.type != Diverged.__name__]
     kinds = {(error.type, re.sub(r"\d[\d.e+-]*", "", error.message)) for error in errors}

@@ -84,7 +84,7 @@ class TrialRunner(Watcher):
         self._total_steps = total_steps
 
     def _call(self, flow: Callable[..., Any], job: Job, run_id: str) -> Run | Error | None:
-        """Tries again while Prefect's server is down, or somebody else holds the run."""
+        """Call the flow, and again while Prefect's server is down or another holds the run."""
         deadline = time.monotonic() + job.failure.start_timeout_s
         while not self.context.cancel.is_requested():
             try:

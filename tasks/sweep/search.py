@@ -65,6 +65,7 @@ class Search:
         return rung if rung <= step else None
 
     def falls_behind(self, number: int, rung: int, value: float) -> bool:
+        """Report a trial's value at a rung, and say whether the pruner would stop the trial."""
         assert self._first_rung
         self._open[number].report(value, rung // self._first_rung)
         return self._open[number].should_prune()
@@ -78,7 +79,7 @@ class Search:
             self._study.tell(self._open.pop(trial.number), state=state)
 
     def _ask(self, number: int, fixed: dict[str, Any]) -> optuna.Trial:
-        """Values that have left the space, as the job was changed, are drawn anew in the study."""
+        """Open a trial in the study with these values. Any outside today's space is drawn anew."""
         known: dict[str, Any] = {}
         for key, (kind, values) in self._settings.dimensions.items():
             value = fixed.get(key)
@@ -92,7 +93,7 @@ class Search:
 
 
 def _distribution(kind: Kind, values: list[Any]) -> BaseDistribution:
-    """Optuna chooses among plain values alone, so it is given the positions of a list's."""
+    """Build Optuna's distribution. A list's is of positions, as Optuna takes only plain values."""
     if kind in LISTS:
         return CategoricalDistribution(range(len(values)))
     if kind == "int":

@@ -33,6 +33,8 @@ from relight.tasks.sweep.search import Search
 
 
 class Trials:
+    """Runs a sweep's trials, `parallel` at a time, each with a worker pool from `_idle`."""
+
     def __init__(
         self, job: Job, claim: Claim, flow: Callable[..., Any], inbox: Inbox, *, promoting: bool
     ) -> None:
@@ -47,6 +49,7 @@ class Trials:
         self._is_closing = False
 
     def run(self, cancel: Cancel) -> Ended:
+        """Start trials until none is left or an error stops the sweep, and promote the best."""
         self._begin()
         self._claim.reporter.wait_for("its trials")
         while not (error := outcomes.stopping_error(self._log.run.trials, self._settings)):
@@ -88,6 +91,7 @@ class Trials:
                 self._record(trial, status=Status.ABORTED, step=self._end_leftover(trial))
 
     def _begin(self) -> None:
+        """Make the pools, and take up the trials of the sweep's earlier owners from its log."""
         run, head = self._log.run, None
         if self._job.cluster == "local":
             head = SharedHead(self._job)
@@ -137,13 +141,16 @@ class Trials:
         background(contextvars.copy_context().run, runner.run, self._flow, job, trial.run_id)
 
     def _job_of(self, trial: Trial) -> Job:
-        """Trials start from the sweep's copy, which neither changes nor goes away meanwhile."""
+        """Build a trial's job. It starts from the sweep's own copy of `start_from`, which stays."""
         run = self._log.run
         start_from = f"{run.run_id}@{run.saved_step}" if run.checkpoints else None
         return self._job.for_trial(trial.params).model_copy(update={"start_from": start_from})
 
     def _baseline_config(self, trial_job: Job) -> dict[str, Any] | None:
-        """Today's, but for the keys that are swept: the promoted model has values of its own."""
+        """Return the config with which a trial scores the promoted model, or None if it need not.
+
+        That is today's, but for the keys that are swept: the model has its own values of those.
+        """
         if not (self._promoting and self._job.evaluate):
             return None
         if any(trial.status == Status.FINISHED for trial in self._log.run.trials):
@@ -167,6 +174,7 @@ class Trials:
                         self._note_end(self._log.run.trials[number - 1], result)
 
     def _judge(self, measured: Measured) -> None:
+        """Record a trial's value at a new rung, and prune the trial if it has fallen behind."""
         number, step, value, total_steps = measured
         trials, rung = self._log.run.trials, self._search.rung_at(step)
         trial = trials[number - 1]
@@ -205,7 +213,7 @@ class Trials:
         )
 
     def _close_idle(self) -> None:
-        """No trial is left for these, and one that runs may be waiting for their room."""
+        """Close the pools that no trial is left for: one that runs may need their resources."""
         pools, self._idle = self._idle, []
         each(WorkerPool.close, pools, len(pools) or 1)
 

@@ -122,6 +122,6 @@ def _compared(storage: Storage, run_ids: Sequence[str]) -> "Comparison":
 
 
 def _not_a_formula(name: str) -> str:
-    """A spreadsheet runs a cell that begins as a formula does, unless an apostrophe is first."""
+    """Put an apostrophe before a name that a spreadsheet would run as a formula."""
     is_formula = name.startswith(tuple(FORMULA_STARTS)) or name.lstrip()[:1] in tuple("=+-@")
     return "'" * is_formula + harmless(name)

@@ -79,13 +79,14 @@ def serve(
 
 
 def say(words: str) -> None:
-    """Beside the standard output, which a script may read for the run's id."""
+    """Print to the standard error, since a script may read the standard output for the run's id."""
     print(harmless(words), file=sys.stderr)
 
 
 def hand_over(
     receipt: "Receipt", location: "Location", *, follow: bool, detached: "Detached | None" = None
 ) -> ExitCode:
+    """Print a submitted run's id and link, and with `follow` its output until it ends."""
     from relight.cli.views import summary
     from relight.storage.managing.runs import read_run
 

@@ -196,7 +196,7 @@ def _train(
     detached: "Detached | None" = None,
     has_code: bool = False,
 ) -> ExitCode:
-    """With `has_code`, the run's stored code can stand in for a folder that is not here."""
+    """Run the job in this process. With `has_code`, stored code can stand in for its folder."""
     from relight.flows.console import never_blocking
     from relight.schema.job.check import checked, lacks_code
     from relight.tasks.controller.cancel import handling_signals

@@ -32,7 +32,7 @@ class WorkerPool:
     def connect(
         self, job: Job, cancel: Cancel, wait_for: Callable[[str], None]
     ) -> tuple[Driver, WorkerGroup]:
-        """Those that it has, unless their cluster is lost."""
+        """Return the connection and the group, made anew if there are none or they are lost."""
         if (before := self._driver) and self.group and not before.lost:
             return before, self.group
         self.close()

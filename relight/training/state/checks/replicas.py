@@ -19,7 +19,7 @@ from relight.training.state.parts import wrappers
 
 
 class Digest(NamedTuple):
-    """Of one rank's replica."""
+    """What one rank tells the others about its replica."""
 
     checksums: dict[str, int]
     """By object."""
@@ -94,7 +94,7 @@ def _averaged(ddps: Sequence[Any]) -> Iterator[torch.Tensor]:
 
 
 def _checksum(values: Sequence[Any]) -> int:
-    """A sum of each tensor's words, made on its own device. No single flipped bit escapes it."""
+    """Sum each tensor's words, on its own device. No single flipped bit escapes that."""
     plain = (v for v in values if type(v) in (torch.Tensor, torch.nn.Parameter))
     return checksum([tensor for tensor in plain if tensor.layout == torch.strided])
 
