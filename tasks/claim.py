@@ -76,6 +76,7 @@ def claim_run(
     """Become the run's owner, until `held` is closed. A refusal leaves no trace in storage."""
     job, run_id, flow, from_step, sweep = request
     paths.check_run_id(run_id)
+    job.check_can_rewind(from_step)
     storage = Store(job.storage, job.storage_options, timeout_s=job.failure.storage_timeout_s)
     storage = storage.until(lambda: cancel.older_than(bounds.CANCEL_STORAGE_S))
     if not sweep:

@@ -82,12 +82,13 @@ class Evaluations:
         self._placed_at, self._is_last = time.monotonic(), True
         self._evaluator.inbox.put(None)
         while not self._task.done():
-            if cluster.driver and cluster.driver.lost:
-                cluster.carry_out(Connect())
-            self._reporter.wait_for("the last checkpoint to be scored")
-            unplaced = self._evaluator.unplaced
-            if not keeps_workers or cluster.lacks_room or (unplaced and unplaced.lacks_room):
-                cluster.make_room()
+            if self._next():  # or a cluster that is lost by now would fail a finished run
+                if cluster.driver and cluster.driver.lost:
+                    cluster.carry_out(Connect())
+                self._reporter.wait_for("the last checkpoint to be scored")
+                unplaced = self._evaluator.unplaced
+                if not keeps_workers or cluster.lacks_room or (unplaced and unplaced.lacks_room):
+                    cluster.make_room()
             self._cancel.check()
             wait([self._task], bounds.TICK_S)
         self._cancel.check()

@@ -54,8 +54,11 @@ def copy(log: Log, origin: Origin) -> Run:
 
 
 def _of_run(storage: Store, run_id: str, step: int | None) -> Origin:
-    read = reader.existing_or_best if step is None else reader.existing
-    if not (run := read(storage, run_id)).checkpoints and step is None:
+    """A sweep's id means its best trial, but for the step of its own `start_from`."""
+    run = reader.existing(storage, run_id)
+    if step not in [commit.step for commit in run.checkpoints]:
+        run = reader.existing_or_best(storage, run_id)
+    if not run.checkpoints and step is None:
         raise Refused(f"Run {run_id} has no checkpoint to start from.")
     commit = run.checkpoints[-1] if step is None else checkpoints.at_step(run, step)
     parent = Parent(source=run.run_id, step=commit.step, run_id=run.run_id)

@@ -1,5 +1,6 @@
 """The controller's one loop: it hands events to the attempt's state, and carries out commands."""
 
+import ctypes
 import queue
 import time
 from collections import deque
@@ -174,4 +175,11 @@ class Controller:
                 launch = m.Launch(context, env, source, baseline, places[context.rank].datasets)
                 self._cluster.carry_out(e.Send(launch, context.rank))
         self._reporter.tell("attempt_started", step=from_step)
+        _trim_heap()  # while the trainers start, and the controller has nothing to do
         return run
+
+
+def _trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep some for each thread that has used it."""
+    with suppress(AttributeError):  # musl has no such call
+        ctypes.CDLL(None).malloc_trim(0)

@@ -8,9 +8,10 @@ import pytest
 
 import relight
 from relight.examples import digits
-from relight.flows import recover
+from relight.flows import recover, train
 from relight.schema.records import Claimed, Tried
 from relight.schema.run import OwnerInfo, Trial
+from relight.storage.managing import forks
 from relight.storage.runlog import lease
 from relight.storage.store import Store
 from tests.ray_cluster import reservations
@@ -67,6 +68,11 @@ def test_trials_are_ranked_an_error_is_recorded_and_the_best_is_promoted(project
     assert "no such x" in project.cli("show", sweep.run_id)
     compared = json.loads(project.cli("compare", sweep.run_id, "--json"))
     assert compared["runs"][0]["run_id"] == sweep.best
+    fork = job.model_copy(update={"start_from": f"{sweep.run_id}@1"})
+    assert forks.origin_for(Store(project.storage), fork, None).parent.run_id == sweep.best
+    with pytest.raises(relight.RelightError, match="A sweep has no steps"):
+        train(job, sweep.run_id, from_step=0)
+    assert project.read().log_length == sweep.log_length
     relight.delete(project.storage, sweep.run_id)
     assert relight.list_runs(project.storage) == []
     code = relight.fetch(project.storage, "train@1", project.shared / "code", code=True)
