@@ -23,7 +23,7 @@ class PrefectServer:
         return self._request("POST", path, json=body)
 
     def delete(self, path):
-        httpx.delete(f"{self.url}/{path}", timeout=60).raise_for_status()
+        self._request("DELETE", path)
 
     def flow_runs(self, name):
         """Oldest first."""
@@ -57,7 +57,8 @@ class PrefectServer:
             response = httpx.request(method, f"{self.url}/{path}", timeout=60, **options)
             return response.status_code != 503 and response
 
-        return until(answer, "Prefect's database").raise_for_status().json()
+        response = until(answer, "Prefect's database").raise_for_status()
+        return response.json() if response.content else None
 
     def __enter__(self):
         return self
