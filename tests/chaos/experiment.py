@@ -48,7 +48,7 @@ class Workload:
 
 WORKLOADS = {
     "fixed": Workload({"min": 2, "spares": 1}),
-    "elastic": Workload({"min": 1, "max": MAX_WORKERS, "settle_s": 2}),
+    "elastic": Workload({"min": 1, "max": MAX_WORKERS, "settle_s": 2}, save_every_s=3),
     "fsdp2": Workload({"min": 2}, is_sharded=True),
     "sweep": Workload({"min": 2}, nodes=4, is_sweep=True),
     "competing": Workload({"min": 2}, nodes=3, runs=2),

@@ -24,7 +24,7 @@ from tests.ray_cluster import reservations
 from tests.waiting import is_alive
 
 LINGER_S = 30
-SNAPSHOT_STEPS = 30
+SNAPSHOT_STEPS = 50
 PAUSES = {"trainer_paused", "worker_paused", "raylet_paused", "owner_paused"}
 NODE_FAULTS = {"worker_killed", "worker_paused", "raylet_killed", "raylet_paused", "notice"}
 
@@ -95,7 +95,8 @@ def same_result(experiment, run, unbroken):
         yield str(difference)
     expected = {step: batch for (_, step), batch in _batches(experiment, unbroken).items()}
     seen = _batches(experiment, run)
-    if missing := expected.keys() - {step for _, step in seen}:
+    # A rank may die between the all-reduce and its note, in a step that the others finish.
+    if missing := expected.keys() - set(experiment.steps(run=run.run_id)):
         yield f"step {min(missing)} was never taken"
     for (attempt, step), batch in seen.items():
         if batch != expected[step]:
@@ -107,18 +108,19 @@ def exact_or_loud(experiment, run, unbroken):
     steps = experiment.notes("step", run=run.run_id)
     tallies = {(n["attempt"], n["rank"], n["step"]): n["tally"] for n in steps}
     lines = list(journal.read_lines(experiment.store.at(run.run_id)))
+    named = {line.attempt for line in lines if "tally is each rank's own" in line.text}
+    # A lost node or controller takes its last lines along. This one is printed after any warning.
+    heard = {line.attempt for line in lines if (line.rank, line.text) == (0, "restored")}
     for note in experiment.notes("restored", run=run.run_id):
         number, rank, step = note["attempt"], note["rank"], note["restored"]
         earlier = [a for a in run.attempts[: number - 1] if (a.number, 0, step) in tallies]
+        size, sizes = run.attempts[number - 1].workers, {attempt.workers for attempt in earlier}
+        if note["tally"] is None or not sizes:
+            continue
         is_exact = any(tallies.get((a.number, rank, step)) == note["tally"] for a in earlier)
-        sizes = {attempt.workers for attempt in earlier}
-        is_named = any(line.attempt == number and "tally is each" in line.text for line in lines)
-        size, outcome = run.attempts[number - 1].workers, run.attempts[number - 1].outcome
-        if sizes == {size} and (is_named or not is_exact):
+        if sizes == {size} and (number in named or not is_exact):
             yield f"attempt {number} kept its size, yet rank {rank} got another tally, or a warning"
-        # A lost node or controller takes its last lines along, and one rank differs from nobody.
-        is_heard = outcome in ("finished", "resized")
-        if sizes and sizes.isdisjoint({1, size}) and is_heard and not (is_named or rank):
+        if sizes.isdisjoint({1, size}) and number in heard - named and rank == 0:
             yield f"attempt {number} has another size, and did not say that tally is not exact"
     for line in lines:
         if "not exact" in line.text and "tally is each" not in line.text:

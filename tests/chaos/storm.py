@@ -58,7 +58,7 @@ def _burst(experiment, chance, size, weights):
     kinds = chance.choices(list(weights), list(weights.values()), k=size)
     kinds = kinds[:1] if kinds[0] in SOLITARY else [kind for kind in kinds if kind not in SOLITARY]
     with ThreadPoolExecutor(size := len(kinds)) as threads:
-        striking, delay_s = [], 0
+        striking, delay_s = [], chance.uniform(0.3, 1.3)  # or each would follow a commit
         for kind in kinds:
             own = random.Random(chance.random())
             striking.append(threads.submit(_strike, experiment, kind, own, delay_s, size == 1))

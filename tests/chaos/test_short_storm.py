@@ -17,7 +17,7 @@ BUGS = {
         "self.is_iterable",
     ),
     "a_crash_costs_no_step": ("tasks/controller/rescue.py", '("lost", "exit", ', '("lost", '),
-    "files_are_kept": ("tasks/files/working_copy.py", "or is_idle", 'or name.endswith("-1")'),
+    "files_are_kept": ("tasks/files/working_copy.py", "v.content.name not in obsolete", "False"),
 }
 """By the check that must catch it: a file, a text in it, and what is put in its place."""
 
@@ -50,7 +50,7 @@ def test_a_build_with_planted_bugs_breaks_the_promises(tmp_path):
         assert source.count(right) == 1
         (tmp_path / file).write_text(source.replace(right, wrong))
 
-    faults = "--seed 0 --faults 6 --only trainer_killed node_added"
+    faults = "--seed 472 --faults 4 --only trainer_killed node_added"  # a node, then lone kills
     done = storm(tmp_path, f"{faults} --workload elastic")
 
     assert done.returncode == 1

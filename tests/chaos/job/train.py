@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 import zlib
 from pathlib import Path
@@ -34,7 +35,7 @@ def train(config):
 
     def note(**fields):
         weights = (p.full_tensor() if config["is_sharded"] else p for p in model.parameters())
-        _note(shared, **who, weights=_crc(weights), tally=tally.total, **fields)
+        _note(shared, **who, weights=_crc(weights), tally=tally.total if own else None, **fields)
 
     _note(shared, **who, forked=True, pid=os.getpid())
     torch.manual_seed(0)
@@ -46,6 +47,7 @@ def train(config):
     sampler = relight.Sampler(SAMPLES, global_batch_size=21)
     own = {"tally": tally} if config["is_elastic"] else {}
     state = relight.State(model=model, optimizer=optimizer, ballast=ballast, **own)
+    print("restored", file=sys.stderr)
     whole = bool((pages == state.step).all())
     note(restored=state.step, whole=whole, pid=os.getpid(), node=context.node_id)
     Path(f"began-{context.attempt}-{context.rank}").write_text(context.run_id)
@@ -60,7 +62,7 @@ def train(config):
         loss.backward()
         optimizer.step()
         pages += 1
-        tally.total += loss.item() * len(own)
+        tally.total += loss.item()
         if flip.exists():
             next(model.parameters()).data.view(torch.int64)[17, 3] ^= 1 << 40
             flip.unlink()
