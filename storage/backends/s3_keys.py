@@ -21,6 +21,18 @@ STALE_KEY_CODES |= {"InvalidAccessKeyId", "InvalidTokenId", "InvalidClientTokenI
 STALE_KEY_CODES |= {"SignatureDoesNotMatch"}
 
 
+class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+    @staticmethod
+    def close_session(loop: asyncio.AbstractEventLoop, client: Any) -> None:
+        """Close on the client's own loop. s3fs takes the one that the garbage collector runs in."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            s3fs.S3FileSystem.close_session(loop, client)
+        else:
+            asyncio.run_coroutine_threadsafe(client.__aexit__(None, None, None), loop)
+
+
 class Client:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
@@ -58,7 +70,7 @@ class Client:
                 logger.debug("The AWS keys could not be read again: %s", type(error).__name__)
 
     def _open(self, **changes: Any) -> Any:
-        fs = s3fs.S3FileSystem(**{**self._options, **changes, "skip_instance_cache": True})
+        fs = _FileSystem(**{**self._options, **changes, "skip_instance_cache": True})
         fs.retries = 1
         return fs
 

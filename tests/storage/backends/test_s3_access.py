@@ -1,11 +1,15 @@
 """Keys that expire and are renewed, and the way to the endpoint."""
 
+import asyncio
+import gc
 import os
+import weakref
 
 import boto3
 import pytest
 
 from relight.schema.errors import Refused, StorageError
+from relight.storage.backends.s3_keys import Client
 from relight.storage.store import Store
 from relight.storage.threads import spawn
 from tests.s3 import MINIO, FaultProxy
@@ -119,3 +123,17 @@ def test_only_an_endpoint_beyond_loopback_goes_through_the_proxy(
     with pytest.raises(StorageError, match="access denied"):
         write("127.0.0.1", config_kwargs={"proxies": {"http": proxy.endpoint}})
     assert denial.fired == 2
+
+
+@on_moto
+def test_a_client_that_is_collected_in_another_event_loop_is_not_closed_there(server):
+    clients = [Client(server.options)]
+    clients[0].fs.ls(server.new_bucket())
+    fs = weakref.ref(clients[0].fs)
+
+    async def collect():
+        clients.clear()
+        until(lambda: gc.collect() >= 0 and fs() is None, "the client to be collected")
+        return len(asyncio.all_tasks())
+
+    assert asyncio.run(collect()) == 1
