@@ -108,9 +108,10 @@ def _folder() -> Iterator[Path]:
 def sweep(sitting: Sitting) -> Iterator[Figure]:
     """16 trials, two at a time, from the command's start to its end. Ray and Prefect are up."""
     systems = [RELIGHT, TUNE, PLAIN_TUNE]
-    calm_s, struck_s = ({system: [] for system in systems} for _ in range(2))
+    calm_s = {system: [] for system in systems}
+    struck_s = {RELIGHT: [], TUNE: []}  # by default, Tune's trials start too slowly to overlap
     for system in systems * min(sitting.repeats, 2):
-        for times_s in (calm_s, struck_s):
+        for times_s in (each for each in (calm_s, struck_s) if system in each):
             sitting.until_free()
             with _folder() as folder:
                 began, running = time.monotonic(), Sweep(system, sitting, folder)
@@ -118,7 +119,7 @@ def sweep(sitting: Sitting) -> Iterator[Figure]:
                     running.kill_midway()
                 running.finish()
                 times_s[system].append(time.monotonic() - began)
-    added_s = {name: [s - median(calm_s[name]) for s in struck_s[name]] for name in calm_s}
+    added_s = {name: [s - median(calm_s[name]) for s in struck_s[name]] for name in struck_s}
     yield Figure("A sweep of 16 short trials", "s", calm_s).at_most(1, TUNE)
     yield Figure("What a kill of its driver and two trials adds", "s", added_s).at_most(0.5, TUNE)
 
