@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -99,15 +100,23 @@ def memory_for_points_mb(server: S3Server, count: int) -> float:
 
 
 def seconds_to_read(server: S3Server, count: int) -> float:
+    return _seconds_to_read(server.new_bucket(), server.options, count)
+
+
+def seconds_to_read_from_disk(_: S3Server, count: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return _seconds_to_read(folder, {}, count)
+
+
+def _seconds_to_read(url: str, options: dict[str, object], count: int) -> float:
     """`read_metrics`, on a new connection. Each point is a report of its own, the slowest case."""
-    storage = Store(url := server.new_bucket(), server.options)
-    start(storage, "run")
+    start(storage := Store(url, options), "run")
     for term, first in enumerate(range(0, count, 50_000)):  # as many as a journal holds back
         journal, steps = Journal(storage.at("run"), term), range(first, min(first + 50_000, count))
         journal.add_points(Point(1, 0, time.time(), s, {"loss": 1 / (s + 1)}) for s in steps)
         journal.close()
     began = time.perf_counter()
-    assert len(read_metrics(url, "run", storage_options=server.options)["loss"]) == count
+    assert len(read_metrics(url, "run", storage_options=options)["loss"]) == count
     return time.perf_counter() - began
 
 
@@ -134,6 +143,7 @@ def seconds_to_list_trials(server: S3Server, count: int) -> float:
 
 MEASURES = {
     "read": (seconds_to_read, 10_000_000, "metric points", "seconds to read them"),
+    "read_disk": (seconds_to_read_from_disk, 10_000_000, "metric points", "seconds, from a disk"),
     "trials": (seconds_to_list_trials, 1_000, "trials", "seconds for `relight ls`"),
     "open": (requests_to_open, 10_000, "log records", "requests to open the run"),
     "list": (seconds_to_list, 1_000, "runs", "seconds to list them"),

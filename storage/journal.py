@@ -9,10 +9,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from typing import Any, TypeVar
 
-import pydantic_core
+import msgspec
 
 from relight.schema import bounds
 from relight.schema.errors import StorageError, clip
@@ -23,14 +22,26 @@ from relight.storage.threads import in_order
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item", Line, Point)
+Item = TypeVar("Item", Line, "StoredPoint")
 
 SEGMENT_BYTES = 256 * 2**10
 BACKLOG_BYTES = 8 * 2**20
 MAX_LINE_CHARS = 64_000
 NO_RANK = -1
 """The rank of a line that no trainer printed."""
-_POINT_FIELDS = frozenset(Point.__slots__)
+
+
+class StoredPoint(msgspec.Struct, gc=False):
+    """A `Point` as it is read. With millions, the garbage collector would take most of the time."""
+
+    attempt: int
+    rank: int
+    at: float
+    step: int
+    metrics: dict[str, Any]
+
+
+_POINTS = msgspec.json.Decoder(StoredPoint)
 
 
 class Journal:
@@ -162,28 +173,18 @@ def read_lines(
         time.sleep(bounds.JOURNAL_FOLLOW_S)
 
 
-def read_points(run_store: Store) -> Iterator[Point]:
-    return (Point(**row) for rows in read_point_rows(run_store) for row in rows)
-
-
-def read_point_rows(
-    run_store: Store, *, max_segments: int | None = None
-) -> Iterator[list[dict[str, Any]]]:
-    """The fields of the run's reports, by segment: all, or an even sample that ends with the last.
-
-    A run may have millions, so each segment is parsed in one call and no `Point` is made.
-    """
+def read_points(run_store: Store, *, max_segments: int | None = None) -> Iterator[StoredPoint]:
+    """The run's reports: all, or those of an even sample of segments that ends with the last."""
     names = _segments(run_store, paths.POINTS)
     if max_segments is not None and len(names) > max_segments:
         stride = (len(names) - 1) / max(max_segments - 1, 1)
         names = [names[-1 - round(n * stride)] for n in reversed(range(max_segments))]
     for data in _read(run_store, paths.POINTS, names):
         try:
-            rows = pydantic_core.from_json(b"[%b]" % data.rstrip().replace(b"\n", b","))
-            is_sound = all(type(row) is dict and row.keys() == _POINT_FIELDS for row in rows)
-        except ValueError:
-            is_sound = False
-        yield rows if is_sound else [asdict(point) for point in _decode(Point, data)]
+            points = _POINTS.decode_lines(data)
+        except (ValueError, RecursionError):  # a NaN, which is no strict JSON, or a torn row
+            points = list(_decode(StoredPoint, data))
+        yield from points
 
 
 def _segments(store: Store, folder: str, after: str = "") -> list[str]:

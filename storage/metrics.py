@@ -7,7 +7,7 @@ from typing import Any
 
 from relight.schema.data import Metrics
 from relight.schema.run import Run
-from relight.storage.journal import read_point_rows
+from relight.storage.journal import StoredPoint, read_points
 from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened
 
@@ -24,25 +24,30 @@ def read_metrics(
 
 
 def read_curves(storage: Store, run: Run, max_segments: int | None = None) -> dict[str, Curve]:
-    segments = read_point_rows(storage.at(run.run_id), max_segments=max_segments)
-    return curves(run, (row for rows in segments for row in rows))
+    return curves(run, read_points(storage.at(run.run_id), max_segments=max_segments))
 
 
-def curves(run: Run, points: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+def curves(run: Run, points: Iterable[StoredPoint]) -> dict[str, Curve]:
     """Build each metric's curve from the lowest rank that reported it, less any undone steps."""
     undone_after, lowest = {}, math.inf
     for attempt in reversed(run.attempts):
         undone_after[attempt.number] = lowest
         lowest = min(lowest, attempt.from_step)
-    reported: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
+    reported: dict[int, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     for point in points:
-        if (step := point["step"]) <= undone_after.get(point["attempt"], math.inf):
-            for name, value in numbers(point["metrics"]):
-                reported[name, point["rank"]][step] = value
-    ranks: dict[str, int] = {}
-    for name, rank in reported:
-        ranks[name] = min(rank, ranks.get(name, rank))
-    return {name: sorted(reported.pop((name, rank)).items()) for name, rank in ranks.items()}
+        if point.step > undone_after.get(point.attempt, math.inf):
+            continue
+        for name, value in point.metrics.items():
+            if type(value) is float:  # as nearly all are, so they are spared the call
+                reported[point.rank][name][point.step] = value
+            else:
+                for inner, number in numbers({name: value}):
+                    reported[point.rank][inner][point.step] = number
+    chosen: dict[str, dict[int, float]] = {}
+    for rank in sorted(reported):
+        for name, values in reported[rank].items():
+            chosen.setdefault(name, values)
+    return {name: sorted(values.items()) for name, values in chosen.items()}
 
 
 def numbers(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:

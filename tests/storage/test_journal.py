@@ -3,7 +3,7 @@ import re
 import threading
 
 from relight.schema.events import Line, Point
-from relight.storage.journal import BACKLOG_BYTES, Journal, read_lines, read_point_rows, read_points
+from relight.storage.journal import BACKLOG_BYTES, Journal, read_lines, read_points
 from relight.storage.threads import spawn
 from tests.waiting import until
 
@@ -48,10 +48,7 @@ def test_a_sample_of_points_is_even_and_ends_with_the_last(disk):
         journal = Journal(disk, term)
         journal.add_points([Point(1, 0, 0, term, {})])
         journal.close()
-    samples = {
-        n: [r["step"] for rows in read_point_rows(disk, max_segments=n) for r in rows]
-        for n in (1, 3, 99)
-    }
+    samples = {n: [point.step for point in read_points(disk, max_segments=n)] for n in (1, 3, 99)}
     assert samples == {1: [8], 3: [0, 4, 8], 99: list(range(9))}
 
 
