@@ -84,7 +84,10 @@ def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: boo
     import uvicorn
     from prefect.server.api.server import create_app
 
+    from relight.tasks.embedded.sqlite_retries import RetryWhenBusy
+
     app = create_app(ephemeral=not lasting, final=True)
+    app.api_app.add_middleware(RetryWhenBusy)  # type: ignore[attr-defined]
     gc.freeze()
     gc.enable()
 

@@ -5,7 +5,9 @@ import re
 import shutil
 import signal
 import socket
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -15,7 +17,9 @@ import pytest
 from relight.flows import recover
 from relight.schema.records import Ended
 from relight.storage.store import Store
+from relight.storage.threads import spawn
 from relight.tasks.controller.cancel import keeping_handlers
+from relight.tasks.embedded.prefect_server import home
 from tests.browser import new_page
 from tests.ray_cluster import reservations
 from tests.served import Served
@@ -284,6 +288,19 @@ def test_serve_takes_several_jobs_and_keeps_a_zone_that_was_set_in_the_ui(projec
         json={"schedule": {"cron": "0 2 * * *", "timezone": "Asia/Tokyo"}},
     ).raise_for_status()
     assert serve()[1]["schedule"]["timezone"] == "Asia/Tokyo"
+
+
+def test_a_click_on_run_waits_for_a_busy_database(prefect_server):
+    flow = prefect_server.post("flows/", name="busy")
+    deployment = prefect_server.post("deployments/", name="busy", flow_id=flow["id"])
+    url = f"{prefect_server.url}/deployments/{deployment['id']}/create_flow_run"
+    with closing(sqlite3.connect(home() / "prefect.db", timeout=60)) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        click = spawn(lambda: httpx.post(url, json={"name": "clicked"}, timeout=60))
+        with pytest.raises(TimeoutError):
+            click.result(1)
+    assert click.result().status_code == 201
+    assert len(prefect_server.flow_runs("clicked")) == 1
 
 
 def test_only_the_last_idle_recovery_is_kept(project, prefect_server):
