@@ -45,6 +45,11 @@ class Workload:
     def is_elastic(self):
         return "max" in self.workers
 
+    @property
+    def spare_steps(self):
+        """For the time without faults. An elastic group also trains while each new node starts."""
+        return 900 if self.is_elastic else 300
+
 
 WORKLOADS = {
     "fixed": Workload({"min": 2, "spares": 1}),

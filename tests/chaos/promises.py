@@ -18,6 +18,7 @@ import ray
 import torch
 
 import relight
+from relight.schema.errors import Refused
 from relight.storage import journal
 from tests.chaos.experiment import JOB
 from tests.ray_cluster import reservations
@@ -160,7 +161,9 @@ def a_crash_costs_no_step(experiment, run, unbroken):
 def files_are_kept(experiment, run, unbroken):
     """All of an attempt that lost no node, and the code."""
     with tempfile.TemporaryDirectory() as folder:
-        kept = relight.fetch(experiment.storage, run.run_id, f"{folder}/outputs", outputs=True)
+        kept = Path(folder, "outputs")
+        with suppress(Refused):  # none is stored, so each is named below
+            relight.fetch(experiment.storage, run.run_id, kept, outputs=True)
         code = relight.fetch(experiment.storage, run.run_id, f"{folder}/code", code=True)
         if (code / "train.py").read_text() != JOB.read_text():
             yield "the stored code is not the job's"

@@ -16,7 +16,6 @@ from tests.chaos.faults import SOLITARY
 BURSTS = 1, 1, 1, 3, 6, 9, 12, 15
 MAX_GAP_S = 1.5
 STEPS_A_FAULT = 15
-SPARE_STEPS = 300
 
 
 def weather(world, folder, workload, seed, count, weights):
@@ -24,7 +23,8 @@ def weather(world, folder, workload, seed, count, weights):
 
     The seed sets which faults come in which order. What they hit also depends on timing.
     """
-    with Experiment(world, folder, workload, STEPS_A_FAULT * count + SPARE_STEPS) as experiment:
+    steps = STEPS_A_FAULT * count + workload.spare_steps
+    with Experiment(world, folder, workload, steps) as experiment:
         try:
             _strike_to_its_end(experiment, random.Random(seed), count, weights)
             breaches = list(promises.breaches(experiment))
@@ -43,6 +43,8 @@ def _strike_to_its_end(experiment, chance, count, weights):
     experiment.tend_until(
         lambda: any(len(run.checkpoints) > 1 for run in experiment.runs()), "the first checkpoints"
     )
+    if experiment.workload.is_elastic:  # it may have started before every node had joined
+        _until_calm(experiment)
     while (left := count - len(_landed(experiment))) > 0 and not experiment.is_near_its_end():
         _burst(experiment, chance, min(chance.choice(BURSTS), left), weights)
         _until_calm(experiment)
