@@ -163,6 +163,7 @@ def test_every_attempts_request_is_withdrawn_after_failures_and_a_cancel(project
     assert requests() == set()
 
 
+@pytest.mark.slow
 def test_an_error_in_the_pipeline_is_the_users(project, requests):
     job = project.job(
         """

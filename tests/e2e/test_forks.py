@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 
 import relight
@@ -25,6 +26,7 @@ DROPOUT = """
 """
 
 
+@pytest.mark.slow
 def test_a_fork_ends_as_its_parent_did_and_outlives_what_it_came_from(project, tmp_path):
     settings = {"backend": "gloo", "checkpoint": {"keep": 1, "keep_every": 10, "rescue": False}}
     parent = project.run(project.job(DROPOUT, **settings))

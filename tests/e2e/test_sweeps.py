@@ -79,6 +79,7 @@ def test_trials_are_ranked_an_error_is_recorded_and_the_best_is_promoted(project
     assert (code / "train.py").read_text() == (project.folder / "train.py").read_text()
 
 
+@pytest.mark.slow
 def test_it_stops_if_the_first_trials_fail_alike_and_a_resume_tries_them_again(project):
     sweep = project.run(project.job(QUICK, sweep=grid(1, 2, 3, 4, metric="los")))
     assert (sweep.status, len(sweep.trials)) == ("ERRORED", 3)
@@ -112,6 +113,7 @@ def test_the_promoted_model_is_scored_with_its_own_values_and_todays_others(proj
     ).exists()
 
 
+@pytest.mark.slow
 def test_a_trial_that_falls_behind_is_pruned_with_a_save_and_can_be_resumed(project):
     config = {"steps": 1500}
     sweep = project.run(project.job(ENDLESS, config=config, sweep=grid(1, 5, prune="asha")))
