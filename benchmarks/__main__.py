@@ -28,6 +28,7 @@ MODULES = {
     **dict.fromkeys(("sweep", "trial_memory", "evaluation"), "sweeps"),
     "controller": "controller",
     "rows": "rows",
+    "replicas": "replicas",
 }
 """In this order, those that share a cluster follow one another."""
 PROGRAMS = {
