@@ -18,6 +18,16 @@ MIB = 2**20
 TIMEOUT_S = 1
 
 
+def sockets_that_may_send(port):
+    """From the system's list, since a closed socket that still has bytes belongs to no process.
+
+    That also keeps finished ones for a minute, even those to an earlier server on the same port.
+    """
+    finished = psutil.CONN_FIN_WAIT2, psutil.CONN_TIME_WAIT
+    listed = psutil.net_connections()
+    return [each for each in listed if each.raddr[1:] == (port,) and each.status not in finished]
+
+
 def test_requests_that_share_a_link_outlast_the_timeout(s3, proxy, tmp_path):
     # Each file is less than the kernel takes at once, so only the socket shows that it moves.
     data = {name: random.Random(name).randbytes(2 * MIB) for name in "abcd"}
@@ -50,8 +60,7 @@ def test_a_request_that_stalls_midway_fails_and_leaves_no_socket(s3, proxy, larg
     with pytest.raises(StorageError, match=r"file within 0\.5 s: no answer"):
         running.result()
     port = int(proxy.endpoint.rpartition(":")[2])
-    # The system's list, since a closed socket that still has bytes to send belongs to no process.
-    until(lambda: not [c for c in psutil.net_connections() if c.raddr[1:] == (port,)], timeout_s=10)
+    until(lambda: not sockets_that_may_send(port), timeout_s=10)
 
 
 def test_a_slow_request_that_stalls_after_the_timeout_is_tried_again(s3, proxy):
