@@ -12,6 +12,7 @@ import relight
 from relight.flows import recover
 from relight.schema.errors import RunNotFound
 from relight.storage.store import Store
+from tests.chaos.job.train import STEP_S
 from tests.chaos.world import BENCH, SEAT
 from tests.project import Project
 from tests.served import Served
@@ -44,6 +45,11 @@ class Workload:
     @property
     def is_elastic(self):
         return "max" in self.workers
+
+    @property
+    def snapshot_steps(self):
+        """The age that the newest snapshot may have: a save's period, and 2 s to take the next."""
+        return (self.save_every_s + 2) / STEP_S
 
     @property
     def spare_steps(self):

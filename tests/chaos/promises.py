@@ -25,7 +25,6 @@ from tests.ray_cluster import reservations
 from tests.waiting import is_alive
 
 LINGER_S = 30
-SNAPSHOT_STEPS = 50
 PAUSES = {"trainer_paused", "worker_paused", "raylet_paused", "owner_paused"}
 NODE_FAULTS = {"worker_killed", "worker_paused", "raylet_killed", "raylet_paused", "notice"}
 
@@ -148,13 +147,14 @@ def a_crash_costs_no_step(experiment, run, unbroken):
 
     Shards go back to a snapshot, as does a `tally` whose rank died while the others ended a step.
     """
+    workload = experiment.workload
     for strike in _alone("trainer_killed", experiment, run):
         if strike.attempt < len(run.attempts):
             attempt, following = run.attempts[strike.attempt - 1 :][:2]
             noted = (step for number, step in _batches(experiment, run) if number == attempt.number)
-            uses_snapshot = experiment.workload.is_sharded or "its tally may" in str(attempt.note)
+            uses_snapshot = workload.is_sharded or "its tally may" in str(attempt.note)
             lost = max(noted, default=0) - following.from_step
-            if attempt.workers > 1 and lost > (SNAPSHOT_STEPS if uses_snapshot else 1):
+            if attempt.workers > 1 and lost > (workload.snapshot_steps if uses_snapshot else 1):
                 yield f"attempt {following.number} began {lost} steps back: {attempt.note}"
 
 
