@@ -3,7 +3,6 @@
 import httpx
 
 from relight.tasks.embedded import prefect_server
-from tests.waiting import until
 
 
 class PrefectServer:
@@ -51,13 +50,8 @@ class PrefectServer:
         return self.post("task_runs/filter", flow_runs=which, sort="EXPECTED_START_TIME_ASC")
 
     def _request(self, method, path, **options):
-        """503 is the server's "ask again" while SQLite is locked, which its own client obeys."""
-
-        def answer():
-            response = httpx.request(method, f"{self.url}/{path}", timeout=60, **options)
-            return response.status_code != 503 and response
-
-        response = until(answer, "Prefect's database").raise_for_status()
+        response = httpx.request(method, f"{self.url}/{path}", timeout=60, **options)
+        response.raise_for_status()
         return response.json() if response.content else None
 
     def __enter__(self):

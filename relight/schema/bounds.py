@@ -106,6 +106,7 @@ CANCEL_POLL_S = 2
 PREFECT_FLUSH_S = 5
 PREFECT_END_S = 5  # before the terminal says that Prefect has yet to hear of the end
 RUNNER_POLL_S = 2
+SQLITE_BUSY_S = 10  # for a request to the embedded server, while another one writes
 RECOVER_EVERY_S = 60
 CONSOLE_FLUSH_S = 5  # at the end, for a reader that takes nothing
 

@@ -7,7 +7,7 @@ A transaction that reads and then writes fails at once if the database is busy, 
 import tenacity
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-RETRY_S = 10
+from relight.schema import bounds
 
 
 class RetryWhenBusy:
@@ -40,7 +40,7 @@ class RetryWhenBusy:
         await tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: _is_busy(error) and not has_answered),
             wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.5),
-            stop=tenacity.stop_after_delay(RETRY_S),
+            stop=tenacity.stop_after_delay(bounds.SQLITE_BUSY_S),
             reraise=True,
         )(handle)
 
