@@ -13,6 +13,7 @@ from benchmarks.figures import Figure
 from benchmarks.peers import SNAPSHOT_MB
 from benchmarks.sitting import Sitting
 from benchmarks.training import RELIGHT, WAIT_S, Training
+from relight.tasks.files import scratch
 from tests.waiting import until
 
 MB = 2**20
@@ -96,7 +97,7 @@ def holdings(training: Training) -> dict[tuple[str, str], float]:
     checkpoints_mb = disk_mb(*training.storage.glob("*/checkpoints"))
     held["checkpoints on disk", "MB"] = checkpoints_mb
     held[HISTORY, "MB"] = disk_mb(training.storage) - checkpoints_mb
-    held["scratch folders", "MB"] = disk_mb(*Path(tempfile.gettempdir()).glob("relight-*"))
+    held["scratch folders", "MB"] = disk_mb(*Path(tempfile.gettempdir()).glob(f"{scratch.PREFIX}*"))
     return held
 
 
