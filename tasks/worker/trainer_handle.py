@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -74,6 +75,7 @@ class Services:
     outbox: Outbox
     saves: Saves
     on_imported: Callable[[says.Imported], None]
+    keep_cached: Callable[[str, Path], None]
     outputs: OutputSync | None
     """None where trainers use the working folder in place."""
 
@@ -96,7 +98,7 @@ class TrainerHandle:
         self._reserved: set[int] = set()
         self._stopping = self._returned = self._terminated = self._is_closed = False
         self._exit_code: int | None = None
-        self._outputs = services.outputs
+        self._outputs, self._keep_cached = services.outputs, services.keep_cached
         self._rescues = Rescues(
             waiting.rescue_channel, waiting.fork.exited, self._saves, self._outbox.put
         )
@@ -198,8 +200,7 @@ class TrainerHandle:
             case says.StepRecord():
                 self._rescues.note(message)
             case says.KeepCached(file, link):
-                link.unlink(missing_ok=True)
-                link.symlink_to(buffers.path_of(os.open(file, os.O_RDONLY)))
+                self._keep_cached(file, link)
                 return True
             case says.Begun(step):
                 self.status.begun_step = step

@@ -18,7 +18,7 @@ from relight.storage import paths
 from relight.storage.store import Store
 from relight.tasks.files.scratch import Scratch
 from relight.tasks.files.working_copy import WorkingCopy
-from relight.tasks.protocol import environment
+from relight.tasks.protocol import buffers, environment
 from relight.tasks.protocol import messages as m
 from relight.tasks.protocol.trainer_messages import Imported, Start
 from relight.tasks.trainer import rendezvous, sources
@@ -107,7 +107,9 @@ class Worker:
         if prepared.code.archive is not None:
             self._working_dir = self._copy.folder
             self._outputs = OutputSync(self._copy, run_store, self._outbox)
-        self._services = Services(prepared, self._outbox, self._saves, self._learn, self._outputs)
+        self._services = Services(
+            prepared, self._outbox, self._saves, self._learn, self._keep_cached, self._outputs
+        )
         claim = f"{self._prepared.run_id}/{paths.record(self._prepared.term)}"
         if self._storage.within(bounds.SEE_STORAGE_S).read(claim) is None:
             raise RelightError(
@@ -261,6 +263,12 @@ class Worker:
             self._waiting_trainer()
 
         self._outbox.in_background(learn)
+
+    def _keep_cached(self, file: str, link: Path) -> None:
+        """Hold a trainer's cached result open until the run ends, and link the path to it."""
+        self._of_run.callback(os.close, fd := os.open(file, os.O_RDONLY))
+        link.unlink(missing_ok=True)
+        link.symlink_to(buffers.path_of(fd))
 
     def _watch_controller(self) -> None:
         """Kill the trainer of a controller that is paused or cut off, and so may be replaced."""

@@ -80,6 +80,28 @@ def test_trials_are_ranked_an_error_is_recorded_and_the_best_is_promoted(project
 
 
 @pytest.mark.slow
+def test_a_reused_worker_keeps_nothing_of_the_trials_before(project):
+    source = """
+        import psutil
+
+        @relight.cached
+        def load(x):
+            return bytes(1000)
+
+        def train(config):
+            load(config["x"])
+            worker = next(p for p in psutil.Process().parents() if p.name().startswith("ray::"))
+            files = [os.path.realpath(fd) for fd in Path(f"/proc/{worker.pid}/fd").iterdir()]
+            note(worker=worker.pid, results=sum("relight-cached" in file for file in files))
+            save(1, metrics={"loss": config["x"]})
+    """
+    project.run(project.job(source, workers=1, sweep=grid(1, 2, 3)))
+
+    assert len({note["worker"] for note in project.notes("worker")}) == 1
+    assert [note["results"] for note in project.notes("results")] == [1, 1, 1]
+
+
+@pytest.mark.slow
 def test_it_stops_if_the_first_trials_fail_alike_and_a_resume_tries_them_again(project):
     sweep = project.run(project.job(QUICK, sweep=grid(1, 2, 3, 4, metric="los")))
     assert (sweep.status, len(sweep.trials)) == ("ERRORED", 3)
