@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from relight.schema.data import Metrics
@@ -24,7 +25,10 @@ def read_metrics(
 
 
 def read_curves(storage: Store, run: Run, max_segments: int | None = None) -> dict[str, Curve]:
-    return curves(run, read_points(storage.at(run.run_id), max_segments=max_segments))
+    """A dying controller loses the journal's last seconds, but the log has checkpoints' metrics."""
+    logged = (StoredPoint(kept.attempt, 0, 0, kept.step, kept.metrics) for kept in run.checkpoints)
+    reported = read_points(storage.at(run.run_id), max_segments=max_segments)
+    return curves(run, chain(logged, reported))
 
 
 def curves(run: Run, points: Iterable[StoredPoint]) -> dict[str, Curve]:

@@ -176,11 +176,14 @@ def files_are_kept(experiment, run, unbroken):
 
 def scores_are_their_checkpoints(experiment, run, unbroken):
     trained = {(n["step"], n["weights"]) for n in experiment.notes("step", run=run.run_id)}
-    for step, score in relight.read_metrics(experiment.storage, run.run_id)["weights"]:
+    scores = dict(relight.read_metrics(experiment.storage, run.run_id).get("weights", ()))
+    for step, score in scores.items():
         if (step, score) not in trained:
             yield f"the score of step {step} is of other weights"
-    if "weights" not in run.checkpoints[-1].metrics:
-        yield "the last checkpoint was never scored"
+    if "weights" not in (last := run.checkpoints[-1]).metrics:
+        yield f"the last checkpoint was never scored: {run.evaluation}"
+    elif last.step not in scores:
+        yield "the last checkpoint's score is not in the curve"
 
 
 def each_trial_runs_once(experiment, sweep):

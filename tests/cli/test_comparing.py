@@ -11,7 +11,7 @@ from relight.schema import records, timing
 from relight.schema.attempt import Attempt, Pace
 from relight.schema.events import Point
 from relight.schema.run import now
-from relight.storage.journal import Journal
+from relight.storage.journal import Journal, read_points
 from relight.storage.store import Store
 from tests.browser import new_page
 from tests.cli.stored_runs import CAUSE, attempt, claim, recovered
@@ -40,6 +40,15 @@ def test_each_step_stands_once_as_the_lowest_rank_last_reported_it(relight):
     assert [step for step, _ in curves["loss"]] == list(range(1, 31))
     assert curves["val/x"][:2] == [(10, 1.0), (11, 2.0)] and math.isnan(curves["val/x"][2][1])
     assert json.loads(relight("metrics", "a", "--json").out)["val/x"][2] == [12, "NaN"]
+
+
+def test_a_score_is_in_its_curve_though_the_controller_died_before_reporting_it(relight):
+    log = claim("runs", "a")
+    attempt(log, range(1, 5), save_at=4, outcome="finished")
+    log.append(records.Evaluated(commit=log.run.checkpoints[-1].index, metrics={"val": 0.5}))
+    assert not any("val" in point.metrics for point in read_points(log.store))
+
+    assert api.read_metrics("runs", "a")["val"] == [(4, 0.5)]
 
 
 def test_no_cell_of_the_csv_becomes_a_formula(relight):
