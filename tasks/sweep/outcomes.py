@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from relight.schema.errors import ClusterLost, Diverged, Error, StartFailed, StorageError
+from relight.schema.errors import ClusterLost, Diverged, Error, Replaced, StartFailed, StorageError
 from relight.schema.job.model import Job
 from relight.schema.job.sweep import Sweep
 from relight.schema.run import Run, Status, Trial, score
@@ -33,6 +33,13 @@ def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
     value = score(metrics, metric) if status in (Status.FINISHED, "PRUNED") else None
     facts = {"status": status, "step": run.step, "score": value, "error": error}
     return trial.model_copy(update=facts)
+
+
+def was_taken_over(trial: Trial, result: object) -> bool:
+    """Whether a trial that should still be running has stopped as its run got another owner."""
+    error = result.error if isinstance(result, Run) else result
+    is_replaced = isinstance(error, Error) and error.type == Replaced.__name__
+    return is_replaced and trial.status == Status.RUNNING
 
 
 def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:

@@ -168,10 +168,27 @@ class Trials:
                 case Done(number, result):
                     runner = self._running.pop(number)
                     self._idle.append(runner.context.pool)
+                    trial = self._log.run.trials[number - 1]
                     if self._was_crowded_out(runner, result):
                         self._waiting.append(number)
+                    elif outcomes.was_taken_over(trial, result) and not self._is_closing:
+                        self._take_back(trial)
                     else:
-                        self._note_end(self._log.run.trials[number - 1], result)
+                        self._note_end(trial, result)
+
+    def _take_back(self, trial: Trial) -> None:
+        """Go on with a trial that was taken over, unless that was to cancel it.
+
+        Recovery closes a silent sweep's trials first, so a paused owner can wake to have lost only
+        those. Nobody else would resume them.
+        """
+        run = reader.load(self._claim.storage.at(trial.run_id))
+        if run and run.status == Status.ABORTED:
+            self._note_end(trial, run)
+            return
+        self._record(trial)  # this raises if the sweep has a new owner too, whose trial it is
+        self._say(f"Trial {trial.number} was taken for dead, and will go on.")
+        self._waiting.append(trial.number)
 
     def _judge(self, measured: Measured) -> None:
         """Record a trial's value at a new rung, and prune the trial if it has fallen behind."""

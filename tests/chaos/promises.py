@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import suppress
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 import psutil
@@ -191,8 +191,8 @@ def each_trial_runs_once(experiment, sweep):
         yield f"of {experiment.trials} trials: {[trial.status for trial in sweep.trials]}"
     for run in experiment.runs():
         records = [entry["record"] for entry in _log(experiment, run)]
-        end = next(n for n, record in enumerate(records) if record.get("status") == "FINISHED")
-        if any(record["kind"] == "attempt_started" for record in records[end:]):
+        since = dropwhile(lambda record: record.get("status") != "FINISHED", records)
+        if any(record["kind"] == "attempt_started" for record in since):
             yield f"{run.run_id} had finished, and was run again"
 
 

@@ -9,7 +9,7 @@ import pytest
 import relight
 from relight.examples import digits
 from relight.flows import recover, train
-from relight.schema.records import Claimed, Tried
+from relight.schema.records import Claimed, Ended, Tried
 from relight.schema.run import OwnerInfo, Trial
 from relight.storage.managing import forks
 from relight.storage.runlog import lease
@@ -160,6 +160,29 @@ def test_a_trial_that_was_pruned_as_its_sweep_died_is_ended_and_not_run_again(pr
 
     assert [(t.status, t.score) for t in sweep.trials] == [("PRUNED", 0.5), ("FINISHED", 4)]
     assert (project.read(pruned.run_id).status, len(project.notes("x"))) == ("ABORTED", 1)
+
+
+@pytest.mark.parametrize(
+    ("closed_as", "status", "outcomes"),
+    [("CRASHED", "FINISHED", ["lost", "finished"]), ("ABORTED", "ABORTED", ["lost"])],
+)
+def test_a_trial_that_is_closed_under_its_live_sweep_goes_on_unless_it_was_cancelled(
+    project, closed_as, status, outcomes
+):
+    job = project.job(ENDLESS, sweep=grid(2, 1), checkpoint={"every_steps": 10**6})
+    first = f"{project.run_id}-001"
+
+    def close_as_if_its_owner_were_dead():
+        project.until_training()
+        log = lease.claim(Store(project.storage), first, lease.tidying, sweep=project.run_id)
+        log.append(Ended(status=closed_as))
+        until(lambda: project.notes(attempt=2) or project.read(f"{project.run_id}-002"))
+        project.raise_flag("finish")
+
+    sweep = project.run(job, close_as_if_its_owner_were_dead)
+
+    assert [attempt.outcome for attempt in project.read(first).attempts] == outcomes
+    assert [trial.status for trial in sweep.trials] == [status, "FINISHED"]
 
 
 @pytest.mark.slow
