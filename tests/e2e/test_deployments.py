@@ -111,6 +111,7 @@ def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, sen
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
     with keeping_handlers():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a script's `&` passes it on
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under `nohup`
         served = Served(project, prefect_server)
     flow_run = served.start()
     project.until_training()

@@ -28,6 +28,11 @@ def assert_aborted_with_a_save(project, owner):
     assert (run.status, run.saved_step) == ("ABORTED", project.steps()[-1])
 
 
+def take_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under `nohup`
+
+
 def test_a_terminal_that_closes_saves_and_stops_the_run(project):
     project.job(LOOP, checkpoint=RARELY)
     window, terminal = os.openpty()
@@ -36,7 +41,7 @@ def test_a_terminal_that_closes_saves_and_stops_the_run(project):
         stdin=terminal,
         stdout=terminal,
         stderr=terminal,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
+        preexec_fn=take_terminal,
     )
     os.close(terminal)
     project.until_training()
