@@ -25,9 +25,9 @@ from prefect.settings import (
 from prefect.types.entrypoint import EntrypointType
 
 from relight.flows import console
-from relight.flows.base import check_server
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
+from relight.flows.server import check_server
 from relight.flows.sweeping import sweep
 from relight.flows.training import train
 from relight.schema import bounds, credentials

@@ -12,7 +12,7 @@ from prefect.client.schemas import filters
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.settings import get_current_settings
 
-from relight.flows.base import check_server, configured_or_served
+from relight.flows.server import check_server, configured_or_served
 from relight.schema.errors import Error, JobError, Refused, RelightError
 from relight.schema.job.check import check_code, lacks_code
 from relight.schema.job.model import Job
