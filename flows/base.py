@@ -1,28 +1,19 @@
 """What relight's flows share: a server when none is set, and the run's id."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from prefect import Flow, get_client
+from prefect import Flow
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
-from prefect.settings import (
-    PREFECT_API_URL,
-    PREFECT_LOGGING_TO_API_ENABLED,
-    PREFECT_UI_URL,
-    get_current_settings,
-    temporary_settings,
-)
 
 from relight.flows import console
-from relight.schema.errors import Refused
+from relight.flows.server import a_server, configured_or_served
 from relight.schema.job.model import Job, parse_job
 from relight.storage.paths import new_run_id
-from relight.tasks.embedded import prefect_server
 
 console.drop_engine_tracebacks()
 if console.SERVED in os.environ:
@@ -36,32 +27,12 @@ class ServedFlow(Flow[..., Any]):
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with configured_or_served(), _a_server():
+        with configured_or_served(), a_server():
             return super().__call__(*args, **kwargs)
 
 
 def served_flow(**options: Any) -> Callable[[Callable[..., Any]], ServedFlow]:
     return partial(ServedFlow, persist_result=False, **options)
-
-
-@contextmanager
-def configured_or_served() -> Iterator[None]:
-    """Use the server that a `relight serve` has started on this machine, if none is configured."""
-    if url := not get_current_settings().api.url and prefect_server.announced():
-        with temporary_settings({PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}):
-            yield
-    else:
-        yield
-
-
-@contextmanager
-def _a_server() -> Iterator[None]:
-    if get_current_settings().api.url:
-        yield
-        return
-    url = prefect_server.throwaway().address("The embedded Prefect server")
-    with temporary_settings({PREFECT_API_URL: url, PREFECT_LOGGING_TO_API_ENABLED: False}):
-        yield
 
 
 def job_of(parameters: Mapping[str, Any]) -> Job:
@@ -85,14 +56,3 @@ def current_run_id() -> str:
 def flow_run_name() -> str:
     """Name the flow run after the run, less any braces, which Prefect takes for a format."""
     return current_run_id().replace("{", "(").replace("}", ")")[:200]
-
-
-def check_server() -> None:
-    """Refuse if the configured server is down. Prefect's client would print a long traceback."""
-    if url := get_current_settings().api.url:
-        with get_client(sync_client=True) as client:
-            if problem := client.api_healthcheck():
-                raise Refused(
-                    f"No Prefect server answers at {url} ({problem}). Start it, or unset "
-                    "PREFECT_API_URL to use an embedded one."
-                )

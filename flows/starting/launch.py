@@ -108,7 +108,7 @@ def _start_prefect() -> None:
 def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool) -> Run | None:
     gc.disable()  # a third of the time of these imports would go to collections
     from relight import flows
-    from relight.flows.base import check_server
+    from relight.flows.server import check_server
 
     flow: Any = flows.retrain if retrain else flows.sweep if job.sweep else flows.train
     gc.freeze()

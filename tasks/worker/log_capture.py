@@ -15,11 +15,14 @@ NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
 """torch says this at each start wherever a node's address has no name, and it means nothing."""
 
 
-def lines(fd: int, secrets: Sequence[str]) -> Iterator[str]:
+def lines(
+    fd: int, secrets: Sequence[str] = (), on_read: Callable[[], object] = lambda: None
+) -> Iterator[str]:
     """Until the pipe ends. Of a progress bar, only a state every few seconds and the last."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     rest, shown_at = "", time.monotonic()
     while chunk := os.read(fd, 1 << 16):
+        on_read()
         *whole, rest = redact(rest + decoder.decode(chunk), secrets).split("\n")
         for line in (line for line in whole if NOISE not in line):
             line = _last_drawn(line)

@@ -71,6 +71,8 @@ class Job(Section):
     """FILE.py:FUNC, MODULE:FUNC, a script's FILE.py, `-m MODULE` or `--no-python PROGRAM`."""
     args: list[Text] = []
     """A script's command-line arguments."""
+    restart_args: list[Text] = added_later([])
+    """Arguments that are added in every attempt but the first, to make the script resume."""
     working_dir: Text | None = None
     """The folder sent to every node, less ignored files. Default: the entry point's folder."""
     max_output_bytes: ByteSize = added_later(ByteSize(10 << 30))
@@ -184,6 +186,8 @@ class Job(Section):
     def _fields_agree(self) -> Self:
         if self.args and not self.is_script:
             raise ValueError("args is for scripts: give a function its settings in config")
+        if self.restart_args and not self.is_script:
+            raise ValueError("restart_args is for scripts: a function resumes through relight")
         if outside := [rank for rank in self.rank_resources if rank >= self.workers.max]:
             raise ValueError(f"rank_resources names rank {outside[0]}, beyond the last worker")
         for demand in map(self.demand, self._distinct_ranks()):
@@ -275,7 +279,8 @@ class Job(Section):
     def for_evaluation(self) -> Job:
         """The job of the one worker that runs `evaluate`."""
         assert self.evaluate
-        alone = {"workers": Workers(), "rank_resources": {}, "args": [], "datasets": {}}
+        alone = {"workers": Workers(), "rank_resources": {}, "datasets": {}}
+        alone |= {"args": [], "restart_args": []}
         saving = {"checkpoint": Checkpoints(rescue=False)}
         return self.model_copy(update=alone | saving | dict(self.evaluate))
 

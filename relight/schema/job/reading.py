@@ -37,7 +37,7 @@ _KEYS_MAY_HOLD_DOTS = ("env", "resources", "datasets")
 _TEXT_FIELDS = {
     *("entrypoint", "working_dir", "name", "storage", "cluster", "notices_url", "start_from")
 }
-_COLLECTIONS_OF_TEXT = {"args", "env", "secrets", "callbacks", "pip"}
+_COLLECTIONS_OF_TEXT = {"args", "restart_args", "env", "secrets", "callbacks", "pip"}
 _NAME_CODE = ("load", "entrypoint")
 _FREE_FORM = {"config", "storage_options"}
 _NOTHING = ("", "~", "null", "Null", "NULL")
