@@ -12,7 +12,7 @@ from relight.schema.attempt import Progress
 from relight.schema.errors import Refused, Replaced, StorageError
 from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Committed, Retired
-from relight.schema.run import Commit, File, Run, best_of
+from relight.schema.run import Commit, File, Run
 from relight.storage import paths, transfer
 from relight.storage.backends.base import is_temporary
 from relight.storage.runlog.log import Log
@@ -155,6 +155,6 @@ def surplus(
         # The first from each multiple on, since a script may save at steps of its own.
         firsts = {c.step // every: c.index for c in reversed(current) if c.step >= every}
         kept.update(firsts.values())
-    if settings.best and (best := best_of(current, settings.best)):
+    if best := run.best_of(current):
         kept.add(best.index)
     return tuple(sorted({commit.index for commit in (*commits, *passed)} - kept))

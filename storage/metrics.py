@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from relight.schema.data import Metrics
+from relight.schema.metrics import by_name
 from relight.schema.run import Run
 from relight.storage.journal import StoredPoint, read_points
 from relight.storage.runlog import reader
@@ -45,18 +45,11 @@ def curves(run: Run, points: Iterable[StoredPoint]) -> dict[str, Curve]:
             if type(value) is float:  # as nearly all are, so they are spared the call
                 reported[point.rank][name][point.step] = value
             else:
-                for inner, number in numbers({name: value}):
-                    reported[point.rank][inner][point.step] = number
+                for inner, number in by_name({name: value}).items():
+                    if type(number) in (float, int):
+                        reported[point.rank][inner][point.step] = number
     chosen: dict[str, dict[int, float]] = {}
     for rank in sorted(reported):
         for name, values in reported[rank].items():
             chosen.setdefault(name, values)
     return {name: sorted(values.items()) for name, values in chosen.items()}
-
-
-def numbers(metrics: Metrics, prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in metrics.items():
-        if type(value) in (float, int):
-            yield prefix + key, value
-        elif type(value) is dict:
-            yield from numbers(value, f"{prefix}{key}/")

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, PrivateAttr
 
 from relight.schema.data import Metrics
 from relight.schema.errors import CheckpointDamaged, Refused, StorageError
-from relight.schema.run import Commit, ModelInfo, Run, best_of, inside, now
+from relight.schema.run import Commit, ModelInfo, Run, inside, now
 from relight.schema.wording import listed
 from relight.storage import code, paths, transfer
 from relight.storage.best_effort import best_effort
@@ -129,9 +129,7 @@ def _best_or_newest(run: Run) -> Commit:
     """Choose the best checkpoint by the recorded job's rule, or else the newest."""
     if not run.checkpoints:
         raise Refused(f"Run {run.run_id} has no checkpoint to promote.")
-    rule = run.rule("promote", "checkpoint")
-    best = best_of(run.checkpoints, rule) if rule else None
-    return best or run.checkpoints[-1]
+    return run.best_of(run.checkpoints) or run.checkpoints[-1]
 
 
 def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) -> _Candidate:

@@ -2,10 +2,11 @@
 
 from relight.schema.data import Metrics
 from relight.schema.errors import RelightError
+from relight.schema.job.best import Promote
 from relight.schema.job.model import Job
-from relight.schema.job.sections import Promote
+from relight.schema.metrics import by_name, score
 from relight.schema.records import Offered
-from relight.schema.run import Commit, ModelInfo, Promotion, Run, best_of, score
+from relight.schema.run import Commit, ModelInfo, Promotion, Run
 from relight.storage import models
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -22,8 +23,8 @@ class NotPromotable(RelightError):
 @task_run("promote")
 def promote(job: Job, run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
     """`run` is the log's own, or the best trial of a sweep."""
-    rule = job.promote
-    commit, metrics = candidate(run, job)
+    rule = log.run.rules.promote
+    commit, metrics = candidate(run)
     for _ in range(MAX_SWAPS):
         current = models.read_model(storage, run.name)
         verdict = judge(run, commit, metrics, rule, current)
@@ -45,14 +46,18 @@ def promote(job: Job, run: Run, storage: Store, log: Log, reporter: Reporter) ->
     mark("Promoted" if verdict.promoted else "Not better", verdict.reason)
 
 
-def candidate(run: Run, job: Job) -> tuple[Commit, Metrics]:
+def candidate(run: Run) -> tuple[Commit, Metrics]:
     """The best checkpoint, else the newest. What was last reported describes only the newest."""
     if not run.checkpoints:
         raise NotPromotable("The run saved no checkpoint, so there is no model to promote.")
-    best = job.checkpoint.best and best_of(run.checkpoints, job.checkpoint.best)
-    commit = best or run.checkpoints[-1]
+    commit = run.best_of(run.checkpoints) or run.checkpoints[-1]
     is_last = commit is run.checkpoints[-1] and commit.step >= run.step
-    reported = {k: v for k, v in run.metrics.items() if is_last or k.startswith("baseline_")}
+    saved = by_name(commit.metrics)
+    reported = {
+        name: value
+        for name, value in by_name(run.metrics).items()
+        if name not in saved and (is_last or name.startswith("baseline_"))
+    }
     return commit, reported | commit.metrics
 
 
@@ -62,8 +67,9 @@ def judge(
     ours = score(metrics, rule.metric) if rule else None
     if rule and ours is None:
         raise NotPromotable(
-            f"promote.metric is {rule.metric!r}, but step {commit.step} has no such finite "
-            f"number (its metrics: {', '.join(metrics) or 'none'}). Pass it to save."
+            f"Models are compared by {rule.metric!r}, but step {commit.step} has no such finite "
+            f"number (its metrics: {', '.join(by_name(metrics)) or 'none':.300}). Pass it to save, "
+            "or correct promote.metric."
         )
 
     def verdict(promoted: bool, reason: str, theirs: float | None = None) -> Promotion:
@@ -77,13 +83,13 @@ def judge(
         already = verdict(True, "it is promoted already")
         return already.model_copy(update={"version": current.version})
     if rule is None or ours is None:
-        return verdict(True, "the job sets no promote rule")
+        return verdict(True, "the job names no metric to compare")
     measured = score(metrics, f"baseline_{rule.metric}")
     if measured is None or current.version != run.baseline_version:
         measured = score(current.metrics, rule.metric)
     if measured is None:
         return verdict(True, f"version {current.version} has no {rule.metric}")
-    better = (measured - ours if rule.mode == "min" else ours - measured) > rule.min_delta
+    better = rule.loss(measured) - rule.loss(ours) > rule.min_delta
     margin = f" by more than {rule.min_delta:g}" if rule.min_delta else ""
     return verdict(
         better,

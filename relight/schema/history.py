@@ -7,6 +7,7 @@ from typing import Any, assert_never
 from relight.schema import records
 from relight.schema.attempt import Attempt, Progress
 from relight.schema.errors import Error
+from relight.schema.metrics import by_name, merged
 from relight.schema.run import Commit, Evaluation, Pulse, Run, SetAside, Status
 
 
@@ -128,14 +129,14 @@ def _evaluate(run: Run, record: records.Evaluated) -> Run:
         return _with(run, evaluation=before.model_copy(update={**counts, "error": record.error}))
 
     def with_scores(commit: Commit) -> Commit:
-        scores = {"metrics": commit.metrics | record.metrics, "is_evaluated": True}
+        scores = {"metrics": merged(commit.metrics, record.metrics), "is_evaluated": True}
         return commit.model_copy(update=scores) if commit.index == record.commit else commit
 
     has_baseline = before.has_baseline or record.commit is None
     return _with(
         run,
         checkpoints=tuple(map(with_scores, run.checkpoints)),
-        metrics=run.metrics | record.metrics,
+        metrics=run.metrics | by_name(record.metrics),
         evaluation=Evaluation(failures=before.failures, has_baseline=has_baseline),
     )
 
@@ -175,7 +176,7 @@ def _progress(run: Run, progress: Progress) -> Run:
         run = _with_attempt(run, pace=progress.pace)
     return _with(
         run,
-        metrics={**run.metrics, **progress.metrics},
+        metrics=run.metrics | by_name(progress.metrics),
         slow_rank=progress.slow_rank,
         entry_name=progress.entry_name or run.entry_name,
     )

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    Field,
-    ValidationError,
-    computed_field,
-    model_validator,
-)
+from pydantic import AfterValidator, AwareDatetime, Field, computed_field, model_validator
 
 from relight.schema import timing
 from relight.schema.attempt import Attempt, Progress, RescuedFrom
 from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Error, RelightError
-from relight.schema.job.sections import Best
+from relight.schema.job.best import Rules
+from relight.schema.metrics import score as score
 
 RECOVERING = "Recovering"
 """The type of the error of a crashed run that is about to be resumed."""
@@ -85,24 +77,6 @@ class Commit(Data):
         if self.folder is None and "://" not in self.url:  # or it would be read as a local path
             raise ValueError(f"the checkpoint at step {self.step} has neither a folder nor a URL")
         return self
-
-    def score(self, metric: str) -> float | None:
-        return score(self.metrics, metric)
-
-
-def score(metrics: Metrics, metric: str) -> float | None:
-    """The metric's value, if it is a finite number."""
-    value = metrics.get(metric)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return None
-    return value if isinstance(value, int) or math.isfinite(value) else None
-
-
-def best_of(commits: Iterable[Commit], best: Best) -> Commit | None:
-    """The commit with the best finite score; of equals, the earliest."""
-    sign = 1 if best.mode == "min" else -1
-    scored = [(sign * s, c) for c in commits if (s := c.score(best.metric)) is not None]
-    return min(scored, key=lambda pair: pair[0])[1] if scored else None
 
 
 class SetAside(Data):
@@ -232,6 +206,7 @@ class Run(Data):
     """Those kept, oldest first."""
     set_aside: tuple[SetAside, ...] = ()
     metrics: Metrics = {}
+    """The latest value of each metric, by its full name."""
     slow_rank: int | None = None
     entry_name: str | None = None
     job: dict[str, Any] = {}
@@ -332,21 +307,31 @@ class Run(Data):
     @property
     def ranked_trials(self) -> list[Trial]:
         """The finished ones first, each kind by its score."""
-        rule = self.rule("sweep")
-        sign = -1 if rule and rule.mode == "max" else 1
+        rule = self.rules.sweep
 
         def rank(trial: Trial) -> tuple[bool, bool, float]:
-            return trial.score is None, trial.status != Status.FINISHED, sign * (trial.score or 0)
+            loss = rule.loss(trial.score or 0) if rule else 0
+            return trial.score is None, trial.status != Status.FINISHED, loss
 
         return sorted(self.trials, key=rank)
 
-    def rule(self, *sections: Literal["promote", "checkpoint", "sweep"]) -> Best | None:
-        """The metric and mode of the first of these sections that the recorded job has them in."""
-        for name in sections:
-            with suppress(ValidationError, TypeError, KeyError):  # the job is not validated
-                section = self.job[name]["best"] if name == "checkpoint" else self.job[name]
-                return Best(metric=section["metric"], mode=section.get("mode", "min"))
-        return None
+    @property
+    def rules(self) -> Rules:
+        return Rules.of(self.job)
+
+    def rule(self, section: Literal["sweep"]) -> Any:
+        return self.rules.sweep
+
+    def best_of(self, commits: Iterable[Commit]) -> Commit | None:
+        """Choose the commit with the best finite score by the job's rule. The earliest wins a tie.
+
+        Retention, `fetch --best`, `promote`, retraining and sweeps all choose through this method.
+        """
+        if not (rule := self.rules.checkpoint):
+            return None
+        scores = ((commit, score(commit.metrics, rule.metric)) for commit in commits)
+        losses = [(rule.loss(value), commit) for commit, value in scores if value is not None]
+        return min(losses, key=lambda pair: pair[0])[1] if losses else None
 
     def located(self, url: str) -> Run:
         """The run with its URLs under `url`: none is stored, so that a run can be moved."""

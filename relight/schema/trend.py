@@ -3,7 +3,8 @@
 from statistics import fmean
 
 from relight.schema.data import Metrics
-from relight.schema.run import Run, Status, score
+from relight.schema.metrics import by_name, score
+from relight.schema.run import Run, Status
 from relight.schema.wording import duration
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -33,8 +34,8 @@ class Trends:
         self._series: dict[str, _Series] = {}
 
     def add(self, metrics: Metrics) -> None:
-        for name in metrics:
-            if (value := score(metrics, name)) is not None and abs(value) < 1e300:
+        for name in (named := by_name(metrics)):
+            if (value := score(named, name)) is not None and abs(value) < 1e300:
                 if name not in self._series and len(self._series) < MAX_CURVES:
                     self._series[name] = _Series()
                 if series := self._series.get(name):

@@ -18,12 +18,14 @@ T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 # ENOENT: another process swept a temporary file or an empty folder that a write was about to use.
 _PASSING = {errno.ENOENT, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+_USE_THE_URL = "If it is a mounted bucket, use the bucket's URL instead, such as gs://bucket/runs"
 _FIXES = {
     errno.EACCES: "Choose a folder that this user may read and write",
     errno.EROFS: "Choose a folder that this user may read and write",
     errno.ENOTDIR: "A file is in the way: choose a folder",
-    errno.EPERM: "The folder must be writable, on a file system with hard links",
-    errno.EOPNOTSUPP: "The folder must be on a file system with hard links",
+    errno.EPERM: f"The folder must be writable, on a file system with hard links. {_USE_THE_URL}",
+    errno.EOPNOTSUPP: f"The folder must be on a file system with hard links. {_USE_THE_URL}",
+    errno.ENOSYS: f"The folder must be on a file system with hard links. {_USE_THE_URL}",
 }
 
 

@@ -3,14 +3,14 @@
 import json
 import logging
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from relight.schema.errors import CheckpointDamaged, RunNotFound
+from relight.schema.job.best import Mode, mode_by_name
 from relight.schema.run import Run
 from relight.storage import code
 from relight.storage.managing.runs import read_run
@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 
 MAX_TRIALS = 50
 """Of a larger sweep, the best are compared."""
-_HIGHER_IS_BETTER = re.compile(
-    r"(?i)(?<![a-z])(acc|accuracy|auc|auroc|bleu|dice|f1|m?iou|map|precision|r2|recall|reward"
-    r"|rouge|score|top)(?![a-z])"
-)
 
 Differences = dict[str, list[Any]]
 """For each thing that differs, every run's value, or None where a run has none."""
@@ -64,10 +60,9 @@ class Comparison:
         names = dict.fromkeys(name for curves in self.curves for name in curves)
         return sorted(names, key=lambda name: name not in self._modes)
 
-    def mode(self, name: str) -> Literal["min", "max"]:
+    def mode(self, name: str) -> Mode:
         """What a job says of the metric, and otherwise what its name suggests."""
-        is_gain = _HIGHER_IS_BETTER.search(name) and not re.search("(?i)loss|err", name)
-        return self._modes.get(name, "max" if is_gain else "min")
+        return self._modes.get(name) or mode_by_name(name)
 
     def status(self, run: Run) -> str:
         trials = (trial for sweep in self.sweeps for trial in sweep.trials)
@@ -75,9 +70,8 @@ class Comparison:
         return "PRUNED" if is_pruned and run.status == "ABORTED" else run.status
 
     @property
-    def _modes(self) -> dict[str, Literal["min", "max"]]:
-        runs = (*self.runs, *self.sweeps)
-        rules = (r for run in runs for r in (run.rule("checkpoint"), run.rule("sweep", "promote")))
+    def _modes(self) -> dict[str, Mode]:
+        rules = (rule for run in (*self.runs, *self.sweeps) for rule in run.rules)
         return {rule.metric: rule.mode for rule in rules if rule}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.schema.errors import CheckpointDamaged, Refused
-from relight.schema.run import Commit, Run, best_of
+from relight.schema.run import Commit, Run
 from relight.schema.wording import count
 from relight.storage import checkpoints, export, models
 from relight.storage import code as stored_code
@@ -79,9 +79,9 @@ def fetch_named(
 
 
 def _best(run: Run) -> Commit:
-    rule = run.rule("checkpoint", "promote")
-    if commit := rule and best_of(run.checkpoints, rule):
+    if commit := run.best_of(run.checkpoints):
         return commit
+    rule = run.rules.checkpoint
     why = f"none has the metric {rule.metric}" if rule else "its job sets no checkpoint.best"
     steps = ", ".join(str(commit.step) for commit in run.checkpoints) or "none"
     raise Refused(

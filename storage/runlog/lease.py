@@ -6,8 +6,9 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,22 @@ from relight.storage.runlog import reader
 from relight.storage.runlog.heartbeat import beat_interval_s
 from relight.storage.runlog.log import Log, who
 from relight.storage.store import Store, never
+
+_resumed: ContextVar[Run | None] = ContextVar("resumed", default=None)
+
+
+@contextmanager
+def resuming(run: Run) -> Iterator[None]:
+    """Within this block, a claim of the run's id is refused if the run has been deleted since.
+
+    Seconds pass between reading a run and claiming it, and a claim would otherwise start a new run
+    under the freed id. This cannot be a parameter of the flow, whose schema deployments store.
+    """
+    token = _resumed.set(run)
+    try:
+        yield
+    finally:
+        _resumed.reset(token)
 
 
 def claim(
@@ -45,9 +62,18 @@ def claim(
         run, alive = _watch(store, run, cancelled)
         if run and alive:
             raise _is_live(run)
+    seen = _resumed.get()
+    if seen and seen.run_id == run_id and not (run and run.created_at == seen.created_at):
+        raise deleted_before_resume(run_id)
     if run and run.deleted:
         raise Refused(f"Run {run_id} was deleted, and its id cannot be used again. Choose another.")
     return _take(store, run, record(run))
+
+
+def deleted_before_resume(run_id: str) -> Refused:
+    return Refused(
+        f"Run {run_id} was deleted while its resume was starting, so nothing is resumed."
+    )
 
 
 def is_live(storage: Store, run_id: str) -> bool:

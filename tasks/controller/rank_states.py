@@ -8,6 +8,7 @@ from enum import IntEnum
 from relight.schema.attempt import Pace, Progress
 from relight.schema.data import Metrics
 from relight.schema.events import Point
+from relight.schema.metrics import by_name
 from relight.tasks.controller import diagnosis
 from relight.tasks.protocol.messages import Status
 from relight.training.session import Recovery
@@ -73,9 +74,11 @@ class RankStates:
     def note_metrics(self, rank: int, points: Iterable[Point]) -> None:
         """Keep each small metric's latest value, from the lowest rank that reports it."""
         for point in points:
-            for key, value in point.metrics.items():
+            for key, value in by_name(point.metrics).items():
                 small = isinstance(value, int | float) or len(str(value)) <= MAX_LATEST_CHARS
-                has_room = key in self._metrics or len(self._metrics) < MAX_LATEST_METRICS
+                # One large nested metric, such as a score for each class, must leave others room.
+                limit = MAX_LATEST_METRICS if key in point.metrics else MAX_LATEST_METRICS // 2
+                has_room = key in self._metrics or len(self._metrics) < limit
                 if small and has_room and rank <= self._reporters.get(key, rank):
                     self._metrics[key], self._reporters[key] = value, rank
 

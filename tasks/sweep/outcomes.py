@@ -4,19 +4,19 @@ import re
 from collections.abc import Sequence
 
 from relight.schema.errors import ClusterLost, Diverged, Error, Replaced, StartFailed, StorageError
-from relight.schema.job.model import Job
 from relight.schema.job.sweep import Sweep
-from relight.schema.run import Run, Status, Trial, score
+from relight.schema.metrics import by_name, score
+from relight.schema.run import Run, Status, Trial
 from relight.tasks.promote import candidate
 
 FIRST_FEW = 3
 PLACEMENT_FIELDS = ("workers", "resources", "rank_resources", "evaluate")
 
 
-def ended(trial: Trial, run: Run, job: Job, metric: str) -> Trial:
+def ended(trial: Trial, run: Run, metric: str) -> Trial:
     """Update a trial from its ended run. The score is of the checkpoint that it would promote."""
-    metrics = candidate(run, job)[1] if run.checkpoints and run.status == Status.FINISHED else {}
-    metrics = run.metrics | metrics
+    metrics = candidate(run)[1] if run.checkpoints and run.status == Status.FINISHED else {}
+    metrics = by_name(run.metrics) | by_name(metrics)
     status = trial.status if trial.status == "PRUNED" else run.status
     error = run.error
     if run.status == Status.FINISHED:  # even if the pruner's word came at its last step

@@ -13,7 +13,6 @@ from relight.schema.data import Metrics
 from relight.schema.errors import Error, JobError, StartFailed
 from relight.schema.events import Line
 from relight.schema.job.model import Job
-from relight.schema.job.sections import Promote
 from relight.schema.records import Ended, Tried
 from relight.schema.run import Run, Status, Trial
 from relight.schema.wording import metrics
@@ -207,7 +206,7 @@ class Trials:
     def _note_end(self, trial: Trial, result: Run | Error | BaseException | None) -> None:
         match result:
             case Run():
-                trial = outcomes.ended(trial, result, self._job_of(trial), self._settings.metric)
+                trial = outcomes.ended(trial, result, self._settings.metric)
             case Error():
                 trial = trial.model_copy(update={"status": Status.ERRORED, "error": result})
             case None:
@@ -237,10 +236,8 @@ class Trials:
     def _promote(self, best_id: str) -> None:
         best = reader.existing(self._claim.storage, best_id)
         baseline = self._baseline_scores(best.baseline_version)
-        rule = self._job.promote or Promote(metric=self._settings.metric, mode=self._settings.mode)
-        job = self._job.model_copy(update={"promote": rule})
         best = best.model_copy(update={"metrics": baseline | best.metrics})
-        promote(job, best, self._claim.storage, self._log, self._claim.reporter)
+        promote(self._job, best, self._claim.storage, self._log, self._claim.reporter)
 
     def _baseline_scores(self, version: int | None) -> Metrics:
         """Find the scores of this version of the promoted model. Only the first trials have any."""

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from relight.schema.attempt import Progress
 from relight.schema.errors import Refused, Replaced, StorageError
-from relight.schema.job.sections import Best, Checkpoints
+from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Claimed, Committed, Ended, Entry, Retired
 from relight.schema.run import Commit, OwnerInfo, Status
 from relight.storage import checkpoints, paths, transfer
@@ -25,7 +25,7 @@ from relight.storage.store import Store
 T = TypeVar("T")
 
 RUN = "/simulated/run"
-SETTINGS = Checkpoints(keep=2, best=Best(metric="loss"))
+SETTINGS = Checkpoints(keep=2)
 ODDS = {"none": 88, "pause": 4, "crash": 1, "error": 2, "denied": 1, "lost_reply": 3, "late": 1}
 
 
@@ -85,7 +85,8 @@ class Simulation:
         self._schedule_next()
 
     def _own(self, owner: int) -> None:
-        claimed = Claimed(owner=OwnerInfo(host="simulated", pid=owner, flow="train", lease_s=1e-12))
+        info = OwnerInfo(host="simulated", pid=owner, flow="train", lease_s=1e-12)
+        claimed = Claimed(owner=info, job={"checkpoint": {"best": {"metric": "loss"}}})
         log = lease.claim(self._store(owner), "run", lambda run: claimed)
         checkpoints.sweep(log)
         point = log.run.checkpoints[-1] if log.run.checkpoints else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from relight.schema.errors import CheckpointDamaged, ControllerError, Replaced, StorageError
-from relight.schema.job.sections import Best, Checkpoints
+from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Damaged, Rewound
 from relight.schema.run import Commit
 from relight.storage import checkpoints, paths, transfer
@@ -175,9 +175,9 @@ def test_keep_every_keeps_the_first_checkpoint_from_each_multiple_on(disk):
 
 
 def test_keep_1_with_best_keeps_the_newest_and_the_best_by_the_log_s_order(disk):
-    log = own(disk)
+    log = own(disk, checkpoint={"best": {"metric": "loss"}})
     for step, loss in enumerate([math.nan, 0.5, 0.2, -math.inf, None, "0", 0.2, 0.9], start=1):
-        commit(log, put(log, step, loss=loss), keep=1, best=Best(metric="loss"))
+        commit(log, put(log, step, loss=loss), keep=1)
         for path in Path(disk.url).rglob("*"):
             os.utime(path, (0, random.Random(str(path)).randrange(10**9)))
     assert steps(reader.replay(log.store)) == [3, 8]

@@ -2,11 +2,13 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from relight.schema.job import devices
+from relight.schema.job.best import Best
+from relight.schema.job.best import Promote as Promote
 from relight.schema.job.fields import (
     Amount,
     Count,
@@ -112,15 +114,6 @@ class Failure(Section):
     """After a NaN, take those steps again. If it does not come back, a machine was at fault."""
 
 
-class Best(Section):
-    """Which checkpoint is the best."""
-
-    metric: str
-    """A key of the metrics given to `save`, or returned by `evaluate`."""
-    mode: Literal["min", "max"] = "min"
-    """Whether lower or higher is better."""
-
-
 class Checkpoints(Section):
     """When to save, and what to keep."""
 
@@ -133,18 +126,11 @@ class Checkpoints(Section):
     keep_every: Positive | None = added_later(None)
     """Also save at each multiple of this step, and keep those checkpoints for good."""
     best: Best | None = None
-    """Keep the best checkpoint beside the newest."""
+    """Keep the best checkpoint beside the newest. Default: the best by `promote`."""
     rescue: bool = added_later(True)
     """After a failure, go on from a surviving rank's `State`, or from a snapshot in memory."""
     compare_replicas: bool = added_later(True)
     """Save only if DDP's ranks agree on their weights and their optimizer's state."""
-
-
-class Promote(Best):
-    """When a retrained model replaces the promoted one."""
-
-    min_delta: Amount = 0
-    """The new model must be better by more than this."""
 
 
 class Evaluate(Section):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from relight.schema.job.best import Best
 from relight.schema.job.fields import Positive
-from relight.schema.job.sections import Best
 
 Kind = Literal["uniform", "loguniform", "int", "choice", "grid"]
 RANGES, LISTS = ("uniform", "loguniform", "int"), ("choice", "grid")
