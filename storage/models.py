@@ -11,6 +11,7 @@ from pydantic import AfterValidator, PrivateAttr
 
 from relight.schema.data import Metrics
 from relight.schema.errors import CheckpointDamaged, Refused, StorageError
+from relight.schema.job.project import project_of
 from relight.schema.run import Commit, ModelInfo, Run, inside, now
 from relight.schema.wording import listed
 from relight.storage import code, paths, transfer
@@ -145,6 +146,7 @@ def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) ->
         promoted_at=now(),
         code=run.code,
         config=run.job.get("config", {}),
+        project=project_of(run.job),
     )
     return _Candidate(draft, source, code.folder_of(storage, run))
 

@@ -129,6 +129,8 @@ class ModelInfo(Data):
     code: CodeInfo | None = None
     config: dict[str, Any] = {}
     """That of the run which made it."""
+    project: str | None = None
+    """Where the code of that run lay. It tells apart two projects whose jobs have one name."""
 
 
 class Promotion(Data):
@@ -157,6 +159,8 @@ class Submission(Data):
     deployment: str
     key: str
     """Its idempotency key, by which it knows itself."""
+    flow_id: str | None = None
+    """The id of the deployment's flow. It tells the run's Prefect server from any other."""
 
 
 class Evaluation(Data):

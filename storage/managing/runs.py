@@ -138,6 +138,11 @@ def _as_of_now(storage: Store, trial: Trial) -> Trial:
 
 
 def _with_lease(storage: Store, run: Run) -> Run:
+    if run.status == Status.PENDING and run.submission:
+        beat = read_beat(storage.at(run.run_id), run.term)
+        noted = beat.pulse.waiting_for if beat else None
+        what = noted or f"a worker or runner of {run.submission.deployment}"
+        return run.model_copy(update={"waiting_for": what})
     if run.status != Status.RUNNING or run.owner is None or run.claimed_at is None:
         return run
     heard_at = run.claimed_at

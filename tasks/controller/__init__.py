@@ -6,5 +6,6 @@ It keeps what it knows of the ranks in `rank_states`, has them agree on a step a
 a failure. None of these does I/O.
 
 `loop` feeds the machine and carries out its commands: it starts the trainers through `launch`, and
-has the `reporter` tell the user and the job's `callbacks`. `cancel` holds a request to stop.
+has the `reporter` tell the user and the job's `callbacks`. `cancel` holds a request to stop, and
+`best_metric` notices a metric that no save has.
 """

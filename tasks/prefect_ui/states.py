@@ -23,6 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 SUBMITTED = "relight-submit "
+RECOVERED = "relight-recover "
 
 _mark: ContextVar[list[State[Any]]] = ContextVar("mark")
 _last: ContextVar[tuple[str, Any]] = ContextVar("last task", default=("", None))
@@ -30,9 +31,17 @@ _last: ContextVar[tuple[str, Any]] = ContextVar("last task", default=("", None))
 
 def submission_key() -> str | None:
     """The idempotency key of this flow run, if `relight submit` made it."""
+    return key if (key := _idempotency_key()).startswith(SUBMITTED) else None
+
+
+def is_recovery() -> bool:
+    """Whether `relight-recover` made this flow run, to resume a run that had crashed."""
+    return _idempotency_key().startswith(RECOVERED)
+
+
+def _idempotency_key() -> str:
     context = FlowRunContext.get()
-    key = context.flow_run.idempotency_key if context and context.flow_run else None
-    return key if key and key.startswith(SUBMITTED) else None
+    return (context.flow_run.idempotency_key or "") if context and context.flow_run else ""
 
 
 def mark(name: str, message: str, *, failed: bool = False) -> None:
