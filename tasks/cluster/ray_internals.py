@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
+import xxhash
 from ray._private import ray_constants, state
+from ray._private.runtime_env import packaging
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
@@ -21,6 +23,20 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def uploaded(runtime_env: dict[str, Any]) -> dict[str, Any] | None:
+    """Give Ray the zip that is the environment's `working_dir`, and put its URI in its place.
+
+    Ray uploads a folder by itself only for a whole job, and drops one that no actor uses.
+    """
+    if not (archive := runtime_env.get("working_dir")):
+        return runtime_env or None
+    uri = f"gcs://_ray_pkg_{xxhash.xxh3_128_hexdigest(archive)}.zip"
+    packaging.pin_runtime_env_uri(uri)
+    if not packaging.package_exists(uri):
+        packaging.upload_package_to_gcs(uri, archive)
+    return runtime_env | {"working_dir": uri}
 
 
 def free_resources() -> dict[str, dict[str, float]]:

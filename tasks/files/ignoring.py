@@ -10,7 +10,9 @@ from pathlib import Path
 import pathspec
 
 IGNORE_FILES = (".gitignore", ".relightignore")
-NEVER_SENT = (".git", "__pycache__")
+TRIALS = "relight-trials"
+"""The folder in which local trials have their working folders."""
+NEVER_SENT = (".git", "__pycache__", TRIALS)
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 

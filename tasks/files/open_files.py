@@ -1,0 +1,98 @@
+"""Finds out which files a trainer was writing when it was killed.
+
+The kernel closes a dead process's files before anybody can look at them, and a half-written file
+then looks like a whole one. So each trainer shares its table of open files with an idle child,
+which outlives it. The reaper lists that table in the trainer's *note*, a file that the trainer
+keeps locked while it lives and removes when it ends as Python does.
+"""
+
+import atexit
+import ctypes
+import fcntl
+import json
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+NOTES = "open-files"
+"""The folder of the notes. It lies beside a working copy."""
+CLONE_FILES = 0x400
+STACK_BYTES = 1 << 16
+
+
+class Kills(NamedTuple):
+    """What the notes of a node's killed trainers say."""
+
+    notes: list[Path]
+    open_files: dict[str, bool]
+    """The real path of each file that was open for writing, and whether it was being replaced."""
+    is_complete: bool
+    """False if a trainer's files could not be listed, as when its whole node went down."""
+    has_survivors: bool
+
+
+def watch(scratch: Path, *, is_program: bool) -> None:
+    """Leave a note of this trainer, if it runs in a working copy."""
+    if not (scratch / NOTES).is_dir():
+        return
+    # Another program gets a table of its own at `exec`, so its files cannot be listed.
+    note = scratch / NOTES / f"{uuid.uuid4().hex}.{'program' if is_program else 'python'}"
+    draft = scratch / note.name
+    fcntl.flock(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+    draft.rename(note)
+    libc, stack = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(STACK_BYTES)
+    # The child runs `pause` alone. It has no exit signal, so the user's `os.wait` never sees it.
+    child = libc.clone(libc.pause, ctypes.byref(stack, STACK_BYTES), CLONE_FILES, None)
+    if child < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.setpgid(child, child)
+    trainer = os.getpid()
+    atexit.register(lambda: os.getpid() == trainer and note.unlink(missing_ok=True))
+
+
+def record(code: int | None) -> None:
+    """In the reaper, complete the note of a trainer that has ended with this exit code."""
+    files = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.suspend()  # or it could begin another file before it is killed
+            files += process.open_files()
+    written = [file for file in files if file.mode != "r"]
+    for note in {Path(file.path) for file in written if Path(file.path).parent.name == NOTES}:
+        # A shell exits with 128 and the signal's number when its command was killed.
+        if code == 0 or (note.suffix == ".program" and code in range(128)):
+            note.unlink(missing_ok=True)
+        elif note.suffix == ".python":
+            with suppress(OSError):  # an empty note is safe too
+                note.write_text(json.dumps({file.path: _is_replaced(file) for file in written}))
+
+
+def kills(scratch: Path) -> Kills:
+    notes, open_files, is_complete, has_survivors = [], {}, True, False
+    for note in (scratch / NOTES).glob("*"):
+        with suppress(FileNotFoundError), note.open("r+") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                is_alive = False
+            except BlockingIOError:
+                is_alive = has_survivors = True
+            # A note is written before its lock is released, and so before any file is closed.
+            if (text := file.read()) or (not is_alive and note.exists()):
+                notes.append(note)
+                try:
+                    open_files |= json.loads(text)
+                except ValueError:
+                    is_complete = False
+    return Kills(notes, open_files, is_complete, has_survivors)
+
+
+def _is_replaced(file: Any) -> bool:
+    """A log is appended to. A database is written in place, which leaves its position at 0."""
+    is_empty = False
+    with suppress(OSError):
+        is_empty = os.path.getsize(file.path) == 0
+    return not file.flags & os.O_APPEND and (file.position > 0 or is_empty)
