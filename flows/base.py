@@ -12,6 +12,8 @@ from prefect.runtime import flow_run
 
 from relight.flows import console
 from relight.flows.server import a_server, configured_or_served
+from relight.schema import credentials
+from relight.schema.job import withholding
 from relight.schema.job.model import Job, parse_job
 from relight.storage.paths import new_run_id
 
@@ -29,6 +31,15 @@ class ServedFlow(Flow[..., Any]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with configured_or_served(), a_server():
             return super().__call__(*args, **kwargs)
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect records the parameters before it has made a `Job` of a plain mapping."""
+        serialized = super().serialize_parameters(parameters)
+        if isinstance(job := serialized.get("job"), dict):
+            serialized["job"] = withholding.withheld(job)
+        if isinstance(options := serialized.get("storage_options"), dict):
+            serialized["storage_options"] = credentials.withheld(options)
+        return serialized
 
 
 def served_flow(**options: Any) -> Callable[[Callable[..., Any]], ServedFlow]:

@@ -119,6 +119,8 @@ def run_attempts(
     if job.evaluate:
         evaluator = Evaluator(job, code.bundle, log, scaling, cluster)
         config = trial.baseline_config if trial else job.config if promoting else None
+        if trial and config:
+            config = job.model_copy(update={"config": config}).with_secrets(claim.secrets).config
         baseline = None if config is None else baseline_subject(storage, log.run, config)
         evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, baseline)
         held.callback(evaluations.close)
@@ -144,7 +146,9 @@ def run_trials(
 ) -> Ended:
     from relight.tasks.sweep.trials import Trials  # Optuna is an extra
 
-    trials = Trials(request.job, claim, train, inbox, promoting=request.flow == "retrain")
+    # Its trials' parameters are recorded, so they hold references, which each trial resolves.
+    job = request.job.without_secrets()
+    trials = Trials(job, claim, train, inbox, promoting=request.flow == "retrain")
     held.callback(trials.close, cancel)
     return trials.run(cancel)
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from relight.schema import bounds, credentials
+from relight.schema import bounds, credentials, gate
 from relight.schema.errors import Refused, StorageError
 from relight.schema.run import inside
 from relight.storage.backends.base import Backend, Parts, Try
@@ -245,7 +245,7 @@ class Store:
             fs, root = fsspec.url_to_fs(self.url, **options)
             return Generic(fs), root.rstrip("/")
         except Exception as error:
-            cause = self._redact(str(error)).rstrip(".")
+            cause = self._cause(str(error))
             raise Refused(
                 f"Cannot use {self.protocol}:// storage: {cause}. "
                 "Check the URL and storage_options."
@@ -278,7 +278,7 @@ class Store:
             return self._waits_for_space if backend.is_full(error) else backend.is_passing(error)
 
         def explain(error: Exception) -> str:
-            return self._redact(backend.explain(error)).rstrip(".")
+            return self._cause(backend.explain(error))
 
         def warn(state: tenacity.RetryCallState) -> None:
             error = state.outcome.exception() if state.outcome else None
@@ -301,14 +301,13 @@ class Store:
         except Exception as error:
             tried = f" within {self.timeout_s:g} s" if time.monotonic() >= deadline else ""
             cause = explain(error)
-        # Raised out here, so that the backend's own error, which is not redacted, is not chained.
+        # Raised out here, so that the backend's own error, which may hold a key, is not chained.
         raise StorageError(f"{what}{tried}: {cause}.")
 
-    def _redact(self, text: str) -> str:
-        secrets = [value for _, value in credentials.variables(self._options)]
-        secrets += [value for _, value in credentials.variables(_cloud_environment())]
-        secrets += re.findall(r"://([^/\s]*:[^/\s]*)@", text)
-        return " ".join(credentials.redact(text, secrets, whole_words=True).split())
+    def _cause(self, text: str) -> str:
+        """A backend's error on one line. Outside a run, only the store knows its credentials."""
+        keys = [value for _, value in credentials.variables(self._options | _cloud_environment())]
+        return " ".join(gate.conceal(text, words=keys).split()).rstrip(".")
 
     def _whole(self, path: str) -> str:
         if not path:

@@ -3,14 +3,14 @@
 import json
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from prefect.runtime import deployment, flow_run
 
-from relight.schema import bounds
+from relight.schema import bounds, gate
 from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
 from relight.schema.job.check import check_job, lacks_code
 from relight.schema.job.model import Job, parse_job
@@ -24,6 +24,7 @@ from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.log import Log
 from relight.storage.runlog.retraining_lock import acquire_lock
 from relight.storage.store import Store
+from relight.tasks import secrets
 from relight.tasks.checkpointing import restore_point
 from relight.tasks.cluster import connection
 from relight.tasks.controller.callbacks import Callbacks
@@ -32,7 +33,8 @@ from relight.tasks.controller.reporter import Reporter, Watcher
 from relight.tasks.files import provenance
 from relight.tasks.files.code import Code, read_code
 from relight.tasks.files.provenance import Provenance
-from relight.tasks.prefect_ui.states import mark, submission_key, task_run
+from relight.tasks.prefect_ui.states import is_recovery, mark, submission_key, task_run
+from relight.tasks.protocol import environment
 
 
 class NothingToDo(Exception):
@@ -58,7 +60,7 @@ class Claim(NamedTuple):
     """What the owner of a run holds."""
 
     job: Job
-    """As it runs here. Its paths lead into the stored code, if that is used."""
+    """As it runs here: with its secrets, and with paths into the stored code if that is used."""
     storage: Store
     log: Log
     code: Code
@@ -67,6 +69,8 @@ class Claim(NamedTuple):
     """The owner that this one took the run over from, if that never ended it."""
     origin: forks.Origin | None
     """What the run has yet to copy, for its `start_from`."""
+    secrets: Mapping[str, str] = {}
+    """The job's secrets, each under the variable that stands for it in the record."""
 
 
 @task_run("claim run")
@@ -82,7 +86,10 @@ def claim_run(
     if not sweep:
         storage.probe()
         connection.check_reachable(job.cluster)
-    here, code, source = _code_for(request, storage, watcher, held)
+    values = secrets.gather(job, storage.at(run_id), sweep.secrets if sweep else {})
+    whole = job.with_secrets(values)
+    here, code, source = _code_for(request._replace(job=whole), storage, watcher, held)
+    held.enter_context(gate.hiding([*environment.secrets(here), *environment.inherited_secrets()]))
     without_callbacks = here.model_copy(update={"callbacks": []})  # a sweep's trials call them
     callbacks = Callbacks(
         without_callbacks if job.sweep else here, lambda: cancel.older_than(bounds.CANCEL_UPLOAD_S)
@@ -101,6 +108,7 @@ def claim_run(
             restore_point.check_step(storage, run, from_step)
         elif run and is_done(run, job, flow):
             raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
+        secrets.check_supplied(whole)
         origin = forks.origin_for(storage, job, run)
         owner = lease.this_process(
             flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=_sweep_id(request)
@@ -135,15 +143,14 @@ def claim_run(
     if before and before.code and before.code.hash != source.info.hash:
         watcher.say("The code has changed since this run last trained. It goes on with today's.")
     predecessor = before.trained_by if before and not before.ended_at else None
-    return Claim(here, storage, log, code, reporter, predecessor, origin)
+    return Claim(here, storage, log, code, reporter, predecessor, origin, values)
 
 
 @task_run("fork")
 def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
     """Copy the job's `start_from` into the run, as its first checkpoint."""
-    parent = origin.parent
-    reporter.wait_for(f"a copy of {parent.source}")
-    forks.copy(log, origin)
+    reporter.wait_for(f"a copy of {origin.parent.source}")
+    parent = forks.copy(log, origin).parent or origin.parent  # a live parent may have moved on
     reporter.wait_for(None)
     reporter.say(f"Starting from step {parent.step} of {parent.source}.")
 
@@ -155,6 +162,12 @@ def claim_record(
     if run and (run.trials or run.attempts) and bool(run.trials) != bool(job.sweep):
         kind = "a sweep, and the job has none" if run.trials else "no sweep, and the job has one"
         raise Refused(f"{run.run_id} is {kind}. Choose another --run-id.")
+    ranked_by = run and any(t.score is not None or t.rungs for t in run.trials) and run.rules.sweep
+    if ranked_by and job.sweep and job.sweep.metric != ranked_by.metric:
+        raise Refused(
+            f"The sweep's trials are scored by {ranked_by.metric!r}, and cannot be ranked with "
+            f"scores of {job.sweep.metric!r}. Keep sweep.metric, or start a new sweep."
+        )
     model = None if run else models.read_model(storage, job.name)
     return Claimed(
         owner=owner,
@@ -225,6 +238,8 @@ def _sweep_id(request: Request) -> str | None:
 
 def _check_is_ours(request: Request, run: Run | None) -> None:
     """Raise if the run is no trial of this sweep, or no longer waits for this flow run."""
+    if run is None and is_recovery() and not request.sweep:
+        raise lease.deleted_before_resume(request.run_id)
     if run and request.sweep and run.sweep != _sweep_id(request):
         raise Refused(f"There is a run {run.run_id} already, which is no trial of this sweep.")
     if run and (key := submission_key()) and flow_run.run_count <= 1:

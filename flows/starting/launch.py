@@ -13,12 +13,13 @@ from relight.schema import bounds
 from relight.schema.errors import Refused
 from relight.schema.events import Event
 from relight.schema.job.model import Job
-from relight.schema.run import Run
+from relight.schema.run import Run, Status
 from relight.storage.managing.forks import origin_for
 from relight.storage.paths import check_run_id
 from relight.storage.runlog.lease import refuse_if_seen_alive
 from relight.storage.runlog.reader import load
 from relight.storage.store import Store
+from relight.tasks import secrets
 from relight.tasks.controller.cancel import handling_signals
 from relight.tasks.controller.reporter import Watcher, watchers
 from relight.tasks.embedded import allocation, prefect_server, ray_head
@@ -68,6 +69,9 @@ def launch(
     (storage := Store(job.storage, job.storage_options)).probe()
     if run_id is not None:
         refuse_if_seen_alive(storage, run_id)
+        run = load(folder := storage.at(run_id)) if job.lacking_secrets else None
+        if run and run.status != Status.FINISHED:  # a finished run may have nothing left to do
+            secrets.check_supplied(job.with_secrets(secrets.gather(job, folder, {})))
     if job.start_from and "/" not in job.start_from:  # a folder would be read through twice
         origin_for(storage, job, load(storage.at(run_id)) if run_id else None)
 

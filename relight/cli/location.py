@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from relight.schema.credentials import conceal
+from relight.schema.credentials import withheld
 from relight.schema.job.model import Job, default_storage, load_job
 from relight.storage.store import Store, opened
 
@@ -35,7 +35,7 @@ class Location:
         """A command line for this storage, quoted for a shell, with no credential in it."""
         usual = default_storage()
         flags = [] if self.url in (usual, str(Path(usual).absolute())) else ["--storage", self.url]
-        for key, value in conceal(self.options).items():
+        for key, value in withheld(self.options).items():
             written = value if isinstance(value, str) else json.dumps(value)
             flags += ["--storage-option", f"{key}={written}"]
         return shlex.join(["relight", *words, *flags])

@@ -5,6 +5,6 @@ A `job` says what to train. A `run` is what became of it, `attempt` by attempt, 
 `events` are what callbacks and the terminal get while it goes on, and `trend` sums those up.
 `policies` states what the flow asks its policies, and `bounds` holds the limit on every wait.
 
-`errors` has the exceptions, `wording` the phrases that messages share, and `credentials` keeps
-secrets out of all that is stored or shown.
+`errors` has the exceptions, and `wording` the phrases that messages share. `credentials` tells
+secrets from other settings, and the `gate` conceals them in all text that is stored or shown.
 """

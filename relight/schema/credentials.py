@@ -1,52 +1,142 @@
-"""Keeps credentials out of recorded jobs (`conceal`), and out of output and errors (`redact`)."""
+"""Tells credentials from other settings, and keeps those of `storage_options` out of records.
 
+Training code calls many things a token or a key. So a name decides only where it is plain, as
+`api_key` and `eos_token` are. For any other such name, the value decides.
+"""
+
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from relight.schema.errors import JobError
+from relight.schema.gate import MIN_SECRET_CHARS as MIN_SECRET_CHARS
+from relight.schema.gate import conceal as _conceal
 
-MIN_SECRET_CHARS = 4
-"""Hiding a shorter value inside words would garble the text, and so give the value away."""
-_PREFIX = "RELIGHT_STORAGE_"
-_REFERENCE = re.compile(r"\$\{(\w+)\}")
-_CREDENTIAL = re.compile(
-    r"secret|passw|passphrase|token|credential|authorization|connection_string"
-    r"|(^|_)key(_id)?$|^username$|^auth$",
-    re.IGNORECASE,
+STORAGE_PREFIX, JOB_PREFIX = "RELIGHT_STORAGE_", "RELIGHT_SECRET_"
+REFERENCE = re.compile(r"\$\{(\w+)\}")
+
+Substitute = Callable[[str, str], str]
+"""Takes a credential's name and value, and returns what is to stand in its place."""
+
+_SERVICES = (
+    "api|access|auth|secret|private|client|customer|account|license|signing|encryption|master"
+    "|subscription|hf|huggingface|hub|wandb|comet|neptune|openai|anthropic|github|gh|gitlab|kaggle"
 )
+_PLAINLY_SECRET = re.compile(
+    r"(passw(or)?d|passphrase|secret|credential|authorization|connection_string)s?$"
+    r"|(^|_)(auth_string|basic_auth|amz_signature|webhook_url|sentry_dsn|access_key_id)$"
+    r"|(^|_)(db|smtp|user|proxy|mysql|redis)_(pass|pwd)$|(github|gh|gitlab)_pat$"
+    rf"|(^|_)({_SERVICES})_?(key|token)$|(^|_)api_?(keys|tokens)$"
+    r"|(^|_)(bearer|bot|refresh|session|security|sas|oauth|slack)_?token$|^token$"
+)
+_PLAINLY_NOT = re.compile(
+    r"(^|_)(eos|bos|eot|eod|pad|unk|sep|cls|mask|start|end|stop|special|image|video|audio|blank"
+    r"|placeholder|initializer|delimiter|per)_token$"
+    r"|(^|_)(sort|cache|partition|primary|public|metric|text|label|input|output|s3|object)_key$"
+)
+_NO_CREDENTIAL = re.compile(
+    r"(?i:true|false|none|null|auto|[01])|\$\{.*\}|\$[A-Z_]+"  # a switch, or a reference
+    r"|[\w./~ -]+\.(json|ya?ml|pem|txt|key|p12|ini|cfg)"  # the file that holds one
+)
+_NO_TOKEN = re.compile(r"cloud|anon|google_default|cache|browser|<.*>|\[\w+\]")
+"""The ways in which gcsfs finds a token, and the special words of a vocabulary."""
+_IN_TEXT = re.compile(
+    r"""https?://(?P<user>[^/\s:@]{16,})(?=(:|:x-oauth-basic)?@)
+    | ://[^/\s:]*:(?P<password>[^/\s"]+)(?=@)
+    | (?i:authorization["']?:\s*["']?(bearer|basic|token)\s+)(?P<token>[^\s"']+)
+    """,
+    re.VERBOSE,
+)
+_NAMED_IN_TEXT = re.compile(
+    r"""(?<![\w.-])(?=(?P<before>(--[\w.-]+\s+(?!-) | [\w.-]+(=|["']:\s*)) ["']?)
+    (?P<value>(?<=")[^"]+ | (?<=')[^']+ | [^\s"'&;,}]+))""",
+    re.VERBOSE,
+)
+_NO_OTHER_SOURCE = ("customer_key",)
+"""Storage's own chain of credentials can stand in for any other."""
 
 
-def redact(text: str, secrets: Iterable[str], *, whole_words: bool = False) -> str:
-    """Replace each line of each secret with `***`. With `whole_words`, short ones too."""
-    parts = {part for secret in secrets for part in secret.splitlines() if part}
-    for part in sorted(parts, key=len, reverse=True):  # one may hold another
-        if whole_words:
-            text = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", text)
-        elif len(part) >= MIN_SECRET_CHARS:
-            text = text.replace(part, "***")
-    return text
+def is_credential(name: str, value: object) -> bool:
+    """Whether a setting of this name holds a secret in this value."""
+    if not (name := _suspect(name)):
+        return False
+    if type(value) is int and name.endswith(("password", "passwd")):
+        value = str(value)
+    if not (isinstance(value, str) and value.strip()) or _NO_CREDENTIAL.fullmatch(value):
+        return False
+    if name.endswith("token") and _NO_TOKEN.fullmatch(value):
+        return False
+    if _PLAINLY_SECRET.search(name):
+        return True
+    is_one_word = re.fullmatch(r"[\w.~+/=:%-]{8,}", value, re.ASCII)
+    looks_random = len(value) >= 16 and re.search(r"\d[a-zA-Z]|[a-z][A-Z]", value)
+    is_odd_token = name.endswith("token") and not (value.isalpha() and len(value) < 16)
+    return bool(is_one_word and (looks_random or is_odd_token))
 
 
-def conceal(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with each credential replaced by a `${VARIABLE}` reference."""
-    concealed = dict(options)
-    for key, value in options.items():
-        if _is_credential(key, value):
-            concealed[key] = f"${{{_variable(key)}}}"
-        elif isinstance(value, Mapping):
-            concealed[key] = conceal(value)
-    return concealed
+def is_secret_variable(name: str, value: str) -> bool:
+    """`is_credential` for the environment, where few keys and tokens are anything else."""
+    words = _words(name)
+    is_likely = words.endswith(("_key", "_token")) and not _PLAINLY_NOT.search(words)
+    return is_credential("token" if is_likely else name, value)
+
+
+def within_text(text: str, substitute: Substitute) -> str:
+    """Replace the credentials inside a URL, a header, a command line or a JSON text."""
+
+    def in_url(found: re.Match[str]) -> str:
+        name = next(name for name in ("password", "user", "token") if found[name])
+        if REFERENCE.fullmatch(found[name]):
+            return found[0]
+        return found[0].removesuffix(found[name]) + substitute(name, found[name])
+
+    text, end, parts = _IN_TEXT.sub(in_url, text), 0, []
+    for found in _NAMED_IN_TEXT.finditer(text):
+        name, value = found["before"].strip("-=:\"' \t\n"), found["value"]
+        if found.start() >= end and "${" not in value and is_credential(name, value):
+            parts += [text[end : found.start("value")], substitute(name, value)]
+            end = found.end("value")
+    return "".join([*parts, text[end:]])
+
+
+def variable(prefix: str, *words: str) -> str:
+    """The name of the environment variable that supplies a credential."""
+    return prefix + "_".join(re.findall(r"[A-Z0-9]+", " ".join(words).upper()))
+
+
+def without_supplied(env: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a server, which must not pass one job's credentials on to another."""
+    prefixes = STORAGE_PREFIX, JOB_PREFIX
+    return {name: value for name, value in env.items() if not name.startswith(prefixes)}
+
+
+def is_storage_credential(key: str, value: object) -> bool:
+    """In `storage_options` a key is never a column's, and a user's name is half of a login."""
+    names = r"secret|passw|token|credential|(^|_)key(?<!kms_key)(_id)?$|^(username|auth)$"
+    if not (re.search(names, _words(key)) or is_credential(key, "a secret")):
+        return False
+    if isinstance(value, str):
+        return is_credential("token" if key == "token" else "secret", value)
+    return bool(value) and value is not True
+
+
+def withheld(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The storage options, with each credential replaced by a `${VARIABLE}` reference."""
+    return _substituted(options, lambda name, _: f"${{{variable(STORAGE_PREFIX, name)}}}")
 
 
 def variables(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The environment in which `reveal` undoes `conceal`."""
-    for key, value in options.items():
-        if _is_credential(key, value):
-            yield _variable(key), str(value)
-        elif isinstance(value, Mapping):
-            yield from variables(value)
+    """The environment in which `reveal` undoes `withheld`."""
+    found = []
+
+    def note(name: str, value: str) -> str:
+        found.append((variable(STORAGE_PREFIX, name), value))
+        return value
+
+    _substituted(options, note)
+    return iter(found)
 
 
 def referenced(options: Mapping[str, Any]) -> Iterator[str]:
@@ -54,34 +144,55 @@ def referenced(options: Mapping[str, Any]) -> Iterator[str]:
     for value in options.values():
         if isinstance(value, Mapping):
             yield from referenced(value)
-        elif isinstance(value, str) and (reference := _REFERENCE.fullmatch(value)):
-            yield reference[1]
+        elif isinstance(value, str):
+            yield from REFERENCE.findall(value)
 
 
 def reveal(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with each `${VARIABLE}` read from the environment.
+    """The storage options, with each `${VARIABLE}` read from the environment.
 
-    A concealed credential whose variable is unset is left out, so that the backend's standard
+    A withheld credential whose variable is unset is left out, so that the backend's standard
     credential chain takes over.
     """
     revealed: dict[str, Any] = {}
     for key, value in options.items():
         if isinstance(value, Mapping):
             revealed[key] = reveal(value)
-        elif not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
+        elif not isinstance(value, str):
             revealed[key] = value
-        elif reference[1] in os.environ:
-            revealed[key] = os.environ[reference[1]]
-        elif not reference[1].startswith(_PREFIX):
-            raise JobError(f"storage_options.{key} reads {value}, which is not set. Export it.")
+        elif not (unset := [name for name in REFERENCE.findall(value) if name not in os.environ]):
+            revealed[key] = REFERENCE.sub(lambda found: os.environ[found[1]], value)
+        elif not value.startswith(f"${{{STORAGE_PREFIX}") or _words(key).endswith(_NO_OTHER_SOURCE):
+            raise JobError(
+                f"storage_options.{key} reads ${{{unset[0]}}}, which is not set. Export it."
+            )
     return revealed
 
 
-def _is_credential(key: str, value: object) -> bool:
-    if not value or value is True or (isinstance(value, str) and _REFERENCE.fullmatch(value)):
-        return False
-    return bool(_CREDENTIAL.search(key))
+def _substituted(options: Mapping[str, Any], substitute: Substitute) -> dict[str, Any]:
+    def one(key: str, value: Any) -> Any:
+        if is_storage_credential(key, value):
+            return substitute(key, str(value))
+        if isinstance(value, str):
+            return within_text(value, lambda name, secret: substitute(f"{key} {name}", secret))
+        return _substituted(value, substitute) if isinstance(value, Mapping) else value
+
+    return {key: one(key, value) for key, value in options.items()}
 
 
-def _variable(key: str) -> str:
-    return _PREFIX + re.sub(r"\W", "_", key).upper()
+@functools.lru_cache(4096)  # `relight ls` asks about the same names for every run
+def _suspect(name: str) -> str:
+    """The name's words if it may be that of a credential, and otherwise an empty text."""
+    words = _words(name)
+    is_unclear = re.search(r"(^|_)(key|token|auth|sig)$", words) and not _PLAINLY_NOT.search(words)
+    return words if is_unclear or _PLAINLY_SECRET.search(words) else ""
+
+
+def _words(name: str) -> str:
+    """Spell `SSECustomerKey`, `--api-key` and `hub.token` alike: in lower case, joined by `_`."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return "_".join(re.findall(r"[a-z0-9]+", name.lower()))
+
+
+def redact(text: str, secrets: object) -> str:
+    return _conceal(text)

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from relight.schema.bounds import MAX_STEP
+from relight.schema.gate import conceal_within
 
 Step = Annotated[int, Field(ge=0, le=MAX_STEP)]
-Metrics = dict[str, Any]
+Metrics = Annotated[dict[str, Any], AfterValidator(conceal_within)]
 
 
 class Data(BaseModel):

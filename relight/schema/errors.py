@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import traceback
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import astuple, dataclass
+from typing import Any, Literal
+
+from relight.schema.gate import conceal
 
 MAX_MESSAGE_CHARS = 4_000
 MAX_TRACEBACK_CHARS = 32_000
@@ -75,7 +78,7 @@ class ReplicaCorrupted(ReplicasDiffer):
 
 
 class PeerCorrupted(RelightError):
-    """Another rank's do, so this one does not save either."""
+    """Raised on healthy ranks when another rank's weights are corrupt."""
 
 
 Kind = Literal[
@@ -106,6 +109,16 @@ class Error:
     traceback: str | None = None
     bases: tuple[str, ...] = ()
     """The exception's classes, short and qualified, for `failure.fatal` to match."""
+    in_warm_start: bool = False
+    """Whether it came while a trainer with preloaded libraries was still setting up."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", conceal(self.message))
+        object.__setattr__(self, "traceback", self.traceback and conceal(self.traceback))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is made anew in each process that receives it, since that may know more secrets."""
+        return Error, astuple(self)
 
     @classmethod
     def of(cls, exception: BaseException, kind: Kind = "exception") -> Error:
@@ -130,5 +143,8 @@ class Error:
 def clip(text: str, limit: int) -> str:
     """Cut the middle out of a long text, and escape what UTF-8 cannot hold."""
     if len(text) > limit:
-        text = f"{text[: limit // 2]}\n[... cut ...]\n{text[-(limit // 2) :]}"
+        # The word at each side of the cut goes too, since half a secret would pass the gate.
+        head = re.sub(r"^\S{1,200}", "", text[: limit // 2][::-1])[::-1]
+        tail = re.sub(r"^\S{1,200}", "", text[-(limit // 2) :])
+        text = f"{head}\n[... cut ...]\n{tail}"
     return text.encode(errors="backslashreplace").decode()

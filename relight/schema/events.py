@@ -6,6 +6,7 @@ from typing import Literal
 
 from relight.schema.data import Metrics
 from relight.schema.errors import Error
+from relight.schema.gate import conceal, conceal_within
 from relight.schema.run import Run, now
 
 EventKind = Literal[
@@ -52,6 +53,9 @@ class Line:
     at: float
     text: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", conceal(self.text))
+
     @property
     def prefix(self) -> str:
         """What is shown before it. Lines of relight's own and of an evaluation have no rank."""
@@ -67,3 +71,6 @@ class Point:
     at: float
     step: int
     metrics: Metrics
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", conceal_within(self.metrics))

@@ -3,9 +3,10 @@
 import logging
 from functools import partial
 
-from relight.schema import history
+from relight.schema import gate, history
 from relight.schema.errors import RunNotFound
-from relight.schema.records import Deleted, Entry
+from relight.schema.job import withholding
+from relight.schema.records import Claimed, Deleted, Entry
 from relight.schema.run import Run
 from relight.schema.wording import listed
 from relight.storage import paths
@@ -87,6 +88,16 @@ def needed_entry(store: Store, index: int) -> Entry:
     return entry
 
 
+def secrets_in_clear(store: Store) -> dict[str, str]:
+    """The secrets that an earlier release wrote into the run's log, by their variables."""
+    found: dict[str, str] = {}
+    indexes = sorted(paths.numbers(store.names(paths.LOG)))
+    for entry in in_order(partial(read_entry, store), indexes, store.workers):
+        if entry and isinstance(entry.record, Claimed):
+            found |= withholding.variables(entry.record.job or {})
+    return found
+
+
 def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
     needs_2 = run.submission or run.job.keys() & {"evaluate", "sweep"}
     summary = Summary(format=2 if needs_2 else 1, run=run.located("."), final=final)
@@ -125,7 +136,18 @@ def _catch_up(store: Store, summary: Summary | None) -> Run | None:
 
 def _here(store: Store, run: Run) -> Run:
     """The run with the id and URLs of the folder that it lies in, so that it can be moved."""
-    return run.model_copy(update={"run_id": store.name}).located(store.url)
+    return _without_secrets(run).model_copy(update={"run_id": store.name}).located(store.url)
+
+
+def _without_secrets(run: Run) -> Run:
+    """An earlier release recorded secrets in clear, and nothing that reads its runs gets them."""
+    withholder = withholding.Withholder(run.job)
+    if (job := withholder.job(run.job)) == run.job:
+        return run
+    trials = [t.model_copy(update={"params": withholder.params(t.params)}) for t in run.trials]
+    text = run.model_copy(update={"job": job, "trials": tuple(trials)}).model_dump_json()
+    with gate.hiding(withholder.found.values()):
+        return Run.model_validate_json(text)  # its errors and metrics pass the gate again
 
 
 def _gap(store: Store, index: int) -> Unreadable:

@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,15 +19,18 @@ from ray.util.scheduling_strategies import (
 from relight.schema import bounds
 from relight.schema.errors import RelightError
 from relight.schema.job.model import Job
-from relight.tasks.cluster import connection, ray_internals
+from relight.tasks.cluster import connection, private_requirements, ray_internals
 from relight.tasks.cluster.actor import WorkerActor
 from relight.tasks.cluster.connection import RayFailed
 from relight.tasks.cluster.data.feeder import Feeder
 from relight.tasks.cluster.nodes import RayNode
+from relight.tasks.cluster.private_requirements import Holder, PrivateFile
 from relight.tasks.cluster.reservations import ReservationState
 from relight.tasks.protocol.channel import Channel
 
 NODE_LABEL = "ray.io/node-id"
+HOLD_FILE_S = 5
+"""Calls to other actors wait meanwhile. Ray takes longer than this to get to pip."""
 ON_ACTORS = ("start_worker", "start_feeder", "start_on_node", "call_actor", "kill_actor")
 """These keep their order, and never queue behind a call that waits for the head."""
 
@@ -41,6 +44,10 @@ class RayCalls:
         self._connection = ExitStack()
         self._groups: dict[str, PlacementGroup] = {}
         self._actors: dict[str, Any] = {}
+        self._reserved_on: dict[str, str | None] = {}
+        self._held: dict[str, Future[None]] = {}
+        """The replies of the actors that hold private requirements, by the actors' names."""
+        self._for_every_node: PrivateFile | None = None
 
     def connect(self, address: str, embedded: bool) -> tuple[str, tuple[str, int]]:
         """The addresses of the head, and of the raylet that this process has joined."""
@@ -51,7 +58,7 @@ class RayCalls:
 
     def nodes(self) -> list[RayNode]:
         free = ray_internals.free_resources()
-        return [
+        nodes = [
             RayNode(
                 node["NodeID"],
                 node["NodeManagerHostname"],
@@ -63,6 +70,9 @@ class RayCalls:
             for node in ray.nodes()
             if node["Alive"]
         ]
+        if self._for_every_node:
+            self._hold(self._for_every_node, (node.id for node in nodes), wait_s=0)
+        return nodes
 
     def notices(self) -> tuple[dict[str, float | None], dict[str, list[float]]]:
         """Read the notices of the nodes that Ray drains, and of those from `relight drain`."""
@@ -75,6 +85,7 @@ class RayCalls:
         selector = [{NODE_LABEL: where}] if where else None
         group = ray.util.placement_group([dict(demand)], name=name, bundle_label_selector=selector)
         self._groups[id := group.id.hex()] = group
+        self._reserved_on[id] = where
         return str(id)
 
     def reservation(self, id: str) -> ReservationState:
@@ -88,6 +99,7 @@ class RayCalls:
     def release(self, id: str) -> None:
         """Remove a group, but not just as a node grants it: Ray would then never free it."""
         self._groups.pop(id, None)
+        self._reserved_on.pop(id, None)
         group = ray_internals.placement_group_of(id)
         deadline = time.monotonic() + bounds.RESERVATION_GRANT_S
         while _is_being_granted(group) and time.monotonic() < deadline:
@@ -98,6 +110,8 @@ class RayCalls:
         self, name: str, demand: Mapping[str, float], reservation: str, runtime_env: dict[str, Any]
     ) -> None:
         resources = dict(demand)
+        if file := runtime_env.pop(private_requirements.KEY, None):
+            self._hold(file, [str(self._reserved_on[reservation])])
         self._actors[name] = _Worker.options(
             num_cpus=resources.pop("CPU", 0),
             num_gpus=resources.pop("GPU", 0),
@@ -105,14 +119,18 @@ class RayCalls:
             resources=resources,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[reservation]),
             enable_task_events=False,
-            runtime_env=runtime_env or None,
+            runtime_env=ray_internals.uploaded(runtime_env),
         ).remote()
 
     def start_feeder(
         self, name: str, job: Job, env: dict[str, str], runtime_env: dict[str, Any]
     ) -> None:
         here = ray.get_runtime_context().get_node_id()
-        self.start_on_node(name, Feeder, here, job, env, runtime_env=runtime_env or None)
+        if file := runtime_env.pop(private_requirements.KEY, None):
+            self._hold(file, [here])
+            self._for_every_node = file  # Ray Data's tasks inherit the environment
+        uploaded = ray_internals.uploaded(runtime_env)
+        self.start_on_node(name, Feeder, here, job, env, runtime_env=uploaded)
 
     def start_on_node(
         self, name: str, kind: type, node_id: str, *arguments: object, **options: Any
@@ -130,6 +148,16 @@ class RayCalls:
     def kill_actor(self, name: str) -> None:
         if actor := self._actors.pop(name, None):
             ray.kill(actor)
+
+    def _hold(
+        self, file: PrivateFile, node_ids: Iterable[str], wait_s: float = HOLD_FILE_S
+    ) -> None:
+        """Have these nodes hold the file. On one that fails to, pip says that it is missing."""
+        for node_id in node_ids:
+            if (name := f"{file.path} on {node_id}") not in self._held:
+                self.start_on_node(name, Holder, node_id)
+                self._held[name] = self.call_actor(name, "hold", file)
+                wait([self._held[name]], wait_s)
 
 
 def serve(controller: Channel) -> None:

@@ -12,6 +12,7 @@ from relight.schema.events import Event, EventKind, Line, Point
 from relight.schema.run import Pulse, Run
 from relight.storage.journal import Journal
 from relight.storage.runlog.log import Log
+from relight.tasks.controller.best_metric import missing_metric
 from relight.tasks.controller.callbacks import Callbacks
 from relight.tasks.protocol.messages import News, Output
 
@@ -86,6 +87,7 @@ class Reporter:
         self.describe_stacks: Callable[[], str] = lambda: "The run has no trainers at the moment."
         """Answers `relight stacks`. The cluster sets it, once there is one."""
         self._log = log
+        self._has_named_metric = False
 
     @property
     def run(self) -> Run:
@@ -96,6 +98,14 @@ class Reporter:
         event = Event(kind, run or self.run, **details)
         self.callbacks.add(event)
         self.watcher.event(event)
+        if kind in ("checkpoint", "attempt_ended"):
+            self.check_best_metric()
+
+    def check_best_metric(self) -> None:
+        """Warn, once, if no checkpoint has the metric that the job judges by."""
+        if not self._has_named_metric and (problem := missing_metric(self.run)):
+            self._has_named_metric = True
+            self.warn(problem)
 
     def tell_checkpoint(self, run: Run) -> None:
         newest = run.checkpoints[-1]

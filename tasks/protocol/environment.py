@@ -1,23 +1,28 @@
 """The variables that a worker gets from the controller, and the secrets to hide in its output."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
-from relight.schema import credentials
-from relight.schema.errors import RelightError
+from relight.schema import credentials, gate
+from relight.schema.errors import JobError, RelightError
 from relight.schema.job.model import Job
+from relight.schema.job.requirements import requirements
 from relight.storage.store import Store
 from relight.tasks.protocol.messages import Prepare
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 OF_THE_KEYS = (*KEYS, "AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION", "AWS_ACCOUNT_ID")
 NO_METADATA = "AWS_EC2_METADATA_DISABLED"
+SERVERS_PASSWORDS = ("PREFECT_API_AUTH_STRING", "PREFECT_API_KEY", "RAY_AUTH_TOKEN")
+MIN_INHERITED_CHARS = 12
+"""A shorter value that the job never named, such as `postgres`, would garble its output."""
 
 
 def adopt(prepared: Prepare) -> Prepare:
-    """Set the controller's variables here, and add the node's secrets to those hidden."""
+    """Set the controller's variables here, and have the gate hide the node's secrets too."""
     set_variables(prepared.job, dict(prepared.env))
-    hidden = sorted({*prepared.secrets, *secrets(prepared.job)}, key=len, reverse=True)
+    gate.hide(hidden := {*prepared.secrets, *secrets(prepared.job), *inherited_secrets()})
     return replace(prepared, secrets=tuple(hidden))
 
 
@@ -71,8 +76,20 @@ def environment(job: Job) -> dict[str, str]:
 
 
 def secrets(job: Job) -> tuple[str, ...]:
-    """The values to hide if a trainer prints them, longest first as one may hold another."""
+    """The values of the job's secrets, which each of its processes hides."""
     names = [*job.secrets, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
     values = {os.environ[name] for name in names if name in os.environ}
     values |= {value for _, value in credentials.variables(credentials.reveal(job.storage_options))}
-    return tuple(sorted(values, key=len, reverse=True))
+    with suppress(JobError):  # a requirements file is on the controller's machine alone
+        job = job.model_copy(update={"pip": requirements(job)})
+    return tuple(values | {*job.written_secrets.values()})
+
+
+def inherited_secrets() -> list[str]:
+    """The other secrets in this process's environment. They are hidden here, and never sent on."""
+    return [
+        value
+        for name, value in os.environ.items()
+        if name in SERVERS_PASSWORDS
+        or (len(value) >= MIN_INHERITED_CHARS and credentials.is_secret_variable(name, value))
+    ]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from relight.schema import bounds
-from relight.schema.credentials import redact
+from relight.schema.gate import conceal
 
 MAX_LINE_CHARS = 16_000
 NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
@@ -23,7 +23,8 @@ def lines(
     rest, shown_at = "", time.monotonic()
     while chunk := os.read(fd, 1 << 16):
         on_read()
-        *whole, rest = redact(rest + decoder.decode(chunk), secrets).split("\n")
+        # A line passes the gate later too, but by then a long one is cut into pieces.
+        *whole, rest = conceal(rest + decoder.decode(chunk)).split("\n")
         for line in (line for line in whole if NOISE not in line):
             line = _last_drawn(line)
             yield from (

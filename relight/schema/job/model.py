@@ -21,15 +21,18 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    SerializerFunctionWrapHandler,
     ValidationError,
     field_serializer,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
-from relight.schema.credentials import conceal
+from relight.schema import credentials
 from relight.schema.errors import JobError
-from relight.schema.job import devices, form, reading
+from relight.schema.job import devices, form, reading, withholding
+from relight.schema.job.best import Promote, with_shared_modes, without_outdated_modes
 from relight.schema.job.fields import (
     Amount,
     Count,
@@ -47,7 +50,6 @@ from relight.schema.job.sections import (
     DatasetSpec,
     Evaluate,
     Failure,
-    Promote,
     Workers,
     WorkersOrNumber,
     check_demand,
@@ -104,7 +106,7 @@ class Job(Section):
     callbacks: list[Function] = []
     """Functions (FILE.py:FUNC) that the owner calls with each event, in order."""
     env: dict[Variable, Text] = {}
-    """Environment variables for the trainers. They are recorded: use `secrets` for secrets."""
+    """Environment variables for the trainers. Those that hold a secret are not recorded."""
     secrets: list[Variable] = []
     """Names of environment variables that are handed on to the trainers and never recorded."""
     notices: Literal["none", "aws", "gcp", "azure"] = "none"
@@ -122,7 +124,7 @@ class Job(Section):
     sweep: Sweep | None = added_later(None)
     """Run trials with other settings, in place of one run."""
     promote: Promote | None = None
-    """When `retrain` promotes its model. Empty promotes every model."""
+    """When `retrain` promotes its model. Default: by `checkpoint.best`, or else always."""
     lease_s: Annotated[Seconds, Field(ge=1)] = 30
     """An owner that is silent for this long may be replaced."""
 
@@ -146,6 +148,11 @@ class Job(Section):
                 if isinstance(resources := fields.get("resources", {"CPU": 1}), dict):
                     return {**fields, "resources": {"GPU": 1, **resources}}
         return fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _modes_agree(cls, fields: Any) -> Any:
+        return with_shared_modes(fields)
 
     @field_validator("name")
     @classmethod
@@ -220,10 +227,15 @@ class Job(Section):
 
     @field_serializer("storage_options")
     def _without_credentials(self, options: dict[str, JsonValue]) -> dict[str, Any]:
-        return conceal(options)
+        return credentials.withheld(options)
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """JSON is the form in which a job is recorded, and in which Prefect gets it."""
+        return withholding.withheld(serialize(self))
 
     def __repr_args__(self) -> Any:
-        return self.model_dump(exclude_defaults=True).items()
+        return withholding.withheld(self.model_dump(exclude_defaults=True)).items()
 
     @staticmethod
     def from_file(path: str | Path, overrides: Sequence[str] = ()) -> Job:
@@ -259,6 +271,25 @@ class Job(Section):
             name: DatasetSpec(load=value) if isinstance(value, str) else value
             for name, value in self.datasets.items()
         }
+
+    @property
+    def written_secrets(self) -> dict[str, str]:
+        """The secrets that are written out in the job, each under the variable that supplies it."""
+        in_storage_options = dict(credentials.variables(self.storage_options))
+        return in_storage_options | withholding.variables(self.model_dump())
+
+    @property
+    def lacking_secrets(self) -> dict[str, str]:
+        """The variables that stand for secrets in the job, each with the field that reads it."""
+        return withholding.lacking(self.model_dump())
+
+    def with_secrets(self, values: Mapping[str, str]) -> Job:
+        """The job with each secret put back for which `values` has the variable."""
+        return self._with_values(withholding.supplied(self.model_dump(), values))
+
+    def without_secrets(self) -> Job:
+        """The job with a reference in place of each secret, except in `storage_options`."""
+        return self._with_values(withholding.withheld(self.model_dump()))
 
     def demand(self, rank: int) -> dict[str, float]:
         """The resources that this rank needs."""
@@ -305,6 +336,12 @@ class Job(Section):
             return str(folder / Path(path).relative_to(original)) if is_inside else path
 
         return self._with_paths(move).model_copy(update={"working_dir": str(folder)})
+
+    def _with_values(self, fields: Mapping[str, Any]) -> Job:
+        """The job with these fields' values, wherever it may hold a secret."""
+        changes = {name: fields[name] for name in withholding.FIELDS if name in fields}
+        sweep = self.sweep and self.sweep.model_copy(update={"space": fields["sweep"]["space"]})
+        return self.model_copy(update=changes | {"sweep": sweep})
 
     def _with_paths(self, change: Callable[[str], str]) -> Job:
         """The job with a change to each path that leads to code."""
@@ -362,6 +399,7 @@ def load_job(source: str, overrides: Sequence[str] = (), *, args: Sequence[str] 
 
 def changed(fields: Mapping[str, Any], overrides: Sequence[str]) -> Job:
     """A recorded job, with `KEY=VALUE` overrides."""
+    fields = without_outdated_modes(fields, overrides)
     return parse_job(reading.overridden(fields, overrides, _written_out)).anchored(Path.cwd())
 
 

@@ -15,7 +15,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from relight.schema.credentials import conceal
+from relight.schema.credentials import is_storage_credential
 from relight.schema.errors import JobError
 from relight.schema.job.reference import Reference, absolute, anchored_source
 from relight.schema.wording import did_you_mean
@@ -210,7 +210,7 @@ def _holds_text(place: Place) -> bool:
         case ("datasets", _, *inner):
             return inner in (["load"], ["id_column"])
         case ("storage_options", *_, key):
-            return conceal({key: "text"}) != {key: "text"}
+            return is_storage_credential(key, "text")
         case _:
             return len(place) == 2 and place[0] in _COLLECTIONS_OF_TEXT
 

@@ -7,7 +7,7 @@ from functools import partial
 from relight.schema import bounds
 from relight.schema.errors import Error
 from relight.schema.job.model import Job
-from relight.tasks.cluster import packages
+from relight.tasks.cluster import packages, private_requirements
 from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.data import DatasetShard
 from relight.tasks.cluster.data.trainer_datasets import TrainerDatasets
@@ -78,4 +78,5 @@ class Datasets:
 
     def _start(self) -> None:
         env = {**environment.environment(self._job), **self._job.env}
-        self._driver.send("start_feeder", FEEDER, self._job, env, packages.runtime_env(self._job))
+        runtime_env = private_requirements.moved_out(packages.runtime_env(self._job))
+        self._driver.send("start_feeder", FEEDER, self._job, env, runtime_env)

@@ -16,7 +16,7 @@ from relight.schema.job.model import Job
 from relight.schema.policies import StartFailure
 from relight.schema.run import Run
 from relight.storage.threads import background, each, spawn
-from relight.tasks.cluster import packages
+from relight.tasks.cluster import packages, private_requirements
 from relight.tasks.cluster.connection import knock
 from relight.tasks.cluster.group.placement import Node
 from relight.tasks.cluster.group.worker_handle import Listener, WorkerHandle
@@ -53,7 +53,8 @@ class WorkerGroup:
         """Work for this run from now on. The workers of the last stay warm, if they suit it."""
         suits = bool(self.workers) and _process_settings(job) == _process_settings(self._job)
         self.keep_only([w for w in self.workers if suits and w.ready and not w.lost])
-        self._job, self._runtime_env = job, packages.runtime_env(job)
+        self._job = job
+        self._runtime_env = private_requirements.moved_out(packages.runtime_env(job))
         env, secrets = environment.environment(job), environment.secrets(job)
         self._prepare = m.Prepare(job, run.run_id, run.term, uuid.uuid4().hex, env, secrets, code)
         for worker in self.workers:
