@@ -6,6 +6,7 @@ import pytest
 from relight.schema import credentials, gate
 from relight.schema.errors import Error, JobError
 from relight.schema.events import Line, Point
+from relight.schema.job.check import is_job_with_secrets
 from relight.schema.job.model import changed, load_job, parse_job
 from relight.schema.run import Commit
 from relight.storage.store import Store
@@ -189,6 +190,17 @@ def test_a_storage_secret_that_nothing_can_replace_is_asked_for(options, variabl
         credentials.reveal(recorded)
     monkeypatch.setenv(variable, S)
     assert credentials.reveal(recorded) == options
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_job_file_is_known_to_hold_a_secret(encoding):
+    def holds(rest):
+        return is_job_with_secrets(f"entrypoint: a.py:f\n{rest}".encode(encoding))
+
+    assert holds(f"env: {{HF_TOKEN: {S}}}")
+    assert holds(f"storage_options: {{secret: {S}}}")
+    assert not holds("config: {eos_token: end, worst: .nan}")
+    assert not holds("config: {")
 
 
 def test_a_server_is_started_with_no_job_s_secrets():

@@ -1,16 +1,18 @@
 """Finds what would stop a job before a run is made for it. None of the user's code is run."""
 
+import json
 import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 from relight.schema.errors import JobError
+from relight.schema.job import reading, withholding
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
 from relight.schema.job.requirements import requirements
@@ -95,6 +97,16 @@ def lacks_code(job: Job) -> bool:
     """Whether this machine is without the job's working folder, or its entry point's file."""
     file = Reference.parse(job.entrypoint).file
     return not os.path.exists(file or job.working_dir or ".")
+
+
+def is_job_with_secrets(content: bytes) -> bool:
+    """Whether this is the text of a job file in which a secret is written out."""
+    with suppress(ValueError):
+        text = content.decode(json.detect_encoding(content))
+        if "entrypoint" in text and len(content) <= reading.MAX_BYTES:
+            fields = reading.typed(reading.parse(text))
+            return isinstance(fields, dict) and str(withholding.withheld(fields)) != str(fields)
+    return False
 
 
 def _references(job: Job) -> Iterator[tuple[str, Reference, bool]]:
