@@ -6,6 +6,7 @@ The first three each run the controller's loop until the attempt leaves their st
 import random
 from dataclasses import replace
 
+from relight.schema import restarts
 from relight.schema.errors import Error
 from relight.schema.job.sections import Failure
 from relight.schema.policies import FailurePolicy, GiveUp, Retry
@@ -25,7 +26,8 @@ def start_group(controller: Controller, log: Log) -> None:
     controller.run_while(Starting)
     started = log.run.attempts[-1]
     size = f"Workers: {started.workers}, nodes: {len(started.nodes)}."
-    mark("Completed", f"From step {started.from_step}. {size}")
+    step = restarts.known_start(log.run, started)
+    mark("Completed", size if step is None else f"From step {step}. {size}")
 
 
 @task_run("supervise", attempt=lambda controller: controller.attempt.number)
@@ -64,9 +66,12 @@ def decide(
         case GiveUp(reason, cause):
             reporter.say(f"Giving up: {reason}.")
             mark("Gave up", reason)
-            error = ended.error or Error("Preempted", reason, "lost")
-            error = replace(error, message=f"{cause} {error.message}".lstrip())
-            return Ended(status=Status.ERRORED, error=error)
+            is_unasked = reason == restarts.WHY_NOT
+            error = ended.error or Error("Preempted", (is_unasked and ended.note) or reason, "lost")
+            message = f"{cause} {error.message}".lstrip()
+            if is_unasked:
+                message += f"\nThe run is not started again: {reason}.\n{restarts.how_to_ask(run)}"
+            return Ended(status=Status.ERRORED, error=replace(error, message=message))
         case Retry(delay_s, reason):
             if ended.outcome != "resized":
                 when = f"in {delay_s:.1f} s" if delay_s else "at once"

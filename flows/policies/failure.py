@@ -1,7 +1,10 @@
 """Whether to try again after an attempt, and when. A pure function of the run's history."""
 
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 
+from relight.schema import restarts
 from relight.schema.attempt import Attempt
 from relight.schema.errors import Error
 from relight.schema.job.sections import Failure
@@ -17,8 +20,35 @@ MAX_CONTROLLER_FAILURES = 3
 
 def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
     """What follows the run's last attempt. `jitter` is a random number in [0, 1)."""
+    excused = _failed_warm_starts(run)
+    if run.attempts[-1].number in excused:
+        return Retry(0, "preloaded libraries may be the cause, so every worker now starts cold")
+    counted = [a for a in run.attempts if a.number >= run.budgets_from and a.number not in excused]
+    decision = _by_budgets(run, counted, failure, jitter)
+    if isinstance(decision, Retry) and not restarts.may_start_again(run):
+        return GiveUp(restarts.WHY_NOT)
+    return decision
+
+
+def _failed_warm_starts(run: Run) -> set[int]:
+    """The attempts whose warm start failed, unless the attempt before had that very error."""
+    errors = [None, *(attempt.error for attempt in run.attempts)]
+    return {
+        attempt.number
+        for attempt, (before, error) in zip(run.attempts, pairwise(errors), strict=True)
+        if attempt.outcome == "failed" and error and error.in_warm_start
+        if not (before and _without_numbers(before) == _without_numbers(error))
+    }
+
+
+def _without_numbers(error: Error) -> str:
+    return re.sub(r"\d+", "", f"{error.type}: {error.message}")
+
+
+def _by_budgets(
+    run: Run, counted: Sequence[Attempt], failure: Failure, jitter: float
+) -> Retry | GiveUp:
     last = run.attempts[-1]
-    counted = [attempt for attempt in run.attempts if attempt.number >= run.budgets_from]
     if last.outcome == "preempted":
         return _after_preemption(counted, failure)
     if last.outcome != "failed":

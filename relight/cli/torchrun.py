@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,15 @@ from relight.schema.job.model import Job, changed, default_storage, parse_job
 from relight.schema.job.reference import Kind, Reference
 from relight.schema.wording import did_you_mean
 
-OWN = ("run-id", "storage", "storage-option", "cluster", "set")
-HONOURED = ("nnodes", "nproc-per-node", "max-restarts", "module", "no-python", "run-path", "role")
+OWN = ("run-id", "storage", "storage-option", "cluster", "set", "restart-args")
+HONOURED = (
+    *("nnodes", "nproc-per-node", "max-restarts", "master-addr", "master-port"),
+    *("module", "no-python", "run-path", "role"),
+)
 HONOURED_ON_THE_TERMINAL = ("local-ranks-filter",)
 NEEDLESS = (
     *("standalone", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf"),
-    *("master-addr", "master-port", "local-addr", "node-rank"),
-    *("monitor-interval", "start-method", "tee"),
+    *("local-addr", "node-rank", "monitor-interval", "start-method", "tee"),
 )
 _LOGS = "every rank's output is kept with the run, for `relight logs`"
 REFUSED = {
@@ -86,6 +89,7 @@ def job_of(command: Command, overrides: Sequence[str]) -> Job:
         "working_dir": str(Path.cwd()),
         "storage": default_storage(),
         "workers": {"per_node": command.value("nproc-per-node") or 1},
+        "env": _master(command),
     }
     _check(fields | {"entrypoint": "any.py"}, "--nproc-per-node", command)
     fields["workers"]["nodes"] = command.value("nnodes") or 1
@@ -94,7 +98,11 @@ def job_of(command: Command, overrides: Sequence[str]) -> Job:
         fields["failure"] = {"max_failures": restarts, "max_failures_without_progress": None}
         _check(fields | {"entrypoint": "any.py"}, "--max-restarts", command)
     if role := command.value("role"):
-        fields["env"] = {"ROLE_NAME": role}
+        fields["env"]["ROLE_NAME"] = role
+    try:
+        fields["restart_args"] = shlex.split(" ".join(command.flags.get("restart-args", ())))
+    except ValueError as error:
+        raise Refused(f"--restart-args cannot be split as a shell would: {error}.") from None
 
     job = parse_job(fields)
     fields, per_node = job.model_dump(), job.workers.per_node or 1
@@ -138,6 +146,16 @@ def _flag(word: str) -> tuple[str, str | None]:
             f"torchrun has no flag {written}.{hint or ' A script has its own after its name.'}"
         )
     return meant[0], value if equals else None
+
+
+def _master(command: Command) -> dict[str, str]:
+    """The variables that say where the ranks meet, if the command fixes that."""
+    address, port = command.value("master-addr"), command.value("master-port")
+    if port is None:
+        return {}
+    if not (port.isdecimal() and int(port) < 65536):
+        raise Refused(f"--master-port takes a port's number, such as 29500, and not {port!r}.")
+    return {"MASTER_PORT": port} | ({"MASTER_ADDR": address} if address else {})
 
 
 def _kind(command: Command) -> Kind:

@@ -48,7 +48,10 @@ def _steps_s(attempts: Sequence[Attempt]) -> Iterator[tuple[float, float]]:
             before = max(attempt.from_step, pace.first_step - 1)
             kept = max(min(pace.last_step, redone_after) - before, 0)
             yield kept * pace.step_s, (pace.last_step - before - kept) * pace.step_s
-        redone_after = min(redone_after, attempt.from_step)
+            # A script that resumes by itself has no `from_step`: its first step tells instead.
+            redone_after = min(redone_after, attempt.from_step or before)
+        elif attempt.from_step or redone_after == math.inf:
+            redone_after = min(redone_after, attempt.from_step)
 
 
 def _stopped_s(attempts: Sequence[Attempt]) -> float:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from relight.schema import bounds
+from relight.schema import bounds, restarts
 from relight.schema.errors import ClusterLost
 from relight.schema.job.model import Job
 from relight.schema.policies import ScalingPolicy
@@ -53,6 +53,7 @@ class RayCluster:
         """Whether an attempt waits for resources, which an idle evaluator then gives up."""
         self._has_warned_of_notices = False
         self._first_step, self._is_out_of_time = log.run.saved_step, False
+        self._earlier_attempts = len(log.run.attempts)
         self._slurm = None
         if job.cluster == "slurm":
             self._slurm = allocation.Watch(pool.wake, cancel.request)
@@ -69,6 +70,8 @@ class RayCluster:
                 if is_anew := not self.driver or bool(self.driver.lost):
                     self._connect()
                 return e.Connected(is_anew)
+            case e.Grow() if not restarts.may_start_again(self._log.run):
+                self._scaler.withdraw()  # a larger group would need another attempt
             case e.Place(keep) | e.Grow(keep):
                 self.group.uploaders, scaler = keep, self._scaler
                 with suppress(ClusterLost):  # `events` reports that
@@ -145,7 +148,9 @@ class RayCluster:
 
     def _requeue(self) -> None:
         """Requeue a Slurm job that has reached its limit. Slurm does so only on a preemption."""
-        if self._log.run.saved_step > self._first_step:
+        run = self._log.run
+        has_progressed = any(each.progressed for each in run.attempts[self._earlier_attempts :])
+        if run.saved_step > self._first_step or (has_progressed and restarts.may_start_again(run)):
             self._reporter.say("The Slurm job is out of time. It is requeued, and the run goes on.")
             atexit.register(allocation.requeue)  # not sooner, as that ends this process
         else:

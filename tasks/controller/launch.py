@@ -75,4 +75,6 @@ def contexts(
 
 
 def _max_restarts(job: Job) -> int:
+    if job.is_script and not job.restart_args:
+        return job.failure.max_failures or 0
     return 2**31 - 1 if job.failure.max_failures is None else job.failure.max_failures

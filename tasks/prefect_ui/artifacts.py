@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from relight.schema import restarts
 from relight.schema.attempt import Attempt
 from relight.schema.data import Metrics
 from relight.schema.run import Run
@@ -35,7 +36,9 @@ def summary(run: Run, total_steps: int | None, trends: Trends) -> str:
     curves = [[k, _number(v), trends.sparkline(k, CURVE_CHARS)] for k, v in run.metrics.items()]
     parts += _table("Latest metrics", ["Metric", "Value", "Curve"], curves)
     parts += _table(
-        "Attempts", ["#", "Workers", "Steps", "Outcome", "Why"], list(map(_row, run.attempts))
+        "Attempts",
+        ["#", "Workers", "Steps", "Outcome", "Why"],
+        [_row(run, attempt) for attempt in run.attempts],
     )
     parts += _table(
         f"Best of {len(run.trials)} trials",
@@ -59,10 +62,9 @@ def summary(run: Run, total_steps: int | None, trends: Trends) -> str:
     return "\n\n".join([*parts, f"Kept in {_text(run.url)}"])
 
 
-def _row(attempt: Attempt) -> list[object]:
-    reached = attempt.pace.last_step if attempt.pace else attempt.from_step
+def _row(run: Run, attempt: Attempt) -> list[object]:
     why = "; ".join(str(each) for each in (attempt.error, attempt.note) if each)
-    steps = f"{attempt.from_step} → {reached}"
+    steps = restarts.steps_of(run, attempt)
     return [attempt.number, attempt.workers, steps, attempt.outcome or "running", why]
 
 

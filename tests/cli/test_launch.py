@@ -117,11 +117,16 @@ def test_its_own_flags_and_torchruns_variables(job_of, started, monkeypatch, tmp
 
 
 def test_needless_flags_are_named_in_one_line(relight, started):
-    flags = "--standalone --rdzv_backend c10d --rdzv-endpoint=a:1 --master_port 1 --node_rank 0"
+    flags = "--standalone --rdzv_backend c10d --rdzv-endpoint=a:1 --node_rank 0"
     [line] = [x for x in relight("launch", *flags.split(), "train").out.split("\n") if "use" in x]
-    assert line.endswith(
-        "--standalone, --rdzv-backend, --rdzv-endpoint, --master-port, --node-rank."
-    )
+    assert line.endswith("--standalone, --rdzv-backend, --rdzv-endpoint, --node-rank.")
+
+
+def test_the_masters_place_and_the_restart_args_reach_the_job(job_of):
+    flags = ["--master_addr=localhost", "--master_port=29611", "--restart-args", "--from 'a b' -r"]
+    job = job_of([*flags, "train", "--lr", "1"])
+    assert job.env == {"MASTER_ADDR": "localhost", "MASTER_PORT": "29611"}
+    assert (job.args, job.restart_args) == (["--lr", "1"], ["--from", "a b", "-r"])
 
 
 @pytest.mark.parametrize(
@@ -145,6 +150,8 @@ def test_needless_flags_are_named_in_one_line(relight, started):
         ("--local-ranks-filter all train", "--local-ranks-filter takes numbers"),
         ("--standalone=yes train", "--standalone takes no value"),
         ("-m --no-python train", "Choose one"),
+        ("--master-port 70000 train", "--master-port takes a port's number"),
+        ("--restart-args 'a train", "--restart-args cannot be split"),
         ("--nnodes", "--nnodes needs a value"),
         ("--standalone", "nothing to launch"),
         ("src/trian.py", "Did you mean train.py?"),

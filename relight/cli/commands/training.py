@@ -79,7 +79,9 @@ def launch(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=Fals
 
     --nproc-per-node N|gpu|cpu|auto   the workers on each node
     --nnodes N|MIN:MAX                more than one needs --cluster
-    --max-restarts N                  the failures to survive
+    --max-restarts N                  the failures to survive, if the script resumes by itself
+    --restart-args ARGS               what to add to the script's arguments, to make it resume
+    --master-port PORT                where the ranks meet, if the script spells that out
     -m, --no-python                   run a module, or any other program
 
     It also takes --run-id, --storage, --storage-option, --cluster and --set, as `run` does.
@@ -121,6 +123,7 @@ def resume(
     from relight.schema.job.model import changed, load_job
     from relight.schema.wording import did_you_mean
     from relight.storage.managing.runs import read_run
+    from relight.storage.runlog.lease import resuming
 
     detached, overrides = _detached(detach), changes.overrides()
     job = load_job(job_file, [*storage.overrides(), *overrides]) if job_file else None
@@ -140,15 +143,17 @@ def resume(
 
         if submitting.has_server():
             deployment = found.submission.deployment
-            receipt = submitting.submit(
-                job, run_id, deployment=deployment, from_step=from_step, say=deploying.say
-            )
+            with resuming(found):
+                receipt = submitting.submit(
+                    job, run_id, deployment=deployment, from_step=from_step, say=deploying.say
+                )
             return deploying.hand_over(receipt, location, follow=not detached, detached=detached)
     retrain = found.trained_by is not None and found.trained_by.flow == "retrain"
     has_code = bool(found.code and found.code.archive)
-    return _train(
-        job, run_id, from_step=from_step, retrain=retrain, detached=detached, has_code=has_code
-    )
+    with resuming(found):
+        return _train(
+            job, run_id, from_step=from_step, retrain=retrain, detached=detached, has_code=has_code
+        )
 
 
 def demo(*, changes: Changes = NO_CHANGES, storage: Storage = DEFAULT_STORAGE) -> ExitCode:

@@ -15,8 +15,10 @@ from rich.text import Text
 
 from relight.cli.views import phrases, summary
 from relight.cli.views.terminal import Terminal, text
+from relight.schema import restarts
 from relight.schema.data import Metrics
 from relight.schema.events import Event, Line
+from relight.schema.metrics import by_name
 from relight.schema.run import Run
 from relight.schema.trend import Trends, pace
 from relight.schema.wording import count, metrics
@@ -95,20 +97,22 @@ class LiveView(Watcher):
 
     def _attempt_started(self, event: Event) -> None:
         attempt = event.run.attempts[-1]
-        self._step, self._run = attempt.from_step, event.run
+        self._step, self._run = restarts.known_start(event.run, attempt), event.run
         with self._lock:
             self._said_at.clear()
         source = SOURCES.get(attempt.restored_from or "", "the checkpoint")
         start = f"{source} at step {attempt.from_step}" if attempt.from_step else "the start"
-        self.say(f"Attempt {attempt.number}: {count(attempt.workers, 'worker')}, from {start}.")
+        origin = "" if self._step is None else f", from {start}"
+        self.say(f"Attempt {attempt.number}: {count(attempt.workers, 'worker')}{origin}.")
 
     def _advance(self, event: Event) -> None:
         self._step, self._run = max(self._step or 0, event.step or 0), event.run
         if not event.rank:
             self._trends.add(event.metrics)
+        named = by_name(event.metrics)
         room = MAX_METRICS - len(self._metrics)
-        known = {k: v for k, v in event.metrics.items() if k in self._metrics}
-        new = [(k, v) for k, v in event.metrics.items() if k not in self._metrics]
+        known = {k: v for k, v in named.items() if k in self._metrics}
+        new = [(k, v) for k, v in named.items() if k not in self._metrics]
         self._metrics = self._metrics | known | dict(new[:room])
 
     def _attempt_ended(self, event: Event) -> None:
@@ -129,7 +133,8 @@ class LiveView(Watcher):
         cells: list[RenderableType] = [self._spinner]
         if self._step is not None and self._total:
             cells.append(ProgressBar(total=self._total, completed=self._step, width=10))
-        words = "starting" if self._step is None else self._progress()
+        stage = "running" if self._run else "starting"
+        words = stage if self._step is None else self._progress()
         cells.append(text(f"waiting for {self._waiting_for}" if self._waiting_for else words))
         row = Table.grid(padding=(0, 1))
         row.add_row(*cells)

@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from relight.cli.views import comparison, phrases
 from relight.cli.views.terminal import harmless
-from relight.schema import timing, wording
+from relight.schema import restarts, timing, wording
 from relight.schema.run import Run, now
 from relight.storage.managing.comparison import Comparison
 from relight.storage.metrics import Curve
@@ -53,6 +53,7 @@ def page(compared: Comparison) -> str:
         plotly=get_plotlyjs(),
         written=phrases.moment(now()),
         phrases=phrases,
+        restarts=restarts,
         wording=wording,
     )
 
@@ -90,10 +91,9 @@ def _timeline(runs: Sequence[Run]) -> Figure:
         for attempt in run.attempts:
             bar, end = bars[attempt.outcome or "running"], attempt.ended_at or _end(run)
             why = phrases.headline(attempt.error or attempt.note or "")
-            lines = [
-                f"attempt {attempt.number}, from step {attempt.from_step}",
-                *textwrap.wrap(why),
-            ]
+            start = restarts.known_start(run, attempt)
+            origin = "" if start is None else f", from step {start}"
+            lines = [f"attempt {attempt.number}{origin}", *textwrap.wrap(why)]
             bar["y"].append(_label(run.run_id))
             bar["base"].append(attempt.started_at.astimezone().replace(tzinfo=None).isoformat())
             bar["x"].append(max((end - attempt.started_at).total_seconds(), 0) * 1000)

@@ -9,8 +9,10 @@ from rich.text import Text
 from relight.cli.location import Location
 from relight.cli.views import phrases
 from relight.cli.views.terminal import columns, text
+from relight.schema import restarts
 from relight.schema.attempt import Attempt
 from relight.schema.errors import Error, RelightError
+from relight.schema.metrics import by_name
 from relight.schema.run import Commit, Promotion, Run, Status, now
 from relight.schema.wording import count, duration, metrics, size
 from relight.storage.outputs import read as read_outputs
@@ -53,14 +55,14 @@ def overview(run: Run) -> list[Text]:
 def attempts(run: Run) -> list[Text]:
     shown = run.attempts[-MAX_ATTEMPTS:]
     lines = _earlier(len(run.attempts) - len(shown))
-    rows = columns([_attempt_row(attempt) for attempt in shown], indent=2)
+    rows = columns([_attempt_row(run, attempt) for attempt in shown], indent=2)
     for attempt, row in zip(shown, rows, strict=True):
         lines += [row, *(text(f"       {remark}") for remark in _remarks(run, attempt))]
     return section("Attempts", lines)
 
 
 def trials(run: Run) -> list[Text]:
-    if not (run.trials and (rule := run.rule("sweep"))):
+    if not (run.trials and (rule := run.rules.sweep)):
         return []
     names = list(dict.fromkeys(name for trial in run.trials for name in trial.params))
     titles = ("ID", "STATUS", "STEP", rule.metric, *names, "")
@@ -75,7 +77,7 @@ def trials(run: Run) -> list[Text]:
 
 def checkpoints(run: Run) -> list[Text]:
     shown = run.checkpoints[-MAX_CHECKPOINTS:]
-    rows = [(f"step {c.step}", _size(c), metrics(c.metrics, 3), c.url) for c in shown]
+    rows = [(f"step {c.step}", _size(c), metrics(by_name(c.metrics), 3), c.url) for c in shown]
     lines = _earlier(len(run.checkpoints) - len(shown)) + columns(rows, indent=2)
     for aside in run.set_aside:
         why = f"damaged: {aside.problem}" if aside.reason == "damaged" else "the run was rewound"
@@ -126,6 +128,8 @@ def next_steps(run: Run, location: Location) -> list[Text]:
             commands = [("logs", id), ("resume", id)]
         case _:
             commands = [("resume", id)]
+    if not restarts.may_start_again(run) and run.status == Status.ERRORED:
+        commands.remove(("resume", id))  # it would be refused, and the error says what to add
     return section("Next", [text(f"  {location.command(*words)}") for words in commands])
 
 
@@ -140,7 +144,8 @@ def promoted(name: str, promotion: Promotion) -> str:
 
 
 def _listed(run: Run, indent: str, status: str | None = None) -> Sequence[Text | str]:
-    facts = str(run.step), str(len(run.attempts)), phrases.share(run.goodput)
+    step = "-" if not run.step and restarts.keeps_own_state(run) else str(run.step)
+    facts = step, str(len(run.attempts)), phrases.share(run.goodput)
     if run.trials:
         facts = "-", count(len(run.trials), "trial"), "-"
     last = phrases.ago(run.last_progress_at) if run.last_progress_at else "-"
@@ -159,8 +164,8 @@ def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
     yield "best trial", run.best
     yield "code", phrases.code(run.code)
     yield "kept in", run.url
-    if run.status == Status.PENDING and run.submission:
-        yield "waiting for", f"the work pool of {run.submission.deployment}"
+    if run.status == Status.PENDING:
+        yield "waiting for", run.waiting_for
     if run.created_at:
         took_s = ((run.ended_at or run.created_at) - run.created_at).total_seconds()
         took = f", and took {duration(took_s)}" if run.ended_at else ""
@@ -168,9 +173,10 @@ def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
     if run.status == Status.RUNNING and run.owner:
         yield "owner", f"process {run.owner.pid} on {run.owner.host}"
         last = run.last_progress_at
-        yield "last progress", phrases.ago(last) if last else "none yet" * (not run.trials)
+        counts_steps = not (run.trials or restarts.keeps_own_state(run))
+        yield "last progress", phrases.ago(last) if last else "none yet" * counts_steps
         yield "waiting for", run.waiting_for
-    if run.status != Status.FINISHED and run.step:
+    if run.status != Status.FINISHED and run.step and not restarts.keeps_own_state(run):
         took = f", or {duration(run.unsaved_s)} of training" if run.unsaved_s else ""
         yield "unsaved", count(run.unsaved_steps, "step") + took if run.unsaved_steps else "nothing"
     yield "metrics", metrics(run.metrics)
@@ -187,15 +193,19 @@ def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
         yield "promotion", promoted(run.name, run.promotion)
 
 
-def _attempt_row(attempt: Attempt) -> tuple[Text | str, ...]:
+def _attempt_row(run: Run, attempt: Attempt) -> tuple[Text | str, ...]:
     took_s = ((attempt.ended_at or now()) - attempt.started_at).total_seconds()
-    pace = attempt.pace
+    pace, start = attempt.pace, restarts.known_start(run, attempt)
+    if start is None:
+        steps = f"steps {pace.first_step}-{pace.last_step}" if pace else ""
+    else:
+        steps = f"steps {start + 1}-{pace.last_step}" if pace else "no steps"
     return (
         f"{attempt.number:>3}",
         phrases.moment(attempt.started_at),
         duration(took_s),
         count(attempt.workers, "worker"),
-        f"steps {attempt.from_step + 1}-{pace.last_step}" if pace else "no steps",
+        steps,
         _coloured(attempt.outcome or "running"),
     )
 
@@ -210,7 +220,8 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
     if was_cut_short and went_on and attempt.pace and before and before.pace:
         gap_s = (attempt.pace.first_at - before.pace.last_at).total_seconds()
         again = count(max(before.pace.last_step - attempt.from_step, 0), "step")
-        yield f"recovered in {duration(gap_s)} from step to step, with {again} to redo"
+        cost = "" if restarts.known_start(run, attempt) is None else f", with {again} to redo"
+        yield f"recovered in {duration(gap_s)} from step to step{cost}"
     if attempt.error:
         yield phrases.headline(attempt.error)
         yield from _consequences(attempt.consequences)
