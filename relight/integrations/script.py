@@ -33,6 +33,8 @@ def restored_folder(parent: str | os.PathLike[str]) -> Path:
 
 def _copy(checkpoint: Checkpoint, folder: Path) -> None:
     source = checkpoint.path
-    for name in checkpoint.files:
+    # A checkpoint that was saved as a URL does not list its files.
+    found = (file.relative_to(source) for file in source.rglob("*") if file.is_file())
+    for name in checkpoint.files or found:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)

@@ -3,6 +3,7 @@
 `State` needs this only for the files that no worker on its node has in memory.
 """
 
+import pickle
 import shutil
 import threading
 from collections.abc import Collection, Sequence
@@ -33,7 +34,7 @@ class Restores:
         folder = self._folder / which
         if source.folder is None:
             store, inner = self._storage.elsewhere(source.url), ""
-            files = transfer.survey(store)
+            files = self._survey(store, which)
         else:
             store, inner, files = self._storage, source.folder, list(source.files)
         wanted = None if names is None else set(names)
@@ -59,6 +60,18 @@ class Restores:
         for folder in self._scratch.path.glob("attempt-*"):
             if folder != self._folder:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _survey(self, store: Store, which: str) -> list[File]:
+        """List and hash a URL's files, once for all of the node's ranks and calls."""
+        listing = self._folder / f"{which}.files"
+        with self._scratch.locked("survey"):
+            if not listing.exists():
+                self._folder.mkdir(exist_ok=True)
+                draft = listing.with_suffix(".draft")
+                draft.write_bytes(pickle.dumps(transfer.survey(store)))
+                draft.rename(listing)
+            files: list[File] = pickle.loads(listing.read_bytes())
+        return files
 
     def _ask_peers(self, source: Source, files: Sequence[File], folder: Path) -> None:
         """Storage has whatever they cannot give."""
