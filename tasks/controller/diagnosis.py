@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from relight.schema import bounds
 from relight.schema.attempt import Attempt, Outcome
 from relight.schema.errors import MAX_TRACEBACK_CHARS, Error, clip
+from relight.schema.job.model import Job
+from relight.schema.job.sections import Failure
 from relight.schema.wording import count
 from relight.tasks.controller.states import Stop
 from relight.tasks.protocol.messages import Stack, Status
@@ -96,7 +98,15 @@ def describe_stacks(stacks: Mapping[int, Stack]) -> str:
     return clip("\n\n".join(parts), MAX_TRACEBACK_CHARS)
 
 
-def silence(quiet_s: float, step_s: float, timeout_s: float | None) -> str | None:
+def watches_for_stalls(job: Job, has_called: bool) -> bool:
+    """A script that makes no relight call may be silent for any time, unless its job limits it."""
+    is_set_by_hand = job.failure.stall_timeout_s not in (None, Failure().stall_timeout_s)
+    return has_called or is_set_by_hand or not job.is_script
+
+
+def silence(
+    quiet_s: float, step_s: float, timeout_s: float | None, *, by_activity: bool = False
+) -> str | None:
     """What the run waits for, once its ranks have been quiet for long enough to worry somebody."""
     worrying_s = min(
         max(bounds.WORRYING_SILENCE_S, WORRYING_STEPS * step_s), (timeout_s or math.inf) / 2
@@ -104,14 +114,22 @@ def silence(quiet_s: float, step_s: float, timeout_s: float | None) -> str | Non
     if quiet_s <= worrying_s:
         return None
     then = f"retries after {timeout_s:g} s" if timeout_s else "has no failure.stall_timeout_s"
-    return f"a relight call from any rank (it {then}; `relight stacks` shows where they are)"
+    sign = "output, a collective or a relight call" if by_activity else "a relight call"
+    return f"{sign} from any rank (it {then}; `relight stacks` shows where they are)"
 
 
 def stall(
-    stacks: Mapping[int, Stack], late: Sequence[int], timeout_s: float, nodes: Sequence[str]
+    stacks: Mapping[int, Stack],
+    late: Sequence[int],
+    timeout_s: float,
+    nodes: Sequence[str],
+    *,
+    by_activity: bool = False,
 ) -> Error:
+    """With `by_activity`, output and collectives would have counted as signs of life."""
     rank = odd_rank(stacks, late)
-    message = f"no rank made a relight call for {timeout_s:g} s"
+    also = "printed, began a collective or " * by_activity
+    message = f"no rank {also}made a relight call for {timeout_s:g} s"
     if rank is not None and len(nodes) > 1:
         state = "was stopped by a signal" if stacks[rank].frozen else "is not where the others are"
         message += f", and rank {rank} {state}"
@@ -160,7 +178,11 @@ def outcome(
     return "preempted" if by_notice or (warned and cause.kind == "collective") else "failed"
 
 
-def stop_note(stop: Stop | None, saved_step: int, reached_step: int) -> str:
+def stop_note(
+    stop: Stop | None, saved_step: int, reached_step: int, is_script: bool = False
+) -> str | None:
+    if is_script and not saved_step:  # only the script knows what it has saved
+        return stop.reason if stop else None
     cost = f"stopped at step {saved_step}, with nothing lost"
     if reached_step > saved_step:
         cost = f"no save was stored in time, so steps {saved_step + 1} to {reached_step} are lost"

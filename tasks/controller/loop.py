@@ -171,8 +171,10 @@ class Controller:
         if rendezvous:
             source = restore.source if restore else None
             baseline = restore_point.baseline(self._storage, run)
+            is_cold = any(each.error and each.error.in_warm_start for each in run.attempts)
             for context, env in contexts(self._job, run.run_id, number, places, rendezvous):
-                launch = m.Launch(context, env, source, baseline, places[context.rank].datasets)
+                datasets = places[context.rank].datasets
+                launch = m.Launch(context, env, source, baseline, datasets, starts_cold=is_cold)
                 self._cluster.carry_out(e.Send(launch, context.rank))
         self._reporter.tell("attempt_started", step=from_step)
         _trim_heap()  # while the trainers start, and the controller has nothing to do

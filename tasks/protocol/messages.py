@@ -52,6 +52,10 @@ class CodeBundle:
     """The whole folder as a zip, or None to use it where it is."""
     links: dict[str, str] = field(default_factory=dict)
     """Its links to folders, with their targets."""
+    origin: str | None = None
+    """The job's own working folder, from which a package in editable mode is still imported."""
+    folder: str | None = None
+    """A local trial's own working folder, which its trainers use in place of the job's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +94,8 @@ class Launch:
     """Whether the entry point is to score `restore`, and what it returns to be reported."""
     config: dict[str, Any] | None = None
     """In place of the job's."""
+    starts_cold: bool = False
+    """Whether a warm start has failed in this run, so that no worker may try another."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,13 +152,17 @@ class UploadEnded:
     """Storage now has all that it will ever get of the attempt's restore point."""
 
 
+Variables = dict[str, str | None]
+"""Environment variables. None stands for one that is not set."""
+
+
 @dataclass(frozen=True, slots=True)
 class Imports:
     """The libraries that a trainer turned out to import. It is news, and a command for spares."""
 
-    modules: list[str]
-    env: dict[str, str] = field(repr=False)
-    """The variables that its program had set, which those may read as they are imported."""
+    modules: dict[str, Variables] = field(repr=False)
+    """Each with the variables that the program had changed by the time of its import."""
+    env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,7 +238,7 @@ class Status:
     attempt: int = 0
     pace: Pace | None = None
     quiet_s: float = 0
-    """Time since its last relight call, or since its launch."""
+    """Time since its last sign of life, or since its launch."""
     called: bool = False
     uses_barrier: bool = False
     """Whether it calls `should_save`."""

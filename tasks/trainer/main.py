@@ -13,6 +13,7 @@ from typing import Any
 from relight.integrations import ray_train
 from relight.integrations.imports import when_imported
 from relight.schema.job.reference import Reference
+from relight.tasks.files import open_files
 from relight.tasks.protocol.channel import Channel
 from relight.tasks.protocol.messages import Failed, Returned
 from relight.tasks.protocol.trainer_messages import Alive, Exiting, Start
@@ -40,9 +41,11 @@ def main(channel_fd: int, rescue_fd: int, output_fd: int, stack_fd: int) -> None
         return
     os.environ.update(start.launch.env)
     os.chdir(start.working_dir)
+    os.environ["PWD"] = start.working_dir
     kind = CheckedSession if checked_session.VARIABLE in os.environ else TrainerSession
     session.install(calls := kind(worker, Channel(rescue_fd), start))
     entry = Reference.parse(start.entrypoint)
+    open_files.watch(start.snapshot.parent, is_program=entry.kind == "program")
     Profiler(worker, calls, entry).start()
     ray_train.install_when_imported()
     when_imported("torch.distributed", rendezvous.never_free_the_group)

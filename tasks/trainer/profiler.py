@@ -4,20 +4,19 @@ It learns which libraries to preload for the next trainer, how much of a step is
 work, which shows a slow rank, and how many collectives it has begun, which shows a hung one.
 """
 
-import os
 import random
-import site
 import sys
 import threading
 import time
-from collections.abc import Collection
 from itertools import pairwise
 from types import FrameType
 
 from relight.schema import bounds
 from relight.schema.job.reference import Reference
 from relight.tasks.protocol.channel import Channel
-from relight.tasks.protocol.trainer_messages import Collectives, Imported, OwnTime
+from relight.tasks.protocol.messages import Imports
+from relight.tasks.protocol.trainer_messages import Collectives, OwnTime
+from relight.tasks.trainer.libraries import ImportRecorder
 from relight.tasks.trainer.session import TrainerSession
 from relight.training import torch_internals
 
@@ -37,7 +36,7 @@ class Profiler(threading.Thread):
     def __init__(self, worker: Channel, calls: TrainerSession, entry: Reference) -> None:
         super().__init__(name="relight-profiler", daemon=True)
         self._worker, self._calls, self._entry = worker, calls, entry
-        self._known = set(sys.modules)
+        self._recorder = ImportRecorder()
         self._random = random.Random()  # the global generator is the user's
         self._counted_at = time.monotonic()
 
@@ -45,8 +44,8 @@ class Profiler(threading.Thread):
         patience = time.monotonic() + bounds.SCRIPT_IMPORTS_S
         while not self._calls.step and (self._entry.function or time.monotonic() < patience):
             self._sleep(bounds.SAMPLE_S)
-        modules = _libraries(self._known, None if self._entry.file else self._entry.source)
-        self._worker.send(Imported(modules, os.environ.copy()))
+        modules = self._recorder.finish(None if self._entry.file else self._entry.source)
+        self._worker.send(Imports(modules))
         while not self._calls.step:
             self._sleep(1)
         if self._calls.context.world_size > 1:
@@ -77,18 +76,3 @@ class Profiler(threading.Thread):
 
 def _is_waiting(frame: FrameType | None) -> bool:
     return frame is None or any(place in frame.f_code.co_filename for place in WAITING_IN)
-
-
-def _libraries(known: Collection[str], entry_module: str | None) -> list[str]:
-    """The modules of installed packages that were imported since `known`, in order."""
-    folders = tuple(f"{path}/" for path in [*site.getsitepackages(), site.getusersitepackages()])
-    users = (entry_module or "").partition(".")[0]  # the user's code may be installed too
-    return [
-        name
-        for name, module in sys.modules.copy().items()
-        if name not in known
-        and name.partition(".")[0] != users
-        and not name.endswith("__main__")
-        # Not getattr: a lazy module would import something to answer.
-        and str(getattr(module, "__dict__", {}).get("__file__")).startswith(folders)
-    ]

@@ -1,10 +1,11 @@
-"""Where an attempt's ranks meet. Each attempt gets a new store, on a port that cannot clash."""
+"""Where an attempt's ranks meet. Each attempt gets a new store, by default on a free port."""
 
 import errno
 import functools
 import re
 import signal
 import socket
+import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +15,33 @@ import psutil
 
 from relight.schema import bounds
 from relight.schema.errors import RelightError
+from relight.schema.job.model import Job
+
+
+def listen_for(job: Job, address: str) -> tuple[str, socket.socket]:
+    """Open an attempt's socket, on the port that a script's `env` names if it names one.
+
+    Such a script may spell out the address too. So on a cluster the port is open on every
+    interface, as under torchrun. A node that is on loopback stays there, unless told otherwise.
+    """
+    if not (job.is_script and (port := job.env.get("MASTER_PORT"))):
+        return listen(address, job.port_range)
+    if not (port.isdecimal() and int(port) < 65536):
+        raise RelightError(f"env.MASTER_PORT should be a port's number, and is {port!r}.")
+    where = "::" if ":" in address else "0.0.0.0"
+    if address == "127.0.0.1":
+        where = address = job.env.get("MASTER_ADDR", address)
+    deadline = time.monotonic() + bounds.WORKER_CLOSE_S  # the last attempt's store may be closing
+    while True:
+        try:
+            return address, _server(where, int(port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise RelightError(
+                    f"cannot listen on port {port} of {address}: {error.strerror}. Change "
+                    "--master-port or --master-addr, or leave them out to let relight choose."
+                ) from None
+        time.sleep(0.02)
 
 
 def listen(address: str, ports: range) -> tuple[str, socket.socket]:
@@ -27,10 +55,9 @@ def listen(address: str, ports: range) -> tuple[str, socket.socket]:
 
 
 def listen_on(address: str, ports: range) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     for port in ports:
         try:
-            return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+            return _server(address, port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -38,6 +65,11 @@ def listen_on(address: str, ports: range) -> socket.socket:
         f"every port from {ports[0]} to {ports[-1]} is taken on {address}. Widen `ports`: each "
         "worker on a node needs one, and rank 0 another."
     )
+
+
+def _server(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def serve(address: str, port: int, fd: int) -> None:

@@ -39,7 +39,11 @@ def load(text: str, working_dir: str) -> Callable[..., Any]:
 def run_as_main(reference: Reference, args: Sequence[str], working_dir: str) -> None:
     """Run a script, or a module as `python -m` does. `__main__` stays, for exit handlers."""
     _put_on_path(reference, working_dir)
-    sys.argv = [reference.source, *args]
+    name = reference.source
+    if reference.file and reference.file.is_relative_to(working_dir):
+        name = str(reference.file.relative_to(working_dir))
+    sys.argv = [name, *args]
+    sys.orig_argv = [sys.executable, "-u", *["-m"] * (reference.kind == "module"), *sys.argv]
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if reference.kind == "module":

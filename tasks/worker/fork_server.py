@@ -8,17 +8,17 @@ import gc
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any, NoReturn
 
+from relight.tasks.files import open_files
 from relight.tasks.protocol.channel import Channel
+from relight.tasks.protocol.messages import Variables
 from relight.tasks.trainer import main as trainer
 from relight.tasks.trainer import rendezvous
-from relight.tasks.worker import output_sync, reaper
+from relight.tasks.worker import output_sync, preloading, reaper
 
 
 def main(fd: int, modules: Sequence[str]) -> None:
@@ -27,7 +27,7 @@ def main(fd: int, modules: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.set_inheritable(fd, False)
     gc.disable()
-    _import_all(modules)
+    preloading.import_all(modules)
     _serve(Channel(fd))
 
 
@@ -60,17 +60,17 @@ def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None
     for fd in fds:
         os.close(fd)
     life.send(pid)
-    life.send([reaper.wait_or_kill(pid, until=life.receive)])
+    life.send([code := reaper.wait_or_kill(pid, until=life.receive)])
+    open_files.record(code)
     reaper.kill_descendants()
 
 
-def _warm(modules: list[str], env: dict[str, str], fd: int) -> None:
+def _warm(modules: Mapping[str, Variables], env: dict[str, str], fd: int) -> None:
     """Become a second fork server, which also holds what a trainer turned out to import."""
     worker = Channel(fd)
     gc.disable()
-    if (frozen := _preload(modules, env)) is not None:
-        worker.send(frozen)
-        _serve(worker)
+    worker.send(preloading.preload(modules, env))
+    _serve(worker)
 
 
 def _exit_after(work: Callable[[], object]) -> NoReturn:
@@ -87,62 +87,6 @@ _ROLES: dict[str, Callable[..., Any]] = {
     "rendezvous": rendezvous.serve,
     "fork server": _warm,
 }
-
-
-PLACE_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-)
-
-
-def _preload(modules: list[str], env: Mapping[str, str]) -> dict[str, str | None] | None:
-    """Import the modules in the environment that the trainer had.
-
-    Returns the variables about the trainer's place that the modules read, and so may have frozen,
-    or None if this process is no longer safe to fork.
-    """
-    read, written = set(), set()
-
-    class Watched(os._Environ[str]):
-        def __getitem__(self, name: str) -> str:
-            read.add(name)
-            return super().__getitem__(name)
-
-        def __setitem__(self, name: str, value: str) -> None:
-            written.add(name)
-            super().__setitem__(name, value)
-
-    # With the second variable, asking whether there is a GPU does not start CUDA.
-    borrowed = {**env, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    before, plain = dict(os.environ), type(os.environ)
-    os.environ.update(borrowed)
-    os.environ.__class__ = Watched
-    _import_all(modules)
-    os.environ.__class__ = plain
-    for name in borrowed.keys() - written:
-        os.environ.pop(name, None)
-        if name in before:
-            os.environ[name] = before[name]
-
-    torch = sys.modules.get("torch")
-    if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
-        return None
-    return {name: env.get(name) for name in PLACE_VARIABLES if name in read}
-
-
-def _import_all(modules: Sequence[str]) -> None:
-    """A trainer that needs a module which fails here imports it again, and reports why."""
-    for module in modules:
-        try:
-            import_module(module)
-        except (Exception, SystemExit) as error:
-            print(f"relight: {module} is not preloaded: {error!r}", file=sys.stderr)
 
 
 if __name__ == "__main__":

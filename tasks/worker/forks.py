@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from relight.storage.threads import background
 from relight.tasks.protocol.channel import Channel
+from relight.tasks.protocol.messages import Variables
 
 
 class Fork:
@@ -66,7 +67,7 @@ class ForkServers:
         self._lock = threading.Lock()
         self._may_warm = env.get("RELIGHT_PRELOAD") != "0"
         self._warming: Fork | None = None
-        self._warm: tuple[Channel, dict[str, str | None]] | None = None
+        self._warm: tuple[Channel, Variables] | None = None
         self._start()
 
     def plain(self) -> Channel:
@@ -82,14 +83,13 @@ class ForkServers:
             if not (self._warm and self._warming):
                 return None
             channel, frozen = self._warm
-            if not self._warming.exited.is_set() and all(
-                env.get(name, self._env.get(name)) == value for name, value in frozen.items()
-            ):
+            is_same = all(env.get(name) == value for name, value in frozen.items())
+            if is_same and not self._warming.exited.is_set():
                 return channel
             self._cool()
             return None
 
-    def learn(self, modules: list[str], env: dict[str, str]) -> None:
+    def learn(self, modules: Mapping[str, Variables], env: dict[str, str]) -> None:
         """Make the warm server, unless there is one. Returns when it is ready, or has failed."""
         plain = self.plain()
         with self._lock:

@@ -24,6 +24,7 @@ from relight.tasks.protocol.channel import Channel
 from relight.tasks.protocol.messages import (
     Failed,
     Gathering,
+    Imports,
     Prepare,
     Rescue,
     Returned,
@@ -48,8 +49,8 @@ LAST_LINES = 20
 class WaitingTrainer:
     """A trainer that is forked and waiting to be told its rank."""
 
-    def __init__(self, server: Channel) -> None:
-        self.server = server
+    def __init__(self, server: Channel, *, is_warm: bool = False) -> None:
+        self.server, self.is_warm = server, is_warm
         self.channel, theirs = Channel.pair()
         self.rescue_channel, theirs_for_rescue = Channel.pair()
         self.output_fd, output = os.pipe()
@@ -74,7 +75,7 @@ class Services:
     prepared: Prepare
     outbox: Outbox
     saves: Saves
-    on_imported: Callable[[says.Imported], None]
+    on_imported: Callable[[Imports], None]
     keep_cached: Callable[[str, Path], None]
     outputs: OutputSync | None
     """None where trainers use the working folder in place."""
@@ -85,7 +86,8 @@ class TrainerHandle:
         self, waiting: WaitingTrainer, start: says.Start, restores: Restores, services: Services
     ) -> None:
         self.barrier = StepBarrier(services.prepared.job.checkpoint)
-        self.status = TrainerStatus(start.launch)
+        self.status = TrainerStatus(start.launch, services.prepared.job.is_script)
+        self._has_imported = False
         self.gathered: queue.SimpleQueue[tuple[bytes, ...] | None] = queue.SimpleQueue()
         self.failure: Error | None = None
         self._trainer, self._launch, self.restores = waiting, start.launch, restores
@@ -136,7 +138,7 @@ class TrainerHandle:
 
     def fail(self, error: Error) -> None:
         if not self.failure:
-            self.failure = error
+            self.failure = error = replace(error, in_warm_start=self._may_be_from_preloading(error))
             message = redact(error.message, self._secrets)
             trace = error.traceback and redact(error.traceback, self._secrets)
             if error.kind not in ("exit", "collective"):  # the latter is a mere consequence
@@ -154,6 +156,17 @@ class TrainerHandle:
 
     def dump_stack(self, wake: bool) -> None:
         self._outbox.in_background(lambda: self._outbox.put(self._stack(wake)))
+
+    def _may_be_from_preloading(self, error: Error) -> bool:
+        """Whether the trainer started warm, and its own code has failed before its first step.
+
+        A script that counts no steps has set itself up by the time that it lists its imports.
+        """
+        is_set_up = self._has_imported and not self._launch.is_evaluation
+        is_killed = self._trainer.fork.code in (-signal.SIGKILL, -signal.SIGTERM)
+        is_own = error.kind in ("exception", "final", "exit") and not is_killed
+        is_early = not (is_set_up or self.status.report().pace)
+        return self._trainer.is_warm and is_early and is_own and "RelightError" not in error.bases
 
     def _stack(self, wake: bool) -> Stack:
         fork, fd = self._trainer.fork, self._trainer.stack_fd
@@ -228,7 +241,8 @@ class TrainerHandle:
             case says.Alive() | says.OwnTime() | says.Collectives():
                 if self.status.hear(message):
                     self._outbox.hurry()
-            case says.Imported():
+            case Imports():
+                self._has_imported = True
                 self._on_imported(message)
             case Failed(error):
                 self.fail(error)
@@ -271,7 +285,8 @@ class TrainerHandle:
             return None
 
     def _read_output(self) -> None:
-        for text in log_capture.lines(self._trainer.output_fd, self._secrets):
+        fd = self._trainer.output_fd
+        for text in log_capture.lines(fd, self._secrets, on_read=self.status.note_activity):
             self._last_lines.append(text[:400])
             self._aborted_by = self._aborted_by or exceptions.from_watchdog(text)
             self._outbox.add(Line(*self._origin, time.time(), text))

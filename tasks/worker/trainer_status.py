@@ -14,8 +14,9 @@ from relight.tasks.protocol.trainer_messages import Alive, Collectives, OwnTime,
 
 
 class TrainerStatus:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, is_script: bool = False) -> None:
         self.begun_step = 0
+        self._is_script = is_script
         self._known = Status(attempt=launch.context.attempt)
         self._first: tuple[int, float] | None = None
         self._last = (launch.restore.step if launch.restore else 0), 0.0, 0.0
@@ -37,6 +38,11 @@ class TrainerStatus:
             self._first = self._first or self._last[:2]
         return first
 
+    def note_activity(self) -> None:
+        """Output and collectives show that a script is alive, unless it tells us of each step."""
+        if self._is_script and not self._uses_barrier:
+            self._heard_at = time.monotonic()
+
     def saved(self, snapshot: Snapshot) -> None:
         self.step(snapshot.step)
         self._saving_s += snapshot.stall_s + snapshot.waited_s
@@ -48,6 +54,8 @@ class TrainerStatus:
         if isinstance(message, OwnTime):
             self._known = replace(self._known, own_step_s=message.step_s)
         elif isinstance(message, Collectives):
+            if message.begun != (self._known.collectives or {}):
+                self.note_activity()
             self._known = replace(self._known, collectives=message.begun)
         elif message.recovery:
             self._known = replace(self._known, recovery=message.recovery)

@@ -1,0 +1,100 @@
+"""A warm fork server is used only where a trainer could not tell it from a cold start."""
+
+import os
+import sys
+
+import pytest
+
+from relight.schema.job.model import Job
+from relight.tasks.protocol.messages import CodeBundle
+from relight.tasks.trainer.libraries import ImportRecorder
+from relight.tasks.worker import preloading
+from relight.tasks.worker.forks import ForkServers
+
+LIBRARIES = {
+    "harmless": "import os; OWN = {k: v for k, v in dict(os.environ).items() if 'OWN' in k}",
+    "reads_argv": "import sys\ntry: ARGS = sys.argv[1:]\nexcept BaseException: pass",
+    "keeps_argv": "from sys import argv",
+    "reads_port": "import os; PORT = os.getenv('MASTER_PORT')",
+    "reads_rank": "import os; RANK = dict(os.environ)['RANK']",
+    "reads_folder": "import pathlib; HERE = pathlib.Path.cwd()",
+    "opens_log": "LOG = open('train.log', 'w')",
+    "imports_settings": "try: import settings\nexcept ImportError: pass",
+    "needs_home": "import os\nif os.getenv('OWN_HOME') != 'set': os._exit(1)",
+    "needs_no_home": "import os\nif os.getenv('OWN_HOME'): os._exit(1)",
+}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    installed = tmp_path_factory.mktemp("site-packages", numbered=False)
+    for name, source in LIBRARIES.items():
+        (installed / f"{name}.py").write_text(source)
+    servers = ForkServers([], {**os.environ, "PYTHONPATH": str(installed)})
+    yield servers
+    servers.close()
+
+
+@pytest.fixture
+def env(servers, tmp_path):
+    (tmp_path / "train.log").write_text("step 900")
+    (tmp_path / "settings.py").write_text("RATE = 1")
+    yield {"PWD": str(tmp_path), "RANK": "0", "MASTER_PORT": "1"}
+    servers._cool()
+
+
+@pytest.mark.parametrize("library", ["reads_argv", "keeps_argv", "opens_log", "imports_settings"])
+def test_a_library_that_uses_the_arguments_or_the_users_files_starts_cold(
+    servers, env, tmp_path, library
+):
+    servers.learn({"harmless": {}, library: {}}, env)
+    assert servers.warm(env) is None
+    assert (tmp_path / "train.log").read_text() == "step 900"
+
+
+@pytest.mark.parametrize(
+    ("library", "change", "stays_warm"),
+    [
+        ("harmless", {"MASTER_PORT": "2", "PWD": "/"}, True),
+        ("reads_port", {"MASTER_PORT": "2"}, False),
+        ("reads_rank", {"RANK": "1"}, False),
+        ("reads_folder", {"PWD": "/"}, False),
+    ],
+)
+def test_a_library_is_preloaded_while_what_it_read_is_unchanged(
+    servers, env, library, change, stays_warm
+):
+    servers.learn({library: {}}, env)
+    assert servers.warm(env)
+    assert bool(servers.warm(env | change)) == stays_warm
+
+
+def test_each_library_sees_the_variables_that_were_set_before_its_own_import(
+    servers, env, monkeypatch, tmp_path
+):
+    for name in ("needs_no_home", "needs_home", "harmless"):
+        (tmp_path / f"{name}.py").write_text(LIBRARIES[name])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path)])
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    recorder = ImportRecorder()
+    __import__("needs_no_home")
+    monkeypatch.setenv("OWN_HOME", "set")
+    __import__("needs_home")
+    monkeypatch.chdir(tmp_path)
+    __import__("harmless")
+    modules = recorder.finish(None)
+    for name in ("needs_no_home", "needs_home", "harmless"):
+        del sys.modules[name]
+        (tmp_path / f"{name}.py").unlink()
+
+    assert modules == {"needs_no_home": {}, "needs_home": {"OWN_HOME": "set"}}
+    servers.learn(modules, env)
+    assert servers.warm(env)
+
+
+@pytest.mark.parametrize(("entrypoint", "name"), [("/a/t.py", "t.py"), ("-m p.t", "p/t.py")])
+def test_torch_is_not_preloaded_for_a_script_that_sets_its_variables_first(entrypoint, name):
+    job, setting = Job(entrypoint=entrypoint, working_dir="/a"), b"os.environ['TORCH_LOGS'] = 'x'\n"
+    assert preloading.heavy_modules(job, CodeBundle({name: setting + b"import torch\n"})) == []
+    assert "torch" in preloading.heavy_modules(job, CodeBundle({name: b"import torch\n" + setting}))
