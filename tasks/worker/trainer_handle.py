@@ -15,7 +15,6 @@ from pathlib import Path
 import psutil
 
 from relight.schema import bounds
-from relight.schema.credentials import redact
 from relight.schema.errors import CheckpointDamaged, Error, RelightError
 from relight.schema.events import Line, Point
 from relight.tasks.protocol import buffers
@@ -92,7 +91,7 @@ class TrainerHandle:
         self.failure: Error | None = None
         self._trainer, self._launch, self.restores = waiting, start.launch, restores
         self._outbox, self._saves = services.outbox, services.saves
-        self._secrets, self._on_imported = services.prepared.secrets, services.on_imported
+        self._on_imported = services.on_imported
         self._origin = start.launch.context.attempt, start.launch.context.rank
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._aborted_by: Error | None = None
@@ -139,12 +138,10 @@ class TrainerHandle:
     def fail(self, error: Error) -> None:
         if not self.failure:
             self.failure = error = replace(error, in_warm_start=self._may_be_from_preloading(error))
-            message = redact(error.message, self._secrets)
-            trace = error.traceback and redact(error.traceback, self._secrets)
             if error.kind not in ("exit", "collective"):  # the latter is a mere consequence
-                for line in (trace or "").splitlines():
+                for line in (error.traceback or "").splitlines():
                     self._outbox.add(Line(*self._origin, time.time(), line))
-            self._outbox.put(Failed(replace(error, message=message, traceback=trace)))
+            self._outbox.put(Failed(error))
 
     def show(self, text: str) -> None:
         self._outbox.add(Line(*self._origin, time.time(), text))
@@ -286,7 +283,7 @@ class TrainerHandle:
 
     def _read_output(self) -> None:
         fd = self._trainer.output_fd
-        for text in log_capture.lines(fd, self._secrets, on_read=self.status.note_activity):
+        for text in log_capture.lines(fd, on_read=self.status.note_activity):
             self._last_lines.append(text[:400])
             self._aborted_by = self._aborted_by or exceptions.from_watchdog(text)
             self._outbox.add(Line(*self._origin, time.time(), text))
