@@ -8,11 +8,13 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-from relight.schema.errors import Refused
-from relight.schema.run import CodeInfo, File, Run
+from relight.schema.errors import CheckpointDamaged, Refused
+from relight.schema.run import CodeInfo, File, Run, inside
 from relight.storage import paths, transfer
 from relight.storage.store import Store
 
@@ -52,17 +54,22 @@ def read(source: Store, file: File) -> bytes:
 
 def unpack(source: Store, code: CodeInfo | None, folder: Path) -> None:
     if not (code and code.archive):
-        raise Refused(f"No code is stored in {source.url}: an earlier relight made that run.")
-    with zipfile.ZipFile(io.BytesIO(archive := read(source, code.archive))) as files:
+        raise Refused(
+            f"No code is stored in {source.url}. Either an earlier relight made that run, or git "
+            "could not say which of its files are ignored."
+        )
+    with _checked(source), zipfile.ZipFile(io.BytesIO(data := read(source, code.archive))) as files:
         links = json.loads(files.comment or b"{}")
-    extract(archive, links, folder)
+        if not (isinstance(links, dict) and all(isinstance(to, str) for to in links.values())):
+            raise ValueError("its list of links cannot be read")
+        extract(data, links, folder)
 
 
 def checksums(source: Store, code: CodeInfo | None) -> dict[str, int]:
     """Read the CRC of each file in the archive, by name."""
     if not (code and code.archive):
         return {}
-    with zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files:
+    with _checked(source), zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files:
         return {member.filename: member.CRC for member in files.infolist() if not member.is_dir()}
 
 
@@ -72,19 +79,25 @@ def packages(source: Store, code: CodeInfo | None) -> dict[str, str]:
     return {name: version for name, _, version in (line.partition("==") for line in lines)}
 
 
-def extract(archive: bytes, links: Mapping[str, str], folder: Path) -> None:
-    """Unzip the archive. A link stays one if the node has its folder, or else becomes a copy."""
+def extract(
+    archive: bytes, links: Mapping[str, str], folder: Path, only: Collection[str] | None = None
+) -> None:
+    """Unzip the archive. A link stays one if the node has its folder, or else becomes a copy.
+
+    Nothing is written through a link. Raises ValueError if a name could lead out of the folder.
+    """
     folder.mkdir(parents=True, exist_ok=True)
+    folder = folder.resolve()
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
-        behind: dict[str | None, list[zipfile.ZipInfo]] = {link: [] for link in (None, *links)}
-        for member in files.infolist():
-            path = Path(member.filename)
+        behind: dict[str | None, list[zipfile.ZipInfo]] = {None: []}
+        behind |= {inside(link): [] for link in links}
+        for member in (m for m in files.infolist() if only is None or m.filename in only):
+            path = Path(inside(member.filename.removesuffix("/")))
             link = next((str(p) for p in (path, *path.parents) if str(p) in links), None)
             behind[link].append(member)
         for link, members in behind.items():
             if link:
-                place = folder / link
-                if folder.resolve() not in (place.parent.resolve() / place.name).parents:
+                if not _is_real((place := folder / link).parent):
                     continue  # it lies behind another link, which has stayed one
                 place.parent.mkdir(parents=True, exist_ok=True)
                 if os.path.lexists(place):
@@ -93,7 +106,25 @@ def extract(archive: bytes, links: Mapping[str, str], folder: Path) -> None:
                     place.symlink_to(links[link])
                     continue
             for member in members:
+                if not _is_real(folder / member.filename):
+                    raise ValueError(f"{member.filename!r} lies behind a link")
                 mode = member.external_attr >> 16 & 0o777
                 os.chmod(extracted := files.extract(member, folder), mode | 0o700 * member.is_dir())
                 if member.comment:
                     os.utime(extracted, ns=(int(member.comment),) * 2)
+
+
+def _is_real(path: Path) -> bool:
+    """Whether no part of the path is a link."""
+    return os.path.realpath(path) == str(path)
+
+
+@contextmanager
+def _checked(source: Store) -> Iterator[None]:
+    """An archive can match its hash and still be none that relight wrote."""
+    try:
+        yield
+    except (ValueError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
+        raise CheckpointDamaged(
+            f"The code in {source.url} is damaged: {error}. Get it from its own repository."
+        ) from None

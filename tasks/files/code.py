@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import heapq
+import functools
 import io
+import json
 import os
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from importlib import metadata
+from itertools import chain, islice
 from pathlib import Path
+from urllib.parse import unquote
 
 import xxhash
 
 from relight.schema.errors import JobError
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
-from relight.tasks.files.ignoring import IGNORE_FILES, NEVER_SENT, Rules
+from relight.tasks.files import git
+from relight.tasks.files.ignoring import NEVER_SENT, Rules
 from relight.tasks.protocol.messages import CodeBundle
 
 MAX_CODE_BYTES = 256 << 20
 MAX_SOURCE_BYTES = 64 << 20
-MAX_ENTRIES = 50_000
-"""How many entries are looked at, in the search for sources and behind each link."""
-MAX_OTHER_BYTES, MAX_OTHER_FILES = 16 << 20, 1_000
-"""What is stored of a folder that is used in place, beside its sources. It may hold any amount."""
+MAX_ENTRIES = 1_000_000
+"""How many entries the search for Python files looks at."""
+MAX_LINKED_ENTRIES = 50_000
+"""A link to a folder with more entries than this is never replaced by a copy."""
+MAX_TRACKED_BYTES = 16 << 20
+"""How much is stored of a folder that is used in place, beside its Python files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,21 +54,41 @@ class Code:
         return digest.hexdigest()
 
 
-def read_code(job: Job, *, is_sent: bool = False) -> Code:
-    """Read the job's folder. A local run uses it in place, unless it `is_sent` all the same."""
-    root, rules = Path(job.working_dir or ""), Rules(Path(job.storage))
-    entry = Reference.parse(job.entrypoint)
+def read_code(job: Job, *, is_sent: bool = False, origin: str | None = None) -> Code:
+    """Read the job's folder. A local run uses it in place, unless it `is_sent` all the same.
+
+    If the folder holds a run's stored code, `origin` is the folder from which that was stored.
+    """
+    root, entry = Path(job.working_dir or ""), Reference.parse(job.entrypoint)
     script = entry.file if entry.kind != "program" else None
     folders = [root, *([script.parent] if script and not script.is_relative_to(root) else [])]
-    try:
+    folders += _editable_projects_around(root)
+    # Stored code has no repository to say which of its files were tracked, and all of it is sent.
+    tracked = root.rglob("*") if origin else chain.from_iterable(map(git.tracked, folders))
+    rules, origin = Rules(Path(job.storage), frozenset(tracked)), origin or job.working_dir
+    with _reading():
         found = list(_search(folders, rules))
         sources = _sources(root, script, found)
         if job.cluster == "local" and not is_sent:
-            return _in_place(root, sources, found)
+            return _in_place(root, CodeBundle(sources, origin=origin), found, rules)
         contents = _Contents(root)
         contents.collect(rules, entry.file)
-        bundle = CodeBundle(sources, contents.zipped(), contents.links)
+        bundle = CodeBundle(sources, contents.zipped(), contents.links, origin)
         return Code(bundle, contents.kept_back, contents.paths, contents.links)
+
+
+def files_to_send(folder: Path, job: Job) -> list[Path]:
+    """The files that a node would get of this folder, if it were the job's working folder."""
+    with _reading():
+        contents = _Contents(folder)
+        contents.collect(Rules(Path(job.storage), git.tracked(folder)), None)
+        return sorted(filter(Path.is_file, contents.paths))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise JobError(
             f"working_dir: cannot read {error.filename}: {error.strerror}. "
@@ -69,56 +96,77 @@ def read_code(job: Job, *, is_sent: bool = False) -> Code:
         ) from None
 
 
+def _editable_projects_around(root: Path) -> Iterator[Path]:
+    """With `pip install -e .`, a script in `scripts/` imports the project's `src/` too."""
+    for package in metadata.distributions():
+        source = json.loads(package.read_text("direct_url.json") or "{}")
+        if source.get("dir_info", {}).get("editable") and package.name != "relight":
+            project = Path(unquote(source["url"]).removeprefix("file://"))
+            yield from [project] * (project in root.parents)
+
+
 def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str, bytes]:
     """The Python files, by their path from the working folder."""
-    sources, room_bytes = {}, MAX_SOURCE_BYTES
-    for file in (*([entry] if entry else []), *(f for f in found if f.suffix == ".py")):
-        with suppress(OSError):
-            if file.is_file() and (size_bytes := file.stat().st_size) <= room_bytes:
-                sources[os.path.relpath(file, root)] = file.read_bytes()
-                room_bytes -= size_bytes
+    files = {*([entry] if entry else []), *(file for file in found if file.suffix == ".py")}
+    if (size_bytes := sum(map(_size, files))) > MAX_SOURCE_BYTES:
+        raise JobError(
+            f"working_dir {root} has {size_bytes >> 20} MiB of Python files, and a run keeps at "
+            f"most {MAX_SOURCE_BYTES >> 20} as they were at its start. List those that the job "
+            f"does not import in .relightignore. The largest is {max(files, key=_size)}."
+        )
+    sources = {}
+    for file in sorted(files):
+        with suppress(OSError):  # no trainer could import it either
+            sources[os.path.relpath(file, root)] = file.read_bytes()
     return sources
 
 
-def _in_place(root: Path, sources: dict[str, bytes], found: Sequence[Path]) -> Code:
-    """Describe a folder that is used in place. Its sources and nearby small files are stored."""
-    ours = [path for path in found if path.is_relative_to(root)]
-    links = {path for path in ours if path.is_symlink() and path.is_dir()}
-    others = [
-        path
-        for path in ours
-        if path.suffix != ".py" and (path.name[0] != "." or path.name in IGNORE_FILES)
-        if links.isdisjoint((path, *path.parents))
-    ]
-    paths = {root / name for name in sources if not name.startswith("../")}
-    room_bytes = MAX_OTHER_BYTES
-    for path in sorted(others[:MAX_OTHER_FILES], key=_size):
+def _in_place(root: Path, bundle: CodeBundle, found: Sequence[Path], rules: Rules) -> Code:
+    """Describe a folder that is used in place. Its sources and what git tracks are stored."""
+
+    @functools.cache
+    def rules_in(folder: Path) -> Rules:
+        return (rules if folder == root else rules_in(folder.parent)).inside(folder)
+
+    @functools.cache
+    def is_kept(path: Path) -> bool:
+        return path == root or (is_kept(path.parent) and not rules_in(path.parent).keeps_back(path))
+
+    paths = {root / name for name in bundle.sources if not name.startswith("../")}
+    tracked = {path for path in rules.tracked if path.is_relative_to(root)} - paths
+    others = [path for path in sorted(tracked) if os.path.isfile(path) and is_kept(path)]
+    room_bytes = MAX_TRACKED_BYTES
+    for path in sorted(others, key=_size):
         if (room_bytes := room_bytes - _size(path)) >= 0:
             paths.add(path)
-    targets = {str(link.relative_to(root)): _target(link, root) for link in sorted(links)}
-    return Code(CodeBundle(sources), {}, paths, targets, paths.issuperset(others))
+    links = sorted(path for path in found if path.is_relative_to(root) and path.is_dir())
+    targets = {str(link.relative_to(root)): _target(link, root) for link in links}
+    return Code(bundle, {}, paths, targets, is_whole=room_bytes >= 0)
 
 
 def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:
-    """Files, and links to folders. Folders of data come last, so that they cannot use it up."""
-    waiting, room = [(0, folder, rules) for folder in sorted(folders)], MAX_ENTRIES
-    while waiting and room > 0:
-        levels_without_code, folder, rules = heapq.heappop(waiting)
+    """Every Python file and link to a folder, outside what is ignored or hidden."""
+    waiting, seen, total = [(top, top, rules) for top in folders], Counter[Path](), 0
+    for folder, branch, rules in waiting:
         with suppress(OSError), os.scandir(folder) as listing:
-            entries, rules = list(islice(listing, MAX_ENTRIES // 10)), rules.inside(folder)
-            room -= len(entries)
-            files = sorted(e.name for e in entries if os.path.isfile(e))
-            sources = [name for name in files if name.endswith(".py")]
-            # One more than can be stored shows that some are left out.
-            others = [name for name in files if not name.endswith(".py")][: MAX_OTHER_FILES + 1]
-            paths = (folder / name for name in (*sources, *others))
-            yield from (path for path in paths if not rules.keeps_back(path))
-            for inner in (Path(e) for e in entries if e.name[0] != "." and os.path.isdir(e)):
+            rules = rules.inside(folder)
+            entries = list(islice(listing, MAX_ENTRIES + 1))
+            seen[branch] += len(entries)
+            if (total := total + len(entries)) > MAX_ENTRIES:
+                raise JobError(
+                    f"working_dir {folders[0]} has over {MAX_ENTRIES:,} entries, which is too "
+                    "many to search for Python files. List its data in .relightignore. "
+                    f"Most of them are in {seen.most_common(1)[0][0]}."
+                )
+            for entry in entries:
                 with suppress(OSError):
-                    yield from [inner] * inner.is_symlink()
-                    if not (rules.keeps_back(inner) or _is_loop(inner)):
-                        levels = 0 if sources else levels_without_code + 1
-                        heapq.heappush(waiting, (levels, inner, rules))
+                    if entry.name.endswith(".py") and entry.is_file():
+                        yield from [Path(entry)] * (not rules.keeps_back(Path(entry)))
+                    elif entry.is_dir() and entry.name[0] != "." and Path(entry) not in folders:
+                        inner = Path(entry)
+                        yield from [inner] * entry.is_symlink()
+                        if not (rules.keeps_back(inner) or _is_loop(inner)):
+                            waiting.append((inner, inner if folder in folders else branch, rules))
 
 
 @dataclass
@@ -141,8 +189,9 @@ class _Contents:
             )
         # A node that lacks a link's folder gets a copy, if there is room for one.
         for link, inner_rules in linked:
-            behind = list(islice(self._walk(link, inner_rules, linked), MAX_ENTRIES))
-            if len(behind) < MAX_ENTRIES and (size_bytes := sum(map(_size, behind))) <= room_bytes:
+            behind = list(islice(self._walk(link, inner_rules, linked), MAX_LINKED_ENTRIES))
+            size_bytes = sum(map(_size, behind))
+            if len(behind) < MAX_LINKED_ENTRIES and size_bytes <= room_bytes:
                 self.paths |= {link, *behind}
                 room_bytes -= size_bytes
             else:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +19,8 @@ class Rules:
     """The rules that hold in one folder. As in git, the innermost and last that matches decides."""
 
     storage: Path
+    tracked: frozenset[Path] = frozenset()
+    """What git tracks. No `.gitignore` applies to it."""
     files: tuple[tuple[Path, list[str], pathspec.GitIgnoreSpec], ...] = ()
 
     def inside(self, folder: Path) -> Rules:
@@ -28,7 +28,7 @@ class Rules:
         for file in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
             lines = list(filter(None, file.read_text("utf-8-sig", "replace").splitlines()))
             found.append((file, lines, pathspec.GitIgnoreSpec.from_lines(lines)))
-        return Rules(self.storage, (*self.files, *found))
+        return Rules(self.storage, self.tracked, (*self.files, *found))
 
     def keeps_back(self, path: Path) -> str | None:
         """The reason, as a phrase, if this entry of the folder is left out."""
@@ -38,22 +38,11 @@ class Rules:
         if is_folder and any((path / mark).exists() for mark in ENVIRONMENT_MARKS):
             return f"{path.name} is a Python environment"
         for file, lines, spec in reversed(self.files):
+            if file.name == ".gitignore" and path in self.tracked:
+                continue
             match = spec.check_file(f"{path.relative_to(file.parent)}{'/' * is_folder}")
             if match.index is not None:
                 return (
                     f"{file} has the rule `{lines[match.index].strip()}`" if match.include else None
                 )
         return None
-
-
-def stored_of(paths: Iterable[Path], root: Path, storage: Path) -> list[Path]:
-    """Less what the repository around the working folder ignores. Nodes are sent those too."""
-    top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
-
-    @functools.cache
-    def rules_in(folder: Path) -> Rules:
-        return (Rules(storage) if folder == top else rules_in(folder.parent)).inside(folder)
-
-    if top == root or rules_in(root.parent).keeps_back(root):  # it is no part of that repository
-        return sorted(paths)
-    return sorted(path for path in paths if not rules_in(path.parent).keeps_back(path))

@@ -4,23 +4,22 @@ import functools
 import io
 import json
 import re
-import subprocess
 import zipfile
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import pathspec
 
-from relight.schema import bounds
-from relight.schema.credentials import MIN_SECRET_CHARS
+from relight.schema.gate import MIN_SECRET_CHARS
+from relight.schema.job.check import is_job_with_secrets
 from relight.schema.job.model import Job
+from relight.schema.job.reference import Reference
 from relight.schema.run import CodeInfo, File
 from relight.storage.code import named
+from relight.tasks.files import git
 from relight.tasks.files.code import Code
-from relight.tasks.files.ignoring import stored_of
 from relight.tasks.protocol import environment
 
 SECRET_FILES = pathspec.GitIgnoreSpec.from_lines(
@@ -28,6 +27,7 @@ SECRET_FILES = pathspec.GitIgnoreSpec.from_lines(
         *(".env", ".env.*", "*.env", ".envrc", "!.env.example", ".netrc", ".pypirc", ".npmrc"),
         *(".git-credentials", ".pgpass", ".aws/", ".azure/", ".ssh/", ".kube/", ".docker/"),
         *("credentials", "credentials.json", "secrets.*", "!secrets.py", "*.p12", "*.pfx"),
+        *("kaggle.json", ".boto", ".s3cfg", "rclone.conf"),
     ]
 )
 PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(\\n)?[\w+/]")
@@ -43,13 +43,29 @@ class Provenance(NamedTuple):
     """Of the files that `info` names, unless they are stored already."""
     withheld: tuple[str, ...] = ()
     """The files that are left out, as they hold a secret."""
+    ignored: tuple[str, ...] = ()
+    """The files that trainers get and that are left out, as git ignores them."""
+    problem: str | None = None
+    """Why the run could not start from its stored code, if it could not."""
 
 
 def of(job: Job, code: Code) -> Provenance:
     root, secrets = Path(job.working_dir or ""), environment.secrets(job)
+    commit, is_dirty = git.commit(root, Path(job.storage))
+    info = CodeInfo(hash=code.hash, git_commit=commit, git_dirty=is_dirty)
+    try:
+        ignored = git.ignored(code.paths, root)
+    except git.NoAnswer as error:
+        problem = (
+            "The run's code cannot be stored, as git must first say which files it ignores. "
+            f"Make `git status` work in {root}: {error}"
+        )
+        return with_packages(Provenance(info, {}, problem=problem))
+    # An ignored `out/` is still there, empty, for a script to write into.
+    ignored -= {path for path in ignored if path.is_dir() and path.parent not in ignored}
     withheld, is_whole = [], code.is_whole
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        for path in stored_of(code.paths, root, Path(job.storage)):
+        for path in sorted({*code.paths} - ignored):
             name = str(path.relative_to(root))
             try:
                 content = b"" if path.is_dir() else path.read_bytes()
@@ -61,11 +77,13 @@ def of(job: Job, code: Code) -> Provenance:
                 is_whole = False
         archive.comment = json.dumps(code.links, sort_keys=True).encode()
     zipped = named(data.getvalue(), ".zip")
-    commit, is_dirty = _git(root, Path(job.storage))
-    info = CodeInfo(
-        hash=code.hash, git_commit=commit, git_dirty=is_dirty, archive=zipped, is_whole=is_whole
-    )
-    return with_packages(Provenance(info, {zipped: data.getvalue()}, tuple(withheld)))
+    info = info.model_copy(update={"archive": zipped, "is_whole": is_whole})
+    names = sorted(str(path.relative_to(root)) for path in ignored if not path.is_dir())
+    found = Provenance(info, {zipped: data.getvalue()}, tuple(withheld), tuple(names))
+    if (entry := Reference.parse(job.entrypoint).file) in ignored:
+        problem = f"git ignores {entry}, so it cannot be stored. Run `git add --force` on it."
+        found = found._replace(problem=problem)
+    return with_packages(found)
 
 
 def with_packages(provenance: Provenance) -> Provenance:
@@ -88,24 +106,10 @@ def _member(path: Path, name: str) -> zipfile.ZipInfo:
 def _is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
     least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_SECRET_CHARS_ELSEWHERE
     values = (secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= least)
+    if name.endswith((".yaml", ".yml", ".json")) and is_job_with_secrets(content):
+        return True
     is_key = PRIVATE_KEY.search(content) is not None
     return SECRET_FILES.match_file(name) or is_key or any(value in content for value in values)
-
-
-def _git(folder: Path, storage: Path) -> tuple[str | None, bool | None]:
-    """The commit, and whether the folder differs from it. Nothing outside a repository."""
-
-    def git(*words: str) -> bytes:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *words]
-        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=bounds.GIT_S)
-
-    ours = [":(exclude,glob)**/__pycache__/**"]
-    if storage != folder and storage.is_relative_to(folder):
-        ours.append(f":(exclude,literal){storage.relative_to(folder)}")
-    with suppress(OSError, subprocess.SubprocessError):
-        commit = git("rev-parse", "--verify", "HEAD").decode().strip()
-        return commit, bool(git("status", "--porcelain", "--untracked-files=all", "--", ".", *ours))
-    return None, None
 
 
 @functools.cache

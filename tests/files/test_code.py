@@ -1,12 +1,20 @@
 """What the nodes of a cluster are sent, and what an error says of a file that they lack."""
 
+import json
+import subprocess
+import zipfile
+from io import BytesIO
 from pathlib import Path
 
 import pytest
 
-from relight.schema.errors import Error
+from relight.schema.errors import CheckpointDamaged, Error, JobError
 from relight.schema.job.model import Job
+from relight.schema.run import CodeInfo
+from relight.storage import code as stored_code
 from relight.storage.code import extract
+from relight.storage.export import export_code
+from relight.storage.store import Store
 from relight.tasks.files import code
 from relight.tasks.files.missing_files import explained
 
@@ -21,6 +29,16 @@ def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+
+
+def git(folder, *words):
+    who = "-c", "user.name=t", "-c", "user.email=t@t.test"
+    return subprocess.check_output(["git", *who, *words], cwd=folder, text=True).strip()
+
+
+def track(folder, *names):
+    git(folder, "init", "-q")
+    git(folder, "add", "--force", *names)
 
 
 def job_in(folder, **fields):
@@ -82,12 +100,67 @@ def test_the_hash_follows_the_sources_alone(folder):
     assert hash() != first
 
 
-def test_folders_of_data_do_not_hide_the_sources(folder, monkeypatch):
-    monkeypatch.setattr(code, "MAX_ENTRIES", 200)
-    write(folder, {f"data/{n}/{m}.png": "" for n in range(15) for m in range(15)})
-    write(folder, {"src/models/deep/layers/norm.py": "", "src/models/deep/__init__.py": ""})
+def test_every_module_is_found_beside_many_data_files(folder):
+    modules = {f"module_{n}.py" for n in range(10)} | {"data/a/b/deep.py"}
+    write(folder, dict.fromkeys(modules, ""))
+    for number in range(20_000):
+        (folder / f"{number}.png").hardlink_to(folder / "src/train.py")
 
-    assert "src/models/deep/layers/norm.py" in code.read_code(job_in(folder)).bundle.sources
+    found = code.read_code(job_in(folder, cluster="local"))
+    assert set(found.bundle.sources) == modules | {"src/train.py"}
+
+
+@pytest.mark.parametrize(
+    ("limit", "culprit"), [("MAX_ENTRIES", "data."), ("MAX_SOURCE_BYTES", "data/0/large.py")]
+)
+def test_a_limit_that_is_hit_is_an_error_that_names_the_fix(folder, monkeypatch, limit, culprit):
+    monkeypatch.setattr(code, limit, 100)
+    write(folder, {f"data/{n}/{m}.png": "" for n in range(11) for m in range(10)})
+    write(folder, {"data/0/large.py": "#" * 100})
+    with pytest.raises(JobError, match=f"in .relightignore.*{folder}/{culprit}"):
+        code.read_code(job_in(folder, cluster="local"))
+
+    write(folder, {".relightignore": "data/"})
+    assert set(code.read_code(job_in(folder, cluster="local")).bundle.sources) == {"src/train.py"}
+
+
+def test_what_git_tracks_is_sent_whatever_a_gitignore_says(folder):
+    files = ("src/data/rows.py", "src/data/dump.csv", "data/dump.csv", "large.bin")
+    write(folder, dict.fromkeys(files, "") | {".gitignore": "data/", ".relightignore": "*.bin"})
+    track(folder, "src/data/rows.py", "large.bin")
+    node = on_a_node(folder)
+
+    assert [name for name in files if (node / name).exists()] == ["src/data/rows.py"]
+    assert "src/data/rows.py" in code.read_code(job_in(folder, cluster="local")).bundle.sources
+    from_storage = code.read_code(job_in(node), origin=str(folder))
+    assert node / "src/data/rows.py" in from_storage.paths
+
+
+@pytest.mark.parametrize(
+    ("member", "links"),
+    [
+        ("a/../x/f", {"a/x": "OUTSIDE", "a": "missing"}),
+        ("a//x/f", {"a/x": "OUTSIDE"}),
+        ("../f", {}),
+        ("/f", {}),
+        ("x/f", {"./x": "OUTSIDE"}),
+        ("f", {"../outside/link": "OUTSIDE"}),
+        ("f", {"x": 1}),
+        ("f", ["x"]),
+    ],
+)
+def test_a_stored_archive_with_a_crooked_name_is_refused_as_damaged(tmp_path, member, links):
+    (outside := tmp_path / "outside").mkdir()
+    with zipfile.ZipFile(data := BytesIO(), "w") as archive:
+        archive.writestr(member, "text")
+        archive.comment = json.dumps(links).replace("OUTSIDE", str(outside)).encode()
+    store, file = Store(tmp_path / "store"), stored_code.named(data.getvalue(), ".zip")
+    stored_code.store(store, {file: data.getvalue()})
+
+    with pytest.raises(CheckpointDamaged, match="is damaged"):
+        export_code(store, CodeInfo(hash="", archive=file), tmp_path / "dest")
+    assert {path.name for path in tmp_path.iterdir()} == {"outside", "store"}
+    assert list(outside.iterdir()) == []
 
 
 def message_for(exception, job):
@@ -130,3 +203,15 @@ def test_a_file_that_is_nowhere_gets_no_hint(folder, name):
     write(folder, {".gitignore": "data/", "data/words.txt": ""})
     error = FileNotFoundError(2, "No such file", name)
     assert message_for(error, job_in(folder)) == str(error)
+
+
+def test_the_sources_include_an_editable_project_around_the_folder(folder, tmp_path, monkeypatch):
+    source = json.dumps({"url": folder.as_uri(), "dir_info": {"editable": True}})
+    installed = {"METADATA": "Name: mine", "direct_url.json": source}
+    write(tmp_path / "site/mine-1.dist-info", installed)
+    write(folder, {"mine/model.py": ""})
+    job = job_in(folder, working_dir="src")
+    assert set(code.read_code(job).bundle.sources) == {"train.py"}
+
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert set(code.read_code(job).bundle.sources) == {"train.py", "../mine/model.py"}

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import zipfile
 from io import BytesIO
 
@@ -9,7 +8,8 @@ from relight import Job
 from relight.storage import code
 from relight.storage.store import Store
 from relight.tasks.files import provenance
-from relight.tasks.files.code import MAX_OTHER_BYTES, read_code
+from relight.tasks.files.code import MAX_TRACKED_BYTES, read_code
+from tests.files.test_code import git, track, write
 
 
 @pytest.fixture
@@ -41,26 +41,63 @@ def test_secrets_and_ignored_files_are_never_stored(folder, monkeypatch, cluster
         "conf/prod.env": "A=b",
         "notes.txt": "the token is hf_0123456789",
         "job.yaml": "storage_options: {secret: test}",
+        "other.yaml": "entrypoint: train.py\nenv: {HF_TOKEN: hf_of_another_job}",
         "deploy_key": "-----BEGIN OPENSSH PRIVATE KEY-----\nb3Bl",
     }
     for name, text in files.items():
         (folder / name).write_text(text)
+    track(folder, *files.keys() - {"run.log"}, "conf")
     found = recorded(folder, cluster=cluster, secrets=["TOKEN"], storage_options={"secret": "test"})
     assert names(found) == {"train.py", "conf/a.yaml", ".gitignore"}
 
 
 @pytest.mark.parametrize("cluster", ["local", "auto"])
-def test_nor_is_what_the_repository_around_the_folder_ignores(folder, cluster):
-    (folder.parent / ".git").mkdir()
-    (folder.parent / ".gitignore").write_text("*.yaml")
-    assert names(recorded(folder, cluster=cluster)) == {"train.py"}
-    (folder / ".relightignore").write_text("!a.yaml")
-    assert "conf/a.yaml" in names(recorded(folder, cluster=cluster))
-    (folder.parent / ".gitignore").write_text("project/")
-    assert "train.py" in names(recorded(folder, cluster=cluster))
+def test_nothing_that_git_ignores_is_stored(folder, tmp_path, monkeypatch, cluster):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    ignored = {"above.py", "excluded.py", "global.py", "sent.py", "inner/own.py", "c*.py"}
+    write(folder, dict.fromkeys([*ignored, "inner/kept.py"], ""))
+    write(folder, {".gitignore": "sent.py", ".relightignore": "!sent.py", "conf/forced.py": ""})
+    track(tmp_path, "project/conf")
+    git(folder / "inner", "init", "-q")
+    rules = {".gitignore": "above.py\nforced.py\nc?.py", ".git/info/exclude": "excluded.py"}
+    write(tmp_path, rules | {"config/git/ignore": "global.py"})
+    write(folder, {"inner/.git/info/exclude": "own.py"})
+    found = recorded(folder, cluster=cluster)
+
+    stored = {name for name in names(found) if name.endswith(".py")}
+    assert stored == {"train.py", "conf/forced.py", "inner/kept.py"}
+    assert (set(found.ignored), found.problem) == (ignored, None)
+
+
+def test_a_folder_that_is_ignored_whole_is_no_part_of_its_repository(folder):
+    git(folder.parent, "init", "-q")
+    write(folder.parent, {".gitignore": "project/"})
+    assert names(recorded(folder)) == {"train.py"}
+
+    write(folder.parent, {".gitignore": "train.py"})
+    assert names(found := recorded(folder)) == set()
+    assert "git add --force" in found.problem
+
+
+def test_no_code_is_stored_if_git_cannot_say_what_it_ignores(folder, monkeypatch):
+    track(folder, ".")
+    monkeypatch.setenv("PATH", "")
+    found = recorded(folder)
+    assert (found.info.archive, list(found.contents)) == (None, [found.info.packages])
+    assert "Make `git status` work" in found.problem
+
+
+def test_a_local_run_stores_its_python_files_and_what_git_tracks(folder):
+    write(folder, {"patients.csv": "", "kaggle.json": "", "new.py": "", "notes.md": ""})
+    assert names(recorded(folder)) == {"train.py", "new.py"}
+    write(folder, {".relightignore": "*.md"})
+    track(folder, "conf", "notes.md")
+    assert names(recorded(folder)) == {"train.py", "new.py", "conf/a.yaml"}
 
 
 def test_the_archive_is_named_by_its_content_alone(folder):
+    track(folder, ".")
     before = recorded(folder).info
     os.utime(folder / "train.py", (0, 10**9))
     assert recorded(folder).info == before
@@ -73,8 +110,9 @@ def test_a_local_run_stores_links_as_links_and_no_large_files(folder, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/rows.csv").touch()
     (folder / "data").symlink_to(tmp_path / "data")
-    (folder / "model.pt").write_bytes(bytes(MAX_OTHER_BYTES + 1))
+    (folder / "model.pt").write_bytes(bytes(MAX_TRACKED_BYTES + 1))
     (folder / "run.sh").touch(0o755)
+    track(folder, ".")
     found, store = recorded(folder), Store(tmp_path / "store")
     assert (names(found), found.info.is_whole) == ({"train.py", "conf/a.yaml", "run.sh"}, False)
 
@@ -86,17 +124,13 @@ def test_a_local_run_stores_links_as_links_and_no_large_files(folder, tmp_path):
 
 
 def test_git_is_dirty_only_for_the_users_own_changes(folder):
-    def git(*words):
-        who = "-c", "user.name=t", "-c", "user.email=t@t.test"
-        return subprocess.check_output(["git", *who, *words], cwd=folder, text=True).strip()
-
     assert recorded(folder).info.git_commit is None
     for command in ("init -q", "add .", "commit -qm first"):
-        git(*command.split())
+        git(folder, *command.split())
     for name in ("runs", "__pycache__"):
         (folder / name).mkdir()
         (folder / name / "file").touch()
     info = recorded(folder).info
-    assert (info.git_commit, info.git_dirty) == (git("rev-parse", "HEAD"), False)
+    assert (info.git_commit, info.git_dirty) == (git(folder, "rev-parse", "HEAD"), False)
     (folder / "new.py").touch()
     assert recorded(folder).info.git_dirty
