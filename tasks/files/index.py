@@ -29,6 +29,8 @@ class Known(BaseModel):
     """The stored versions that have this content. None for a file that came with the code."""
     hash_while_open: str | None = None
     """Set if it was stored while open. Its stamp then proves nothing: it may be memory-mapped."""
+    hash: str | None = None
+    """Of the stored content. None for a file that came with the code."""
 
 
 class Index(BaseModel):
@@ -60,6 +62,11 @@ class Index(BaseModel):
             if is_utf_8 and (room_bytes := room_bytes - found[name].size_bytes) >= 0:
                 fitting.add(name)
         return fitting
+
+    def whole_size(self, name: str) -> int | None:
+        """The size of the file's last whole version: one that was closed when it was stored."""
+        known = self.known.get(name)
+        return known.stamp.size_bytes if known and not known.hash_while_open else None
 
     def hash_while_open(self, name: str) -> str | None:
         return self.known[name].hash_while_open if name in self.known else None

@@ -14,7 +14,7 @@ import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
@@ -23,13 +23,17 @@ NOTES = "open-files"
 CLONE_FILES = 0x400
 STACK_BYTES = 1 << 16
 
+Use = Literal["updated", "replaced", "streamed"]
+"""An updated file is appended to or changed in place. The others are written from their start,
+and a streamed one is also write-only, so it cannot be mapped into memory."""
+
 
 class Kills(NamedTuple):
     """What the notes of a node's killed trainers say."""
 
     notes: list[Path]
-    open_files: dict[str, bool]
-    """The real path of each file that was open for writing, and whether it was being replaced."""
+    open_files: dict[str, Use]
+    """The files that were open for writing, by their real paths."""
     is_complete: bool
     """False if a trainer's files could not be listed, as when its whole node went down."""
     has_survivors: bool
@@ -68,11 +72,11 @@ def record(code: int | None) -> None:
             note.unlink(missing_ok=True)
         elif note.suffix == ".python":
             with suppress(OSError):  # an empty note is safe too
-                note.write_text(json.dumps({file.path: _is_replaced(file) for file in written}))
+                note.write_text(json.dumps({file.path: _use_of(file) for file in written}))
 
 
 def kills(scratch: Path) -> Kills:
-    notes, open_files, is_complete, has_survivors = [], {}, True, False
+    notes, open_files, is_complete, has_survivors = [], dict[str, Use](), True, False
     for note in (scratch / NOTES).glob("*"):
         with suppress(FileNotFoundError), note.open("r+") as file:
             try:
@@ -90,9 +94,9 @@ def kills(scratch: Path) -> Kills:
     return Kills(notes, open_files, is_complete, has_survivors)
 
 
-def _is_replaced(file: Any) -> bool:
-    """A log is appended to. A database is written in place, which leaves its position at 0."""
-    is_empty = False
+def _use_of(file: Any) -> Use:
+    """A database writes at offsets of its own, which leaves its file's position at 0."""
     with suppress(OSError):
-        is_empty = os.path.getsize(file.path) == 0
-    return not file.flags & os.O_APPEND and (file.position > 0 or is_empty)
+        if not file.flags & os.O_APPEND and (file.position or not os.path.getsize(file.path)):
+            return "streamed" if file.mode == "w" else "replaced"
+    return "updated"

@@ -3,14 +3,18 @@
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import xxhash
+
 from relight.tasks.files.working_copy import WorkingCopy
 
 PREFIX = "relight-slots-"
+MACHINE_ID = Path("/etc/machine-id")
 
 
 class Scratch:
@@ -18,7 +22,7 @@ class Scratch:
 
     def __init__(self, token: str) -> None:
         root = Path(os.environ.get("RELIGHT_SCRATCH_DIR") or tempfile.gettempdir())
-        self.path = root / f"{PREFIX}{token}"
+        self.path = root / f"{own_prefix()}{token}"
         while True:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # a neighbour's sweep came between
@@ -41,9 +45,19 @@ class Scratch:
         sweep(self.path.parent)
 
 
+def own_prefix() -> str:
+    """How the names of this node's folders begin.
+
+    On NFS a lock on a folder is local to one client, so to any other node a live folder would look
+    abandoned. A node therefore looks only at its own.
+    """
+    machine = MACHINE_ID.read_bytes() if os.access(MACHINE_ID, os.R_OK) else b""
+    return f"{PREFIX}{xxhash.xxh3_64_hexdigest(socket.gethostname().encode() + machine)}-"
+
+
 def abandoned(root: Path) -> Iterator[Path]:
-    """The folders whose workers are all gone. Each is locked until the next is asked for."""
-    for folder in root.glob(f"{PREFIX}*"):
+    """This node's folders that no worker holds. Each is locked until the next is asked for."""
+    for folder in root.glob(f"{own_prefix()}*"):
         with suppress(OSError):
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:

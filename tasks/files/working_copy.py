@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from relight.schema import bounds
 from relight.schema.errors import CheckpointDamaged, StorageError
 from relight.schema.run import File
 from relight.storage import outputs, paths, transfer
@@ -24,14 +23,12 @@ from relight.storage.code import extract
 from relight.storage.outputs import Left, Manifest, Version
 from relight.storage.store import Store
 from relight.storage.threads import each
+from relight.tasks.files import open_files, overwrites
 from relight.tasks.files.index import Index, Known, Stamp, scan
 from relight.training.session import Context
 
 WORKING_DIR = "working_dir"
 TRANSFERS = 4
-OPEN_BYTES_PER_S = 1 << 20
-"""A file that has been open for writing for `OPEN_FILE_S`, and a second more for each of these, is
-a log and not a half-written checkpoint. It is then stored as far as it goes."""
 
 _Uploaded = dict[str, tuple[Version, Known]]
 
@@ -41,12 +38,15 @@ class WorkingCopy:
         self.folder = scratch / WORKING_DIR
         self._scratch, self._index_file = scratch, scratch / "index.json"
         self._open_since: dict[str, float] = {}
+        self._archive = b""
 
     def unpack(
         self, archive: bytes, links: Mapping[str, str], run_url: str, max_bytes: int
     ) -> None:
         """Make the copy, unless another worker on the node has."""
+        self._archive = archive
         with self._locked():
+            (self._scratch / open_files.NOTES).mkdir(exist_ok=True)
             if not self._index_file.exists():
                 shutil.rmtree(self.folder, ignore_errors=True)
                 extract(archive, links, self.folder)
@@ -64,9 +64,16 @@ class WorkingCopy:
     def store(self, run_store: Store) -> Left | None:
         """Store what has changed, but for files that are being written. Returns what must stay."""
         with self._locked():
-            index, found = self._read(), scan(self.folder)
+            index, kills = self._read(), open_files.kills(self._scratch)
+            if kills.notes and kills.has_survivors:
+                return index.manifest.left  # the attempt has failed, and its end stores the rest
+            self._undo_overwrites(run_store, index, kills)
+            found = scan(self.folder)
             fitting = index.fitting(found, changed := index.changed(found))
             left = self._left({name: found[name] for name in changed - fitting})
+            # The files of one checkpoint replace the stored ones together.
+            if is_saving := any(self._is_being_overwritten(index, name) for name in fitting):
+                fitting = {name for name in fitting if index.whole_size(name) is None}
             uploaded: _Uploaded = {}
 
             def upload(name: str) -> None:
@@ -77,8 +84,12 @@ class WorkingCopy:
             try:
                 each(upload, fitting, TRANSFERS)
             finally:
+                if open_files.kills(self._scratch).notes:  # a half file may be among the uploads
+                    run_store.at(paths.OUTPUTS).remove(v.content.name for v, _ in uploaded.values())
+                    uploaded, is_saving = {}, True
                 # An old checkpoint stays until the new one, which made it needless, is stored.
-                is_behind = not all(map(index.hash_while_open, fitting - uploaded.keys()))
+                waiting = fitting - uploaded.keys()
+                is_behind = is_saving or not all(map(index.hash_while_open, waiting))
                 deleted = set() if is_behind else index.known.keys() - found.keys()
                 self._publish(run_store, index, uploaded, deleted, left)
             return left
@@ -86,10 +97,11 @@ class WorkingCopy:
     def restore(self, run_store: Store, context: Context) -> None:
         """Bring in what the other nodes have stored, once for each attempt."""
         with self._locked():
-            index = self._read()
+            index, self._open_since = self._read(), {}
             if index.attempt == context.attempt:
                 return
             index.rank, index.world_size = context.rank - context.local_rank, context.world_size
+            self._undo_overwrites(run_store, index, open_files.kills(self._scratch))
             failed_before: dict[Version, CheckpointDamaged] = {}
             # A node whose trainers have begun may replace a version while we fetch it.
             while failed := self._restore(run_store, index):
@@ -102,6 +114,14 @@ class WorkingCopy:
             index.attempt = context.attempt
             self._write_patiently(run_store, index)
 
+    def _undo_overwrites(self, run_store: Store, index: Index, kills: open_files.Kills) -> None:
+        if not kills.notes:
+            return
+        overwrites.undo(self.folder, index, kills)
+        self._write_patiently(run_store, index)
+        for note in kills.notes:
+            note.unlink(missing_ok=True)
+
     def _restore(self, run_store: Store, index: Index) -> dict[Version, CheckpointDamaged]:
         """Returns the versions that could not be had."""
         stored, found = outputs.read(run_store), scan(self.folder)
@@ -111,6 +131,11 @@ class WorkingCopy:
                 self._delete(name)
                 del index.known[name]
         failed = {}
+        if undone := index.shipped - index.known.keys() - {*found, *wanted, *stored.deleted}:
+            extract(self._archive, {}, self.folder, only=set(filter(self._has_room_for, undone)))
+            index.known |= {
+                n: Known(stamp=at) for n, at in scan(self.folder).items() if n in undone
+            }
 
         def fetch(name: str) -> None:
             version, staging = wanted[name], self._scratch / f"incoming-{uuid.uuid4().hex}"
@@ -120,7 +145,7 @@ class WorkingCopy:
                 if name not in found or set(ids).isdisjoint(index.known[name].ids):
                     outputs.download(run_store, {name: version}, staging, self.folder)
                     found[name] = Stamp.of((self.folder / name).lstat())
-                index.known[name] = Known(stamp=found[name], ids=ids)
+                index.known[name] = Known(stamp=found[name], ids=ids, hash=version.content.hash)
             except CheckpointDamaged as error:
                 failed[version] = error
 
@@ -153,6 +178,9 @@ class WorkingCopy:
                 status, is_open = os.fstat(file.fileno()), _has_a_writer(file.fileno())
                 if is_open and not self._is_log_due(name, status.st_size):
                     return None
+                is_short = status.st_size < (index.whole_size(name) or 0)
+                if is_open and is_short and not overwrites.is_text_log(path):
+                    return None  # its writer is stuck, however long it has been open
                 self._open_since.pop(name, None)
                 content = transfer.describe_file(id, file.fileno(), status.st_size)
                 is_idle = content and is_open and content.hash == index.hash_while_open(name)
@@ -172,8 +200,9 @@ class WorkingCopy:
             mtime_ns=status.st_mtime_ns,
             is_link=is_link,
         )
-        hash_while_open = content.hash if is_open else None
-        return version, Known(stamp=Stamp.of(status), ids=(id,), hash_while_open=hash_while_open)
+        known = Known(stamp=Stamp.of(status), ids=(id,), hash=content.hash)
+        known.hash_while_open = content.hash if is_open else None
+        return version, known
 
     def _portable_target(self, link: Path) -> str:
         """Another node's copy has another path."""
@@ -181,9 +210,17 @@ class WorkingCopy:
             return os.path.relpath(target, link.parent)
         return os.readlink(link)
 
+    def _is_being_overwritten(self, index: Index, name: str) -> bool:
+        path, whole_bytes = self.folder / name, index.whole_size(name) or 0
+        with suppress(OSError):
+            if path.lstat().st_size < whole_bytes and not path.is_symlink():
+                with path.open("rb", buffering=0) as file:
+                    return _has_a_writer(file.fileno()) and not self._is_log_due(name, whole_bytes)
+        return False
+
     def _is_log_due(self, name: str, size_bytes: int) -> bool:
         open_s = time.monotonic() - self._open_since.setdefault(name, time.monotonic())
-        return open_s >= bounds.OPEN_FILE_S + size_bytes / OPEN_BYTES_PER_S
+        return open_s >= overwrites.longest_write_s(size_bytes)
 
     def _publish(
         self,

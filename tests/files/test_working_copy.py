@@ -12,7 +12,7 @@ import relight
 from relight.schema.errors import Refused, StorageError
 from relight.storage import outputs, transfer
 from relight.storage.store import Store
-from relight.tasks.files import scratch
+from relight.tasks.files import open_files, scratch
 from relight.tasks.files.working_copy import WorkingCopy
 from relight.training.session import Context
 from tests.cli.stored_runs import recovered
@@ -30,7 +30,7 @@ def store(tmp_path):
 def node(tmp_path, store):
     class Node:
         def __init__(self, name, rank=0, attempt=1, max_bytes=1 << 30):
-            (folder := tmp_path / name / f"{scratch.PREFIX}token").mkdir(parents=True)
+            (folder := tmp_path / name / f"{scratch.own_prefix()}token").mkdir(parents=True)
             with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
                 for name in ("train.py", "old/step-1/train.py"):
                     files.writestr(name, "code")
@@ -265,3 +265,45 @@ def test_the_sweep_removes_only_what_no_manifest_names(node, store, fetched):
     outputs.sweep(store)
 
     assert (len(stored_files(store)), fetched()) == (1, {"ckpt": "weights"})
+
+
+def test_the_files_of_one_save_replace_the_stored_ones_together(node, fetched):
+    first = node("a")
+    first.write({"model": "old", "optimizer": "old"})
+    with (first.folder / "optimizer").open("w") as file:
+        first.write({"model": "new", "plot": "new"})
+        assert fetched() == {"model": "old", "optimizer": "old", "plot": "new"}
+        file.write("new")
+    first.write({})
+    assert fetched() == {"model": "new", "optimizer": "new", "plot": "new"}
+
+
+def test_a_writer_that_is_stuck_never_displaces_the_whole_file(node, fetched, monkeypatch):
+    monkeypatch.setattr("relight.schema.bounds.OPEN_FILE_S", -1)
+    first = node("a")
+    first.write({"ckpt": "whole", "log": "an earlier attempt\n", "other": "old"})
+    with (first.folder / "ckpt").open("w"), (first.folder / "log").open("w") as log:
+        print("step 1", file=log, flush=True)
+        first.write({"other": "new"})
+        assert fetched() == {"ckpt": "whole", "log": "step 1\n", "other": "new"}
+
+
+def test_after_a_node_went_down_a_file_that_has_shrunk_is_not_trusted(node, fetched):
+    first = node("a")
+    first.write({"ckpt": "whole", "log": "1"})
+    (first.folder.with_name(open_files.NOTES) / "never-completed.python").touch()
+    first.write({"ckpt": "ha", "log": "1 2"})
+
+    assert first.begin(attempt=2, rank=0) == fetched() == {"ckpt": "whole", "log": "1 2"}
+
+
+def test_a_node_removes_only_its_own_scratch_folders(tmp_path, monkeypatch):
+    """No lock is held here, which is how another node's live folder looks over NFS."""
+    monkeypatch.setenv("RELIGHT_SCRATCH_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.gethostname", lambda: "another")
+        (theirs := tmp_path / f"{scratch.own_prefix()}live").mkdir()
+    (tmp_path / f"{scratch.own_prefix()}abandoned").mkdir()
+    scratch.Scratch("new").close()
+
+    assert list(tmp_path.iterdir()) == [theirs]
