@@ -1,19 +1,66 @@
 """A job's own packages, which Ray installs once on each node as a runtime environment."""
 
+import io
 import math
 import re
+import zipfile
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from relight.schema.errors import Error
 from relight.schema.job.model import Job
-from relight.schema.job.requirements import requirements
+from relight.schema.job.requirements import Local, read_requirements
+from relight.tasks.files.code import files_to_send
+from relight.tasks.trainer.sources import SENT_PROJECT
 
 MAX_LINES = 15
+ON_THE_NODE = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
+"""Where a node's pip finds the files that are sent with the environment."""
 
 
 def runtime_env(job: Job) -> dict[str, Any]:
+    """Its `working_dir`, if it has one, is a zip of the files that pip needs from this machine."""
+    found, root = read_requirements(job), Path(job.working_dir or "")
+    if not found.lines:
+        return {}
+    files: dict[str, bytes] = {}
+
+    def written(line: str | Local) -> str:
+        if isinstance(line, str):
+            return line
+        if job.cluster == "local":
+            return line.at(str(line.path))
+        if line.path.is_file():
+            needed = [line.path]
+        elif line.option == "-f":
+            needed = sorted(filter(Path.is_file, line.path.iterdir()))
+        else:
+            needed = files_to_send(line.path, job)
+        files.update({_sent_name(file, root): file.read_bytes() for file in needed})
+        return line.at(f"{ON_THE_NODE}/{_sent_name(line.path, root)}")
+
+    lines = list(map(written, found.lines))
+    if found.constraints:
+        files["relight-constraints.txt"] = "\n".join(map(written, found.constraints)).encode()
+        lines.append(f"-c {ON_THE_NODE}/relight-constraints.txt")
     config = {"setup_timeout_seconds": math.ceil(job.failure.start_timeout_s)}
-    return {"pip": packages, "config": config} if (packages := requirements(job)) else {}
+    if not files:
+        return {"pip": lines, "config": config}
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    # Ray reuses an environment that has the same lines, whatever the files hold.
+    lines.append(f"# {xxhash.xxh3_128_hexdigest(data.getvalue())}")
+    return {"pip": lines, "config": config, "working_dir": data.getvalue()}
+
+
+def _sent_name(path: Path, root: Path) -> str:
+    """Ray puts the zip's top on the workers' `sys.path`, so nothing there may be importable."""
+    if path.is_relative_to(root):
+        return str(SENT_PROJECT / path.relative_to(root))
+    return f"relight-elsewhere{path}"
 
 
 def install_failure(death: BaseException) -> Error | None:

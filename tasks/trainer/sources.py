@@ -11,12 +11,14 @@ import io
 import linecache
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
+SENT_PROJECT = "relight-project"
+"""The name under which a node's pip gets the working folder, for a line such as `-e .`."""
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -47,6 +49,8 @@ def install(snapshot: Path) -> None:
         copy = _in_snapshot(snapshot, Path(path).absolute())
         return io.BytesIO(_read(copy, path)) if copy.is_file() else open_code(path)
 
+    sys.path[:] = map(_in_working_copy, sys.path)
+    sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder) + 1, _EditableFinder(snapshot))
     sys.path_hooks.insert(0, finder)
     for entry in list(sys.path_importer_cache):
         if os.path.isdir(f"{snapshot}{os.path.realpath(entry)}"):
@@ -72,6 +76,25 @@ class _Finder(machinery.FileFinder):
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 
+class _EditableFinder:
+    """Some editable installs add a finder of their own, which leads straight to today's files."""
+
+    def __init__(self, snapshot: Path) -> None:
+        self._snapshot = snapshot
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec and spec.origin and type(spec.loader) is machinery.SourceFileLoader:
+            copy = _in_snapshot(self._snapshot, Path(spec.origin))
+            if copy.is_file():
+                spec.loader = _Loader(name, spec.origin, copy)
+        return spec
+
+
 class _Loader(machinery.SourceFileLoader):
     def __init__(self, name: str, file: str, copy: Path) -> None:
         super().__init__(name, file)
@@ -84,6 +107,19 @@ class _Loader(machinery.SourceFileLoader):
         raise OSError(
             "the cached bytecode is that of today's file, so it is neither read nor written"
         )
+
+
+def _in_working_copy(entry: str) -> str:
+    """Lead a path of `-e .` into the working copy, where what is written beside a module is kept.
+
+    It stays if pip has built files there that the copy lacks.
+    """
+    _, is_sent, inner = entry.partition(f"/{SENT_PROJECT}")
+    if not is_sent or inner[:1] not in ("", "/"):
+        return entry
+    copy = Path.cwd() / inner.lstrip("/")
+    modules = (file for file in Path(entry).rglob("*") if file.suffix in (".py", ".so"))
+    return str(copy) if all((copy / m.relative_to(entry)).exists() for m in modules) else entry
 
 
 def _in_snapshot(snapshot: Path, file: Path) -> Path:

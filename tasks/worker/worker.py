@@ -104,6 +104,8 @@ class Worker:
         self._of_run.callback(self._scratch.close)
         self._copy = WorkingCopy(self._scratch.path)
         self._working_dir, self._outputs = Path(self._job.working_dir or ""), None
+        if prepared.code.folder:
+            self._working_dir = Path(prepared.code.folder)
         if prepared.code.archive is not None:
             self._working_dir = self._copy.folder
             self._outputs = OutputSync(self._copy, run_store, self._outbox)
@@ -171,7 +173,8 @@ class Worker:
         with self._scratch.locked(SNAPSHOT):
             if not snapshot.exists():
                 draft.mkdir(exist_ok=True)
-                sources.write(draft, self._working_dir, code.sources)
+                for folder in {Path(code.origin or self._working_dir), self._working_dir}:
+                    sources.write(draft, folder, code.sources)
                 draft.rename(snapshot)
 
     def _announce_ready(self) -> None:
@@ -211,7 +214,7 @@ class Worker:
         assert waiting
         self._from_warm = waiting.server is not self._fork_servers.plain()
         entry = Reference.parse(self._job.entrypoint)
-        if entry.file and self._outputs:
+        if entry.file and entry.file.is_relative_to(self._job.working_dir or ""):
             inside = entry.file.relative_to(self._job.working_dir or "")
             entry = replace(entry, source=str(self._working_dir / inside))
         start = Start(
