@@ -17,6 +17,7 @@ from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.controller.reporter import Watcher, watchers
+from relight.tasks.files import trial_folder
 from relight.tasks.prefect_ui import prefect_internals
 
 
@@ -44,7 +45,7 @@ class Measured(NamedTuple):
 class Done(NamedTuple):
     number: int
     result: Run | Error | BaseException | None
-    """An `Error` if the run was refused, and None if a cancel came before it was claimed."""
+    """An `Error` if the run was refused or cannot be trusted. None if a cancel came first."""
 
 
 class TrialRunner(Watcher):
@@ -96,7 +97,7 @@ class TrialRunner(Watcher):
                     raise result from None
             else:
                 if isinstance(result, Run):
-                    return result
+                    return trial_folder.shared_change(result, job) or result
                 is_busy = isinstance(result, RunIsLive) and time.monotonic() < deadline
                 if not (self._ended or is_busy or self.context.cancel.is_requested()):
                     return Error.of(result, "final")
