@@ -1,6 +1,5 @@
 """The worker: it holds one rank's resources and saves, and starts a trainer for each attempt."""
 
-import importlib.util
 import os
 import sys
 import threading
@@ -12,7 +11,6 @@ from typing import NamedTuple
 
 from relight.schema import bounds
 from relight.schema.errors import Error, RelightError
-from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
 from relight.storage import paths
 from relight.storage.store import Store
@@ -20,9 +18,9 @@ from relight.tasks.files.scratch import Scratch
 from relight.tasks.files.working_copy import WorkingCopy
 from relight.tasks.protocol import buffers, environment
 from relight.tasks.protocol import messages as m
-from relight.tasks.protocol.trainer_messages import Imported, Start
+from relight.tasks.protocol.trainer_messages import Start
 from relight.tasks.trainer import rendezvous, sources
-from relight.tasks.worker import log_capture, notices
+from relight.tasks.worker import log_capture, notices, preloading
 from relight.tasks.worker.checkpoints.restores import Restores
 from relight.tasks.worker.checkpoints.saves import Saves
 from relight.tasks.worker.forks import Fork, ForkServers, outliving
@@ -66,7 +64,7 @@ class WorkerProcess:
         with self._outbox.reporting_errors():
             if isinstance(command, m.Prepare):
                 prepared = environment.adopt(command)  # storage's credentials are in it
-                self._worker = self._worker or Worker(prepared.job, self._host, self._outbox)
+                self._worker = self._worker or Worker(prepared, self._host, self._outbox)
                 self._worker.begin_run(prepared)
             elif self._worker:
                 self._worker.carry_out(command)
@@ -75,11 +73,12 @@ class WorkerProcess:
 class Worker:
     """It serves one run, or a sweep's trials one after the other."""
 
-    def __init__(self, job: Job, host: Host, outbox: Outbox) -> None:
+    def __init__(self, prepared: m.Prepare, host: Host, outbox: Outbox) -> None:
+        job = prepared.job
         self.trainer: TrainerHandle | None = None
         self._job, self._host, self._outbox = job, host, outbox
         env = {**HUGE_PAGES, **rendezvous.interface(host.address), **os.environ, **job.env}
-        self._fork_env, self._fork_servers = env, ForkServers(_heavy_modules(job), env)
+        self._fork_servers = ForkServers(preloading.heavy_modules(job, prepared.code), env)
         log_capture.forward_storage_warnings(
             lambda text: self.trainer.show(text) if self.trainer else None
         )
@@ -88,7 +87,7 @@ class Worker:
         self._of_run = ExitStack()
         self._rendezvous: Fork | None = None
         self._waiting: WaitingTrainer | None = None
-        self._running = self._from_warm = False
+        self._running = False
         self._env: dict[str, str] = {}
         self._forking = threading.Lock()
         notices.watch(job.notices, job.notices_url, host.joined_at, outbox.put)
@@ -119,6 +118,7 @@ class Worker:
                 "node mounts at that path, or s3://."
             )
         self._set_up_code()
+        self._env = self._env | {"PWD": str(self._working_dir)}
         self._outbox.in_background(self._announce_ready)
 
     def carry_out(self, command: m.Command) -> None:
@@ -141,8 +141,8 @@ class Worker:
                 self._saves.offer_snapshot(step)
             case m.UploadEnded() if self.trainer:
                 self.trainer.restores.upload_ended.set()
-            case m.Imports(modules, env):
-                self._learn(Imported(modules, env))
+            case m.Imports():
+                self._learn(command)
             case m.Upload():
                 self._saves.upload(command)
             case m.Hurry():
@@ -188,31 +188,33 @@ class Worker:
     def _waiting_trainer(self) -> WaitingTrainer:
         """The waiting trainer, forked anew if it has died or a better fork server has come."""
         with self._forking:
-            server = self._fork_servers.warm(self._env) or self._fork_servers.plain()
+            warm = self._fork_servers.warm(self._env)
+            server = warm or self._fork_servers.plain()
             waiting = self._waiting
             if not waiting or waiting.server is not server or waiting.fork.exited.is_set():
                 if waiting:
                     waiting.close()
-                self._waiting = waiting = WaitingTrainer(server)
+                self._waiting = waiting = WaitingTrainer(server, is_warm=warm is not None)
             return waiting
 
     def _listen(self, serial: int) -> None:
         self._close_rendezvous()
-        host, listener = rendezvous.listen(self._host.address, self._job.port_range)
+        host, listener = rendezvous.listen_for(self._job, self._host.address)
         with listener:
             port = listener.getsockname()[1]
-            if _uses_torch(self._job):
+            if preloading.uses_torch(self._job):
                 request = "rendezvous", host, port
                 self._rendezvous = Fork(self._fork_servers.plain(), request, [listener.fileno()])
         self._outbox.put(m.Listening(host, port, serial))
 
     def _launch(self, launch: m.Launch) -> None:
-        self._env = launch.env
+        self._env = launch.env | {"PWD": str(self._working_dir)}
+        if launch.starts_cold:
+            self._fork_servers.distrust()
         self._waiting_trainer()
         with self._forking:
             waiting, self._waiting = self._waiting, None
         assert waiting
-        self._from_warm = waiting.server is not self._fork_servers.plain()
         entry = Reference.parse(self._job.entrypoint)
         if entry.file and entry.file.is_relative_to(self._job.working_dir or ""):
             inside = entry.file.relative_to(self._job.working_dir or "")
@@ -220,7 +222,7 @@ class Worker:
         start = Start(
             launch,
             str(entry),
-            self._job.args,
+            self._job.args + (self._job.restart_args if launch.context.attempt > 1 else []),
             self._job.config if launch.config is None else launch.config,
             str(self._working_dir),
             self._scratch.path / SNAPSHOT,
@@ -248,21 +250,19 @@ class Worker:
             self._saves.after_offers(m.Stopped())
             return
         self._running = False
-        failure = self.trainer.failure
-        own_fault = failure and failure.kind in ("exception", "final", "exit")
-        if self._from_warm and own_fault and not self.trainer.status.report().pace:
+        if self.trainer.failure and self.trainer.failure.in_warm_start:
             self._fork_servers.distrust()
         self.trainer.stop(grace_s)
 
-    def _learn(self, imported: Imported) -> None:
+    def _learn(self, imports: m.Imports) -> None:
         """Training has begun, so there is time to get the next trainer ready."""
         if self._job.workers.spares and self._running:
-            given = (self._fork_env | self._env).items()
-            self._outbox.put(m.Imports(imported.modules, dict(imported.env.items() - given)))
+            self._outbox.put(imports)
+        env = self._env
 
         def learn() -> None:
             self._waiting_trainer()
-            self._fork_servers.learn(imported.modules, imported.env)
+            self._fork_servers.learn(imports.modules, env)
             self._waiting_trainer()
 
         self._outbox.in_background(learn)
@@ -281,13 +281,3 @@ class Worker:
             if self.trainer and time.monotonic() - self._outbox.taken_at > limit_s:
                 message = f"ended by its worker, as the controller was silent for {limit_s:g} s"
                 self.trainer.kill(Error("OwnerSilent", message, "owner"))
-
-
-def _uses_torch(job: Job) -> bool:
-    return job.backend != "none" and importlib.util.find_spec("torch") is not None
-
-
-def _heavy_modules(job: Job) -> list[str]:
-    # The first optimizer imports torch._dynamo, which takes as long as torch itself.
-    torch = ["torch", "torch._dynamo", "relight.training.state.state"] if _uses_torch(job) else []
-    return [*torch, *(["ray.data"] if job.datasets else [])]
