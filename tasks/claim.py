@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from prefect.runtime import deployment, flow_run
 
-from relight.schema import bounds, gate
+from relight.schema import bounds, gate, restarts
 from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
 from relight.schema.job.check import check_job, lacks_code
 from relight.schema.job.model import Job, parse_job
@@ -162,6 +162,8 @@ def claim_record(
     if run and (run.trials or run.attempts) and bool(run.trials) != bool(job.sweep):
         kind = "a sweep, and the job has none" if run.trials else "no sweep, and the job has one"
         raise Refused(f"{run.run_id} is {kind}. Choose another --run-id.")
+    if run:
+        restarts.check_may_resume(run, job.model_dump(mode="json"))
     ranked_by = run and any(t.score is not None or t.rungs for t in run.trials) and run.rules.sweep
     if ranked_by and job.sweep and job.sweep.metric != ranked_by.metric:
         raise Refused(

@@ -12,7 +12,6 @@ from typing import Any
 
 from relight.schema.errors import JobError
 from relight.schema.gate import MIN_SECRET_CHARS as MIN_SECRET_CHARS
-from relight.schema.gate import conceal as _conceal
 
 STORAGE_PREFIX, JOB_PREFIX = "RELIGHT_STORAGE_", "RELIGHT_SECRET_"
 REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -192,7 +191,3 @@ def _words(name: str) -> str:
     """Spell `SSECustomerKey`, `--api-key` and `hub.token` alike: in lower case, joined by `_`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
     return "_".join(re.findall(r"[a-z0-9]+", name.lower()))
-
-
-def redact(text: str, secrets: object) -> str:
-    return _conceal(text)

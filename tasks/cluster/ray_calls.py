@@ -130,7 +130,8 @@ class RayCalls:
             self._hold(file, [here])
             self._for_every_node = file  # Ray Data's tasks inherit the environment
         uploaded = ray_internals.uploaded(runtime_env)
-        self.start_on_node(name, Feeder, here, job, env, runtime_env=uploaded)
+        self.start_on_node(name, Feeder, here, runtime_env=uploaded)
+        self.call_actor(name, "prepare", job, env)
 
     def start_on_node(
         self, name: str, kind: type, node_id: str, *arguments: object, **options: Any

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from relight.schema import bounds
 from relight.schema.gate import conceal
@@ -15,9 +15,7 @@ NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
 """torch says this at each start wherever a node's address has no name, and it means nothing."""
 
 
-def lines(
-    fd: int, secrets: Sequence[str] = (), on_read: Callable[[], object] = lambda: None
-) -> Iterator[str]:
+def lines(fd: int, on_read: Callable[[], object] = lambda: None) -> Iterator[str]:
     """Until the pipe ends. Of a progress bar, only a state every few seconds and the last."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     rest, shown_at = "", time.monotonic()

@@ -20,7 +20,8 @@ from relight.tasks.trainer import exceptions, user_code
 class Feeder:
     """An actor on the controller's node that runs the user's dataset functions."""
 
-    def __init__(self, job: Job, env: dict[str, str]) -> None:
+    def prepare(self, job: Job, env: dict[str, str]) -> None:
+        """This is no constructor, since Ray would store its arguments, which hold secrets."""
         self._job = job
         self._coordinators: list[Any] = []
         self._unsplit: dict[str, Any] = {}
