@@ -18,6 +18,9 @@ SAMPLES = 3
 MEASURING_S = 3
 MEASURING_SHARE = 0.2
 """Until there are enough samples, saves are as close together as these two allow."""
+BACKUP_SHARE = 0.01
+BACKUP_MEASURING_SHARE = 0.05
+"""These replace `MAX_SHARE` and `MEASURING_SHARE` for snapshots that only back up a peer."""
 
 
 def interval_s(
@@ -29,7 +32,8 @@ def interval_s(
     failures that those cannot, and its cost need not be known soon.
     """
     failures = _failures(run, but_for={"peer", "memory"})
-    return _interval_s(run, elapsed_s, costs_s, failures, measures=not has_rescues)
+    measuring_share = None if has_rescues else MEASURING_SHARE
+    return _interval_s(run, elapsed_s, costs_s, failures, MAX_SHARE, measuring_share)
 
 
 def snapshot_interval_s(
@@ -37,14 +41,15 @@ def snapshot_interval_s(
 ) -> float:
     """The same for snapshots in memory.
 
-    Where any rank `has_peers` that can stand in for it, none is taken until they have fallen short.
+    They are taken even where every rank `has_peers` that can stand in for it, because no peer can
+    serve a step that rank 0 did not finish. They are rarer there, until peers have fallen short.
     """
     failures = _failures(run, but_for={"peer"})
     if has_peers and not failures:
-        return math.inf
+        return _interval_s(run, elapsed_s, costs_s, 0, BACKUP_SHARE, BACKUP_MEASURING_SHARE)
     if not costs_s:
         return MIN_INTERVAL_S
-    return _interval_s(run, elapsed_s, costs_s, failures, measures=True)
+    return _interval_s(run, elapsed_s, costs_s, failures, MAX_SHARE, MEASURING_SHARE)
 
 
 def carried_over_s(run: Run) -> float:
@@ -65,7 +70,12 @@ def carried_over_s(run: Run) -> float:
 
 
 def _interval_s(
-    run: Run, elapsed_s: float, costs_s: Sequence[float], failures: int, *, measures: bool
+    run: Run,
+    elapsed_s: float,
+    costs_s: Sequence[float],
+    failures: int,
+    max_share: float,
+    measuring_share: float | None,
 ) -> float:
     """By Young and Daly, the least time is lost at sqrt(2 * cost * mean time between failures)."""
     if not costs_s:
@@ -73,9 +83,9 @@ def _interval_s(
     cost_s = max(min(list(costs_s)[-SAMPLES:]), 0)
     best_s = math.sqrt(2 * cost_s * (PRIOR_S + _age_s(run) + elapsed_s) / (failures + 1))
     if not failures:  # the time between them is a guess, which is not worth much saving
-        best_s = max(best_s, cost_s / MAX_SHARE)
-    if measures and len(costs_s) < SAMPLES:
-        best_s = min(best_s, max(MEASURING_S, cost_s / MEASURING_SHARE))
+        best_s = max(best_s, cost_s / max_share)
+    if measuring_share and len(costs_s) < SAMPLES:
+        best_s = min(best_s, max(MEASURING_S, cost_s / measuring_share))
     return min(max(best_s, MIN_INTERVAL_S), MAX_INTERVAL_S)
 
 

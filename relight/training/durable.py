@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from relight.schema.metrics import by_name
 from relight.training import calls
 from relight.training.folders import save_folders
 from relight.training.metrics import reportable
@@ -77,7 +78,8 @@ def _train(trainable: Any, stop: Mapping[str, float]) -> None:
 
 
 def _is_done(metrics: Mapping[str, Any], stop: Mapping[str, float]) -> bool:
-    reached = (metrics[key] >= bound for key, bound in stop.items() if key in metrics)
+    named = by_name(dict(metrics))
+    reached = (named[key] >= bound for key, bound in stop.items() if key in named)
     return bool(metrics.get("done")) or any(reached)
 
 

@@ -45,7 +45,7 @@ def plain_metrics(metrics: object, readback: Readback | None = None) -> dict[str
         if isinstance(value, str):
             return clip(value, MAX_TEXT_CHARS)
         if isinstance(value, Mapping):
-            prefix = f"{key}." if key else ""
+            prefix = f"{key}/" if key else ""
             return {_key(k): plain(v, f"{prefix}{k}", depth + 1) for k, v in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(value)]

@@ -86,7 +86,7 @@ class Recovery(IntEnum):
     """There is no `State`, or rescues are off."""
     PEER = 1
     MEMORY = 2
-    """A peer may not be enough, so snapshots in memory are worth taking."""
+    """A peer may well not be enough, so snapshots in memory are taken more often."""
     INEXACT = 3
     """Storage again, since a resume from just any step would not be exact."""
 
@@ -102,8 +102,8 @@ class NotRescued(Exception):
 class Rescuer(Protocol):
     """Saves a `State` after a failure. It is called from another thread than the main one."""
 
-    def note_failure(self) -> None:
-        """The main thread has left the training function, and will finish no more steps."""
+    def leave_step(self) -> None:
+        """The main thread has left its step early, so nothing should wait for that step's end."""
 
     def freeze(self) -> int | None:
         """Let no more updates begin, and give the last step that is done. Raises `NotRescued`."""
@@ -146,6 +146,19 @@ class Session:
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
         """Have the writers fill a snapshot. Never returns from the save that a stop asked for."""
+
+    def defer_save(self, save: Callable[[], object]) -> None:
+        """Have `save` take its copy now, which becomes a checkpoint only if the program ends well.
+
+        A session that cannot hold a copy back does not call `save`.
+        """
+
+    def drop_deferred_save(self) -> None:
+        pass
+
+    def finish_deferred_save(self) -> bool:
+        """Make a checkpoint of the deferred copy. Returns whether there was one."""
+        return False
 
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]

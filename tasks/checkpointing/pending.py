@@ -7,8 +7,10 @@ so the next attempt need not wait for its upload.
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from functools import reduce
 
 from relight.schema.attempt import RescuedFrom
+from relight.schema.metrics import merged
 from relight.schema.run import Commit, File
 from relight.tasks.protocol import messages as m
 
@@ -49,7 +51,7 @@ class Save:
         return Commit(
             step=self.step,
             attempt=self.attempt,
-            metrics={key: value for part in offers for key, value in part.metrics.items()},
+            metrics=reduce(merged, [part.metrics for part in offers]),
             folder=self.folder,
             url=offers[0].url or "",
             files=tuple(file for _, (file, _) in sorted(self.files.items())),

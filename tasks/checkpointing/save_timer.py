@@ -59,9 +59,11 @@ class SaveTimer:
         """`State` takes every save that is ordered, however long that takes. Other code may not."""
         self._saved_at, self._snapshot_at = math.inf if is_obeyed else now, math.inf
 
-    def saved(self, now: float) -> None:
+    def saved(self, now: float, stall_s: float) -> None:
         """A save is whole in the workers' memory, where it is as good as a snapshot."""
         self._saved_at = self._snapshot_at = now
+        if not self._snapshot_costs_s:
+            self._snapshot_costs_s.append(stall_s)
 
     def save_committed(self, cost_s: float) -> None:
         self._save_costs_s.append(cost_s)

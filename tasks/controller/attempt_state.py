@@ -63,6 +63,8 @@ class AttemptState:
         self._cancel: e.CancelRequested | None = None
         self._notices: dict[str, e.NodeWarned] = {}
         self._cluster_down: str | None = None
+        self._killed: set[int] = set()
+        """The ranks whose running trainers were ended by a signal, or lost with their workers."""
         self._assign_ranks(RankStates())
 
     def handle(self, event: e.Event, now: float) -> list[e.Command]:
@@ -271,6 +273,8 @@ class AttemptState:
 
     def _note_failure(self, rank: int, error: Error) -> None:
         ranks, is_first = self._ranks, not self._has_failed
+        if rescue.is_a_kill(error):
+            self._killed.add(rank)
         ranks.advance(rank, Phase.FAILED)
         self._fail(error := replace(error, rank=rank, node=ranks.each[rank].node))
         if is_first and isinstance(self.state, Failing):
@@ -290,7 +294,7 @@ class AttemptState:
             case Save(), Running() if any(part.is_void for part in save.offers.values()):
                 self._barrier.order_save()
             case Save(), _:
-                self._timer.saved(self._now)
+                self._timer.saved(self._now, max(part.stall_s for part in save.offers.values()))
 
     def _note_commit(self, save: Save) -> None:
         self._committed_step = save.step
@@ -317,6 +321,8 @@ class AttemptState:
             state.waits_for == Drain.TRAINERS and rank in state.awaited
         )
         is_done = is_killed or at.phase == Phase.RETURNED
+        if at.phase < Phase.FAILED:
+            self._killed.add(rank)
         if self._forget(rank) or not is_done:
             message = f"its worker on {at.host} (node {at.node[:8]}) {reason}"
             self._fail(Error("WorkerLost", message, "lost", rank, at.node))
@@ -509,7 +515,8 @@ class AttemptState:
             if is_late or any(rank.is_lost for rank in asked):
                 self._try_next_source(state, f"rank {state.choice.rank} did not finish its save")
         elif is_late or ranks.are_among(state.answers):
-            if isinstance(choice := rescue.from_peer(state.answers, len(ranks.each)), str):
+            choice = rescue.from_peer(state.answers, ranks.statuses(), self._killed)
+            if isinstance(choice, str):
                 self._try_next_source(state, choice)
             else:
                 self._rescue(state, choice)
@@ -570,6 +577,7 @@ class AttemptState:
                 if not state.errors:
                     self._check_saves()
                 pending.drop(lambda save: bool(save.missing))
+                self._check_last_step_is_saved()
                 self._wait_for(Drain.UPLOADS)
             case Drain.UPLOADS if self._may_hand_over:
                 self._wait_for(Drain.ABANDONS)
@@ -602,6 +610,16 @@ class AttemptState:
                 sweep_but = pending.begin_sweep() if pending.needs_sweep else None
                 self._do(e.CleanUp(self._assembler.contested_step, sweep_but))
                 self._wait_for(Drain.CLEAN_UP)
+
+    def _check_last_step_is_saved(self) -> None:
+        """A trainer that calls `os._exit(0)` looks finished, but `State` could not save its end."""
+        done = max(rank.status.begun_step for rank in self._ranks.each) - 1
+        if self._is_finished and not self.errors and done > self._saved_step:
+            message = (
+                f"the program ended before State could save step {done}. Train on the main "
+                "thread, and end with return or sys.exit in place of os._exit."
+            )
+            self._fail(Error("ControllerError", message, "final"))
 
     def _wait_for(self, wait: Drain, ranks: Iterable[int] = ()) -> None:
         assert isinstance(self.state, Draining)

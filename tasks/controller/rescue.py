@@ -1,10 +1,11 @@
 """What is saved after a failure: a survivor's state, or a snapshot in memory. Pure functions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from relight.schema.errors import Error, PeerCorrupted, ReplicasDiffer
-from relight.tasks.protocol.messages import Frozen, OfferSnapshot, Rescue
+from relight.schema.wording import ranks_named
+from relight.tasks.protocol.messages import Frozen, OfferSnapshot, Rescue, Status
 
 INEXACT = "State was not given all that training changes, so only a checkpoint may be exact"
 
@@ -28,24 +29,52 @@ def can_help(cause: Error) -> bool:
     return cause.kind in ("lost", "exit", "exception", "collective", "stall")
 
 
-def from_peer(answers: Mapping[int, Frozen], size: int) -> Choice | str:
-    """The survivor to ask, or why there is none.
+def is_a_kill(error: Error) -> bool:
+    """Whether a signal ended the trainer, as opposed to its own code."""
+    return error.kind == "exit" and error.type == "TrainerKilled"
 
-    One may be a step ahead of another. A boundary that every rank has a record of comes first,
-    since that needs no seed to be exact.
+
+def from_peer(
+    answers: Mapping[int, Frozen], statuses: Mapping[int, Status], killed: Collection[int]
+) -> Choice | str:
+    """The survivor to ask, or why there is none. A signal or a lost node ended the `killed` ranks.
+
+    One survivor may be a step ahead of another. A boundary that every rank has a record of comes
+    first, since that needs no seed to be exact.
     """
     survivors = {a.step: rank for rank, a in sorted(answers.items())[::-1] if a.step is not None}
+    if not survivors:
+        refusals = (refusal(r, a.refusal) for r, a in sorted(answers.items()) if a.refusal)
+        return next(refusals, "no rank was left with a finished step")
     records = {
-        step: tuple(answers[r].records.get(step) if r in answers else None for r in range(size))
+        step: tuple(answers[r].records.get(step) if r in answers else None for r in statuses)
         for step in survivors
     }
-    if survivors:
-        step = max(survivors, key=lambda step: (all(records[step]), step))
-        if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
-            return "the surviving ranks' weights or optimizer state differ"
-        return Choice(survivors[step], step, Rescue(records[step]))
-    refusals = (refusal(r, a.refusal) for r, a in sorted(answers.items()) if a.refusal)
-    return next(refusals, "no rank was left with a finished step")
+    unfinished = {step: _unfinished(step, records[step], statuses, killed) for step in survivors}
+    step = max(survivors, key=lambda step: (not unfinished[step], all(records[step]), step))
+    if unfinished[step]:
+        return f"step {step} was not finished by {ranks_named(unfinished[step])}"
+    if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
+        return "the surviving ranks' weights or optimizer state differ"
+    return Choice(survivors[step], step, Rescue(records[step]))
+
+
+def _unfinished(
+    step: int,
+    records: Sequence[bytes | None],
+    statuses: Mapping[int, Status],
+    killed: Collection[int],
+) -> list[int]:
+    """The ranks whose code would be skipped if the run went on from this step.
+
+    Rank 0 validates and writes files after the update, so it must be known to have finished the
+    step. Another rank is excused if it was killed, but not if it raised, exited or hangs.
+    """
+    return [
+        rank
+        for rank, status in statuses.items()
+        if not (records[rank] or status.begun_step > step or (rank > 0 and rank in killed))
+    ]
 
 
 def from_memory(answers: Mapping[int, Frozen], size: int, why_no_peer: str) -> Choice | str:

@@ -100,7 +100,7 @@ class Gather:
         return ControllerError(
             f"{callers} called state.save at step {self._first.step}, and {others} did not. "
             "Every rank must call save: take it out of `if rank == 0`, and give every rank the "
-            "same total in state.steps."
+            "same number of steps, since State also saves where a loop is left."
         )
 
     @property

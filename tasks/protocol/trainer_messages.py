@@ -43,6 +43,8 @@ class Boundary(NamedTuple):
 
 class Begun(NamedTuple):
     step: int
+    is_urgent: bool = False
+    """Whether the controller should hear of it at once."""
 
 
 class Gather(NamedTuple):
@@ -142,10 +144,19 @@ class Frozen(NamedTuple):
 
 
 class Rescue(NamedTuple):
+    """Answered with `Accepted` or `Refused`."""
+
+    records: tuple[bytes | None, ...]
+
+
+class Accepted(NamedTuple):
+    """The trainer can write the checkpoint from those records."""
+
+
+class Fill(NamedTuple):
     """The buffer's descriptor follows. Answered with a `Snapshot` or `Refused`."""
 
     buffer: int
-    records: tuple[bytes | None, ...]
 
 
 class Refused(NamedTuple):

@@ -2,12 +2,13 @@
 
 import threading
 import time
+from typing import Any
 
 from relight.tasks.protocol import trainer_messages as say
 from relight.tasks.protocol.buffers import Fillers
 from relight.tasks.protocol.channel import Channel
 from relight.training import cuda
-from relight.training.session import NotRescued, Rescuer, current
+from relight.training.session import NotRescued, Rescuer, Writer, current
 
 
 class RescueThread(threading.Thread):
@@ -17,6 +18,8 @@ class RescueThread(threading.Thread):
         super().__init__(name="relight-rescue", daemon=True)
         self.rescuer, self._worker, self._buffers = rescuer, worker, buffers
         self._step: int | None = None
+        self._files: dict[str, Writer] = {}
+        self._metrics: dict[str, Any] = {}
 
     def run(self) -> None:
         while (request := self._worker.receive()) is not None:
@@ -27,17 +30,22 @@ class RescueThread(threading.Thread):
             except Exception as error:
                 self._worker.send(say.Refused(f"saving it failed: {error!r}"))
 
-    def _answer(self, request: say.Freeze | say.Rescue) -> say.Frozen | say.Snapshot:
+    def _answer(
+        self, request: say.Freeze | say.Rescue | say.Fill
+    ) -> say.Frozen | say.Accepted | say.Snapshot:
         # The last boundary has waited for the update, so the tensors are ready to be read.
         reading = cuda.own_stream(current().context.device_name, after_queued_work=False)
         if isinstance(request, say.Freeze):
             self._step = self.rescuer.freeze()
             with reading:
                 return say.Frozen(self._step, self.rescuer.checksum())
+        if isinstance(request, say.Rescue):
+            with reading:
+                self._files, self._metrics = self.rescuer.files(request.records)
+            return say.Accepted()
         assert self._step is not None
         buffer = self._buffers.get(request.buffer, *self._worker.receive_fds())
         with reading:
-            began, (files, metrics) = time.monotonic(), self.rescuer.files(request.records)
-            extents = buffer.fill(files)
-        took_s = time.monotonic() - began
+            began, extents = time.monotonic(), buffer.fill(self._files)
+        took_s, metrics = time.monotonic() - began, self._metrics
         return say.Snapshot(request.buffer, extents, None, self._step, metrics, False, took_s, 0)

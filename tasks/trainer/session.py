@@ -63,6 +63,8 @@ class TrainerSession(Session):
                 self, self._meet_to_read, lambda error: worker.send(Failed(error))
             )
         self._peers_s = 0.0
+        self._is_deferring = False
+        self._deferred: say.Snapshot | None = None
 
     def report(self, metrics: dict[str, Any], step: int) -> None:
         self.step = max(self.step, step)
@@ -87,8 +89,30 @@ class TrainerSession(Session):
             extents = buffer.fill(self._datasets.with_records(files, step, sharded))
         self._datasets.saved(step, sharded)
         times_s = time.monotonic() - began - self._peers_s, began - asked_at
-        self._worker.send(say.Snapshot(number, extents, None, step, metrics, sharded, *times_s))
-        self._park_if_stopping()
+        snapshot = say.Snapshot(number, extents, None, step, metrics, sharded, *times_s)
+        if self._is_deferring:
+            self._deferred = snapshot
+        else:
+            self._worker.send(snapshot)
+            self._park_if_stopping()
+
+    def defer_save(self, save: Callable[[], object]) -> None:
+        self._is_deferring = True
+        try:
+            save()
+        finally:
+            self._is_deferring = False
+
+    def drop_deferred_save(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred and deferred.buffer is not None:
+            self._worker.send(say.Unreserve(deferred.buffer))
+
+    def finish_deferred_save(self) -> bool:
+        deferred, self._deferred = self._deferred, None
+        if deferred:
+            self._worker.send(deferred)
+        return deferred is not None
 
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]
@@ -111,8 +135,11 @@ class TrainerSession(Session):
             self._worker.send(say.Alive(recovery=recovery))
 
     def begin_step(self, step: int) -> None:
-        if self.context.world_size > 1:
-            self._worker.send(say.Begun(step))
+        # If rank 0's node is lost, only this message shows that it finished the step before.
+        context = self.context
+        has_other_nodes = context.local_world_size < context.world_size
+        is_urgent = context.rank == 0 and has_other_nodes and self._recovery == Recovery.PEER
+        self._worker.send(say.Begun(step, is_urgent))
 
     def offer_rescue(self, rescuer: Rescuer) -> None:
         if self._rescue:  # the newest State is the one that trains
@@ -128,7 +155,7 @@ class TrainerSession(Session):
     def wait_for_rescue(self) -> None:
         """Keep a failed trainer's state in memory until the attempt has no more use for it."""
         if self._rescue:
-            self._rescue.rescuer.note_failure()
+            self._rescue.rescuer.leave_step()
             self._rescue.join()
 
     def cached(self, name: str, inputs: Mapping[str, Any], compute: Callable[[], T]) -> T:

@@ -145,14 +145,16 @@ def a_notice_costs_nothing(experiment, run, unbroken):
 def a_crash_costs_no_step(experiment, run, unbroken):
     """A step is noted just before its end, so the last that all ranks noted may be unfinished.
 
-    Shards go back to a snapshot, as does a `tally` whose rank died while the others ended a step.
+    Shards go back to a snapshot, as do rank 0 and a rank with a `tally`, if they died while the
+    others ended a step.
     """
     workload = experiment.workload
     for strike in _alone("trainer_killed", experiment, run):
         if strike.attempt < len(run.attempts):
             attempt, following = run.attempts[strike.attempt - 1 :][:2]
             noted = (step for number, step in _batches(experiment, run) if number == attempt.number)
-            uses_snapshot = workload.is_sharded or "its tally may" in str(attempt.note)
+            reasons = "its tally may", "was not finished by rank 0"
+            uses_snapshot = workload.is_sharded or any(r in str(attempt.note) for r in reasons)
             lost = max(noted, default=0) - following.from_step
             if attempt.workers > 1 and lost > (workload.snapshot_steps if uses_snapshot else 1):
                 yield f"attempt {following.number} began {lost} steps back: {attempt.note}"

@@ -169,7 +169,7 @@ class Worker:
             called=self._has_called,
             uses_barrier=self.passed is not None,
             recovery=Recovery.MEMORY if self.world.program.saves == "State" else Recovery.STORAGE,
-            begun_step=self.begun,
+            begun_step=self.begun if self.world.program.saves == "State" else 0,
             sharded_step=self.offered[-1] if self.offered else -1,
         )
 

@@ -1,4 +1,3 @@
-import math
 from itertools import product
 
 import pytest
@@ -64,13 +63,20 @@ def test_with_rescues_a_costly_checkpoint_is_not_repeated_just_to_measure_it():
     assert interval_s(run_of(), 0, [2], has_rescues=True) == 100
 
 
-def test_snapshots_are_taken_only_where_peers_may_fall_short_or_have():
+def test_snapshots_that_back_up_a_peer_take_1_percent_until_peers_fall_short():
     def interval(run, has_peers):
         return snapshot_interval_s(run, 0, [0.1] * 3, has_peers)
 
-    assert interval(run_of(), has_peers=True) == interval(restored("peer"), True) == math.inf
+    assert (
+        interval(run_of(), has_peers=True) == interval(restored("peer"), True) == pytest.approx(10)
+    )
     assert interval(run_of(), has_peers=False) == pytest.approx(5)
     assert interval(restored("peer", "storage"), has_peers=True) < 5
+
+
+def test_a_cold_snapshot_that_backs_up_a_peer_does_not_put_the_next_off_for_minutes():
+    intervals_s = [snapshot_interval_s(run_of(), 0, c, True) for c in ([], [3], [3, 0.3, 2])]
+    assert intervals_s == pytest.approx([3, 60, 30])
 
 
 def trained(from_step, last_step, began_s=0, step_s=2):

@@ -60,19 +60,25 @@ def test_a_kill_before_the_all_reduce_costs_no_step_and_a_later_one_no_bit(struc
             assert cost == 0 and after.restored_from == "peer"
             assert attempt.note == f"step {after.from_step} was rescued from rank {1 - victim}"
         else:
-            assert f"rank {victim} left no record of the step" in attempt.note
+            why = (
+                "was not finished by rank 0" if victim == 0 else "rank 1 left no record of the step"
+            )
+            assert why in attempt.note
 
 
 @pytest.mark.slow
-def test_with_a_seed_no_fault_costs_a_step_at_three_ranks(struck):
-    faults = [[phase, 1 + n % 2, "kill"] for n, phase in enumerate(PHASES)]
-    faults += [["forward", 0, "kill"], ["backward", 0, "raise"], ["after", 1, "raise"]]
+def test_with_a_seed_only_code_that_would_be_skipped_costs_a_step_at_three_ranks(struck):
+    unfinished = [["after", 1, "raise"], ["after", 0, "kill"]]
+    faults = unfinished + [[phase, 1 + n % 2, "kill"] for n, phase in enumerate(PHASES)]
+    faults += [["forward", 0, "kill"], ["backward", 0, "raise"]]
     faults += [["data", 1, "exit"]]
     faults += [["data", 2, "lose the node"], ["forward", 1, "hang"]]
     attempts, costs = struck(3, faults, stall_timeout_s=10, seed=7, has=["ema", "two optimizers"])
 
-    assert max(costs) == 0, [attempt.note for attempt in attempts]
-    assert {attempt.restored_from for attempt in attempts[1:]} == {"peer"}
+    notes = [attempt.note for attempt in attempts]
+    assert min(costs[:2]) >= 0, notes  # a cost of -1 is a step that the fault's rank never ended
+    assert max(costs[2:]) == 0, notes
+    assert {attempt.restored_from for attempt in attempts[3:]} == {"peer"}
     assert [attempt.error.type for attempt in attempts[-3:-1]] == ["WorkerLost", "Stalled"]
 
 

@@ -1,17 +1,17 @@
 """`State`: everything that a run needs in order to go on as if it had never stopped."""
 
-import dis
-import inspect
 import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from relight.schema.metrics import merged
 from relight.training import generators
 from relight.training.calls import checked
 from relight.training.session import current, rank_file, warn
 from relight.training.state.checks.exactness import Exactness
 from relight.training.state.manifest import GENERATORS, Manifest
+from relight.training.state.open_step import OpenStep, is_left_by_break
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.parts.part import Part, read
 from relight.training.state.replay import Position, Replay
@@ -35,6 +35,7 @@ class State:
         self.ended = False
         """Whether a `save(last=True)` has ended training."""
         self._session = current()
+        self._session.end()  # an earlier State may have steps left to save
         self._parts = parts_of(objects)
         self._requested: Request | None = None
         self._has_started = False
@@ -56,9 +57,13 @@ class State:
         if self._rescue:
             self._saver.on_compared = self._rescue.note_comparison
             self._session.offer_rescue(self._rescue)
+        has_changed = self._rescue.has_changed if self._rescue else lambda: None
+        self._open_step = OpenStep(self._parts, has_changed)
 
     def steps(self, total: int, *, seed: int | None = None) -> Iterator[int]:
         """Yield each step up to `total` that is still to do. Saves when due, and at the last.
+
+        If the loop is left early, its last step is saved when the program ends well.
 
         With a `seed`, each step begins with the global generators seeded from it, the step and
         the rank.
@@ -104,9 +109,10 @@ class State:
         """
         earlier = self._requested or Request({}, False)
         metrics, _ = checked({} if metrics is None else metrics, self.step)
-        self._requested = Request(earlier.metrics | metrics, earlier.last or last)
-        if self._loop == "broken":
-            self._save_broken_step()
+        self._requested = Request(merged(earlier.metrics, metrics), earlier.last or last)
+        self._session.drop_deferred_save()
+        if self._loop == "broken" and not sys.exception():  # a step that raised is done again
+            self._save_after_early_exit()
         elif self._loop == "finished":
             self._save_after_loop()
 
@@ -154,6 +160,8 @@ class State:
             self._save()
 
     def _begin_step(self) -> None:
+        self._session.drop_deferred_save()
+        self._open_step.begin()
         self._session.begin_step(self.step + 1)
         self._exactness.begin_step()
         if self._seed is not None:
@@ -161,6 +169,7 @@ class State:
 
     def _end_step(self) -> None:
         self._saver.finish()
+        self._open_step.end()
         self.step += 1
         self._replay = None
         if self._seed is not None:
@@ -184,18 +193,41 @@ class State:
 
     def _leave_loop(self) -> None:
         """Handle an early exit from the loop: a `break` may save, an exception's half step not."""
-        self._loop = "broken"
-        if self._requested and _is_left_by_break():
-            try:
+        self._loop, by_break = "broken", is_left_by_break()
+        if self._rescue:
+            self._rescue.leave_step()
+        try:
+            self._open_step.leave(by_break)
+            if by_break and self._requested:
                 self._save_broken_step()
-            except Exception as problem:  # Python ignores what a dropped generator raises
-                self._failed_save = problem
-        elif self._requested and not self._requested.last:
-            warn(f"step {self.step + 1} was not saved, since the loop was left before its end.")
+            elif by_break:
+                self._defer_save()
+            elif self._requested and not self._requested.last:
+                warn(f"step {self.step + 1} was not saved, since the loop was left before its end.")
+        except Exception as problem:  # Python ignores what a dropped generator raises
+            self._failed_save = problem
+
+    def _defer_save(self) -> None:
+        """Copy the objects before the code after the loop can change them.
+
+        The copy is committed only when the program ends well. After a failure before that, the
+        step must be done again, or the resumed program would miss its `break` and train on.
+        """
+        last_saved = self._saver.last_saved
+        self._session.defer_save(lambda: self._save_unsaved_steps(is_after_loop=False))
+        self._saver.last_saved = last_saved
 
     def _save_broken_step(self) -> None:
         self._loop = "finished"
         self._end_step()
+
+    def _save_after_early_exit(self) -> None:
+        if any(self._session.gather(self._open_step.is_done(guess=False))):
+            self._save_broken_step()
+        else:
+            self._loop = "finished"
+            self._open_step.end()
+            self._save()
 
     def _save_last_step(self) -> None:
         """Make up for a `break` that was not seen, as the program still holds the iterator."""
@@ -204,14 +236,38 @@ class State:
         if self._requested and self._requested.last:
             self._save_broken_step()
 
+    def _save_unsaved_steps(self, is_after_loop: bool) -> None:
+        """Save the last step that is done, unless it is saved already. Every rank calls this."""
+        self._saver.finish()
+        requested, self._requested = self._requested, None
+        request = requested or Request({}, False)
+        is_done = self._open_step.is_done(guess=request.last)
+        is_needed = is_done or bool(requested) or self._saver.last_saved != self.step
+        # The ranks must agree: an overlapped copy, for one, may have been void on only one of them.
+        done, needed = zip(*self._session.gather((is_done, is_needed)), strict=True)
+        if any(needed):
+            step = self.step + any(done)
+            self._saver.save(step, self._position, request, self.ended, True, is_after_loop)
+
     def _end_program(self) -> None:
-        self._save_last_step()
+        if self._failed_save:
+            raise self._failed_save
+        if self._rescue:
+            self._rescue.leave_step()
+        # The first step of a loop of one's own has no beginning that `State` could see.
+        is_first_done = not self._has_started and self._open_step.is_done(guess=False)
+        has_open_step = self._open_step.has_begun or is_first_done or self._requested
+        if has_open_step and not self._session.finish_deferred_save():
+            self._save_unsaved_steps(is_after_loop=True)
         self._saver.finish()
         self._exactness.end_program()
 
     def _save(self, *, upload: bool = True) -> None:
         request, self._requested = self._requested, None
-        self.ended = self._saver.save(self.step, self._position, request, self.ended, upload)
+        position = self._position
+        self.ended = self._saver.save(
+            self.step, position, request, self.ended, upload, position.saves_after_loop > 0
+        )
 
     def _restore(self, manifest: Manifest, names: list[str]) -> None:
         if manifest.names != names:
@@ -245,15 +301,3 @@ def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> "Repl
     return Replicas(
         objects, [name for name in was_equal if was_equal[name][0]] if was_equal else None
     )
-
-
-def _is_left_by_break() -> bool:
-    """Whether the loop's iterator is being popped, as `break` and `return` do, and not unwound."""
-    frame = inspect.currentframe()
-    while frame and (
-        frame.f_globals is globals() or frame.f_code.co_flags & inspect.CO_GENERATOR  # as in tqdm
-    ):
-        frame = frame.f_back
-    if frame is None:
-        return False
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

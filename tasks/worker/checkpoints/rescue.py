@@ -43,17 +43,17 @@ class Rescues:
         self._saves.after_offers(m.Frozen(self._records, step, refusal, snapshots, checksum))
 
     def rescue(self, order: m.Rescue) -> None:
-        answer = None
-        if reserved := self._saves.reserve(self._gone):
+        # The trainer is asked first, because the only free buffer may hold the snapshot that is
+        # needed if it refuses.
+        answer = self._ask(says.Rescue(order.records))
+        if isinstance(answer, says.Accepted) and (reserved := self._saves.reserve(self._gone)):
             number, fd = reserved
-            if isinstance(
-                answer := self._ask(says.Rescue(number, order.records), fd), says.Snapshot
-            ):
+            if isinstance(answer := self._ask(says.Fill(number), fd), says.Snapshot):
                 self._saves.offer(answer, rescued_from="peer")
                 return
             self._saves.unreserve(number)
         self._tell(m.NotRescued(answer.why if isinstance(answer, says.Refused) else "it has died"))
 
-    def _ask(self, request: says.Freeze | says.Rescue, *fds: int) -> object:
+    def _ask(self, request: says.Freeze | says.Rescue | says.Fill, *fds: int) -> object:
         self._trainer.send(request, fds)
         return self._trainer.receive()

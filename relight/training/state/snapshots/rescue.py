@@ -13,11 +13,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import xxhash
 
 from relight.schema import bounds
+from relight.schema.metrics import merged
 from relight.training import cuda, generators
 from relight.training.session import NotRescued, Recovery, Rescuer, Writer, current, rank_file, warn
 from relight.training.state import formats
@@ -56,10 +58,11 @@ class Rescue(Rescuer):
         self._was_equal = restored.equal_on_all_ranks() if restored else {}
         """For each object, its state and its buffers: whether the last save had one copy."""
         self._first: tuple[int, dict[str, bytes]] | None = None
+        self._last: dict[str, bytes] = {}
         self._seed: int | None = None
         self._step: int | None = None
         self._refusal: str | None = None
-        self._is_updating = self._is_frozen = self._has_failed = False
+        self._is_updating = self._is_frozen = self._has_left_the_step = False
         self._changed = threading.Condition()
         self._costs_s, self._marked_at = deque[float](maxlen=SAMPLES), time.monotonic()
         self._sees_updates = sum(part.watch_updates(self._before_update) for part in parts) > 0
@@ -78,6 +81,7 @@ class Rescue(Rescuer):
                 except NotRescued as refusal:
                     self._refuse(str(refusal))
             self._step, self._is_updating = step if is_settled else None, False
+            self._has_left_the_step = False
             self._changed.notify_all()
         if self._refusal or seed is None or self._session.context.world_size == 1:
             self._session.expect_recovery(Recovery.MEMORY)
@@ -94,15 +98,24 @@ class Rescue(Rescuer):
             self._refuse("a resume from any step would not be exact", since="checkpoint")
         self._session.expect_recovery(Recovery.INEXACT)
 
-    def note_failure(self) -> None:
+    def has_changed(self) -> bool | None:
+        """Whether an object differs from the last boundary's record. None if there is no record."""
+        if self._refusal or not self._last:
+            return None
+        # A loader changes when it runs out of data, which is no training.
+        parts = (part for part in self._parts if not part.is_iterable)
+        return any(pack(part.at_boundary())[0] != self._last[part.name] for part in parts)
+
+    def leave_step(self) -> None:
         with self._changed:
-            self._has_failed = True
+            self._has_left_the_step = True
             self._changed.notify_all()
 
     def freeze(self) -> int | None:
         with self._changed:
             self._changed.wait_for(
-                lambda: not self._is_updating or self._has_failed or self._refusal, bounds.UPDATE_S
+                lambda: not self._is_updating or self._has_left_the_step or self._refusal,
+                bounds.UPDATE_S,
             )
             if self._refusal:
                 raise NotRescued(self._refusal)
@@ -136,7 +149,7 @@ class Rescue(Rescuer):
             contents = files_to_write(rank, theirs, fingerprints, step, ended, ours.position)
             files |= {name: formats.writer(name, state) for name, state in contents.items()}
             files[rank_file(rank, GENERATORS)] = formats.json_writer(record.generators)
-        metrics = {k: v for each in reversed(by_rank) for k, v in each.request.metrics.items()}
+        metrics = reduce(merged, [each.request.metrics for each in reversed(by_rank)])
         # The main thread goes on while they are copied.
         return ending_with(self._check_unchanged, files), metrics
 
@@ -158,7 +171,7 @@ class Rescue(Rescuer):
         if sum(map(len, small.values())) > MAX_RECORD_BYTES:
             name = max(small, key=lambda name: len(small[name]))
             raise NotRescued(f"{name} is too large to be copied at each step")
-        self._first = self._first or (step, small)
+        self._first, self._last = self._first or (step, small), small
         drawn = self._generators(step, self._session.context.rank)
         return pickle.dumps(_Record(position, request, drawn, small, large))
 
@@ -212,7 +225,7 @@ class Rescue(Rescuer):
                 raise NotRescued(f"{names[0]} is not finite")
 
     def _stand_in(self, rank: int, ours: _Record) -> _Record:
-        """What a rank would have recorded, if it fell short of this boundary or is lost."""
+        """What a rank would have recorded, if it was killed short of this boundary or is lost."""
         missing = f"rank {rank} left no record of the step, and"
         if self._seed is None:
             raise NotRescued(f"{missing} its generators are unknown without steps(seed=...)")

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 class Saver:
     def __init__(self, parts: Sequence[Part], last_saved: int, replicas: "Replicas | None") -> None:
         self.on_compared: Callable[[ByRank], None] = lambda by_rank: None
-        self._session, self._parts, self._last_saved = current(), parts, last_saved
+        self._session, self._parts, self.last_saved = current(), parts, last_saved
         self._overlap, self._replicas = Overlap(parts), replicas
 
     def finish(self) -> None:
@@ -39,7 +39,13 @@ class Saver:
         self._overlap.finish()
 
     def save(
-        self, step: int, position: Position, request: Request | None, has_ended: bool, upload: bool
+        self,
+        step: int,
+        position: Position,
+        request: Request | None,
+        has_ended: bool,
+        upload: bool,
+        is_after_loop: bool,
     ) -> bool:
         """Every rank calls this. True if training has ended, on any rank.
 
@@ -52,7 +58,7 @@ class Saver:
         snapshots, known = self._snapshots(), Summaries()
         own = {part.name: Fingerprints.of(each, known) for part, each in snapshots.items()}
         # After the loop a program may do as it likes, such as load its best weights on rank 0.
-        replicas = None if position.saves_after_loop else self._replicas
+        replicas = None if is_after_loop else self._replicas
         digest = replicas.digest() if replicas else None
         compared_s = time.monotonic() - began
         answers = session.gather((last, own, overlaps, request is not None, digest))
@@ -70,7 +76,7 @@ class Saver:
 
         def take(files: Mapping[str, Writer], cost_s: Callable[[], float]) -> None:
             session.snapshot(files, step, upload, lambda: compared_s + cost_s())
-            self._last_saved = step if upload else self._last_saved
+            self.last_saved = step if upload else self.last_saved
 
         if overlaps:
             self._overlap.begin(contents, roles, known, divergence.check_alone(*weights), take)
@@ -79,7 +85,7 @@ class Saver:
         if upload and not any(overlapping):
             refuse_if_diverged = divergence.start_check(*weights)
             session.save(ending_with(refuse_if_diverged, files), step, metrics, sharded=True)
-            self._last_saved = step
+            self.last_saved = step
         else:  # some rank may be past the point where it could join a collective
             began, check = time.monotonic(), divergence.check_alone(*weights)
             take(ending_with(check, files), lambda: time.monotonic() - began)
@@ -96,7 +102,7 @@ class Saver:
         rank = self._session.context.rank
         is_writer = any(rank_file(rank, p.file) in contents for p in self._parts if p.is_large)
         weights = (weight for part in self._parts for weight in part.weights())
-        return weights, step, self._last_saved, is_writer or not rank
+        return weights, step, self.last_saved, is_writer or not rank
 
 
 def _roles(snapshots: Mapping[Part, Snapshot]) -> Roles:
