@@ -344,7 +344,8 @@ class AttemptState:
             nodes = [rank.node for rank in self._ranks.each]
             late = diagnosis.late_ranks(self._ranks.statuses())
             timeout_s = self._job.failure.stall_timeout_s or 0
-            self._fail(diagnosis.stall(running, late, timeout_s, nodes))
+            by_activity = self._is_plain_script
+            self._fail(diagnosis.stall(running, late, timeout_s, nodes, by_activity=by_activity))
         # Ranks that skipped a save may wait in a collective for those that wait in the save.
         elif (missing := self._gather.missing) and all(
             diagnosis.is_in_collective(stacks[rank]) for rank in missing
@@ -455,10 +456,11 @@ class AttemptState:
         self._check_saves()
         if self._gather.is_overdue(self._now):
             self._do(e.DumpStacks(is_stall=False))
-        if ranks.has_called or not self._job.is_script:
+        if diagnosis.watches_for_stalls(self._job, ranks.has_called):
             timeout_s, quiet_s = self._job.failure.stall_timeout_s, ranks.quiet_s()
             step_s = next((pace.step_s for pace in ranks.paces()), 0)
-            self._do(e.WaitFor(diagnosis.silence(quiet_s, step_s, timeout_s)))
+            what = diagnosis.silence(quiet_s, step_s, timeout_s, by_activity=self._is_plain_script)
+            self._do(e.WaitFor(what))
             if timeout_s and quiet_s > timeout_s:
                 self._do(e.DumpStacks(is_stall=True))
         if isinstance(self.state, Running) and not ranks.returned():
@@ -542,7 +544,7 @@ class AttemptState:
 
     def _kill_trainers(self, rescued: rescue.Choice | str | None = None) -> None:
         state, ranks = self.state, self._ranks
-        by_signal = isinstance(state, Stopping) and self._job.is_script and not ranks.uses_barrier
+        by_signal = isinstance(state, Stopping) and self._is_plain_script
         errors = state.errors if isinstance(state, Failing | Rescuing) else ()
         self.state = Draining(
             self._stop, errors, Drain.TRAINERS, self._now, ranks.reachable(), rescued
@@ -643,7 +645,7 @@ class AttemptState:
         saved_step = saved_step if pending_step is None else pending_step
         reached = max((pace.last_step for pace in self._ranks.paces()), default=saved_step)
         if outcome in ("cancelled", "preempted", "resized") or (state.stop and self._cluster_down):
-            note = diagnosis.stop_note(state.stop, saved_step, reached)
+            note = diagnosis.stop_note(state.stop, saved_step, reached, self._is_plain_script)
         elif state.rescued:
             note = rescue.note(state.rescued, saved_step, reached)
         self.state = Ended(
@@ -665,6 +667,11 @@ class AttemptState:
             if isinstance(self.state, Stopping | Failing | Rescuing | Draining)
             else None
         )
+
+    @property
+    def _is_plain_script(self) -> bool:
+        """Whether the trainers run a script that does not tell relight of each step."""
+        return self._job.is_script and not self._ranks.uses_barrier
 
     @property
     def _has_failed(self) -> bool:
