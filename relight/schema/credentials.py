@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from relight.schema.errors import JobError
-from relight.schema.gate import MIN_SECRET_CHARS as MIN_SECRET_CHARS
 
 STORAGE_PREFIX, JOB_PREFIX = "RELIGHT_STORAGE_", "RELIGHT_SECRET_"
 REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -36,7 +35,7 @@ _PLAINLY_NOT = re.compile(
     r"|(^|_)(sort|cache|partition|primary|public|metric|text|label|input|output|s3|object)_key$"
 )
 _NO_CREDENTIAL = re.compile(
-    r"(?i:true|false|none|null|auto|[01])|\$\{.*\}|\$[A-Z_]+"  # a switch, or a reference
+    r"(?i:true|false|none|null|auto|empty|[01])|\$\{.*\}|\$[A-Z_]+"  # a switch, or a reference
     r"|[\w./~ -]+\.(json|ya?ml|pem|txt|key|p12|ini|cfg)"  # the file that holds one
 )
 _NO_TOKEN = re.compile(r"cloud|anon|google_default|cache|browser|<.*>|\[\w+\]")
@@ -54,7 +53,7 @@ _NAMED_IN_TEXT = re.compile(
     re.VERBOSE,
 )
 _NO_OTHER_SOURCE = ("customer_key",)
-"""Storage's own chain of credentials can stand in for any other."""
+"""Storage options for which the backend's own chain of credentials cannot stand in."""
 
 
 def is_credential(name: str, value: object) -> bool:
@@ -70,7 +69,8 @@ def is_credential(name: str, value: object) -> bool:
     if _PLAINLY_SECRET.search(name):
         return True
     is_one_word = re.fullmatch(r"[\w.~+/=:%-]{8,}", value, re.ASCII)
-    looks_random = len(value) >= 16 and re.search(r"\d[a-zA-Z]|[a-z][A-Z]", value)
+    jumps = re.findall(r"\d[a-zA-Z]|[a-z][A-Z]", value)
+    looks_random = len(value) >= 16 and len(jumps) >= 3 and not value.isalpha()
     is_odd_token = name.endswith("token") and not (value.isalpha() and len(value) < 16)
     return bool(is_one_word and (looks_random or is_odd_token))
 

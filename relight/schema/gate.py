@@ -75,6 +75,7 @@ def _change(*, add: Iterable[str] = (), remove: Iterable[str] = ()) -> None:
 def _spellings(secrets: Iterable[str]) -> tuple[str, ...]:
     """List each line of each secret, as it is, as `repr` prints it, and as a URL holds it."""
     lines = {line for secret in secrets for line in secret.splitlines() if line.strip()}
+    lines |= {re.sub(r"(?i)^(bearer|basic) +", "", line) for line in lines}
     in_urls = {quote(line, safe="", errors="replace") for line in lines} | {*map(unquote, lines)}
     spellings = lines | in_urls | {repr(line)[1:-1] for line in lines}
     return tuple(sorted(spellings, key=len, reverse=True))

@@ -160,6 +160,15 @@ def test_a_listed_secret_is_recorded_by_its_name_wherever_the_job_holds_it(monke
     assert recorded.with_secrets({"HUB": S, "HOME": "/"}) == job
 
 
+def test_only_the_secret_is_taken_out_of_a_shell_s_command():
+    job = parse_job({"entrypoint": "a.py", "args": ["-c", f"HF_TOKEN={S} python a.py --lr 1"]})
+    assert job.written_secrets == {"RELIGHT_SECRET_A_ARGS_HF_TOKEN": S}
+
+
+def test_a_header_s_token_is_hidden_without_its_scheme_too():
+    assert concealed(f"bad token {S}", [f"Bearer {S}"]) == "bad token ***"
+
+
 def test_two_jobs_never_read_one_variable():
     jobs = [load_job(f"{name}.py:f", [f"config.api_key={S}"]) for name in ("one", "two")]
     assert [[*job.written_secrets] for job in jobs] == [

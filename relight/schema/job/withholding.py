@@ -18,7 +18,8 @@ MIN_LISTED_CHARS = 8
 """A listed secret that is shorter is too likely to be part of a harmless setting."""
 
 _HOLDS_ONLY_SECRETS = re.compile(r"(credential|secret|password|api_?key|api_?token)s$", re.I)
-_ASSIGNMENT = re.compile(r"([-+]*[\w.-]+)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(-[\w.-]+|\+*[\w.-]+(?==\S*$))=(.*)", re.DOTALL)
+"""One word that is NAME=VALUE. With spaces and no dash, it is a shell's command instead."""
 
 Place = tuple[str, ...]
 
