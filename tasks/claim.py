@@ -30,7 +30,7 @@ from relight.tasks.cluster import connection
 from relight.tasks.controller.callbacks import Callbacks
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.reporter import Reporter, Watcher
-from relight.tasks.files import provenance
+from relight.tasks.files import provenance, trial_folder
 from relight.tasks.files.code import Code, read_code
 from relight.tasks.files.provenance import Provenance
 from relight.tasks.prefect_ui.states import is_recovery, mark, submission_key, task_run
@@ -140,6 +140,9 @@ def claim_run(
         log.append(Rewound(step=from_step))
     reporter.tell("run_started")
     _store_code(storage, log, source, reporter)
+    code = trial_folder.code_for(log.run, here, code, held)
+    if code.bundle.folder:
+        reporter.say(f"This trial's working folder is {code.bundle.folder}.")
     if before and before.code and before.code.hash != source.info.hash:
         watcher.say("The code has changed since this run last trained. It goes on with today's.")
     predecessor = before.trained_by if before and not before.ended_at else None
@@ -222,7 +225,8 @@ def _code_for(
         watcher.say(f"{job.working_dir} is not here, so the run uses its stored code{lacking}.")
     check_job(here := job.moved_to(folder))
     # It is sent even to a local Ray, so that what the trainers write in it is kept.
-    return here, read_code(here, is_sent=True), provenance.with_packages(Provenance(run.code, {}))
+    code = read_code(here, is_sent=True, origin=job.working_dir)
+    return here, code, provenance.with_packages(Provenance(run.code, {}))
 
 
 def _store_code(storage: Store, log: Log, source: Provenance, reporter: Reporter) -> None:
@@ -232,6 +236,8 @@ def _store_code(storage: Store, log: Log, source: Provenance, reporter: Reporter
         reporter.warn(f"The run's code could not be stored: {error}")
     if sources := [name for name in source.withheld if name.endswith(".py")]:
         reporter.warn(f"{sources[0]} holds a secret, so the run's code is stored without it.")
+    if source.problem:
+        reporter.warn(source.problem)
 
 
 def _sweep_id(request: Request) -> str | None:

@@ -115,6 +115,8 @@ HARMLESS = {
     "sort_key": "length",
     "key": "input_ids",
     "column_key": "validation_accuracy_top1",
+    "state_key": "modelStateDictEma",
+    "layer_key": "encoder.layer1a.weight",
     "s3_key": "data/2024a/trainSet.parquet",
     "monitor_key": "val/loss",
     "keys": "a,b",
