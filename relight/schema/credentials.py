@@ -102,7 +102,8 @@ def within_text(text: str, substitute: Substitute) -> str:
 
 def variable(prefix: str, *words: str) -> str:
     """The name of the environment variable that supplies a credential."""
-    return prefix + "_".join(re.findall(r"[A-Z0-9]+", " ".join(words).upper()))
+    in_ascii = " ".join(words).encode("ascii", "backslashreplace").decode()
+    return prefix + "_".join(re.findall(r"[A-Z0-9]+", in_ascii.upper()))
 
 
 def without_supplied(env: Mapping[str, str]) -> dict[str, str]:

@@ -179,6 +179,12 @@ def test_two_jobs_never_read_one_variable():
     ]
 
 
+def test_a_name_in_another_script_gives_a_variable_of_its_own():
+    jobs = [load_job("a.py:f", [f"name={name}", f"config.api_key={S}"]) for name in "甲乙"]
+    [one], [two] = (job.written_secrets for job in jobs)
+    assert one != two and (one + two).isascii()
+
+
 def test_an_override_supplies_a_secret_and_is_no_change_to_the_job():
     recorded = load_job("a.py:f", [f"config.api_key={S}"]).model_dump(mode="json")
     job = changed(recorded, ["config.api_key=renewed"])
