@@ -44,13 +44,14 @@ def was_taken_over(trial: Trial, result: object) -> bool:
 
 def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
     """Find an error that the trials' values did not cause, so that the next would meet it too."""
+    trials = _still_telling(trials, settings)
     outages = (trial.error for trial in trials if _met_outage(trial, settings))
     return next(outages, None) or _common_error(trials, settings)
 
 
 def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
     """List the trials that a resume takes up. An error that stopped the sweep may be fixed now."""
-    over = ["PRUNED", Status.FINISHED]
+    trials, over = _still_telling(trials, settings), ["PRUNED", Status.FINISHED]
     if not _common_error(trials, settings):
         over.append(Status.ERRORED)
     return [trial for trial in trials if trial.status not in over or _met_outage(trial, settings)]
@@ -62,6 +63,15 @@ def may_prune(step: int, length: int) -> bool:
     Early values say little of the last, and stopping a trial at its end saves no time.
     """
     return length / 20 <= step < length
+
+
+def _still_telling(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
+    """Leave out the trials that failed with a value which has since been taken out of the space."""
+    return [
+        trial
+        for trial in trials
+        if not trial.error or all(settings.allows(*each) for each in trial.params.items())
+    ]
 
 
 def _met_outage(trial: Trial, settings: Sweep) -> bool:

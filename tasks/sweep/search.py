@@ -3,6 +3,8 @@
 The sweep's log is the lasting record: the study is built from its trials again at each resume.
 """
 
+import math
+import random
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +25,10 @@ from relight.schema.run import Status, Trial
 REDUCTION = 3
 """Each rung is this many times as far as the last, and one trial in this many passes it."""
 MAX_RANDOM_TRIALS = 10
+MAX_REACH = 0.2
+"""How far a proposal may go from the last value that worked towards the first that failed."""
+
+Params = dict[str, Any]
 
 
 class Search:
@@ -31,11 +37,16 @@ class Search:
         self._settings = settings
         self._space = {key: _distribution(*each) for key, each in settings.dimensions.items()}
         self._first_rung = min((step for trial in trials for step in trial.rungs), default=None)
+        self._random_trials = min(MAX_RANDOM_TRIALS, max(settings.count // 3, 3))
+        self._worked: list[Params] = []
+        self._failed: list[Params] = []
+        # Another seed at each resume, or it would propose its first trials again.
+        seed = xxhash.xxh32_intdigest(f"{sweep_id}/{len(trials)}".encode())
+        self._random = random.Random(seed)
         with warnings.catch_warnings(action="ignore"):
             sampler = optuna.samplers.TPESampler(
-                # Another seed at each resume, or it would propose its first trials again.
-                seed=xxhash.xxh32_intdigest(f"{sweep_id}/{len(trials)}".encode()),
-                n_startup_trials=min(MAX_RANDOM_TRIALS, max(settings.count // 3, 3)),
+                seed=seed,
+                n_startup_trials=self._random_trials,
                 constant_liar=True,
             )
         self._study = optuna.create_study(
@@ -43,19 +54,31 @@ class Search:
             sampler=sampler,
             pruner=optuna.pruners.SuccessiveHalvingPruner(1, REDUCTION),
         )
+        self._points = settings.points_after([trial.params for trial in trials])
         self._open: dict[int, optuna.Trial] = {}
         for trial in trials:
-            self._ask(trial.number, trial.params)
+            # A value outside today's space is left out, so that its score is put down to no other.
+            known = {k: v for k, v in trial.params.items() if settings.allows(k, v)}
+            self._ask(trial.number, known, {key: self._space[key] for key in known})
             for rung, value in sorted(trial.rungs.items()):
                 self.falls_behind(trial.number, rung, value)
             self.tell(trial)
 
-    def propose(self, number: int) -> dict[str, Any]:
-        params = self._ask(number, self._settings.grid_point(number)).params
-        return {
-            key: values[params[key]] if kind in LISTS else params[key]
+    def propose(self, number: int) -> Params | None:
+        """Choose the next trial's values. Returns None once no trial is left to begin."""
+        if (point := next(self._points, None)) is None:
+            return None
+        drawn = self._ask(number, point, self._space).params
+        params = {
+            key: values[drawn[key]] if kind in LISTS else drawn[key]
             for key, (kind, values) in self._settings.dimensions.items()
-        }
+        } | point
+        safer = {key: self._short_of_failures(key, value) for key, value in params.items()}
+        if number <= self._random_trials or safer == params:
+            return params
+        self._study.tell(self._open[number], state=TrialState.FAIL)  # TPE ignores such a trial
+        self._ask(number, safer, self._space)
+        return safer
 
     def rung_at(self, step: int) -> int | None:
         """The highest rung at or below this step. The lowest is at the sweep's first value."""
@@ -74,22 +97,55 @@ class Search:
         """Note how a trial has ended. One that may yet go on stays open."""
         if trial.status == Status.FINISHED and trial.score is not None:
             self._study.tell(self._open.pop(trial.number), trial.score)
+            self._worked.append(trial.params)
         elif trial.status in ("PRUNED", Status.FINISHED, Status.ERRORED):
-            state = TrialState.PRUNED if trial.status == "PRUNED" else TrialState.FAIL
-            self._study.tell(self._open.pop(trial.number), state=state)
+            # TPE counts a pruned trial as a bad one. It would take the place of a failed one for
+            # unexplored, and go on proposing there.
+            self._study.tell(self._open.pop(trial.number), state=TrialState.PRUNED)
+            (self._worked if trial.status == "PRUNED" else self._failed).append(trial.params)
 
-    def _ask(self, number: int, fixed: dict[str, Any]) -> optuna.Trial:
-        """Open a trial in the study with these values. Any outside today's space is drawn anew."""
-        known: dict[str, Any] = {}
-        for key, (kind, values) in self._settings.dimensions.items():
-            value = fixed.get(key)
-            if kind in LISTS and key in fixed and value in values:
-                known[key] = values.index(value)
-            elif kind not in LISTS and type(value) in (int, float):
-                known |= {key: value} if values[0] <= value <= values[1] else {}
-        self._study.enqueue_trial(known)
-        self._open[number] = self._study.ask(self._space)
+    def _short_of_failures(self, key: str, value: Any) -> Any:
+        """Hold back a number that lies beyond all that worked, on a side where trials have failed.
+
+        The best learning rate often lies just below the one that diverges. TPE samples on both
+        sides of its best trials, so there it would fail more often than random draws do.
+        """
+        kind, _ = self._settings.dimensions[key]
+        if kind in LISTS:
+            return value
+        worked, failed = (
+            [params[key] for params in trials if self._settings.allows(key, params.get(key))]
+            for trials in (self._worked, self._failed)
+        )
+        if not worked:
+            return value
+        reach = self._random.uniform(0, MAX_REACH)  # so that parallel trials differ
+        if above := [each for each in failed if each > max(worked)]:
+            value = min(value, _towards(kind, max(worked), min(above), reach))
+        if below := [each for each in failed if each < min(worked)]:
+            value = max(value, _towards(kind, min(worked), max(below), reach))
+        return value
+
+    def _ask(self, number: int, fixed: Params, space: dict[str, BaseDistribution]) -> optuna.Trial:
+        """Open a trial in the study with these values, and draw the rest of the `space`."""
+        lists = {k: v for k, (kind, v) in self._settings.dimensions.items() if kind in LISTS}
+        self._study.enqueue_trial(
+            {
+                key: lists[key].index(value) if key in lists else value
+                for key, value in fixed.items()
+            }
+        )
+        self._open[number] = self._study.ask(space)
         return self._open[number]
+
+
+def _towards(kind: Kind, worked: float, failed: float, reach: float) -> float:
+    if kind == "loguniform":
+        return worked * math.pow(failed / worked, reach)
+    if kind == "int":
+        step = min(math.ceil(abs(failed - worked) * reach), abs(failed - worked) - 1)
+        return worked + step if failed > worked else worked - step
+    return worked + (failed - worked) * reach
 
 
 def _distribution(kind: Kind, values: list[Any]) -> BaseDistribution:

@@ -120,9 +120,9 @@ class Trials:
         run = self._log.run
         if self._waiting:
             return run.trials[self._waiting.popleft() - 1]
-        if (number := len(run.trials) + 1) > self._settings.count:
+        if (params := self._search.propose(number := len(run.trials) + 1)) is None:
             return None
-        run_id, params = paths.trial_id(run.run_id, number), self._search.propose(number)
+        run_id = paths.trial_id(run.run_id, number)
         return self._record(Trial(number=number, run_id=run_id, params=params))
 
     def _start(self, trial: Trial) -> None:
@@ -136,7 +136,8 @@ class Trials:
         metric = settings.metric if settings.prune == "asha" else None
         runner = TrialRunner(trial.number, context, metric, self._inbox)
         self._running[trial.number] = runner
-        self._say(f"Trial {trial.number} of {settings.count} starts: {metrics(trial.params)}")
+        of_all = f" of {settings.count}" if trial.number <= settings.count else ""
+        self._say(f"Trial {trial.number}{of_all} starts: {metrics(trial.params)}")
         background(contextvars.copy_context().run, runner.run, self._flow, job, trial.run_id)
 
     def _job_of(self, trial: Trial) -> Job:

@@ -87,7 +87,7 @@ def test_a_bad_space_is_named(space, said):
 def test_a_trials_job_has_its_values_and_the_sweeps_credentials():
     fields = {"entrypoint": "a.py:f", "storage_options": {"secret": "s3cr3t"}, "config": {"a": 1}}
     job = changed(fields, ["sweep.metric=loss", "sweep.space.config.opt.lr={grid: [1e-3, 2]}"])
-    assert (job.sweep.count, job.sweep.grid_point(1)) == (2, {"config.opt.lr": 0.001})
+    assert (job.sweep.count, next(job.sweep.points_after([]))) == (2, {"config.opt.lr": 0.001})
 
     ours = job.for_trial({"config.opt.lr": 2, "workers": 3})
     assert (ours.config, ours.workers.max, ours.sweep) == ({"a": 1, "opt": {"lr": 2}}, 3, None)

@@ -1,7 +1,10 @@
 """The `sweep` section of a job: which fields to vary, and how the trials are compared."""
 
 import itertools
+import json
 import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -74,11 +77,35 @@ class Sweep(Best):
         least = 1 if self._is_grid else DEFAULT_TRIALS
         return self.trials or max(least, self._grid_size)
 
-    def grid_point(self, number: int) -> dict[str, Any]:
-        """The values of the `grid` fields in this trial. Trials take the points in turn."""
-        points = itertools.product(*self._grid.values())
-        point = next(itertools.islice(points, (number - 1) % self._grid_size, None))
-        return dict(zip(self._grid, point, strict=True))
+    def points_after(self, tried: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Yield the values of the `grid` fields for each trial that is still to begin.
+
+        Trials take the points in turn, and skip those that earlier trials had. If the space has
+        changed, the points that are new run even though `count` trials have been made.
+        """
+        grid, made = self._grid, len(tried)
+        had = Counter(
+            json.dumps([params[key] for key in grid], sort_keys=True)
+            for params in tried
+            if params.keys() == self.space.keys()
+        )
+        due = min(self.count, self._grid_size) if grid else 0
+        for turn, point in enumerate(itertools.cycle(itertools.product(*grid.values()))):
+            if had[values := json.dumps(point, sort_keys=True)]:
+                had[values] -= 1
+            elif made < self.count or turn < due:
+                made += 1
+                yield dict(zip(grid, point, strict=True))
+            else:
+                return
+
+    def allows(self, key: str, value: Any) -> bool:
+        """Whether the space has this value for this field. An earlier space may have had others."""
+        kind, values = self.dimensions.get(key, ("choice", []))
+        if kind in LISTS:
+            return value in values
+        types = (int,) if kind == "int" else (int, float)
+        return type(value) in types and values[0] <= value <= values[1]
 
     @property
     def _grid(self) -> dict[str, list[Any]]:
