@@ -1,24 +1,32 @@
 """A run's stored checkpoints: commits, finds and checks them, and deletes those no longer needed.
 
-A file is deleted only after the log says that no commit needs it.
+A file is deleted only after the log says that no commit needs it, and while no reader holds it.
 """
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from relight.schema import bounds
 from relight.schema.attempt import Progress
-from relight.schema.errors import Refused, Replaced, StorageError
+from relight.schema.errors import CheckpointDamaged, Refused, Replaced, StorageError
 from relight.schema.job.sections import Checkpoints
 from relight.schema.records import Committed, Retired
 from relight.schema.run import Commit, File, Run
 from relight.storage import paths, transfer
 from relight.storage.backends.base import is_temporary
+from relight.storage.best_effort import best_effort
+from relight.storage.holds import Hold, remove_unless_held
+from relight.storage.runlog import reader
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_READS = 5
 
 
 def problems(run_store: Store, commit: Commit, *, hashes: bool) -> list[str]:
@@ -77,7 +85,7 @@ def sweep(log: Log, uploading: Collection[str] = ()) -> None:
         return is_ours and is_temporary(path) and _folder_of(path) not in uploading
 
     found = [f"{paths.CHECKPOINTS}/{path}" for path in log.store.sizes(paths.CHECKPOINTS)]
-    log.store.remove(path for path in found if is_orphan(path) or is_leftover(path))
+    remove_unless_held(log.store, (path for path in found if is_orphan(path) or is_leftover(path)))
     log.store.abort_uploads(only=is_orphan)
     if log.store.is_local:
         _sweep_drafts(log)
@@ -112,6 +120,55 @@ def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[
     return source, files
 
 
+def read_chosen(
+    storage: Store, run: Run, choose: Callable[[Run], Commit], read: Callable[[Run, Commit], T]
+) -> T:
+    """Choose one of a run's checkpoints and read its files, while the run may go on saving.
+
+    A hold keeps retention from deleting the files. If they are retired all the same, as when the
+    reader may not write its hold, it chooses again. So `CheckpointDamaged` means real damage.
+    """
+    for _ in range(MAX_READS):
+        with _held(storage, run, choose) as (run, commit):
+            try:
+                return read(run, commit)
+            except (CheckpointDamaged, StorageError):
+                run = reader.existing(storage, run.run_id)
+                is_retired = commit.index not in {kept.index for kept in stored(run)}
+                if not (is_retired and problems(storage.at(run.run_id), commit, hashes=False)):
+                    raise
+    raise overtaken(run)
+
+
+def overtaken(run: Run) -> StorageError:
+    return StorageError(
+        f"Run {run.run_id} is sound, but it replaces its files faster than they can be read from "
+        f"here. Use credentials that may write to {run.url}/{paths.HOLDS}, so that it keeps them "
+        "meanwhile, or wait until it has ended."
+    )
+
+
+@contextmanager
+def _held(
+    storage: Store, seen: Run, choose: Callable[[Run], Commit]
+) -> Iterator[tuple[Run, Commit]]:
+    if not seen.is_going_on:
+        yield seen, choose(seen)
+        return
+    store, run = storage.at(seen.run_id), seen
+    try:
+        with Hold(store, paths.CHECKPOINTS) as hold:
+            commit = choose(run := reader.existing(storage, seen.run_id))
+            hold.narrow(commit.folder or paths.CHECKPOINTS)
+            yield run, commit
+    finally:
+        # The owner may have ended meanwhile, so the reader deletes what its hold has spared.
+        with best_effort("delete the checkpoints that were retired during a download"):
+            if (latest := reader.load(store)) and latest.created_at == seen.created_at:
+                spared = {*_retired_files(seen, latest), *_retired_files(run, latest)}
+                remove_unless_held(store, spared)
+
+
 def _sweep_drafts(log: Log) -> None:
     """Delete small files' temporary copies. They name no term, so only the current owner may."""
     drafts = [p for p in log.store.sizes() if is_temporary(p) and paths.term_of(p) is None]
@@ -121,14 +178,15 @@ def _sweep_drafts(log: Log) -> None:
 
 
 def _delete_retired(store: Store, before: Run, after: Run) -> None:
-    gone = _folders(before) - _folders(after)
-    files = [
-        f"{c.folder}/{file.name}" for c in stored(before) if c.folder in gone for file in c.files
-    ]
     try:
-        store.within(bounds.RETIRED_DELETE_S).remove(files)
+        remove_unless_held(store.within(bounds.RETIRED_DELETE_S), _retired_files(before, after))
     except StorageError as error:
         logger.warning("A retired checkpoint is left for the next sweep: %s", error)
+
+
+def _retired_files(before: Run, after: Run) -> list[str]:
+    gone = _folders(before) - _folders(after)
+    return [f"{c.folder}/{f.name}" for c in stored(before) if c.folder in gone for f in c.files]
 
 
 def _folders(run: Run) -> set[str]:

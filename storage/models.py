@@ -4,19 +4,21 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, PrivateAttr
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from relight.schema.data import Metrics
 from relight.schema.errors import CheckpointDamaged, Refused, StorageError
 from relight.schema.job.project import project_of
-from relight.schema.run import Commit, ModelInfo, Run, inside, now
+from relight.schema.run import Commit, File, ModelInfo, Run, inside, now
 from relight.schema.wording import listed
 from relight.storage import code, paths, transfer
 from relight.storage.best_effort import best_effort
-from relight.storage.checkpoints import at_step, files_of
+from relight.storage.checkpoints import at_step, files_of, read_chosen
 from relight.storage.export import export
 from relight.storage.runlog import checksummed, reader
 from relight.storage.runlog.checksummed import Versioned
@@ -40,11 +42,14 @@ class Model(ModelInfo):
 
 
 class Version(Versioned):
-    """The file whose creation promotes a model."""
+    """The file whose creation promotes a model. It stays when that is deleted, with its number."""
 
     folder: Annotated[str, AfterValidator(inside)]
     """Under the model's `files/`. Its unique name is this file's nonce."""
-    model: ModelInfo
+    model: ModelInfo | None
+    """None once the version is deleted, which takes format 3."""
+    code: tuple[File, ...] = Field((), exclude_if=lambda files: not files)
+    """The files of a deleted version's code, so that an interrupted delete can be repeated."""
 
 
 class _Candidate(NamedTuple):
@@ -62,20 +67,18 @@ def read_model(
 ) -> Model | None:
     """The latest version of the model, or the one named. None if there is none."""
     home = _home(opened(storage, storage_options), name)
-    return _read(home, _latest(home) if version is None else version)
+    return next(_models(home), None) if version is None else _read(home, version)
 
 
 def named(storage: Store, source: str) -> Model:
     """The model that `NAME@latest` or `NAME@7` stands for."""
-    name, _, version = source.rpartition("@")
-    if version != "latest" and not (version.isdecimal() and len(version) <= 10):
-        raise Refused(
-            f"{source} names no version: write {name}@latest, or a number as in {name}@7."
-        )
-    if model := read_model(storage, name, None if version == "latest" else int(version)):
+    name, version = _parsed(source)
+    if model := read_model(storage, name, version):
         return model
     if latest := read_model(storage, name):
         hint = f"The latest version is {latest.version}."
+    elif _numbers(_home(storage, name)):
+        hint = "All of its versions were deleted."
     else:
         hint = f"None was promoted. It has: {listed(name, storage.names(paths.MODELS))}."
     raise Refused(f"There is no model {source} in {storage.url}. {hint}")
@@ -94,8 +97,13 @@ def publish(
     storage: Store, run: Run, commit: Commit, *, after: int | None, metrics: Metrics | None = None
 ) -> Model | None:
     """Promote the checkpoint, unless the latest version is no longer `after`."""
+    home = _home(storage, run.name)
+    highest = _highest(home)  # read first, so that a rival after this look takes the same number
+    latest = next(_models(home), None)
+    if (latest.version if latest else None) != after:
+        return None
     candidate = _candidate_of(storage, run, commit, commit.metrics if metrics is None else metrics)
-    return _publish(_home(storage, run.name), candidate, (after or 0) + 1)
+    return _publish(home, candidate, highest + 1)
 
 
 def promote(
@@ -105,25 +113,65 @@ def promote(
     step: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Make a run's checkpoint the latest model, whatever its score. Also the way to roll back."""
+    """Make a run's checkpoint the latest model, whatever its score.
+
+    For a run whose model has been replaced, this rolls back to the version that was served.
+    """
     storage = opened(storage, storage_options)
-    candidate = _candidate(storage, run_id, step)
-    home = _home(storage, candidate.draft.name)
-    while not (model := _publish(home, candidate, _latest(home) + 1)):
-        continue
-    return model
 
+    def copy(run: Run, commit: Commit) -> Model:
+        return _publish_next(storage, _candidate_of(storage, run, commit, commit.metrics))
 
-def _candidate(storage: Store, run_id: str, step: int | None) -> _Candidate:
     try:
-        run = reader.existing_or_best(storage, run_id)
-        commit = _best_or_newest(run) if step is None else at_step(run, step)
+        if step is not None or not (served := _rolled_back_to(storage, run_id)):
+            choose = _best_or_newest if step is None else partial(at_step, step=step)
+            return read_chosen(storage, reader.existing_or_best(storage, run_id), choose, copy)
     except Refused:  # the run or the checkpoint is gone, but a copy may have been promoted before
-        for model in _versions(storage):
-            if model.run_id == run_id and step in (None, model.step):
-                return _Candidate(model, storage.at(folder_of(model)), code_of(storage, model))
-        raise
-    return _candidate_of(storage, run, commit, commit.metrics)
+        copies = (m for m in _versions(storage) if m.run_id == run_id and step in (None, m.step))
+        if not (served := next(copies, None)):
+            raise
+    files = storage.at(folder_of(served))
+    return _publish_next(storage, _Candidate(served, files, code_of(storage, served)))
+
+
+def delete(storage: Store, source: str) -> None:
+    """Remove the version `NAME@7`: its files, its config, and its code unless another has that."""
+    name, number = _parsed(source)
+    home = _home(storage, name)
+    if number is None or not (record := _record(home, number)):
+        latest = named(storage, source)
+        raise Refused(f"Name the version to delete by its number, as in {name}@{latest.version}.")
+    if record.model:
+        files = tuple(code.files_of(record.model.code))
+        record = Version(format=3, folder=record.folder, model=None, code=files)
+        home.write(_path(number), checksummed.encode(record))
+    _remove(home, record.folder)
+    others = list(_models(home))
+    shared = {file for model in others for file in code.files_of(model.code)}
+    home.at(paths.CODE).remove(file.name for file in record.code if file not in shared)
+    if same := [str(m.version) for m in others if m.code and m.code.archive in record.code]:
+        logger.warning("Its code stays, since these versions have it too: %s.", ", ".join(same))
+
+
+def _rolled_back_to(storage: Store, run_id: str) -> Model | None:
+    """Find the version that the run or sweep last served, if another run's model has replaced it.
+
+    A repeated rollback gives the same version, until the run trains again.
+    """
+    run = reader.existing(storage, run_id)
+    ids = {run_id, *(trial.run_id for trial in run.trials)}
+    # An older version with this id came from a run that has been deleted.
+    since = list(takewhile(partial(_is_since, run), _models(_home(storage, run.name))))
+    ours = [model for model in since if model.run_id in ids]
+    if not ours:
+        return None
+    was_replaced = any(m.run_id not in ids and m.version > ours[-1].version for m in since)
+    has_trained = run.last_progress_at is not None and run.last_progress_at > ours[0].promoted_at
+    return ours[0] if ours[0] is not since[0] or (was_replaced and not has_trained) else None
+
+
+def _is_since(run: Run, model: Model) -> bool:
+    return run.created_at is None or model.promoted_at >= run.created_at
 
 
 def _best_or_newest(run: Run) -> Commit:
@@ -151,9 +199,16 @@ def _candidate_of(storage: Store, run: Run, commit: Commit, metrics: Metrics) ->
     return _Candidate(draft, source, code.folder_of(storage, run))
 
 
+def _publish_next(storage: Store, candidate: _Candidate) -> Model:
+    home = _home(storage, candidate.draft.name)
+    while not (model := _publish(home, candidate, _highest(home) + 1)):
+        continue
+    return model
+
+
 def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
     draft, source, code_source = candidate
-    if _latest(home) != version - 1:
+    if _highest(home) != version - 1:
         return None
     try:
         if draft.code:
@@ -167,12 +222,12 @@ def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
         with best_effort("remove an unfinished copy of a model"):
             _remove(home, folder)
         # A rival that won meanwhile has swept this copy away.
-        if isinstance(error, StorageError | CheckpointDamaged) and _latest(home) >= version:
+        if isinstance(error, StorageError | CheckpointDamaged) and _highest(home) >= version:
             return None
         raise
     fields = {**dict(draft), "version": version, "url": "", "promoted_at": now()}
     record = Version(folder=folder, model=ModelInfo(**fields))
-    if not home.create(f"versions/{paths.numbered(version)}", checksummed.encode(record)):
+    if not home.create(_path(version), checksummed.encode(record)):
         _remove(home, folder)
         return None
     with best_effort(f"remove unused copies in {home.url}/files", level=logging.WARNING):
@@ -190,8 +245,21 @@ def _remove(home: Store, folder: str) -> None:
 def _versions(storage: Store) -> Iterator[Model]:
     """Every version of every model, the newest of each first."""
     for name in filter(paths.is_name, storage.names(paths.MODELS)):
-        home = _home(storage, name)
-        yield from filter(None, (_read(home, version) for version in reversed(_numbers(home))))
+        yield from _models(_home(storage, name))
+
+
+def _models(home: Store) -> Iterator[Model]:
+    """The versions that have not been deleted, newest first."""
+    return filter(None, (_read(home, version) for version in reversed(_numbers(home))))
+
+
+def _parsed(source: str) -> tuple[str, int | None]:
+    name, _, version = source.rpartition("@")
+    if version != "latest" and not (version.isdecimal() and len(version) <= 10):
+        raise Refused(
+            f"{source} names no version: write {name}@latest, or a number as in {name}@7."
+        )
+    return name, None if version == "latest" else int(version)
 
 
 def _home(storage: Store, name: str) -> Store:
@@ -203,20 +271,30 @@ def _numbers(home: Store) -> list[int]:
     return paths.numbers(home.names("versions"))
 
 
-def _latest(home: Store) -> int:
+def _highest(home: Store) -> int:
+    """The highest number that was ever given to a version."""
     return max(_numbers(home), default=0)
 
 
+def _path(version: int) -> str:
+    return f"versions/{paths.numbered(version)}"
+
+
+def _record(home: Store, version: int) -> Version | None:
+    data = home.read(_path(version)) if 0 < version < 10**10 else None
+    url = f"{home.url}/{_path(version)}"
+    return None if data is None else checksummed.decode(Version, data, url)
+
+
 def _read(home: Store, version: int) -> Model | None:
-    path = f"versions/{paths.numbered(version)}"
-    data = home.read(path) if 0 < version < 10**10 else None
-    if data is None:
-        return None
-    return _located(home, checksummed.decode(Version, data, f"{home.url}/{path}"))
+    record = _record(home, version)
+    return _located(home, record) if record else None
 
 
-def _located(home: Store, record: Version) -> Model:
+def _located(home: Store, record: Version) -> Model | None:
     """The model with the name and URL of the folder that it lies in, whatever its record says."""
+    if record.model is None:
+        return None
     files = home.at(f"files/{record.folder}")
     model = Model(**{**dict(record.model), "name": home.name, "url": files.url})
     model._files = files

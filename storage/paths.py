@@ -14,6 +14,7 @@ LINES = "output"
 POINTS = "metrics"
 OUTPUTS = "outputs"
 CODE = "code"
+HOLDS = ".holds"  # with a dot, so that one left in a deleted run's folder does not block its id
 MODELS = "_models"
 MAX_ID_BYTES = 230
 

@@ -179,6 +179,7 @@ class Evaluations:
             point = Point(commit.attempt, 0, time.time(), commit.step, scores)
             self._log.append(Evaluated(commit=commit.index, metrics=scores))
             self._reporter.pass_on([Output([], [point])])
+            self._reporter.check_best_metric()
         else:
             scores = {f"baseline_{name}": value for name, value in scores.items()}
             self._log.append(Evaluated(commit=None, metrics=scores))

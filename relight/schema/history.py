@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any, assert_never
 
-from relight.schema import records
+from relight.schema import records, restarts
 from relight.schema.attempt import Attempt, Progress
 from relight.schema.errors import Error
 from relight.schema.metrics import by_name, merged
@@ -13,6 +13,8 @@ from relight.schema.run import Commit, Evaluation, Pulse, Run, SetAside, Status
 
 def apply(run: Run, entry: records.Entry) -> Run:
     """The run after the next entry of its log."""
+    if restarts.has_lasted(run, entry.at):
+        run = _with(_with_attempt(run, progressed=True), recoveries=0)
     return _with(_after(run, entry.record, entry.at), log_length=run.log_length + 1)
 
 
@@ -53,6 +55,8 @@ def _after(run: Run, record: records.Record, at: datetime) -> Run:
         case records.Committed():
             if record.commit.attempt >= len(run.attempts):  # or a later attempt has begun since
                 run = _progress(run, record.progress)
+            if record.parent:
+                run = _with(run, parent=record.parent)
             return _commit(_retire(run, record.retires), record.commit)
         case records.Retired():
             return _retire(run, record.commits)

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 from relight.schema.attempt import Outcome, Progress, RestoredFrom
 from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Error
+from relight.schema.job import withholding
 from relight.schema.run import (
     CodeInfo,
     Commit,
@@ -18,7 +19,7 @@ from relight.schema.run import (
     Trial,
 )
 
-FORMAT = 2
+FORMAT = 3
 """The highest that this release reads. Each file has the lowest that holds what it says."""
 
 
@@ -70,6 +71,8 @@ class Committed(Data):
     retires: tuple[int, ...] = ()
     """Indexes of the commits that this one pushes out. Their files are deleted afterwards."""
     progress: Progress = Progress()
+    parent: Parent | None = Field(None, exclude_if=lambda parent: parent is None)
+    """What a fork has copied, if the checkpoint that its claim names was retired before that."""
 
 
 class Retired(Data):
@@ -150,7 +153,11 @@ Record = (
 
 
 def format_of(record: Record) -> int:
-    """A release that knows only format 1 must refuse what it would take for damage, or misread."""
+    """An earlier release must refuse a record that it would take for damage, or misread."""
+    if isinstance(record, Committed) and record.parent:
+        return 3
+    if isinstance(record, Claimed) and withholding.lacking(record.job or {}):
+        return 3
     is_of_sweep = isinstance(record, Claimed) and "sweep" in (record.job or ())
     return 2 if is_of_sweep or isinstance(record, Submitted | Evaluated | Tried) else 1
 

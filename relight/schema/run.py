@@ -323,9 +323,6 @@ class Run(Data):
     def rules(self) -> Rules:
         return Rules.of(self.job)
 
-    def rule(self, section: Literal["sweep"]) -> Any:
-        return self.rules.sweep
-
     def best_of(self, commits: Iterable[Commit]) -> Commit | None:
         """Choose the commit with the best finite score by the job's rule. The earliest wins a tie.
 

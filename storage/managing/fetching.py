@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relight.schema.errors import CheckpointDamaged, Refused
 from relight.schema.run import Commit, Run
 from relight.schema.wording import count
-from relight.storage import checkpoints, export, models
+from relight.storage import checkpoints, export, models, paths
 from relight.storage import code as stored_code
 from relight.storage import outputs as stored_outputs
+from relight.storage.holds import Hold
 from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened
 
@@ -73,8 +76,8 @@ def fetch_named(
     if outputs:
         return _fetch_outputs(storage, run, dest)
     if step is not None or best:
-        commit = _best(run) if step is None else checkpoints.at_step(run, step)
-        return _fetch_commit(storage, run, commit, dest)
+        choose = _best if step is None else partial(checkpoints.at_step, step=step)
+        return _fetch_chosen(storage, run, choose, dest)
     return _fetch_newest(storage, run, dest)
 
 
@@ -89,9 +92,14 @@ def _best(run: Run) -> Commit:
     )
 
 
-def _fetch_commit(storage: Store, run: Run, commit: Commit, dest: Dest) -> tuple[Path, str]:
-    folder = export.export(*checkpoints.files_of(storage, run, commit), dest)
-    return folder, f"step {commit.step} of {run.run_id}"
+def _fetch_chosen(
+    storage: Store, run: Run, choose: Callable[[Run], Commit], dest: Dest
+) -> tuple[Path, str]:
+    def download(run: Run, commit: Commit) -> tuple[Path, str]:
+        folder = export.export(*checkpoints.files_of(storage, run, commit), dest)
+        return folder, f"step {commit.step} of {run.run_id}"
+
+    return checkpoints.read_chosen(storage, run, choose, download)
 
 
 def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
@@ -99,20 +107,47 @@ def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
         wrote = stored_outputs.read(storage.at(run.run_id)).versions
         hint = " For the files that its trainers wrote, add --outputs." if wrote else ""
         raise Refused(f"Run {run.run_id} has no checkpoint to fetch.{hint}")
-    for commit in reversed(run.checkpoints):
+    tried: list[Commit] = []
+
+    def newest_untried(run: Run) -> Commit:
+        indexes = {commit.index for commit in tried}
+        if not (left := [commit for commit in run.checkpoints if commit.index not in indexes]):
+            raise CheckpointDamaged(
+                f"Every checkpoint of {run.run_id} is damaged: see `relight verify`."
+            )
+        tried.append(left[-1])
+        return left[-1]
+
+    while True:
+        tries = len(tried)
         try:
-            return _fetch_commit(storage, run, commit, dest)
+            return _fetch_chosen(storage, run, newest_untried, dest)
         except CheckpointDamaged as error:
-            logger.warning("Step %d is damaged, so it is passed over: %s", commit.step, error)
-    raise CheckpointDamaged(f"Every checkpoint of {run.run_id} is damaged: see `relight verify`.")
+            if len(tried) == tries:
+                raise
+            logger.warning("Step %d is damaged, so it is passed over: %s", tried[-1].step, error)
 
 
 def _fetch_outputs(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
-    found = stored_outputs.read(store := storage.at(run.run_id))
+    store = storage.at(run.run_id)
+    with Hold(store, paths.OUTPUTS) if run.is_going_on else nullcontext():
+        found = stored_outputs.read(store)
+        try:
+            return _export_outputs(store, run, found, dest)
+        except CheckpointDamaged:
+            if stored_outputs.read(store).versions != found.versions:
+                raise checkpoints.overtaken(run) from None
+            raise
+
+
+def _export_outputs(
+    store: Store, run: Run, found: stored_outputs.Outputs, dest: Dest
+) -> tuple[Path, str]:
     for problem in (*found.left, *run.unstored):
         logger.warning("%s", problem)
     if not (files := found.distinct()):
-        in_place = f" It ran on its own machine, where they are in {run.job.get('working_dir')}."
+        where = f"{run.job.get('working_dir')}{'/relight-trials' * bool(run.sweep)}"
+        in_place = f" It ran on its own machine, where they are in {where}."
         is_local = run.job.get("cluster") == "local"
         raise Refused(f"Run {run.run_id} has stored no outputs.{in_place * is_local}")
     return export.export_outputs(store, files, dest), f"{count(len(files), 'file')} of {run.run_id}"

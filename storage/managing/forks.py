@@ -1,7 +1,7 @@
 """`start_from`: finds the checkpoint that a run begins from, and makes a copy the run's own."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,12 +17,16 @@ from relight.storage.store import Store
 STATE_MANIFEST = "state.json"
 
 
+Receive = Callable[[Parent, Store, Sequence[File]], Run]
+
+
 class Origin(NamedTuple):
-    """The files that a fork copies, and the parent that it records."""
+    """What a fork copies."""
 
     parent: Parent
-    folder: Store
-    files: Sequence[File]
+    """If a live run retires this checkpoint before the copy, its newest is copied instead."""
+    read: Callable[[Receive], Run]
+    """Calls its argument with the parent, its folder and its files, while those are kept."""
 
 
 def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
@@ -47,10 +51,15 @@ def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
 
 def copy(log: Log, origin: Origin) -> Run:
     """Copy the files and commit them, with no metrics: a score from other settings could win."""
-    folder = paths.checkpoint_folder(log.term, 0, origin.parent.step, 0)
-    transfer.copy(origin.folder, origin.files, log.store.at(folder))
-    commit = Commit(step=origin.parent.step, attempt=0, folder=folder, files=tuple(origin.files))
-    return log.append(Committed(commit=commit))
+
+    def receive(parent: Parent, source: Store, files: Sequence[File]) -> Run:
+        folder = paths.checkpoint_folder(log.term, 0, parent.step, 0)
+        transfer.copy(source, files, log.store.at(folder))
+        commit = Commit(step=parent.step, attempt=0, folder=folder, files=tuple(files))
+        moved_on = None if parent == origin.parent else parent
+        return log.append(Committed(commit=commit, parent=moved_on))
+
+    return origin.read(receive)
 
 
 def _of_run(storage: Store, run_id: str, step: int | None) -> Origin:
@@ -58,17 +67,38 @@ def _of_run(storage: Store, run_id: str, step: int | None) -> Origin:
     run = reader.existing(storage, run_id)
     if step not in [commit.step for commit in run.checkpoints]:
         run = reader.existing_or_best(storage, run_id)
+    parent = _parent(run, found := _chosen(run, step))
+    if found.folder is None:  # it was saved as a URL, which retention never deletes
+        source, files = checkpoints.files_of(storage, run, found)
+        return Origin(parent, lambda receive: receive(parent, source, files))
+
+    def read(receive: Receive) -> Run:
+        def copy_commit(run: Run, commit: Commit) -> Run:
+            return receive(_parent(run, commit), *checkpoints.files_of(storage, run, commit))
+
+        def choose(run: Run) -> Commit:
+            return next((c for c in run.checkpoints if c.index == found.index), _chosen(run, step))
+
+        return checkpoints.read_chosen(storage, run, choose, copy_commit)
+
+    return Origin(parent, read)
+
+
+def _chosen(run: Run, step: int | None) -> Commit:
     if not run.checkpoints and step is None:
-        raise Refused(f"Run {run_id} has no checkpoint to start from.")
-    commit = run.checkpoints[-1] if step is None else checkpoints.at_step(run, step)
-    parent = Parent(source=run.run_id, step=commit.step, run_id=run.run_id)
-    return Origin(parent, *checkpoints.files_of(storage, run, commit))
+        raise Refused(f"Run {run.run_id} has no checkpoint to start from.")
+    return run.checkpoints[-1] if step is None else checkpoints.at_step(run, step)
+
+
+def _parent(run: Run, commit: Commit) -> Parent:
+    return Parent(source=run.run_id, step=commit.step, run_id=run.run_id)
 
 
 def _of_model(storage: Store, source: str) -> Origin:
     model = models.named(storage, source)
     parent = Parent(source=f"{model.name}@{model.version}", step=model.step, run_id=model.run_id)
-    return Origin(parent, storage.at(models.folder_of(model)), model.files)
+    folder = storage.at(models.folder_of(model))
+    return Origin(parent, lambda receive: receive(parent, folder, model.files))
 
 
 def _of_folder(folder: Store, step: int | None) -> Origin:
@@ -79,4 +109,5 @@ def _of_folder(folder: Store, step: int | None) -> Origin:
     if step is None:
         with suppress(ValueError, TypeError, KeyError):
             step = int(json.loads(folder.read(STATE_MANIFEST) or b"")["step"])
-    return Origin(Parent(source=folder.url, step=max(step or 0, 0)), folder, files)
+    parent = Parent(source=folder.url, step=max(step or 0, 0))
+    return Origin(parent, lambda receive: receive(parent, folder, files))

@@ -15,7 +15,7 @@ from relight.schema.errors import (
 )
 from relight.schema.records import Ended
 from relight.schema.run import Run, Status, Trial, now
-from relight.storage import checkpoints, code, paths
+from relight.storage import checkpoints, code, models, paths
 from relight.storage import outputs as stored_outputs
 from relight.storage.managing.deletion import delete_run
 from relight.storage.runlog import lease, reader
@@ -82,8 +82,12 @@ def verify(storage: Storage, run_id: str, *, storage_options: Options = None) ->
 
 
 def delete(storage: Storage, run_id: str, *, storage_options: Options = None) -> None:
-    """Remove a run, or a sweep with its trials, unless it is live. Promoted models stay."""
-    delete_run(opened(storage, storage_options), run_id)
+    """Remove a run that is not live, a sweep with its trials, or a model's version (`NAME@7`).
+
+    The models that were promoted from a run stay.
+    """
+    remove = models.delete if "@" in run_id else delete_run
+    remove(opened(storage, storage_options), run_id)
 
 
 def cancel(

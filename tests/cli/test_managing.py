@@ -42,3 +42,10 @@ def test_cancel_waits_for_the_owner_and_says_how_to_go_on(relight):
 def test_cancel_leaves_an_ended_run_as_it_is(relight):
     recovered("runs", "a")
     assert "already ended: it is FINISHED" in relight("cancel", "a").out
+
+
+def test_a_models_version_is_deleted_by_its_number(relight):
+    recovered("runs", "a")
+    relight("promote", "a")
+    assert "Deleted digits@1" in relight("delete", "digits@1", "--yes").out
+    assert (relight("fetch", "digits@1", "model").code, relight("show", "a").code) == (2, 0)

@@ -33,7 +33,8 @@ def test_a_generated_id_holds_the_name_and_the_time_in_utc():
 @pytest.mark.parametrize("run_id", ["..", "a/b", "a..b", "", "_models", "a@1", "a\n", "é" * 200])
 def test_an_id_that_is_not_a_plain_name_is_refused(disk, tmp_path, run_id):
     for use in (own, relight.read_run, relight.delete, relight.verify, relight.cancel):
-        with pytest.raises(Refused, match="cannot be a run id"):
+        is_model = (use, run_id) == (relight.delete, "a@1")
+        with pytest.raises(Refused, match="no model a@1" if is_model else "cannot be a run id"):
             use(disk, run_id)
     assert list(tmp_path.iterdir()) == []
 

@@ -63,7 +63,8 @@ def promote(run_id: RunId, /, *, step: Step = None, storage: Storage = DEFAULT_S
     """Make a run's checkpoint the latest model, whatever its score. Also rolls back.
 
     Args:
-        step: The checkpoint's step. Default: the best one, or else the newest.
+        step: The checkpoint's step. Default: the one that was served, if the run's model has been
+            replaced. Otherwise the best, or else the newest.
     """
     from relight.storage import models
 
@@ -91,7 +92,7 @@ def fetch(
         source: A run's ID, NAME@latest or NAME@VERSION.
         dest: A new or empty folder.
         step: The checkpoint's step. Default: the newest.
-        best: Take the best checkpoint, by the job's checkpoint.best.
+        best: Take the best checkpoint, by the job's checkpoint.best, or else its promote.
         outputs: In place of a checkpoint, get what the trainers wrote in their working folder.
         code: In place of a checkpoint, get the code that the run or model was made with.
     """
@@ -104,24 +105,26 @@ def fetch(
 
 
 def delete(
-    run_id: RunId,
+    source: Annotated[str, Parameter(name="ID")],
     /,
     *,
     yes: Annotated[bool, Parameter(alias="-y", show_default=False)] = False,
     storage: Storage = DEFAULT_STORAGE,
 ) -> None:
-    """Remove all that a run stored, or a sweep with its trials. Promoted models stay.
+    """Remove all that a run stored, a sweep with its trials, or one version of a model.
 
     Args:
+        source: A run's ID, or NAME@VERSION. The models that were promoted from a run stay.
         yes: Do not ask first.
     """
     from relight.storage.managing import runs
 
     location = storage.locate()
     if not yes:
-        _confirm(f"Delete {run_id} from {location.url}, with all of its checkpoints?")
-    runs.delete(location.open(), run_id)
-    print(harmless(f"Deleted {run_id}."))
+        contents = "files" if "@" in source else "checkpoints"
+        _confirm(f"Delete {source} from {location.url}, with all of its {contents}?")
+    runs.delete(location.open(), source)
+    print(harmless(f"Deleted {source}."))
 
 
 def _confirm(question: str) -> None:

@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from relight.schema.job import devices
 from relight.schema.job.best import Best
-from relight.schema.job.best import Promote as Promote
 from relight.schema.job.fields import (
     Amount,
     Count,

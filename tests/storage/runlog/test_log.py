@@ -133,9 +133,9 @@ def test_verify_finds_damage_that_the_summary_hides(disk, log):
 
 
 def test_a_newer_format_is_refused(disk, log):
-    record = {**json.loads(log.store.read(paths.record(1))), "format": 3, "record": "anything"}
+    record = {**json.loads(log.store.read(paths.record(1))), "format": 4, "record": "anything"}
     log.store.write(paths.record(log.run.log_length), json.dumps(record).encode())
-    with pytest.raises(Refused, match=r"has format 3.*Upgrade relight"):
+    with pytest.raises(Refused, match=r"has format 4.*Upgrade relight"):
         runs.read_run(disk, "run")
 
 
