@@ -8,12 +8,14 @@ from functools import cached_property
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
+from mlflow.entities import Run as MlflowRun
 
 from relight.integrations.curves import scalars
 from relight.schema.events import Event
 from relight.schema.run import Run, Status
 
 TAG = "relight.run_id"
+CREATED_TAG = "relight.created_at"
 FLUSH_S = 2
 RETRY_S = 60
 MAX_PENDING = 100_000
@@ -48,6 +50,7 @@ class _TrackedRun:
         self._id: str | None = None
         self._pending: list[Metric] = []
         self._highest_steps: dict[str, int] = {}
+        self._rewound_to: int | None = None
         self._flush_at = self._retry_at = 0.0
 
     @cached_property
@@ -56,6 +59,8 @@ class _TrackedRun:
         return MlflowClient(self._tracking_uri)
 
     def add(self, event: Event) -> None:
+        if event.kind == "attempt_started" and _is_rewound(event.run):
+            self._rewound_to = event.step or 0
         at_ms = int(event.at.timestamp() * 1000)
         for name, value in scalars(event).items():
             self._pending.append(Metric(_allowed(name), value, at_ms, event.step or 0))
@@ -91,7 +96,10 @@ class _TrackedRun:
     def _highest_step(self, run_id: str, key: str) -> int:
         if key in self._highest_steps:
             return self._highest_steps[key]
-        return max((m.step for m in self._client.get_metric_history(run_id, key)), default=-1)
+        if self._rewound_to is not None:
+            return self._rewound_to  # the points after it are of the past that was given up
+        history = self._client.get_metric_history(run_id, key)
+        return int(max(((m.timestamp, m.step) for m in history), default=(0, -1))[1])
 
     def _open(self, run: Run) -> str:
         """The id of the MLflow run, which an earlier controller may have made."""
@@ -102,14 +110,29 @@ class _TrackedRun:
         )
         pattern = re.sub(r"\W", "_", run.run_id)  # a filter has no way to escape a quote
         alike = client.search_runs([experiment_id], f"tags.`{TAG}` LIKE '{pattern}'")
-        if found := [other for other in alike if other.data.tags[TAG] == run.run_id]:
+        if found := [other for other in alike if _is_of(other, run)]:
             client.update_run(found[0].info.run_id, "RUNNING")
             return str(found[0].info.run_id)
-        created = client.create_run(experiment_id, tags={TAG: run.run_id}, run_name=run.run_id)
+        tags = {TAG: run.run_id, CREATED_TAG: str(run.created_at)}
+        created = client.create_run(experiment_id, tags=tags, run_name=run.run_id)
         config = run.job.get("config", {})
         params = [Param(_allowed(key), str(value)) for key, value in config.items()]
         client.log_batch(created.info.run_id, params=params, synchronous=True)
         return str(created.info.run_id)
+
+
+def _is_rewound(run: Run) -> bool:
+    return any(aside.reason == "rewound" for aside in run.set_aside)
+
+
+def _is_of(tracked: MlflowRun, run: Run) -> bool:
+    """A run's id is not enough: a deleted run, or one in another storage, may have had it too."""
+    tags = tracked.data.tags
+    if tags[TAG] != run.run_id:
+        return False
+    if CREATED_TAG in tags:
+        return bool(tags[CREATED_TAG] == str(run.created_at))
+    return bool(run.created_at and tracked.info.start_time >= run.created_at.timestamp() * 1000)
 
 
 def _allowed(name: str) -> str:

@@ -2,10 +2,12 @@ import pickle
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 from relight import Event, Run, Status
+from relight.schema.run import Commit, SetAside, now
 from tests.integrations.curves import in_mlflow, in_tensorboard, in_wandb
 
 pytestmark = pytest.mark.slow
@@ -53,6 +55,51 @@ def test_mlflow_keeps_one_run_and_one_point_for_each_step(tmp_path):
     assert curve == list(enumerate([1, 1, 1, 1, 2, 2, 3, 3], 1))
     assert (run.info.status, run.data.params) == ("FINISHED", {"lr": "0.1"})
     assert run.data.metrics["top_5/val"] == 0.5
+
+
+def report_losses(callback, run, losses, from_step=0):
+    callback(Event("attempt_started", run, step=from_step))
+    for step, loss in enumerate(losses, from_step + 1):
+        callback(Event("report", run, step, rank=0, metrics={"loss": loss}))
+    callback(Event("run_ended", run))
+
+
+def test_mlflow_starts_a_new_run_for_an_id_that_is_used_again(tmp_path):
+    from mlflow import MlflowClient
+
+    from relight.integrations.mlflow import TAG, MLflow
+
+    client = MlflowClient(uri := f"sqlite:///{tmp_path}/mlflow.db")
+    experiment = client.create_experiment("digits")
+
+    def created(hours, lr):
+        fields = {"created_at": now() + timedelta(hours=hours), "job": {"config": {"lr": lr}}}
+        return RUN.model_copy(update=fields)
+
+    # An earlier release tagged a run with its id alone. That run still goes on where it was.
+    client.create_run(experiment, tags={TAG: RUN.run_id})
+    report_losses(MLflow(uri), created(-1, lr=1), [1, 2])
+    report_losses(MLflow(uri), second := created(1, lr=10), [10, 20])
+    report_losses(MLflow(uri), created(2, lr=100), [100, 200])
+    report_losses(MLflow(uri), second, [30], from_step=2)
+
+    def losses(run):
+        return sorted(point.value for point in client.get_metric_history(run.info.run_id, "loss"))
+
+    found = {run.data.params.get("lr"): losses(run) for run in client.search_runs([experiment])}
+    assert found == {None: [1, 2], "10": [10, 20, 30], "100": [100, 200]}
+
+
+def test_mlflow_gets_the_new_points_of_a_run_that_went_back(tmp_path):
+    from relight.integrations.mlflow import MLflow
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    given_up = SetAside(commit=Commit(step=3, attempt=1, folder="checkpoints/a"), reason="rewound")
+    report_losses(MLflow(uri), RUN, [1, 1, 1])
+    report_losses(MLflow(uri), RUN.model_copy(update={"set_aside": (given_up,)}), [2], from_step=1)
+    report_losses(MLflow(uri), RUN, [2], from_step=2)
+
+    assert in_mlflow(uri, "digits", "loss")[1] == [(1, 1), (2, 1), (2, 2), (3, 1), (3, 2)]
 
 
 def test_a_failing_mlflow_costs_a_warning_and_no_points(tmp_path, caplog):
