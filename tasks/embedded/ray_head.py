@@ -78,9 +78,11 @@ def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> Non
         os.environ.update({} if value is None else {name: value})
     if str(folder.parent) == tempfile.gettempdir():
         os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or Ray would run the trainers at nice 15
     ensure_token_if_auth_enabled(None, create_token_if_missing=True)
+    # Ray opens its own folder to every user, so that lies inside the service's private one.
     parameters = RayParams(
-        **{"node_ip_address": LOOPBACK, "temp_dir": str(folder), **settings},
+        **{"node_ip_address": LOOPBACK, "temp_dir": str(folder / "ray"), **settings},
         include_dashboard=False,
         include_log_monitor=None,
         dashboard_agent_listen_port=0,

@@ -18,11 +18,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from relight.schema import bounds
+from relight.schema import bounds, credentials
 from relight.schema.errors import RelightError
 from relight.tasks.worker import reaper
 
-MAX_TEMP_CHARS = 20
+MAX_TEMP_CHARS = 16
 """Ray's sockets lie deep in the folder, and a socket's path holds 107 bytes at most."""
 
 
@@ -36,7 +36,8 @@ class Service:
         with (self.folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-Pm", __name__, module, self.folder, json.dumps(settings)],
-                env={**os.environ, **env},
+                # Ray passes its environment on to trainers, and `serve` holds every job's secrets.
+                env={**credentials.without_supplied(os.environ), **env},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
