@@ -57,6 +57,7 @@ services:
     command: prefect server start --host 0.0.0.0 --port 4200
     environment:
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
+      PREFECT_SERVER_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME: PT2M  # not an hour of recoveries
       PREFECT_SERVER_DATABASE_DRIVER: postgresql+asyncpg

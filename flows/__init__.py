@@ -1,9 +1,10 @@
 """Decide: the Prefect flows, and the `policies` that they follow.
 
 `training`, `retraining`, `sweeping` and `recovery` are the flows, built on `base`, with `hooks` and
-`pausing`. `console` and `proxies` set up their process, and `starting` starts them for the command
-line. The flows, which `__init__.pyi` lists, are imported on first use, so that the servers can
-start while Prefect is imported.
+`pausing`. `console`, `proxies` and `server` set up their process, and `starting` starts them for
+the command line. `pending` looks after a submitted run until it starts, and `runners` tells whether
+anything is up to start it. The flows, which `__init__.pyi` lists, are imported on first use, so
+that the servers can start while Prefect is imported.
 """
 
 import os

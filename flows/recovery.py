@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.states import Completed, Failed
 
+from relight.flows import pending
 from relight.flows.base import served_flow
+from relight.schema import restarts
 from relight.schema.errors import RelightError
 from relight.schema.run import RECOVERING, Run, Status
 from relight.storage.managing.runs import list_runs
 from relight.storage.store import Store
 from relight.tasks.recovery import (
     IDLE,
-    close_if_abandoned,
     close_run,
     correct_states,
     delete_idle_recoveries,
@@ -28,7 +29,11 @@ def needs_closing(run: Run, max_recoveries: int) -> bool:
     if is_lapsed(run):
         return True
     lost = run.status == Status.CRASHED and run.error is not None and run.error.type == "OwnerLost"
-    return lost and run.recoveries < max_recoveries and not is_trial(run)
+    return lost and may_resume(run, max_recoveries)
+
+
+def may_resume(run: Run, max_recoveries: int) -> bool:
+    return run.recoveries < max_recoveries and not is_trial(run) and restarts.may_start_again(run)
 
 
 @served_flow(name="relight-recover")
@@ -51,9 +56,10 @@ def recover(
             runs = sorted(list_runs(storage), key=is_trial, reverse=True)  # before their sweep
             for run in runs:
                 if run.status == Status.PENDING:
-                    changes += close_if_abandoned(storage, run)
+                    with get_client(sync_client=True) as client:
+                        changes += pending.review(client, storage, run)
                 elif needs_closing(run, max_recoveries):
-                    resume = run.recoveries < max_recoveries and not is_trial(run)
+                    resume = may_resume(run, max_recoveries)
                     seen, run = run, close_run(storage, run, resume=resume)
                     changes += run is not seen
                 if run.error and run.error.type == RECOVERING and schedule_resume(storage, run):

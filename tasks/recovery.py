@@ -16,12 +16,11 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 
-from relight.schema import history
+from relight.schema import history, restarts
 from relight.schema.errors import Error, RelightError, RunIsLive
 from relight.schema.records import Ended
 from relight.schema.run import RECOVERING, Run, Status, now
 from relight.storage import checkpoints, paths
-from relight.storage.managing.runs import close_pending
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.store import Store
@@ -95,7 +94,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
     get_run_logger().info("%s lost its owner, and is now %s.", run.run_id, run.status)
     if run.status == Status.CRASHED and not (ending.recovering or is_trial(run)):
         why = "no deployment can run it" if resume else f"it was resumed {run.recoveries} times"
-        _leave_to_a_person(run, why)
+        _leave_to_a_person(run, why if restarts.may_start_again(run) else restarts.WHY_NOT)
     return run
 
 
@@ -114,7 +113,7 @@ def schedule_resume(storage: Store, run: Run) -> bool:
                 deployment,
                 parameters={"job": run.job | {"storage": storage.url}, "run_id": run.run_id},
                 name=run.run_id,
-                idempotency_key=f"relight-recover {run.run_id} {run.term} {number}",
+                idempotency_key=f"{states.RECOVERED}{run.run_id} {run.term} {number}",
             )
             if resumed.state_type not in (*FALSE_STARTS, StateType.CANCELLED):
                 get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
@@ -125,24 +124,6 @@ def schedule_resume(storage: Store, run: Run) -> bool:
                 _leave_to_a_person(run, "somebody cancelled the flow run that was to resume it")
                 return False
     _leave_to_a_person(run, f"{MAX_FALSE_STARTS} flow runs died before they could claim it")
-    return False
-
-
-def close_if_abandoned(storage: Store, run: Run) -> bool:
-    """End a submitted run whose flow run was cancelled, or died, before it could claim it."""
-    assert run.submission
-    key = filters.FlowRunFilterIdempotencyKey(any_=[run.submission.key])
-    with get_client(sync_client=True) as client, suppress(RunIsLive):
-        for flow_run in client.read_flow_runs(
-            flow_run_filter=filters.FlowRunFilter(idempotency_key=key)
-        ):
-            if (state := flow_run.state) and state.is_cancelled():
-                return bool(close_pending(storage, run, Status.ABORTED))
-            if state and state.is_final():
-                error = Error(
-                    "NotStarted", f"its flow run is {state.name}: {state.message}", "final"
-                )
-                return bool(close_pending(storage, run, Status.ERRORED, error))
     return False
 
 

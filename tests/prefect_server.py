@@ -1,8 +1,12 @@
-"""A real Prefect server with its UI, which tests can stop and start again."""
+"""A real Prefect server with its UI, which tests can stop and start again.
+
+It stands for a server that the user has configured, and has no password.
+"""
 
 import httpx
 
 from relight.tasks.embedded import prefect_server
+from relight.tasks.embedded.service import Service
 
 
 class PrefectServer:
@@ -11,7 +15,8 @@ class PrefectServer:
         self.start()
 
     def start(self):
-        self._server = prefect_server.with_ui(self._port)
+        settings = {"port": self._port, "lasting": True}
+        self._server = Service(prefect_server.__name__, settings, prefect_server.ENV)
         self.url = self._server.address("The tests' Prefect server")
         self._port = httpx.URL(self.url).port
 

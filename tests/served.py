@@ -1,7 +1,23 @@
 from pathlib import Path
 
+import httpx
+
 import relight
 from tests.waiting import until
+
+
+def assert_needs_the_password(url, password):
+    """And that it allows no web origin but its own."""
+
+    def ask(**options):
+        return httpx.post(f"{url}/deployments/filter", timeout=60, **options)
+
+    assert ask().status_code == ask(auth=("relight", "wrong")).status_code == 401
+    own = url.removesuffix("/api")
+    for origin, allowed in ((own, own), ("http://elsewhere.invalid", None)):
+        reply = ask(auth=tuple(password.split(":")), headers={"Origin": origin})
+        assert reply.status_code == 200
+        assert reply.headers.get("Access-Control-Allow-Origin") == allowed
 
 
 class Served:

@@ -3,9 +3,9 @@
 #
 # It expects a Prefect server and a bucket. Replace `relight:latest` with your build of
 # deploy/Dockerfile, then:
-#   kubectl create secret generic relight \
-#       --from-literal=RAY_AUTH_TOKEN="$(openssl rand -hex 32)" \
-#       --from-literal=PREFECT_API_AUTH_STRING="$PREFECT_API_AUTH_STRING"
+#   printf '%s\n' "RAY_AUTH_TOKEN=$(openssl rand -hex 32)" \
+#       "PREFECT_API_AUTH_STRING=$PREFECT_API_AUTH_STRING" |
+#       kubectl create secret generic relight --from-env-file=/dev/stdin
 #   kubectl create configmap relight \
 #       --from-literal=PREFECT_API_URL="$PREFECT_API_URL" \
 #       --from-literal=RELIGHT_STORAGE=s3://BUCKET/runs

@@ -7,10 +7,13 @@ import zoneinfo
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import psutil
 from prefect import get_client
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
@@ -18,22 +21,23 @@ from prefect.schedules import Cron, Schedule
 from prefect.settings import (
     PREFECT_API_URL,
     PREFECT_RUNNER_POLL_FREQUENCY,
-    PREFECT_UI_URL,
     get_current_settings,
     temporary_settings,
 )
 from prefect.types.entrypoint import EntrypointType
 
-from relight.flows import console
+from relight.flows import console, runners
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
-from relight.flows.server import check_server
+from relight.flows.server import check_server, configured_or_served, link_to
 from relight.flows.sweeping import sweep
 from relight.flows.training import train
-from relight.schema import bounds, credentials
+from relight.schema import bounds
 from relight.schema.errors import Refused
 from relight.schema.job.model import Job
+from relight.schema.job.project import project_of
 from relight.schema.wording import listed
+from relight.storage import projects
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
 from relight.tasks.controller.cancel import handling_signals
@@ -41,8 +45,6 @@ from relight.tasks.embedded import prefect_server
 
 MAX_RUNS = 100
 """Prefect's default of 5 would leave recovery waiting behind five long runs."""
-BY_MODULE: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH}
-"""A path to the flow's file would hold only from this folder."""
 
 
 def serve(
@@ -58,9 +60,10 @@ def serve(
     _check_schedule(cron, timezone)
     _check_apart(jobs)
     for job in jobs:
-        Store(job.storage, job.storage_options).probe()
+        (storage := Store(job.storage, job.storage_options)).probe()
+        projects.check_may_retrain(storage, job)
         # The deployments hold only the names of these variables, and the flows inherit them.
-        os.environ.update(credentials.variables(job.storage_options))
+        os.environ.update(job.written_secrets)
     check_server()
     os.environ[console.SERVED] = "1"
     console.drop_chatter()
@@ -69,8 +72,12 @@ def serve(
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the runner sets its own
         settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: bounds.RUNNER_POLL_S}
         if not get_current_settings().api.url:
-            settings |= _start_server(stack, port, say)
+            with configured_or_served():  # another `serve` may be the reason that the port is taken
+                _check_names_are_free(jobs)
+            settings[PREFECT_API_URL] = _start_server(stack, port, say)
         stack.enter_context(temporary_settings(settings))
+        stack.enter_context(configured_or_served())
+        _check_names_are_free(jobs)
         # Not `prefect.serve`: it gives no moment between registering and serving to announce in.
         runner = Runner(limit=MAX_RUNS)
         for job in jobs:
@@ -83,7 +90,7 @@ def serve(
             say(f"Serving {job.name}: {flows}.")
         for job in {job.storage: job for job in reversed(jobs)}.values():
             runner.add_deployment(_recovery(job))
-        say(f"Open {get_current_settings().ui_url}/deployments")
+        say(f"Open {link_to('deployments')}")
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
         say("Stopped. The schedules are paused until the job is served again.")
@@ -97,17 +104,23 @@ def _terminate(number: int, frame: object) -> None:
 def _deployments(job: Job, schedule: Schedule | None) -> Iterator[Any]:
     whole = {"job": job.model_dump(mode="json")}
     one_run = {"job": job.model_copy(update={"sweep": None}).model_dump(mode="json")}
-    yield train.to_deployment(job.name, parameters=one_run, **BY_MODULE)
-    yield retrain.to_deployment(job.name, parameters=whole, schedule=schedule, **BY_MODULE)
+    yield train.to_deployment(job.name, parameters=one_run, **_served_here())
+    yield retrain.to_deployment(job.name, parameters=whole, schedule=schedule, **_served_here())
     if job.sweep:
-        yield sweep.to_deployment(job.name, parameters=whole, **BY_MODULE)
+        yield sweep.to_deployment(job.name, parameters=whole, **_served_here())
 
 
 def _recovery(job: Job) -> Any:
     options = job.model_dump(mode="json")["storage_options"]
     where = {"storages": [job.storage], "storage_options": options}
     every_s = bounds.RECOVER_EVERY_S
-    return recover.to_deployment(job.name, parameters=where, interval=every_s, **BY_MODULE)
+    return recover.to_deployment(job.name, parameters=where, interval=every_s, **_served_here())
+
+
+def _served_here() -> dict[str, Any]:
+    """A flow is named by its module, as a path to its file would hold only from this folder."""
+    version = runners.version_of(psutil.Process())
+    return {"entrypoint_type": EntrypointType.MODULE_PATH, "version": version}
 
 
 def _zone_in_prefect(name: str) -> str:
@@ -119,27 +132,57 @@ def _zone_in_prefect(name: str) -> str:
     return "UTC"
 
 
-def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> dict[Any, str]:
+def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> str:
     if connection.answers("127.0.0.1", port, 1):
         raise Refused(
             f"Port {port} is in use. Choose another with --port, or if that is a Prefect server, "
             f"set PREFECT_API_URL=http://127.0.0.1:{port}/api."
         )
-    say("Starting a Prefect server on this machine.")
-    stack.callback((server := prefect_server.with_ui(port)).stop)
+    file = prefect_server.home() / prefect_server.PASSWORD_FILE
+    say(f"Starting a Prefect server on this machine. Its password is in {file}.")
+    chosen = get_current_settings().server.api.auth_string
+    holding = prefect_server.holding_password(chosen.get_secret_value() if chosen else None)
+    stack.callback((server := prefect_server.with_ui(port, stack.enter_context(holding))).stop)
     url = server.address("The Prefect server")
-    stack.enter_context(prefect_server.announcing(url))
-    return {PREFECT_API_URL: url, PREFECT_UI_URL: url.removesuffix("/api")}
+    stack.enter_context(prefect_server.announcing(port, url))
+    return url
+
+
+def _check_names_are_free(jobs: Sequence[Job]) -> None:
+    """Serving a job replaces the deployments with its name, and pauses them at the end."""
+    if not get_current_settings().api.url:
+        return
+    with get_client(sync_client=True) as client:
+        for job, flow in product(jobs, (train, retrain, sweep, recover)):
+            with suppress(ObjectNotFound):
+                deployment = client.read_deployment_by_name(f"{flow.name}/{job.name}")
+                if holder := _holder_of(deployment, job):
+                    raise Refused(
+                        f"The deployment {flow.name}/{job.name} belongs to {holder}. Set `name` "
+                        "in this job, or with --set name=NAME. If the other is obsolete, stop it "
+                        "and delete its deployments in Prefect."
+                    )
+
+
+def _holder_of(deployment: DeploymentResponse, job: Job) -> str | None:
+    """Who would lose the deployment if this job were served, if anybody."""
+    if deployment.work_pool_name:
+        return f"the work pool {deployment.work_pool_name}"
+    theirs = deployment.parameters.get("job")
+    project = project_of(theirs) if isinstance(theirs, dict) else None
+    is_served = runners.has_runner(deployment)
+    if project and project != project_of(dict(job)):
+        has_moved = not is_served and not Path(project).exists()
+        return None if has_moved else f"another project, {project}"
+    return "another `relight serve`, which is still running" if is_served else None
 
 
 def _check_apart(jobs: Sequence[Job]) -> None:
     if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
         raise Refused(f"Two jobs are named {twice[0]}. Give each a `name` of its own.")
-    variables = {pair for job in jobs for pair in credentials.variables(job.storage_options)}
+    variables = {pair for job in jobs for pair in job.written_secrets.items()}
     if len(dict(variables)) < len(variables):
-        raise Refused(
-            "The jobs' storage_options hold different credentials. Write them as ${NAME}."
-        )
+        raise Refused("The jobs hold different secrets for one variable. Write them as ${NAME}.")
 
 
 def _check_schedule(cron: str | None, timezone: str | None) -> None:

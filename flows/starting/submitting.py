@@ -12,7 +12,8 @@ from prefect.client.schemas import filters
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.settings import get_current_settings
 
-from relight.flows.server import check_server, configured_or_served
+from relight.flows import runners
+from relight.flows.server import check_server, configured_or_served, link_to
 from relight.schema.errors import Error, JobError, Refused, RelightError
 from relight.schema.job.check import check_code, lacks_code
 from relight.schema.job.model import Job
@@ -20,11 +21,11 @@ from relight.schema.records import Claimed, Ended, Submitted
 from relight.schema.run import Flow, Run, Status, Submission
 from relight.schema.wording import listed
 from relight.storage import code as stored_code
-from relight.storage import paths
+from relight.storage import paths, projects
 from relight.storage.managing import forks
 from relight.storage.managing.runs import close_pending
 from relight.storage.runlog import lease, reader
-from relight.storage.runlog.heartbeat import Heartbeat
+from relight.storage.runlog.heartbeat import Heartbeat, note_waiting
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
 from relight.tasks.checkpointing import restore_point
@@ -77,11 +78,20 @@ def submit(
         check_server()
         target = _choose(client, job, deployment, retrain)
         job = _for_pool(job, target, say)
+        for variable, field in job.without_secrets().lacking_secrets.items():
+            say(f"The secret in {field} is not sent. The work pool reads it from {variable}.")
         (storage := Store(job.storage, job.storage_options)).probe()
         before = reader.load(storage.at(run_id))
         if before and from_step is None and is_done(before, job, target.flow):
             return Receipt(run_id, None)
-        submission = Submission(deployment=str(target), key=f"{SUBMITTED}{uuid.uuid4().hex}")
+        if target.flow == "retrain":
+            projects.check_may_retrain(storage, job)
+        lacking = runners.lacking(client, target.deployment)
+        submission = Submission(
+            deployment=str(target),
+            key=f"{SUBMITTED}{uuid.uuid4().hex}",
+            flow_id=str(target.deployment.flow_id),
+        )
         run = _store(storage, job, run_id, _code(job, before, say), submission, from_step)
         parameters: dict[str, Any] = {"job": run.job | {"storage": job.storage}, "run_id": run_id}
         try:
@@ -98,8 +108,10 @@ def submit(
             )
             close_pending(storage, run, Status.ERRORED, Error("NotSubmitted", problem, "final"))
             raise RelightError(problem) from None
-        link = f"{get_current_settings().ui_url}/runs/flow-run/{flow_run.id}"
-        return Receipt(run_id, link, len(run.attempts))
+        note_waiting(storage.at(run_id), run.term, lacking or "its flow run to start")
+        if lacking:
+            say(f"The run waits for {lacking}.")
+        return Receipt(run_id, link_to(f"runs/flow-run/{flow_run.id}"), len(run.attempts))
 
 
 def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool) -> _Target:
@@ -147,6 +159,10 @@ def _code(job: Job, before: Run | None, say: Callable[[str], None]) -> Provenanc
         return Provenance(before.code, {})
     check_code(job)
     source = provenance.of(job, read_code(job, is_sent=True))
+    if source.problem:
+        raise JobError(source.problem)
+    if source.ignored:
+        say(f"Left out, as git ignores them: {', '.join(source.ignored):.500}")
     if sources := [name for name in source.withheld if name.endswith(".py")]:
         raise JobError(
             f"{Path(job.working_dir or '', sources[0])} holds a secret, and so cannot be stored. "

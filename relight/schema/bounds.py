@@ -108,6 +108,9 @@ PREFECT_END_S = 5  # before the terminal says that Prefect has yet to hear of th
 RUNNER_POLL_S = 2
 SQLITE_BUSY_S = 10  # for a request to the embedded server, while another one writes
 RECOVER_EVERY_S = 60
+PENDING_POLL_S = 2  # between two questions to Prefect about a submitted run
+PENDING_ASK_S = 5  # for each answer
+UNCLAIMED_S = 600  # for a submitted run's flow run to be made, and once it has begun, to claim it
 CONSOLE_FLUSH_S = 5  # at the end, for a reader that takes nothing
 
 # Storage

@@ -37,6 +37,12 @@ def read_beat(store: Store, term: int) -> Beat | None:
         return None
 
 
+def note_waiting(store: Store, term: int, what: str) -> None:
+    """Say what a submitted run waits for. It has no owner who would."""
+    beat = Beat(count=0, at=now(), lease_s=0, pulse=Pulse(waiting_for=what))
+    store.renew(paths.lease(term), beat.model_dump_json().encode())
+
+
 def beat_interval_s(lease_s: float) -> float:
     return min(lease_s / 5, 1)
 

@@ -72,6 +72,12 @@ def test_compose_publishes_ports_on_loopback_only():
     assert ports == ["127.0.0.1:4200:4200", "127.0.0.1:9000:9000"]
 
 
+def test_composes_prefect_needs_a_password_and_allows_its_own_origin_alone():
+    settings = SERVICES["prefect"]["environment"]
+    assert settings["PREFECT_SERVER_API_AUTH_STRING"] == "admin:${PREFECT_PASSWORD:?}"
+    assert settings["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] == "http://127.0.0.1:4200"
+
+
 def test_every_prefect_setting_exists():
     text = "".join((DEPLOY / name).read_text() for name in ("compose.yaml", "Dockerfile"))
     named = set(re.findall(r"(PREFECT_\w+)(?:: |=)", text))

@@ -19,10 +19,10 @@ from relight.schema.records import Ended
 from relight.storage.store import Store
 from relight.storage.threads import spawn
 from relight.tasks.controller.cancel import keeping_handlers
-from relight.tasks.embedded.prefect_server import home
+from relight.tasks.embedded.prefect_server import PASSWORD_FILE, home
 from tests.browser import new_page
 from tests.ray_cluster import reservations
-from tests.served import Served
+from tests.served import Served, assert_needs_the_password
 from tests.storage.owners import own
 from tests.waiting import is_alive, kill_family, until
 
@@ -311,18 +311,43 @@ def test_only_the_last_idle_recovery_is_kept(project, prefect_server):
 
 
 @pytest.mark.slow
-def test_a_local_run_appears_in_the_ui_of_this_machines_serve(project):
+def test_the_server_of_serve_lets_in_its_user_alone_with_no_set_up(project, tmp_path):
     project.job("def train(): note(ran=True)")
-    project.env = {"PREFECT_HOME": str(project.shared / "prefect")}
+    project.env = {"PREFECT_HOME": str(home := project.shared / "prefect")}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    Served(project, None, "--port", port)
+    serve, origin = Served(project, None, "--port", port).process, f"http://127.0.0.1:{port}"
+    password = (home / PASSWORD_FILE).read_text().strip()
 
-    project.cli("run", "job.yaml", "--run-id", project.run_id)
+    assert_needs_the_password(f"{origin}/api", password)
+    family = psutil.Process(serve.pid).children(recursive=True)
+    assert not any(password in " ".join(process.cmdline()) for process in family)
 
-    which = {"flow_runs": {"name": {"any_": [project.run_id]}}}
-    [flow_run] = httpx.post(f"http://127.0.0.1:{port}/api/flow_runs/filter", json=which).json()
-    assert flow_run["state_type"] == "COMPLETED"
+    run = project.start("run", "job.yaml", "--run-id", "local")
+    _, link = project.cli("submit", "job.yaml", "--run-id", "submitted").splitlines()
+    with new_page() as page:
+        page.goto(f"{origin}/deployments")
+        page.locator("input[type=password]").wait_for()
+        page.goto(re.search(r"Open (\S+)", serve.output())[1])
+        page.get_by_text("relight-retrain").first.wait_for()
+        page.evaluate("localStorage.clear()")
+        page.goto(link)
+        page.get_by_text("submitted").first.wait_for()
+        assert "relight-key" not in page.url
+
+    def completed():
+        which = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
+        auth = tuple(password.split(":"))
+        found = httpx.post(f"{origin}/api/flow_runs/filter", json=which, auth=auth).json()
+        return {flow_run["name"] for flow_run in found}
+
+    until(lambda: completed() >= {"local", "submitted"}, "both runs to complete")
+    assert run.wait(60) == 0
+    for output in (serve.output(), run.output(), link):
+        assert password not in output and "401" not in output.split()
+
+    project.folder = shutil.copytree(project.folder, tmp_path / "another project")
+    assert "Set `name`" in project.cli("serve", "job.yaml", "--port", port, code=2)
 
 
 def pause(server, flow_run_id, *, suspend):

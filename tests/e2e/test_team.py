@@ -106,8 +106,9 @@ def test_a_teams_day(project, prefect_server, tmp_path, monkeypatch):
         assert "relight-train/train" in project.cli(
             "submit", "job.yaml", "--deployment", "x", code=2
         )
-        project.run_id, link = project.cli("submit", "job.yaml").splitlines()
-        fork = project.cli("submit", "job.yaml", "--run-id", "never").split()[0]
+        waits, project.run_id, link = project.cli("submit", "job.yaml").splitlines()
+        assert "none is up in the work pool relight" in waits
+        project.cli("submit", "job.yaml", "--run-id", fork := "never")
         assert project.read().status == "PENDING" and "/runs/flow-run/" in link
         project.cli("cancel", fork)
         hidden, project.folder = laptop.rename(tmp_path / "out of sight"), pool
@@ -185,6 +186,8 @@ def test_a_jobs_packages_are_installed_once_and_pips_error_is_shown(project):
     assert sum("install the job's packages" in what for what in project.watcher.waits) == 1
 
     project.run_id += "-2"
+    index.append("--extra-index-url http://me:FAKE_pw@127.0.0.1:1/simple")  # unused: --no-index
     run = project.run(project.job(source, pip=[*index, "own_package==2"]))
+    assert "FAKE_pw" not in run.model_dump_json()
     assert run.status == "ERRORED"
     assert "No matching distribution found for own_package==2" in run.error.message

@@ -1,5 +1,10 @@
-"""The commands that look at runs. They need storage alone, and load neither Ray nor Prefect."""
+"""The commands that look at runs. They need storage alone, and never load Ray.
 
+They load Prefect only for a PENDING run, since only Prefect knows whether that can still start.
+"""
+
+import sys
+import time
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -8,10 +13,12 @@ from cyclopts.validators import Number
 from relight.cli.exit_code import ExitCode
 from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
 from relight.cli.views.terminal import Terminal, harmless
+from relight.schema import bounds
 from relight.schema.errors import Refused
 from relight.schema.wording import count
 
 if TYPE_CHECKING:
+    from relight.schema.run import Run
     from relight.storage.store import Store
 
 MAX_PLOTS = 3
@@ -50,12 +57,11 @@ def show(
     """
     from relight.cli.views import plot, summary
     from relight.cli.views.as_json import as_json
-    from relight.storage.managing.runs import read_run
     from relight.storage.metrics import read_curves
 
     location = storage.locate()
     store = location.open()
-    run = read_run(store, run_id)
+    run = _reviewed(store, run_id)
     if json:
         print(as_json(run))
         return
@@ -120,6 +126,13 @@ def print_lines(
     def goes_on() -> bool:
         return follow and read_run(store, run_id).is_going_on
 
+    waiting_for = None
+    while follow and (run := _reviewed(store, run_id)).status == "PENDING":
+        if run.waiting_for != waiting_for:
+            waiting_for = run.waiting_for
+            print(harmless(f"Waiting for {waiting_for}."), file=sys.stderr)
+        time.sleep(bounds.PENDING_POLL_S)
+
     current = attempt or max(after_attempt, 0) + 1
     for line in read_lines(store.at(run_id), rank=rank, attempt=attempt, follow=goes_on):
         if line.attempt > current:
@@ -127,6 +140,18 @@ def print_lines(
             print(f"--- attempt {current} ---")
         if not 0 < line.attempt <= after_attempt:
             print(harmless(phrases.printed(line)))
+
+
+def _reviewed(store: "Store", run_id: str) -> "Run":
+    """Read the run. If it is PENDING, first ask Prefect what it waits for."""
+    from relight.storage.managing.runs import read_run
+
+    if (run := read_run(store, run_id)).status != "PENDING":
+        return run
+    from relight.flows import pending
+
+    pending.review_if_possible(store, run)
+    return read_run(store, run_id)
 
 
 def stacks(run_id: RunId, /, *, storage: Storage = DEFAULT_STORAGE) -> None:

@@ -1,0 +1,41 @@
+"""Keeps two projects in one storage from sharing a promoted model by accident.
+
+A model has its job's name, and a job's name defaults to its entry point's, so every train.py would
+retrain the model `train`. A name that somebody has chosen is shared on purpose.
+"""
+
+from pathlib import Path
+
+from relight.schema.errors import Refused
+from relight.schema.job.model import Job
+from relight.schema.job.project import project_of
+from relight.schema.run import ModelInfo
+from relight.storage import models
+from relight.storage.store import Store
+
+
+def own_model(storage: Store, job: Job) -> ModelInfo | None:
+    """The promoted model with the job's name, unless it is another project's."""
+    model = models.read_model(storage, job.name)
+    return None if model and _is_anothers(model, job) else model
+
+
+def check_may_retrain(storage: Store, job: Job) -> None:
+    model = models.read_model(storage, job.name)
+    if model and _is_anothers(model, job):
+        raise Refused(
+            f"The model {job.name} in {storage.url} belongs to another project, {model.project}. "
+            "Set `name` in the job, or with --set name=NAME. If the two are one project, run the "
+            "job once and `relight promote` that run."
+        )
+
+
+def _is_anothers(model: ModelInfo, job: Job) -> bool:
+    has_default_name = job.name == Job(entrypoint=job.entrypoint).name
+    if not has_default_name or model.project is None or model.project == project_of(dict(job)):
+        return False
+    if "://" in job.storage:
+        return True
+    # A project takes a storage inside its folder along when it is copied, and it may have moved.
+    is_inside = Path(job.storage).is_relative_to(job.working_dir or "")
+    return not is_inside and Path(model.project).exists()
