@@ -14,19 +14,18 @@ R = TypeVar("R")
 def cached(function: Callable[P, R]) -> Callable[P, R]:
     """Run the function once on each node for each set of arguments, across attempts.
 
-    Arrays and tensors in its result are mapped copy-on-write. Under plain `python` it is a plain
-    call.
+    What the function reads from its closure, its object or its module counts as an argument. Arrays
+    and tensors in its result are mapped copy-on-write. Under plain `python` it is a plain call.
     """
+
+    named = function.func if isinstance(function, functools.partial) else function
+    name = getattr(named, "__qualname__", type(named).__qualname__)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         given = inspect.signature(function).bind(*args, **kwargs)
         given.apply_defaults()
-        plain = inspect.unwrap(function)
-        # What a nested function takes from around it is an argument in all but name.
-        around = inspect.getclosurevars(plain).nonlocals if inspect.isfunction(plain) else {}
-        inputs = {**{k: v for k, v in around.items() if v is not call}, **given.arguments}
-        name = f"{function.__module__}.{function.__qualname__}"
+        inputs = {"the function": function, **given.arguments}
         return current().cached(name, inputs, lambda: function(*args, **kwargs))
 
     return call

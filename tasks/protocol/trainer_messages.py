@@ -117,11 +117,6 @@ class Collectives(NamedTuple):
     begun: dict[str, int]
 
 
-class Imported(NamedTuple):
-    modules: list[str]
-    env: dict[str, str]
-
-
 class KeepCached(NamedTuple):
     """Answered once the worker holds the trainer's file open, and the link leads to it."""
 

@@ -14,29 +14,24 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
-
 from relight.tasks.protocol import buffers
+from relight.tasks.trainer.cache_keys import Keys, NotKept
+from relight.tasks.trainer.memory import limit_bytes
 from relight.training import generators
-from relight.training.state.fingerprints import fingerprint
 
 MAX_RESULTS = 200
 MAX_MEMORY_SHARE = 0.5
-"""Of the node's memory, for all of a run's results."""
+"""Of the container's memory, or else the node's, for all of a run's results."""
 ALIGNMENT = 64
-
-
-class NotKept(Exception):
-    """A call's result cannot be cached. The message says why."""
 
 
 class Cache:
     def __init__(self, folder: Path, keep: Callable[[int, Path], None]) -> None:
         """`keep` has the worker take over a descriptor, and link the path to its own."""
-        self._folder, self._keep = folder, keep
+        self._folder, self._keep, self._keys = folder, keep, Keys()
 
     def get(self, name: str, inputs: Mapping[str, Any], compute: Callable[[], Any]) -> Any:
-        key = f"{fingerprint([name, *map(_key_of, inputs.items())]):016x}"
+        key = self._keys.key(name, inputs)
         self._folder.mkdir(exist_ok=True)
         with (self._folder / f"{key}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -53,7 +48,7 @@ class Cache:
         pieces = _pieces(result)
         kept = list(filter(_is_kept, self._folder.iterdir()))
         size_bytes = sum(len(piece) for piece in pieces) + sum(k.stat().st_size for k in kept)
-        if size_bytes > (most := MAX_MEMORY_SHARE * psutil.virtual_memory().total):
+        if size_bytes > (most := MAX_MEMORY_SHARE * limit_bytes()):
             raise NotKept(
                 f"the cached results would take {size_bytes / 1e9:.3g} GB of the node's memory, "
                 f"and {most / 1e9:.3g} GB is the limit"
@@ -67,16 +62,6 @@ class Cache:
                 file.write(piece)
             file.flush()
             self._keep(file.fileno(), link)
-
-
-def _key_of(item: tuple[str, Any]) -> tuple[str, int]:
-    name, value = item
-    try:
-        return name, fingerprint(value, sampled=False)
-    except Exception as error:
-        raise NotKept(
-            f"its input {name!r} cannot be pickled, to tell calls apart: {error}"
-        ) from None
 
 
 def _is_kept(link: Path) -> bool:

@@ -2,16 +2,21 @@
 
 import os
 import random
+import textwrap
 import threading
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import relight
 from relight.tasks.trainer import cache
-from relight.tasks.trainer.cache import Cache, NotKept
+from relight.tasks.trainer.cache import Cache
+from relight.tasks.trainer.cache_keys import NotKept
+from relight.tasks.trainer.memory import limit_bytes
+from relight.training.session import Session, install
 from tests import plain_cluster
 from tests.project import Project
 
@@ -102,6 +107,104 @@ def test_what_cannot_be_kept_is_named(results, monkeypatch):
         results[0].get("load", {"lock": threading.Lock()}, list)
     with pytest.raises(NotKept, match="has a tensor on meta"):
         results[0].get("load", {}, lambda: torch.empty(1, device="meta"))
-    monkeypatch.setattr(cache, "MAX_MEMORY_SHARE", 1e-9)
+    monkeypatch.setattr(cache, "limit_bytes", lambda: 10_000)
     with pytest.raises(NotKept, match="GB is the limit"):
         results[0].get("load", {}, lambda: bytes(10_000))
+
+
+@pytest.fixture
+def script(results):
+    """Runs a script whose `cached` calls share one cache. Gives the script's variables."""
+    install(session := Session())
+    session.cached = results[0].get
+
+    def run(source):
+        variables = {"cached": relight.cached, "np": np, "__name__": __name__}
+        exec(textwrap.dedent(source), variables)
+        return variables
+
+    yield run
+    install(None)
+
+
+LOADERS = """
+    import functools, threading, types
+    from functools import partial
+
+    def load(split):
+        return split
+
+    def around(split):
+        return lambda: load(split)
+
+    def decorated(split):
+        def wrapper():
+            with lock:
+                return load(split)
+
+        lock = threading.Lock()
+        return functools.wraps(lambda: None)(wrapper)
+
+    def method(split):
+        return types.MethodType(lambda self: self.split, types.SimpleNamespace(split=split))
+
+    def read_split():
+        return [split for _ in range(1)][0]
+"""
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        'cached(lambda: load("train"))(), cached(lambda: load("val"))()',
+        'cached(around("train"))(), cached(around("val"))()',
+        'cached(lambda s="train": s)(), cached(lambda s="val": s)()',
+        'cached(partial(load, "train"))(), cached(partial(load, "val"))()',
+        'cached(partial(load, split="train"))(), cached(partial(load, split="val"))()',
+        'cached(method("train"))(), cached(method("val"))()',
+        'cached("train".lower)(), cached("val".lower)()',
+        'cached(lambda f: f())(around("train")), cached(lambda f: f())(around("val"))',
+        '(split := "train") and cached(read_split)(), (split := "val") and cached(read_split)()',
+        'cached(lambda: read_split())() if (split := "train") else 0, '
+        'cached(lambda: read_split())() if (split := "val") else 0',
+    ],
+)
+def test_functions_that_share_a_name_each_get_their_own_result(script, results, calls):
+    for _ in range(2):
+        assert script(f"{LOADERS}\n    found = {calls}")["found"] == ("train", "val")
+    assert len(results[1]) == 2
+
+
+def test_a_variable_that_cannot_be_pickled_is_let_be_until_it_is_another_object(script):
+    first = f"{LOADERS}\n    found = cached(decorated('train'))()"
+    assert script(first)["found"] == "train"
+    with pytest.raises(NotKept, match="its input 'lock' cannot be pickled"):
+        script(first)
+
+
+def test_arrays_in_a_scripts_variables_tell_its_calls_apart(script, results, tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(4))
+    source = f"""
+        mapped, found = np.load({str(tmp_path / "rows.npy")!r}, mmap_mode="r"), []
+        for rows in (mapped[:2], mapped[2:], mapped[2:], mapped[:2] + 1, np.arange(8)[::4]):
+            found.append(cached(lambda: rows.tolist())())
+    """
+    assert script(source)["found"] == [[0, 1], [2, 3], [2, 3], [1, 2], [0, 4]]
+    assert len(results[1]) == 4
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": 1000}, 1000),
+        ("0::/job/step", {"job/memory.max": 1000, "job/step/memory.max": "max"}, 1000),
+        ("4:memory:/docker/1\n3:cpu:/docker/1", {"memory/memory.limit_in_bytes": 1000}, 1000),
+        ("0::/", {"memory.max": "max"}, psutil.virtual_memory().total),
+    ],
+)
+def test_the_memory_limit_is_the_containers(tmp_path, membership, files, limit):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert limit_bytes(tmp_path) == limit

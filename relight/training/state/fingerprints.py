@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,27 @@ Summaries = dict[int, Any]
 """Of the tensors that have been read whole, by their ids. The caller keeps those alive."""
 
 
-def fingerprint(state: Any, *, sampled: bool = True, known: Summaries | None = None) -> int:
-    """Hash a state, alike in any process. Of a sharded tensor this reads only this rank's piece."""
+def fingerprint(
+    state: Any,
+    *,
+    sampled: bool = True,
+    known: Summaries | None = None,
+    stand_in: Callable[[Any], Any] | None = None,
+) -> int:
+    """Hash a state, alike in any process. Of a sharded tensor this reads only this rank's piece.
+
+    `stand_in` may give something to hash in place of a value, or else None.
+    """
+
+    def summary(value: Any) -> Any:
+        if stand_in and (replaced := stand_in(value)) is not None:
+            return replaced
+        return _summary(value, sampled, known)
+
     digest = xxhash.xxh3_64()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update))
     pickler.fast = True  # no memo, which would tell one object from two equal ones
-    pickler.persistent_id = lambda value: _summary(value, sampled, known)  # type: ignore[method-assign]
+    pickler.persistent_id = summary  # type: ignore[method-assign]
     pickler.dump(state)
     return digest.intdigest()
 

@@ -1,0 +1,136 @@
+"""Tells the calls of `relight.cached` apart, alike in every rank and attempt.
+
+A name is not enough, since all lambdas of a function share one. A function is known by its code and
+by the values that it reads: its defaults, its closure and its module's variables. A partial, a
+bound method and a callable object are pickled, which leads to their functions and their data.
+"""
+
+import dis
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import astuple, replace
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import xxhash
+
+from relight.training.session import Context
+from relight.training.state.fingerprints import fingerprint
+
+
+class NotKept(Exception):
+    """A call's result cannot be cached. The message says why."""
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._seen: dict[FunctionType, int] = {}
+        """The functions of the present key, which may refer to each other."""
+        self._opaque: dict[tuple[object, str], object] = {}
+        """The variables that could not be pickled, such as a lock or a client."""
+        self._lock = threading.RLock()
+
+    def key(self, name: str, inputs: Mapping[str, Any]) -> str:
+        with self._lock:
+            try:
+                hashes = [self._hash(*item) for item in inputs.items()]
+            finally:
+                self._seen.clear()
+        return f"{fingerprint([name, *hashes]):016x}"
+
+    def _hash(self, name: str, value: Any) -> tuple[str, int]:
+        try:
+            return name, fingerprint(value, sampled=False, stand_in=self._stand_in)
+        except NotKept:
+            raise
+        except Exception as error:
+            raise NotKept(
+                f"its input {name!r} cannot be pickled, to tell calls apart: {error}"
+            ) from None
+
+    def _hash_if_possible(self, reader: object, name: str, value: Any) -> object:
+        """A variable that cannot be pickled is left out, for as long as it is the same object."""
+        try:
+            return self._hash(name, value)
+        except NotKept:
+            if self._opaque.setdefault((reader, name), value) is not value:
+                raise
+            return name
+
+    def _stand_in(self, value: Any) -> Any:
+        """What to hash in place of the value, or None for its own pickle."""
+        kind, numpy = type(value), sys.modules.get("numpy")
+        if kind is FunctionType:
+            return self._of_function(value)
+        if kind is MethodType:
+            return value.__func__, value.__self__
+        if kind is CodeType:
+            return value.co_code, value.co_consts, value.co_names
+        if kind is frozenset:
+            return sorted(map(repr, value))
+        if kind is Context:
+            return astuple(replace(value, attempt=0))
+        if issubclass(kind, ModuleType):
+            return value.__name__
+        if numpy and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+            return str(value.dtype), value.shape, _of_array(value)
+        return None
+
+    def _of_function(self, function: FunctionType) -> Any:
+        if function in self._seen:
+            return self._seen[function]
+        self._seen[function] = len(self._seen)
+        code, closure = function.__code__, _closure(function)
+        identity = function.__module__, function.__qualname__, code
+        is_users = not _is_in_library(function)
+        positional = code.co_varnames[: code.co_argcount]
+        others = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
+        others |= function.__kwdefaults__ or {}
+        if is_users:
+            found = function.__globals__
+            others |= {name: found[name] for name in _global_names(code) if name in found}
+        if not is_users or hasattr(function, "__wrapped__"):  # a decorator may keep any tools
+            others, closure = {**others, **closure}, {}
+        return (
+            identity,
+            [self._hash(*item) for item in closure.items()],
+            [self._hash_if_possible(identity, *item) for item in others.items()],
+        )
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """The names that this code, and the code nested in it, looks up in its module."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _global_names(instruction.argval)
+
+
+def _is_in_library(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    is_standard = file.startswith((os.path.dirname(os.__file__), "<frozen "))
+    is_ours = str(function.__globals__.get("__name__")).partition(".")[0] == "relight"
+    return is_standard or is_ours or "-packages/" in file
+
+
+def _of_array(array: Any) -> Any:
+    """Hash an array with no copy. One that maps a file read-only is known by its place there."""
+    if getattr(array, "mode", None) != "r" or not array.filename:
+        return xxhash.xxh3_64_intdigest(array.ravel().view("uint8").data)
+    whole = array
+    while hasattr(whole.base, "ctypes"):
+        whole = whole.base
+    start = array.offset + array.ctypes.data - whole.ctypes.data
+    return str(array.filename), start, array.strides

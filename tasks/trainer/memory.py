@@ -1,0 +1,29 @@
+"""How much memory this process may use. In a container that is less than the machine has."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def limit_bytes(root: Path = Path("/")) -> int:
+    """The lowest limit of this process's control groups, or else the machine's memory."""
+    limits = [int(psutil.virtual_memory().total)]
+    for file in _limit_files(root):
+        with suppress(OSError, ValueError):  # the group is not mounted here, or it reads "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    """A limit may be set on any group above our own, as Slurm's and a Kubernetes pod's are."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                yield root / "sys/fs/cgroup" / folder / "memory.max"
+            elif "memory" in controllers.split(","):  # version 1
+                yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
