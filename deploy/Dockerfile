@@ -26,6 +26,7 @@ RUN echo "provider: {type: local}" > /home/relight/ray_bootstrap_config.yaml
 
 ENV RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0 \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     PREFECT_SERVER_UI_STATIC_DIRECTORY=/home/relight/.prefect/ui \
     PYTHONUNBUFFERED=1

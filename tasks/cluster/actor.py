@@ -5,12 +5,14 @@ import os
 import psutil
 import ray
 
+from relight.tasks.cluster import priority
 from relight.tasks.protocol.messages import News
 from relight.tasks.worker.worker import Host, WorkerProcess
 
 
 class WorkerActor(WorkerProcess):
     def __init__(self) -> None:
+        priority.restore()
         host = Host(
             node_id=ray.get_runtime_context().get_node_id(),
             address=ray.util.get_node_ip_address(),

@@ -15,6 +15,7 @@ from relight.schema import bounds
 from relight.schema.job import devices
 from relight.schema.job.model import Job
 from relight.storage.store import Store
+from relight.tasks.cluster import priority
 from relight.tasks.files.scratch import Scratch
 from relight.tasks.protocol import environment
 from relight.tasks.trainer import rendezvous
@@ -69,6 +70,7 @@ class NodeChecks:
             finding("devices", lambda: _use_gpus(gpus)),
             finding("storage", lambda: _use_storage(job, marker)),
             finding("scratch", _use_scratch),
+            finding("priority", _check_priority),
         ]
 
     def listen(self, address: str) -> tuple[str, int]:
@@ -127,6 +129,16 @@ def _use_storage(job: Job, marker: str) -> str:
         raise ValueError(f"it does not see what the controller has written in {storage.url}")
     storage.probe()
     return storage.url
+
+
+def _check_priority() -> str:
+    """A low priority is named, and is no failure: it costs nothing on a node with no other work."""
+    if nicer_by := priority.restore():
+        return (
+            f"ranks run {nicer_by} nicer than Ray, and yield to other work. "
+            "Start Ray with RAY_worker_niceness=0"
+        )
+    return f"ranks run at nice {os.nice(0)}, as Ray does"
 
 
 def _use_scratch() -> str:

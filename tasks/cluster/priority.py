@@ -1,0 +1,16 @@
+"""Ray runs its workers at nice 15, so any other work on a node would starve the trainers."""
+
+import os
+from contextlib import suppress
+
+
+def restore() -> int:
+    """Give this Ray worker its raylet's priority. Returns by how much it is still nicer.
+
+    Only a privileged process may raise its priority. On Linux each thread has its own.
+    """
+    wanted = os.getpriority(os.PRIO_PROCESS, os.getppid())
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(PermissionError, ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, int(thread), wanted)
+    return os.getpriority(os.PRIO_PROCESS, os.getpid()) - wanted
