@@ -8,6 +8,7 @@ from relight.schema.attempt import Pace, RescuedFrom
 from relight.schema.data import Metrics
 from relight.schema.errors import Error
 from relight.schema.events import Line, Point
+from relight.schema.gate import conceal_within
 from relight.schema.job.model import Job
 from relight.schema.run import File
 from relight.training.session import Context, Recovery
@@ -162,7 +163,8 @@ class Imports:
 
     modules: dict[str, Variables] = field(repr=False)
     """Each with the variables that the program had changed by the time of its import."""
-    env: dict[str, str] = field(default_factory=dict, repr=False)
+    sets_variables: bool = False
+    """Whether the user's code sets variables anywhere, which another config may do differently."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -321,6 +323,9 @@ class Offer:
     holder: Holder | None = None
     is_void: bool = False
     """The rank has no part after all, as training changed its state during the copy."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", conceal_within(self.metrics))
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,6 @@ from types import FrameType
 from relight.schema import bounds
 from relight.schema.job.reference import Reference
 from relight.tasks.protocol.channel import Channel
-from relight.tasks.protocol.messages import Imports
 from relight.tasks.protocol.trainer_messages import Collectives, OwnTime
 from relight.tasks.trainer.libraries import ImportRecorder
 from relight.tasks.trainer.session import TrainerSession
@@ -36,7 +35,7 @@ class Profiler(threading.Thread):
     def __init__(self, worker: Channel, calls: TrainerSession, entry: Reference) -> None:
         super().__init__(name="relight-profiler", daemon=True)
         self._worker, self._calls, self._entry = worker, calls, entry
-        self._recorder = ImportRecorder()
+        self._recorder = ImportRecorder(entry)
         self._random = random.Random()  # the global generator is the user's
         self._counted_at = time.monotonic()
 
@@ -44,8 +43,7 @@ class Profiler(threading.Thread):
         patience = time.monotonic() + bounds.SCRIPT_IMPORTS_S
         while not self._calls.step and (self._entry.function or time.monotonic() < patience):
             self._sleep(bounds.SAMPLE_S)
-        modules = self._recorder.finish(None if self._entry.file else self._entry.source)
-        self._worker.send(Imports(modules))
+        self._worker.send(self._recorder.finish())
         while not self._calls.step:
             self._sleep(1)
         if self._calls.context.world_size > 1:

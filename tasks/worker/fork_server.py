@@ -65,11 +65,13 @@ def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None
     reaper.kill_descendants()
 
 
-def _warm(modules: Mapping[str, Variables], env: dict[str, str], fd: int) -> None:
+def _warm(
+    modules: Mapping[str, Variables], env: dict[str, str], sets_variables: bool, fd: int
+) -> None:
     """Become a second fork server, which also holds what a trainer turned out to import."""
     worker = Channel(fd)
     gc.disable()
-    worker.send(preloading.preload(modules, env))
+    worker.send(preloading.preload(modules, env, sets_variables))
     _serve(worker)
 
 

@@ -89,14 +89,17 @@ class ForkServers:
             self._cool()
             return None
 
-    def learn(self, modules: Mapping[str, Variables], env: dict[str, str]) -> None:
+    def learn(
+        self, modules: Mapping[str, Variables], env: dict[str, str], sets_variables: bool = False
+    ) -> None:
         """Make the warm server, unless there is one. Returns when it is ready, or has failed."""
         plain = self.plain()
         with self._lock:
             if self._warming or not self._may_warm or not modules:
                 return
             channel, theirs = Channel.pair()
-            self._warming = warming = Fork(plain, ("fork server", modules, env), [theirs])
+            request = "fork server", modules, env, sets_variables
+            self._warming = warming = Fork(plain, request, [theirs])
             os.close(theirs)
         frozen = channel.receive()
         with self._lock:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
 from relight.tasks.protocol.messages import CodeBundle, Variables
+from relight.tasks.trainer.libraries import SETS_VARIABLE
 
 PLACE_VARIABLES = (
     "RANK",
@@ -30,8 +31,8 @@ PLACE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
 )
-_IMPORTS_TORCH = re.compile(rb"(?m)^(?:import|from) torch\b")
-_SETS_VARIABLE = re.compile(rb"environ(\[[^]]*\]\s*=[^=]|\.update|\.setdefault|\s*\|=)|putenv")
+_OF_PACKAGES = re.compile(r"(/site-packages|/dist-packages|\.egg-info|\.dist-info)/")
+_IMPORTS_TORCH = re.compile(r"(?m)^(?:import|from) torch\b")
 
 
 def uses_torch(job: Job) -> bool:
@@ -56,7 +57,9 @@ def import_all(modules: Iterable[str]) -> None:
             print(f"relight: {module} is not preloaded: {error!r}", file=sys.stderr)
 
 
-def preload(modules: Mapping[str, Variables], env: Mapping[str, str]) -> Variables:
+def preload(
+    modules: Mapping[str, Variables], env: Mapping[str, str], sets_variables: bool
+) -> Variables:
     """Import the modules as a trainer did that was given `env`, in which PWD is its folder.
 
     Returns the variables that the modules read, and so may have frozen, with their values in `env`.
@@ -73,13 +76,21 @@ def preload(modules: Mapping[str, Variables], env: Mapping[str, str]) -> Variabl
             if changes is not applied:
                 _set_environment(given | seen.written | (applied := changes))
             with seen:
-                import_all([module])
+                try:
+                    import_module(module)
+                except BaseException as error:  # it worked in the trainer, so something differs
+                    _give_up(f"importing {module} raised {error!r}")
     _set_environment({**before, **seen.written})
     sys.path.remove(folder)
 
     torch = sys.modules.get("torch")
     if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
-        _give_up()
+        _give_up("an import has started a thread, or CUDA")
+    if sets_variables:
+        # The program may work them out from its config, and each trial has a folder of its own.
+        seen.read.add("PWD")
+        if any(changes.keys() - seen.written.keys() for changes in modules.values()):
+            seen.read.update(PLACE_VARIABLES)  # or from its rank
     return {name: env.get(name) for name in seen.read}
 
 
@@ -116,7 +127,7 @@ class _Observer:
                 super().__setitem__(name, value)
 
         class System(ModuleType):
-            argv = orig_argv = property(lambda _: _give_up(), lambda *_: _give_up())
+            argv = orig_argv = property(*[lambda *_: _give_up("an import uses sys.argv")] * 2)
 
         self._environment, self._system = Environment, System
 
@@ -136,13 +147,14 @@ class _Observer:
         """Runs before the file is opened, so a library's log is not truncated a second time."""
         if self._is_watching and event == "open" and not isinstance(arguments[0], int):
             file = Path(self._getcwd(), os.fsdecode(arguments[0]))
-            is_installed = "site-packages" in file.parts or file.is_relative_to(sys.base_prefix)
+            is_installed = _OF_PACKAGES.search(str(file)) or file.is_relative_to(sys.base_prefix)
             if file.is_relative_to(self._folder) and not is_installed:
-                _give_up()
+                _give_up(f"an import opens {file}")
 
 
-def _give_up() -> NoReturn:
+def _give_up(why: str) -> NoReturn:
     """End the warm fork server, in a way that no library can catch."""
+    print(f"relight: trainers start cold, since {why}.", file=sys.stderr)
     os._exit(0)
 
 
@@ -158,5 +170,5 @@ def _sets_variables_for_torch(job: Job, code: CodeBundle) -> bool:
         names = [entry.source.replace(".", "/") + end for end in (".py", "/__main__.py")]
     else:
         names = [os.path.relpath(entry.source, job.working_dir)] * (entry.kind == "script")
-    heads = (_IMPORTS_TORCH.split(code.sources.get(name, b""))[0] for name in names)
-    return any(map(_SETS_VARIABLE.search, heads))
+    sources = (code.sources.get(name, b"").decode(errors="replace") for name in names)
+    return any(SETS_VARIABLE.search(_IMPORTS_TORCH.split(source)[0]) for source in sources)

@@ -14,7 +14,7 @@ from relight.tasks.protocol.trainer_messages import Alive, Collectives, OwnTime,
 
 
 class TrainerStatus:
-    def __init__(self, launch: Launch, is_script: bool = False) -> None:
+    def __init__(self, launch: Launch, is_script: bool) -> None:
         self.begun_step = 0
         self._is_script = is_script
         self._known = Status(attempt=launch.context.attempt)

@@ -1,11 +1,14 @@
 """A warm fork server is used only where a trainer could not tell it from a cold start."""
 
 import os
+import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from relight.schema.job.model import Job
+from relight.schema.job.reference import Reference
 from relight.tasks.protocol.messages import CodeBundle
 from relight.tasks.trainer.libraries import ImportRecorder
 from relight.tasks.worker import preloading
@@ -43,7 +46,9 @@ def env(servers, tmp_path):
     servers._cool()
 
 
-@pytest.mark.parametrize("library", ["reads_argv", "keeps_argv", "opens_log", "imports_settings"])
+@pytest.mark.parametrize(
+    "library", ["reads_argv", "keeps_argv", "opens_log", "imports_settings", "absent"]
+)
 def test_a_library_that_uses_the_arguments_or_the_users_files_starts_cold(
     servers, env, tmp_path, library
 ):
@@ -69,6 +74,17 @@ def test_a_library_is_preloaded_while_what_it_read_is_unchanged(
     assert bool(servers.warm(env | change)) == stays_warm
 
 
+@pytest.mark.parametrize(
+    ("changes", "other"), [({}, {"PWD": "/another/trial"}), ({"OWN_CACHE": "0"}, {"RANK": "1"})]
+)
+def test_a_program_that_sets_variables_starts_cold_where_it_could_set_others(
+    servers, env, changes, other
+):
+    servers.learn({"colorsys": changes}, env, sets_variables=True)
+    assert servers.warm(env | {"MASTER_PORT": "2"})
+    assert servers.warm(env | other) is None
+
+
 def test_each_library_sees_the_variables_that_were_set_before_its_own_import(
     servers, env, monkeypatch, tmp_path
 ):
@@ -77,13 +93,13 @@ def test_each_library_sees_the_variables_that_were_set_before_its_own_import(
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path)])
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    recorder = ImportRecorder()
+    recorder = ImportRecorder(Reference.parse("train.py:train"))
     __import__("needs_no_home")
     monkeypatch.setenv("OWN_HOME", "set")
     __import__("needs_home")
     monkeypatch.chdir(tmp_path)
     __import__("harmless")
-    modules = recorder.finish(None)
+    modules = recorder.finish().modules
     for name in ("needs_no_home", "needs_home", "harmless"):
         del sys.modules[name]
         (tmp_path / f"{name}.py").unlink()
@@ -91,6 +107,43 @@ def test_each_library_sees_the_variables_that_were_set_before_its_own_import(
     assert modules == {"needs_no_home": {}, "needs_home": {"OWN_HOME": "set"}}
     servers.learn(modules, env)
     assert servers.warm(env)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_listed"),
+    [
+        ("import os; os.environ.setdefault('PATH', ''); RATE = 1", True),
+        ("import plain_helper", True),
+        ("first.DEVICE = 'cpu'", False),
+        ("first.configure()", False),
+        ("import patching_helper", False),
+    ],
+)
+def test_what_a_script_imports_after_it_has_acted_is_not_preloaded(
+    monkeypatch, tmp_path, between, is_listed
+):
+    files = {
+        "installed/first.py": "def configure(): pass",
+        "installed/second.py": "from first import *",
+        "plain_helper.py": "import first\ndef later(): first.configure()",
+        "patching_helper.py": "import first\nfirst.DEVICE = 'cpu'",
+        "train.py": f"import first\n{between}\nimport second\nprint('training')",
+    }
+    (tmp_path / "installed").mkdir()
+    for name, source in files.items():
+        (tmp_path / name).write_text(source)
+    for folder in (tmp_path, tmp_path / "installed"):
+        monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(tmp_path / "installed")])
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    recorder = ImportRecorder(Reference.parse("train.py"))
+    with ThreadPoolExecutor() as thread:  # whose stack holds none of this test's frames
+        thread.submit(runpy.run_path, str(tmp_path / "train.py")).result()
+    imports = recorder.finish()
+    for name in ("first", "second", "plain_helper", "patching_helper"):
+        sys.modules.pop(name, None)
+
+    assert list(imports.modules) == ["first", *["second"] * is_listed]
 
 
 @pytest.mark.parametrize(("entrypoint", "name"), [("/a/t.py", "t.py"), ("-m p.t", "p/t.py")])

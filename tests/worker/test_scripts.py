@@ -64,8 +64,6 @@ def test_after_one_failed_warm_start_every_worker_starts_cold(folder, tmp_path, 
     (installed / "pinned.py").write_text(library)
     monkeypatch.setenv("PYTHONPATH", str(installed), prepend=":")
     source = """
-        import pinned
-
         note(is_warm=(is_warm := pinned.PID != os.getpid()))
         if not flag(f"failed-in-{relight.context().attempt - 1}"):
             if is_warm and relight.context().rank == 1:
@@ -76,7 +74,10 @@ def test_after_one_failed_warm_start_every_worker_starts_cold(folder, tmp_path, 
                 time.sleep(0.02)
             die()
     """
-    *_, killed, warm, last = run(folder, source, max_attempts=20, workers=2).attempts
+    job = folder.job(source, entrypoint="train.py", workers=2)
+    script = folder.folder / "train.py"
+    script.write_text("import pinned\n" + script.read_text())
+    *_, killed, warm, last = plain_cluster.run(job, folder.run_id, max_attempts=20).attempts
 
     assert (killed.error.in_warm_start, warm.error.in_warm_start) == (False, True)
     assert (warm.error.type, last.outcome) == ("RuntimeError", "finished")
