@@ -1,6 +1,6 @@
 """A script written for torchrun. It knows nothing of relight, and runs under it unchanged.
 
-relight run torchrun_script.py --workers 2 -- --epochs 30 --snapshot /shared/digits.pt
+relight launch --nproc-per-node 2 --max-restarts 3 torchrun_script.py --snapshot digits.pt
 """
 
 import argparse

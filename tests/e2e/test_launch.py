@@ -116,6 +116,33 @@ def test_another_program_runs_and_is_retried(project):
     assert (outputs(project) / "tries").read_text() == "0 a b\n" * 4
 
 
+def test_a_script_is_not_started_over_its_own_checkpoint_until_it_is_told_to_resume(project):
+    source = """
+        import os, pathlib, sys
+
+        file = pathlib.Path("ckpt")
+        start = int(file.read_text()) if "--resume" in sys.argv else 0
+        file.write_text(str(start + 900))
+        print("nice", os.nice(0))
+        if not start:
+            raise RuntimeError("uncorrectable ECC error")
+    """
+    write(project, {"train.py": source})
+    flags = ["--run-id", project.run_id, "--set", "backend=none"]
+    output = project.cli("launch", *flags, "train.py", code=1)
+
+    [attempt] = project.read().attempts
+    assert attempt.error.message == "uncorrectable ECC error"
+    assert "--restart-args" in project.read().error.message
+    assert "Attempt 1: 1 worker." in output and "no steps" not in output
+    assert f"nice {os.nice(0)}" in project.lines()
+    assert "is not started again" in project.cli("resume", project.run_id, code=2)
+    assert (project.folder / "ckpt").read_text() == "900"
+
+    project.cli("resume", project.run_id, "--set", "restart_args=[--resume]")
+    assert (project.folder / "ckpt").read_text() == "1800"
+
+
 def test_a_file_that_is_not_found_is_explained(project):
     ignored = {".gitignore": "*.txt", "data/words.txt": "red"}
     write(project, {**ignored, "src/train.py": "open('data/words.txt')"})
@@ -191,7 +218,7 @@ def test_a_retry_and_its_spawned_children_run_the_code_as_it_was(project, entryp
     """
     name = entrypoint.partition(":")[0]
     write(project, {name: source, "parts/gain.py": "GAIN = 1", "parts/gone.py": "GONE = 1"})
-    run = project.run(project.job("", entrypoint=entrypoint))
+    run = project.run(project.job("", entrypoint=entrypoint, failure={"max_failures": 1}))
 
     assert [attempt.outcome for attempt in run.attempts] == ["failed", "finished"]
     assert "GAIN = 100" in (outputs(project) / "parts/gain.py").read_text()
@@ -235,7 +262,8 @@ def test_a_script_goes_on_from_its_own_file_after_its_node_is_lost(project, mach
         until(lambda: list(Path(project.storage).glob("*/outputs/*/manifest.json")), "the file")
         nodes[project.notes("start")[0]["node"]].crash()
 
-    run = project.run(script_job(project, source, resources=machines.demand), lose_the_node)
+    job = script_job(project, source, resources=machines.demand, failure={"max_failures": 1})
+    run = project.run(job, lose_the_node)
 
     assert run.attempts[0].error.type == "WorkerLost"
     first, second = project.notes("start")
@@ -279,7 +307,8 @@ def test_a_node_that_is_lost_while_it_stores_the_result_fails_the_attempt(projec
             nodes[project.notes("done")[0]["node"]].crash()
 
         source = "note(done=True); Path('model').write_text('weights')"
-        run = project.run(script_job(project, source, resources=machines.demand), lose_the_node)
+        job = script_job(project, source, resources=machines.demand, failure={"max_failures": 1})
+        run = project.run(job, lose_the_node)
 
         assert [attempt.outcome for attempt in run.attempts] == ["failed", "finished"]
         assert (outputs(project) / "model").read_text() == "weights"

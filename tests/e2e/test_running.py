@@ -182,6 +182,7 @@ def test_a_torchrun_script_runs_unchanged(project):
         "    sys.exit(0 if group() else 'freeing the group can deadlock')\n"
     )
     flags = ["--workers", 2, "--cluster", project.cluster, "--run-id", project.run_id]
+    flags += ["--set", "failure.max_failures=1"]
     project.cli("run", "script.py", *flags, "--", "--epochs", 3, "a b")
 
     assert [attempt.outcome for attempt in project.read().attempts] == ["failed", "finished"]

@@ -60,6 +60,7 @@ def test_an_unchanged_torchrun_script_starts_again_and_finds_its_snapshot(projec
         entrypoint="train.py",
         args=["--epochs", "4", "--snapshot", str(project.shared / "digits.pt")],
         workers=2,
+        failure={"max_failures": 1},
         backend="auto",
     )
     run = project.run(job)
