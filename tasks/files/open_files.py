@@ -54,8 +54,12 @@ def watch(scratch: Path, *, is_program: bool) -> None:
     if child < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.setpgid(child, child)
-    trainer = os.getpid()
-    atexit.register(lambda: os.getpid() == trainer and note.unlink(missing_ok=True))
+    atexit.register(_remove, note, os.getpid())
+
+
+def _remove(note: Path, trainer: int) -> None:
+    if os.getpid() == trainer:  # a forked child inherits the exit handlers
+        note.unlink(missing_ok=True)
 
 
 def record(code: int | None) -> None:

@@ -30,7 +30,7 @@ def undo(folder: Path, index: Index, kills: Kills) -> None:
     """
     folder, found = folder.resolve(), scan(folder)
     changed = {name: kills.open_files.get(str(folder / name)) for name in index.changed(found)}
-    halves, closed, new = set(), set(), set()
+    halves, closed, new = set[str](), set[str](), set[str]()
     for name, use in changed.items():
         size_bytes, whole_bytes = found[name].size_bytes, index.whole_size(name)
         if whole_bytes is None:

@@ -84,3 +84,42 @@ def test_a_project_is_imported_from_the_copy_unless_pip_built_files(tmp_path, mo
     assert sources._in_working_copy(installed) == str(tmp_path / "copy/src")
     write(tmp_path, {"relight-project/src/fast.so": ""})
     assert sources._in_working_copy(installed) == installed
+
+
+BACKEND = """
+import os, zipfile
+
+def build_editable(folder, *_):
+    name, info = "mine-1-py3-none-any.whl", "mine-1.dist-info"
+    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
+        wheel.writestr("mine.pth", os.path.abspath("src"))
+        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\\nName: mine\\nVersion: 1\\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return name
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_node_installs_the_project_within_its_constraints(project):
+    for version in (1, 2):
+        with zipfile.ZipFile(project.folder / f"pinned-{version}-py3-none-any.whl", "w") as wheel:
+            info, about = f"pinned-{version}.dist-info", f"Name: pinned\nVersion: {version}\n"
+            wheel.writestr("pinned.py", f"VERSION = {version}")
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\n{about}")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{info}/RECORD", "")
+    build = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    files = {"pyproject.toml": build, "backend.py": BACKEND, "src/mine.py": "", "c.txt": "pinned<2"}
+    write(project.folder, files | {"requirements.txt": "--no-index\n-f .\n-e .\n-c c.txt\npinned"})
+    source = """
+        import mine, pinned
+
+        def train():
+            note(version=pinned.VERSION, file=os.path.relpath(mine.__file__))
+    """
+    run = project.run(project.job(source, pip="requirements.txt", workers=1))
+
+    assert run.status == "FINISHED", run.error
+    assert [(n["version"], n["file"]) for n in project.notes("file")] == [(1, "src/mine.py")]

@@ -72,3 +72,22 @@ def test_a_write_to_what_is_too_large_to_copy_is_the_trials_error(job, name):
 def test_any_other_run_uses_the_folder_in_place(job):
     code, run = read_code(job), trial(1).model_copy(update={"sweep": None})
     assert trial_folder.code_for(run, job, code, ExitStack()) is code
+
+
+@pytest.mark.slow
+def test_two_local_trials_write_under_one_name_at_once(project):
+    source = """
+        def train(config):
+            Path("out/weights").write_text(Path("data/rows").read_text() + str(config["x"]))
+            (SHARED / f"wrote-{config['x']}").touch()
+            wait_for(f"wrote-{3 - config['x']}")
+            save(1, metrics={"loss": int(Path("out/weights").read_text())})
+    """
+    write(project.folder, {".gitignore": "data/\nout/", "data/rows": "1", "out/weights": "0"})
+    sweep = {"metric": "loss", "parallel": 2, "space": {"config.x": {"grid": [1, 2]}}}
+    run = project.run(project.job(source, cluster="local", workers=1, sweep=sweep))
+
+    assert [trial.score for trial in run.trials] == [11, 12]
+    files = sorted(project.folder.glob("relight-trials/*/*/*/*/*"))
+    assert [file.read_text() for file in files] == ["11", "12"]
+    assert (project.folder / "out/weights").read_text() == "0"
