@@ -19,6 +19,7 @@ from relight.schema.data import Data
 from relight.schema.run import File, inside
 from relight.schema.wording import count, size
 from relight.storage import paths, transfer
+from relight.storage.holds import remove_unless_held
 from relight.storage.runlog import checksummed
 from relight.storage.runlog.checksummed import Versioned
 from relight.storage.store import Store
@@ -124,7 +125,7 @@ def publish(run_store: Store, copy: str, manifest: Manifest, obsolete: Iterable[
     """Store a copy's manifest, and then delete the versions that it does away with."""
     store = run_store.at(paths.OUTPUTS)
     store.write(f"{copy}/{MANIFEST}", checksummed.encode(manifest))
-    store.remove(obsolete)
+    remove_unless_held(run_store, (f"{paths.OUTPUTS}/{path}" for path in obsolete))
 
 
 def download(run_store: Store, versions: Mapping[str, Version], staging: Path, dest: Path) -> None:
@@ -163,7 +164,7 @@ def sweep(run_store: Store) -> None:
     store = run_store.at(paths.OUTPUTS)
     if stored := [path for path in store.sizes() if not path.endswith(f"/{MANIFEST}")]:
         needed = {v.content.name for vs in read(run_store).versions.values() for v in vs}
-        store.remove(path for path in stored if path not in needed)
+        remove_unless_held(run_store, (f"{paths.OUTPUTS}/{path}" for path in {*stored} - needed))
         store.abort_uploads()
 
 

@@ -11,7 +11,8 @@ from relight.schema import bounds
 from relight.schema.errors import Error, RelightError, RunIsLive
 from relight.schema.events import Event
 from relight.schema.job.model import Job
-from relight.schema.run import Run, score
+from relight.schema.metrics import score
+from relight.schema.run import Run
 from relight.tasks.claim import Claim
 from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.controller.cancel import Cancel

@@ -262,7 +262,7 @@ class Worker:
 
         def learn() -> None:
             self._waiting_trainer()
-            self._fork_servers.learn(imports.modules, env)
+            self._fork_servers.learn(imports.modules, env, imports.sets_variables)
             self._waiting_trainer()
 
         self._outbox.in_background(learn)
