@@ -5,5 +5,4 @@ starts runs as its trials. The other packages follow a run's processes: the `con
 `checkpointing` and, through the `cluster`, a `worker` for each rank, which starts a `trainer`. They
 talk in the `protocol`. `files` moves the working folder, `prefect_ui` is what Prefect shows, and
 `embedded` holds the servers that a run starts for itself. `doctor` checks a cluster before a run.
-`secrets` finds what a recorded job lacks, for the claim.
 """

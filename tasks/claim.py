@@ -17,14 +17,13 @@ from relight.schema.job.model import Job, parse_job
 from relight.schema.records import Claimed, Rewound
 from relight.schema.run import Flow, OwnerInfo, Run, Status
 from relight.storage import code as stored_code
-from relight.storage import models, paths
+from relight.storage import paths, projects
 from relight.storage.managing import forks
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.log import Log
 from relight.storage.runlog.retraining_lock import acquire_lock
 from relight.storage.store import Store
-from relight.tasks import secrets
 from relight.tasks.checkpointing import restore_point
 from relight.tasks.cluster import connection
 from relight.tasks.controller.callbacks import Callbacks
@@ -34,7 +33,7 @@ from relight.tasks.files import provenance, trial_folder
 from relight.tasks.files.code import Code, read_code
 from relight.tasks.files.provenance import Provenance
 from relight.tasks.prefect_ui.states import is_recovery, mark, submission_key, task_run
-from relight.tasks.protocol import environment
+from relight.tasks.protocol import environment, secrets
 
 
 class NothingToDo(Exception):
@@ -86,6 +85,8 @@ def claim_run(
     if not sweep:
         storage.probe()
         connection.check_reachable(job.cluster)
+        if flow == "retrain":
+            projects.check_may_retrain(storage, job)
     values = secrets.gather(job, storage.at(run_id), sweep.secrets if sweep else {})
     whole = job.with_secrets(values)
     here, code, source = _code_for(request._replace(job=whole), storage, watcher, held)
@@ -173,7 +174,7 @@ def claim_record(
             f"The sweep's trials are scored by {ranked_by.metric!r}, and cannot be ranked with "
             f"scores of {job.sweep.metric!r}. Keep sweep.metric, or start a new sweep."
         )
-    model = None if run else models.read_model(storage, job.name)
+    model = None if run else projects.own_model(storage, job)
     return Claimed(
         owner=owner,
         job=None if run and _is_same(run, job) else json.loads(job.model_dump_json()),

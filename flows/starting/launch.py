@@ -19,10 +19,10 @@ from relight.storage.paths import check_run_id
 from relight.storage.runlog.lease import refuse_if_seen_alive
 from relight.storage.runlog.reader import load
 from relight.storage.store import Store
-from relight.tasks import secrets
 from relight.tasks.controller.cancel import handling_signals
 from relight.tasks.controller.reporter import Watcher, watchers
 from relight.tasks.embedded import allocation, prefect_server, ray_head
+from relight.tasks.protocol import secrets
 
 
 class _Ending(Watcher):

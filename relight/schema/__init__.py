@@ -7,4 +7,5 @@ A `job` says what to train. A `run` is what became of it, `attempt` by attempt, 
 
 `errors` has the exceptions, and `wording` the phrases that messages share. `credentials` tells
 secrets from other settings, and the `gate` conceals them in all text that is stored or shown.
+`metrics` gives each metric its one name.
 """

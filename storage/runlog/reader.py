@@ -100,7 +100,8 @@ def secrets_in_clear(store: Store) -> dict[str, str]:
 
 def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
     needs_2 = run.submission or run.job.keys() & {"evaluate", "sweep"}
-    summary = Summary(format=2 if needs_2 else 1, run=run.located("."), final=final)
+    format = 3 if withholding.lacking(run.job) else 2 if needs_2 else 1
+    summary = Summary(format=format, run=run.located("."), final=final)
     store.write(paths.SUMMARY, checksummed.encode(summary), durable=durable)
 
 

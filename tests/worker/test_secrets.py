@@ -1,5 +1,6 @@
 """Secrets in real workers and trainers, and in the runs that earlier releases stored."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,9 +16,8 @@ from relight.schema.records import Claimed, Ended, Tried
 from relight.schema.run import Trial
 from relight.storage.runlog import lease
 from relight.storage.store import Store
-from relight.tasks import secrets
 from relight.tasks.cluster import private_requirements
-from relight.tasks.protocol import environment
+from relight.tasks.protocol import environment, secrets
 from tests import plain_cluster
 from tests.project import Project
 
@@ -92,6 +92,13 @@ def test_secrets_that_a_log_holds_in_clear_are_used_and_never_shown(tmp_path, ca
         run.trials[0].params["config.token"] == run.job["sweep"]["space"]["config.token"]["grid"][1]
     )
     assert supplied(changed(run.job, []), tmp_path) == job
+
+
+def test_a_release_that_would_train_with_the_reference_cannot_read_the_run(tmp_path):
+    job = parse_job({"entrypoint": "a.py:f", **WRITTEN}).model_dump(mode="json")
+    lease.claim(Store(tmp_path), "run", lambda run: Claimed(owner=lease.this_process(), job=job))
+    formats = [json.loads(file.read_text())["format"] for file in tmp_path.glob("run/**/*.json")]
+    assert formats == [3, 3]
 
 
 def test_pip_reads_a_password_that_ray_s_environment_does_not_hold():

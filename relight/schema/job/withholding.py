@@ -136,12 +136,12 @@ def _changed(job: Mapping[str, Any], change: Callable[[Place, Any], Any]) -> dic
     """Apply a change to each value that may hold secrets. A recorded job may have any shape."""
     fields = dict(job) | {name: change((name,), job[name]) for name in FIELDS if name in job}
     match job.get("sweep"):
-        case {"space": dict(space)} as sweep:
+        case {"space": dict(space)}:
             space = dict(space)
             for key, dimension in space.items():
                 if (place := tuple(key.split(".")))[0] in FIELDS and isinstance(dimension, dict):
                     space[key] = {kind: change(place, values) for kind, values in dimension.items()}
-            fields["sweep"] = {**sweep, "space": space}
+            fields["sweep"] = {**job["sweep"], "space": space}
     return fields
 
 
