@@ -64,6 +64,10 @@ def _remove(note: Path, trainer: int) -> None:
 
 def record(code: int | None) -> None:
     """In the reaper, complete the note of a trainer that has ended with this exit code."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return  # a restart need not wait for a search of all processes
     files = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
