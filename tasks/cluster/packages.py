@@ -9,15 +9,19 @@ from typing import Any
 
 import xxhash
 
-from relight.schema.errors import Error
+from relight.schema.errors import Error, JobError
+from relight.schema.gate import conceal
 from relight.schema.job.model import Job
 from relight.schema.job.requirements import Local, read_requirements
 from relight.tasks.files.code import files_to_send
+from relight.tasks.files.provenance import is_secret
+from relight.tasks.protocol import environment
 from relight.tasks.trainer.sources import SENT_PROJECT
 
 MAX_LINES = 15
 ON_THE_NODE = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
 """Where a node's pip finds the files that are sent with the environment."""
+_LOGIN_BY_VARIABLE = re.compile(r"(?<=://)[^/\s]*\$\{\w+\}@")
 
 
 def runtime_env(job: Job) -> dict[str, Any]:
@@ -37,13 +41,21 @@ def runtime_env(job: Job) -> dict[str, Any]:
         elif line.option == "-f":
             needed = sorted(filter(Path.is_file, line.path.iterdir()))
         else:
-            needed = files_to_send(line.path, job)
+            needed = _project_files(line.path, job)
         files.update({_sent_name(file, root): file.read_bytes() for file in needed})
         return line.at(f"{ON_THE_NODE}/{_sent_name(line.path, root)}")
 
     lines = list(map(written, found.lines))
     if found.constraints:
-        files["relight-constraints.txt"] = "\n".join(map(written, found.constraints)).encode()
+        constraints = list(map(written, found.constraints))
+        plain = (_LOGIN_BY_VARIABLE.sub("", line) for line in constraints)
+        if line := next((line for line in plain if conceal(line) != line), None):
+            raise JobError(
+                f"pip: the constraint `{conceal(line)}` holds a secret, which Ray would record. "
+                "Move the line to the requirements, or write the secret as a ${VARIABLE} that "
+                "is set on the nodes."
+            )
+        files["relight-constraints.txt"] = "\n".join(constraints).encode()
         lines.append(f"-c {ON_THE_NODE}/relight-constraints.txt")
     config = {"setup_timeout_seconds": math.ceil(job.failure.start_timeout_s)}
     if not files:
@@ -54,6 +66,16 @@ def runtime_env(job: Job) -> dict[str, Any]:
     # Ray reuses an environment that has the same lines, whatever the files hold.
     lines.append(f"# {xxhash.xxh3_128_hexdigest(data.getvalue())}")
     return {"pip": lines, "config": config, "working_dir": data.getvalue()}
+
+
+def _project_files(folder: Path, job: Job) -> list[Path]:
+    """Ray keeps what it is sent, so files with secrets are left out. Trainers still get them."""
+    secrets = environment.secrets(job)
+    return [
+        file
+        for file in files_to_send(folder, job)
+        if not is_secret(str(file.relative_to(folder)), file.read_bytes(), secrets)
+    ]
 
 
 def _sent_name(path: Path, root: Path) -> str:

@@ -69,7 +69,7 @@ def of(job: Job, code: Code) -> Provenance:
             name = str(path.relative_to(root))
             try:
                 content = b"" if path.is_dir() else path.read_bytes()
-                if not path.is_dir() and _is_secret(name, content, secrets):
+                if not path.is_dir() and is_secret(name, content, secrets):
                     withheld.append(name)
                 else:
                     archive.writestr(_member(path, name), content)
@@ -103,7 +103,7 @@ def _member(path: Path, name: str) -> zipfile.ZipInfo:
     return member
 
 
-def _is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
+def is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
     least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_SECRET_CHARS_ELSEWHERE
     values = (secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= least)
     if name.endswith((".yaml", ".yml", ".json")) and is_job_with_secrets(content):

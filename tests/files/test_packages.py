@@ -16,7 +16,7 @@ SENT = f"{ON_THE_NODE}/relight-project"
 
 @pytest.fixture
 def env(tmp_path):
-    files = ("setup.py", "lib/setup.py", "wheels/a-1.whl", "b-1.tar.gz", "secret.txt")
+    files = ("setup.py", "lib/setup.py", "wheels/a-1.whl", "b-1.tar.gz", "secret.txt", ".env")
     write(tmp_path, dict.fromkeys(files, "") | {".gitignore": "wheels/\nsecret.txt"})
 
     def env(pip, cluster="auto"):
@@ -48,7 +48,7 @@ def test_what_a_line_names_by_a_relative_path_is_sent(env, line, on_a_node, file
     found = env([line])
     assert found["pip"][0] == on_a_node
     assert f"relight-project/{file}" in sent(found)
-    assert "relight-project/secret.txt" not in sent(found)
+    assert sent(found).keys().isdisjoint(["relight-project/secret.txt", "relight-project/.env"])
 
 
 def test_other_lines_stay_as_they_are(env):
@@ -69,6 +69,15 @@ def test_constraints_are_sent_and_a_change_to_them_makes_a_new_environment(env, 
     assert env("req/all.txt", cluster="local") == found
     write(tmp_path, {"req/b.txt": "y<3"})
     assert env("req/all.txt", cluster="local")["pip"] != found["pip"]
+
+
+def test_a_constraint_with_a_password_is_refused(env, tmp_path):
+    write(tmp_path, {"c.txt": "a @ https://me:opensesame@x.test/a.whl"})
+    with pytest.raises(JobError, match="holds a secret") as refusal:
+        env(["a", "-c c.txt"])
+    assert "opensesame" not in str(refusal.value)
+    write(tmp_path, {"c.txt": "a @ https://me:${PASSWORD}@x.test/a.whl"})
+    assert "${PASSWORD}" in sent(env(["a", "-c c.txt"]))["relight-constraints.txt"]
 
 
 @pytest.mark.parametrize("line", ["-e ./missing", "-c missing", "missing.whl"])
