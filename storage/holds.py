@@ -5,7 +5,6 @@ logged a retirement. So either the reader never chooses that checkpoint, or the 
 A hold delays only the deletion of files: the log retires the checkpoint as usual.
 """
 
-import logging
 import threading
 import uuid
 from collections.abc import Iterable
@@ -16,13 +15,11 @@ from pydantic import AwareDatetime, ValidationError
 
 from relight.schema import bounds
 from relight.schema.data import Data
-from relight.schema.errors import StorageError
 from relight.schema.run import now
 from relight.storage import paths
+from relight.storage.best_effort import best_effort
 from relight.storage.store import Store
 from relight.storage.threads import spawn
-
-logger = logging.getLogger(__name__)
 
 EXPIRY_S = 600
 """A hold that was not renewed for this long is void. It allows for clocks that differ."""
@@ -53,7 +50,7 @@ class Hold:
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         self._renewing.result()
-        with suppress(StorageError):  # it then expires
+        with best_effort("release a hold, which will expire instead"):
             self._store.remove([self._path])
 
     def _renew(self) -> None:
@@ -62,22 +59,28 @@ class Hold:
 
     def _write(self) -> None:
         data = _Held(folder=self._folder, at=now()).model_dump_json().encode()
-        try:
+        with best_effort(f"hold the files of {self._store.name}"):
             self._store.write(self._path, data, durable=False)
-        except StorageError as error:
-            logger.debug("The checkpoint is read without a hold: %s", error)
 
 
 def remove_unless_held(run_store: Store, files: Iterable[str]) -> None:
-    """Delete the files that no reader holds. The hold of a reader that was killed expires."""
-    if not (files := list(files)):
-        return
+    """Delete the files that no reader holds."""
+    if files := list(files):
+        held = _held_folders(run_store.at(paths.HOLDS))
+        run_store.remove(file for file in files if not file.startswith(held))
+
+
+def _held_folders(holds: Store) -> tuple[str, ...]:
+    """Read the holds, and delete those that have expired since their reader was killed."""
     held, expired = [], []
-    for path in (f"{paths.HOLDS}/{name}" for name in run_store.names(paths.HOLDS)):
-        with suppress(ValidationError):  # it has just been released, or is an unfinished draft
-            hold = _Held.model_validate_json(run_store.read(path) or b"")
-            if (now() - hold.at).total_seconds() < EXPIRY_S:
-                held.append(f"{hold.folder}/")
-            else:
-                expired.append(path)
-    run_store.remove([*expired, *(file for file in files if not file.startswith(tuple(held)))])
+    # Another user's hold may be closed to this one, and that must not stop the run's retention.
+    with best_effort(f"read and tidy {holds.url}"):
+        for name in holds.names():
+            with suppress(ValidationError):  # it has just been released, or is an unfinished draft
+                hold = _Held.model_validate_json(holds.read(name) or b"")
+                if (now() - hold.at).total_seconds() < EXPIRY_S:
+                    held.append(f"{hold.folder}/")
+                else:
+                    expired.append(name)
+        holds.remove(expired)
+    return tuple(held)

@@ -14,7 +14,7 @@ from relight.schema.attempt import Attempt, Progress, RescuedFrom
 from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Error, RelightError
 from relight.schema.job.best import Rules
-from relight.schema.metrics import score as score
+from relight.schema.metrics import score
 
 RECOVERING = "Recovering"
 """The type of the error of a crashed run that is about to be resumed."""

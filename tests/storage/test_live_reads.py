@@ -147,3 +147,17 @@ def test_a_mounted_bucket_without_hard_links_is_refused_with_the_way_out(disk, m
     monkeypatch.setattr("os.link", link)
     with pytest.raises(Refused, match=r"hard links.*the bucket's URL"):
         disk.probe()
+
+
+def test_a_hold_that_the_owner_may_not_read_does_not_stop_its_retention(live, monkeypatch):
+    denied, names = [], Disk.names
+
+    def closed(disk, folder, after):
+        if folder.endswith(paths.HOLDS):
+            denied.append(folder)
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return names(disk, folder, after)
+
+    monkeypatch.setattr(Disk, "names", closed)
+    newest = commit(live, put(live, 2), keep=1)
+    assert denied and folders(live) == {newest.folder}
