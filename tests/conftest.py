@@ -18,17 +18,26 @@ os.environ.update(
     PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS="2",
     PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL="1",
 )
+ENVIRONMENT = dict(os.environ)
+"""What a node has, whatever a test sets later."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Keep the tests that start Ray or Prefect in one process, so that only one runs at a time."""
     for item in items:
-        starts_its_own = item.nodeid.startswith(
-            ("tests/e2e/", "tests/chaos/", "tests/test_package")
-        )
-        if starts_its_own or {"cluster", "prefect_server"} & set(item.fixturenames):
+        is_real = "project" in item.fixturenames and not item.get_closest_marker("plain")
+        shares = is_real or {"cluster", "prefect_server"} & set(item.fixturenames)
+        if shares or item.get_closest_marker("starts_ray"):
             item.add_marker(pytest.mark.xdist_group("servers"))
+
+
+@pytest.fixture(scope="session")
+def plain_head():
+    from tests.plain import warm, without_ray
+
+    with warm.templates(HOME):
+        yield without_ray.listen(), {**ENVIRONMENT, warm.FOLDER: HOME}
 
 
 @pytest.fixture(scope="session")
@@ -52,8 +61,14 @@ def prefect_server():
 
 
 @pytest.fixture
-def project(tmp_path, cluster, prefect_server):
-    """A user's folder, from which jobs run on the shared cluster and server."""
+def project(request):
+    """A user's folder. Its jobs use the shared cluster and server, unless the test is `plain`."""
+    is_plain = request.node.get_closest_marker("plain")
+    return request.getfixturevalue("_plain_project" if is_plain else "_real_project")
+
+
+@pytest.fixture
+def _real_project(tmp_path, cluster, prefect_server):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from tests.project import Project
@@ -64,3 +79,14 @@ def project(tmp_path, cluster, prefect_server):
     ):
         yield made
     cluster.remove_nodes()
+
+
+@pytest.fixture
+def _plain_project(tmp_path, plain_head, monkeypatch):
+    from tests.plain import without_prefect, without_ray
+    from tests.plain.project import PlainProject
+
+    without_ray.install(monkeypatch, *plain_head)
+    without_prefect.install(monkeypatch)
+    with PlainProject(tmp_path, *plain_head) as made:
+        yield made

@@ -161,17 +161,22 @@ class Project:
     def start(self, *arguments, program=RELIGHT, **options):
         """Start a command, as a shell would. Its output is in `.output()`."""
         log = self.shared / f"output-{len(self._processes)}"
+        env = {**os.environ, "RELIGHT_STORAGE": self.storage, **self.env}
         with log.open("w") as file:
-            process = subprocess.Popen(
-                [program, *map(str, arguments)],
-                cwd=self.folder,
-                env={**os.environ, "RELIGHT_STORAGE": self.storage, **self.env},
-                start_new_session=True,
-                **{"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, **options},
-            )
+            process = self._spawn(program, list(map(str, arguments)), env, file, **options)
         process.output = log.read_text
         self._processes.append(process)
         return process
+
+    def _spawn(self, program, arguments, env, file, **options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        return subprocess.Popen(
+            [program, *arguments],
+            cwd=self.folder,
+            env=env,
+            start_new_session=True,
+            **streams | options,
+        )
 
     def start_run(self):
         return self.start("run", "job.yaml", "--run-id", self.run_id)

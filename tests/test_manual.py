@@ -78,6 +78,7 @@ def test_each_block_of_python_has_a_test_below():
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
     (project.folder / "train.py").write_text(*shown("README.md"))
     commands = [words for words in commands_in(ROOT / "README.md") if words[0] != "serve"]
@@ -90,6 +91,7 @@ def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_the_training_page(project):
     whole, early, own, serve, serve_sharded, cached, accumulate = shown("docs/training.md")
     code = source(
@@ -158,6 +160,7 @@ def test_the_operations_page(project, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_the_evaluation_page(project):
     train = """
         def train():
@@ -174,6 +177,7 @@ def test_the_evaluation_page(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_the_scikit_learn_page(project):
     fit, warm_start = shown("docs/integrations/scikit-learn.md")
     model, _, loop = fit.partition("\n\n\n")

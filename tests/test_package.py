@@ -57,6 +57,7 @@ def test_the_wheel_holds_every_module_under_relight_and_nothing_else(checkout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.starts_ray
 def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, source):
     if source == "git":
         run("git", "init", cwd=checkout)

@@ -23,6 +23,7 @@ BUGS = {
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.starts_ray,
     pytest.mark.timeout(900),
     pytest.mark.skipif(not os.environ.get("RELIGHT_TEST_MINIO"), reason="needs RELIGHT_TEST_MINIO"),
 ]

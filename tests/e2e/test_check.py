@@ -6,6 +6,8 @@ import pytest
 
 from relight.cli import main
 
+pytestmark = pytest.mark.plain
+
 COUNTING = """
     import random
 

@@ -10,6 +10,7 @@ from tests.waiting import is_alive, until
 NO_RETRY = {"max_failures": 0}
 
 
+@pytest.mark.plain
 def test_the_error_that_broke_the_collective_is_the_cause(project):
     job = project.job(
         """
@@ -43,6 +44,7 @@ def test_the_error_that_broke_the_collective_is_the_cause(project):
     assert [(error.rank, error.kind) for error in second.consequences] == [(0, "collective")]
 
 
+@pytest.mark.plain
 def test_an_exception_that_cannot_be_pickled_arrives_whole(project):
     job = project.job(
         """
@@ -66,6 +68,7 @@ def test_an_exception_that_cannot_be_pickled_arrives_whole(project):
     assert "ray" not in attempt.error.traceback.lower()
 
 
+@pytest.mark.plain
 def test_a_metric_that_is_not_json_is_not_forgiven_by_progress(project):
     job = project.job("""
         import numpy
@@ -104,6 +107,7 @@ CALLBACKS = """
 """
 
 
+@pytest.mark.plain
 def test_callbacks_hear_each_event_in_order(project):
     run = project.run(project.job(CALLBACKS, callbacks=["train.py:record"]))
 
@@ -119,6 +123,7 @@ def test_callbacks_hear_each_event_in_order(project):
 
 
 @pytest.mark.parametrize("kind", ["report", "run_ended"])
+@pytest.mark.plain
 def test_a_callback_that_raises_is_a_controller_error(project, kind):
     project.raise_flag(kind)
     config = {"linger": kind == "report"}
@@ -130,6 +135,7 @@ def test_a_callback_that_raises_is_a_controller_error(project, kind):
     assert project.read().status == "ERRORED"
 
 
+@pytest.mark.plain
 def test_a_callback_that_raises_after_another_error_is_only_logged(project):
     project.raise_flag("attempt_ended")
     config = {"fail": True}
@@ -140,6 +146,7 @@ def test_a_callback_that_raises_after_another_error_is_only_logged(project):
     assert "callback trouble" in project.watcher.warnings[0]
 
 
+@pytest.mark.plain
 def test_each_way_of_saving_wrongly_is_a_controller_error(project):
     job = project.job(
         """
@@ -197,6 +204,7 @@ def test_an_exit_a_segfault_and_a_kill_are_named_and_retried(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_rank_may_return_long_before_the_others(project):
     job = project.job(
         """
@@ -225,6 +233,7 @@ def test_a_rank_may_return_long_before_the_others(project):
     assert (run.status, len(run.attempts), run.metrics) == ("FINISHED", 1, {"loss": 0.5})
 
 
+@pytest.mark.plain
 def test_a_variable_that_an_empty_loop_left_unbound_is_explained(project):
     source = """
         def train():
@@ -246,6 +255,7 @@ def test_a_variable_that_an_empty_loop_left_unbound_is_explained(project):
     assert "nothing left to do" in run.error.message and "is whole" in run.error.message
 
 
+@pytest.mark.plain
 def test_a_missing_import_is_not_retried(project):
     run = project.run(project.job("import no_such_module\ndef train(): pass", workers=2))
 
@@ -315,6 +325,7 @@ def test_three_runs_with_one_name_do_not_meet(project):
 
 
 @pytest.mark.parametrize("then", ["pass", pytest.param("dist.barrier()", marks=pytest.mark.slow)])
+@pytest.mark.plain
 def test_a_state_that_one_rank_saves_alone_is_an_error_that_names_the_call(project, then):
     job = project.job(
         f"""

@@ -53,6 +53,7 @@ def test_a_slow_evaluation_keeps_its_checkpoint_skips_to_the_newest_and_picks_th
     assert reservations(run.run_id) == []
 
 
+@pytest.mark.plain
 def test_a_retraining_scores_the_promoted_model_on_todays_data(project):
     source = f"""{STEPS}
     def score(checkpoint, config):
@@ -68,6 +69,7 @@ def test_a_retraining_scores_the_promoted_model_on_todays_data(project):
     assert [(p.version, p.score, p.baseline_score) for p in promotions] == [(1, 1, None), (2, 5, 9)]
 
 
+@pytest.mark.plain
 def test_it_has_a_budget_of_its_own_and_a_resume_renews_that(project):
     source = f"""{STEPS}
     def score(checkpoint, config):
@@ -92,6 +94,7 @@ def test_it_has_a_budget_of_its_own_and_a_resume_renews_that(project):
     assert (run.status, run.checkpoints[-1].metrics) == ("FINISHED", {"error": 1})
 
 
+@pytest.mark.plain
 def test_with_no_room_beside_training_it_scores_the_last_checkpoint_afterwards(project):
     source = f"{STEPS}\n    def score(checkpoint, config): return {{'error': step_of(checkpoint)}}"
     job = project.job(source, evaluate=EVALUATE, resources={"CPU": 8}, config={"is_paced": True})

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+pytestmark = pytest.mark.plain
+
 TRAIN = """
     import random, torch
     from torch.nn.parallel import DistributedDataParallel

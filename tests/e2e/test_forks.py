@@ -7,6 +7,8 @@ import torch
 
 import relight
 
+pytestmark = pytest.mark.plain
+
 DROPOUT = """
     import torch
 

@@ -107,6 +107,7 @@ def test_a_package_runs_on_two_nodes_and_its_files_are_fetched(project, machines
     until(lambda: not list(tmp_path.glob("*/relight-slots-*")), "the nodes' copies to be removed")
 
 
+@pytest.mark.plain
 def test_another_program_runs_and_is_retried(project):
     script = '#!/bin/sh\necho "$RANK $1" >> tries\ntest "$TORCHELASTIC_RESTART_COUNT" = 3\n'
     write(project, {"run.sh": script})
@@ -143,6 +144,7 @@ def test_a_script_is_not_started_over_its_own_checkpoint_until_it_is_told_to_res
     assert (project.folder / "ckpt").read_text() == "1800"
 
 
+@pytest.mark.plain
 def test_a_file_that_is_not_found_is_explained(project):
     ignored = {".gitignore": "*.txt", "data/words.txt": "red"}
     write(project, {**ignored, "src/train.py": "open('data/words.txt')"})
@@ -155,6 +157,7 @@ def test_a_file_that_is_not_found_is_explained(project):
 
 
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "raise ValueError"])
+@pytest.mark.plain
 def test_files_that_are_left_open_are_whole_however_the_script_ends(project, ending):
     write(project, {"helper.py": "import gzip; packed = gzip.open('rows.gz', 'wt')"})
     source = f"""
@@ -194,6 +197,7 @@ def test_files_that_are_left_open_are_whole_however_the_script_ends(project, end
 @pytest.mark.parametrize(
     "entrypoint", ["spawn-loader.py:train", "train.v2.py:train", "spawn-loader.py"]
 )
+@pytest.mark.plain
 def test_a_retry_and_its_spawned_children_run_the_code_as_it_was(project, entrypoint):
     source = """
         import multiprocessing, os, pathlib, relight
@@ -338,6 +342,7 @@ def test_files_past_the_limit_stay_and_the_summary_says_where(project, machines)
     assert (os.listdir(outputs(project)), Path(folder, "large").exists()) == (["small"], True)
 
 
+@pytest.mark.plain
 def test_a_scripts_saves_show_as_its_step_and_as_curves(project):
     source = "for step in (10, 20, 30): save(step, metrics={'accuracy': step / 100})"
     script_job(project, source)
@@ -348,6 +353,7 @@ def test_a_scripts_saves_show_as_its_step_and_as_curves(project):
     assert "accuracy by step" in project.cli("show", project.run_id)
 
 
+@pytest.mark.plain
 def test_under_plain_torchrun_the_calls_follow_its_ranks(project):
     source = """
         import torch, torch.distributed as dist

@@ -88,6 +88,7 @@ def test_every_kind_of_notice_costs_no_step_and_no_failure(project, spot, cluste
     assert reservations(run.run_id) == []
 
 
+@pytest.mark.plain
 def test_a_clouds_notice_stops_the_ranks_with_a_save_and_has_a_budget_of_its_own(project):
     class Gcp(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -304,6 +305,7 @@ def test_a_resource_that_no_node_has_is_named(project):
     assert reservations(run.run_id) == []
 
 
+@pytest.mark.plain
 def test_a_hang_is_a_stall_that_names_the_odd_rank(project):
     job = project.job(
         """
@@ -339,6 +341,7 @@ def test_a_hang_is_a_stall_that_names_the_odd_rank(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_slow_rank_and_the_stacks_show_while_the_run_goes_on(project):
     job = project.job(
         """

@@ -12,6 +12,7 @@ HEAD, FAR = "10.213.0.1", "10.213.0.2"
 
 
 @pytest.mark.slow
+@pytest.mark.starts_ray
 def test_a_partitioned_node_is_left_behind_before_ray_gives_it_up():
     # In a namespace of its own, so that these addresses exist nowhere else.
     command = ["unshare", "--net", sys.executable, "-m", "tests.e2e.test_partition"]

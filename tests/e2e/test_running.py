@@ -36,6 +36,7 @@ def commands_and_sockets(processes):
             yield process.cmdline(), process.net_connections()
 
 
+@pytest.mark.starts_ray
 def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
     alone.job(LOOP, workers=2, backend="gloo")
     owner = alone.start_run()
@@ -74,6 +75,7 @@ def test_a_job_that_this_machine_can_never_hold_does_not_wait(alone, prefect_ser
 
 
 @pytest.mark.slow
+@pytest.mark.starts_ray
 def test_a_flow_that_raises_leaves_no_ray_and_the_next_run_works(alone):
     alone.job("def train(config): assert config['good']", failure={"max_failures": 0})
     (alone.folder / "twice.py").write_text(
@@ -166,6 +168,7 @@ def test_output_env_secrets_and_code_reach_the_right_places(project, prefect_ser
     assert reservations(project.run_id) == []
 
 
+@pytest.mark.plain
 def test_a_torchrun_script_runs_unchanged(project):
     (project.folder / "script.py").write_text(
         "import os, signal, sys, weakref, torch, torch.distributed as dist\n"

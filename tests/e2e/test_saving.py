@@ -6,7 +6,7 @@ import relight
 from tests.s3 import FaultProxy, moto_server
 from tests.waiting import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.plain]
 
 
 def test_a_long_evaluation_before_a_save_does_not_stop_the_saving(project):

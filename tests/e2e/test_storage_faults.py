@@ -39,6 +39,7 @@ def proxy(s3, project):
         yield proxy
 
 
+@pytest.mark.plain
 def test_damage_makes_the_run_fall_back_and_never_start_over(project):
     job = project.job(THREE_SAVES, failure={"max_failures": 0})
     first, second, third = (Path(c.url) for c in project.run(job).checkpoints)
@@ -65,6 +66,7 @@ def test_damage_makes_the_run_fall_back_and_never_start_over(project):
     assert project.notes("start")[-1]["start"] == 1
 
 
+@pytest.mark.plain
 def test_half_a_save_is_never_listed_and_its_files_are_swept(project):
     job = project.job(
         """
@@ -93,6 +95,7 @@ def test_half_a_save_is_never_listed_and_its_files_are_swept(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_an_outage_of_20_s_costs_no_attempt(project, proxy):
     job = project.job(LOOP, checkpoint={"every_s": 1})
     so_far = []
@@ -115,6 +118,7 @@ def test_an_outage_of_20_s_costs_no_attempt(project, proxy):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_disk_that_is_full_for_10_s_costs_no_attempt(project, tmp_path):
     with small_disk(tmp_path / "small") as disk:
         project.storage = str(disk / "runs")
@@ -212,10 +216,12 @@ def error_when_uploads_meet(kind, project, proxy):
     return run.error.message
 
 
+@pytest.mark.plain
 def test_uploads_that_are_denied_end_the_run(project, proxy):
     assert "access denied" in error_when_uploads_meet("403", project, proxy)
 
 
+@pytest.mark.plain
 def test_uploads_that_hang_hold_up_training_and_then_end_the_run(project, proxy):
     assert f"within {UPLOAD_TIMEOUT_S} s" in error_when_uploads_meet("hang", project, proxy)
     # Steps 5 and 10 fill both buffers. Giving up frees one, and from then on steps race the kill.
@@ -224,6 +230,7 @@ def test_uploads_that_hang_hold_up_training_and_then_end_the_run(project, proxy)
     assert max(step for step, at in began_at.items() if at < still_trying_at) <= 15
 
 
+@pytest.mark.plain
 def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(project, proxy):
     job = project.job(THREE_SAVES, failure={"max_failures": 0})
     before = project.run(job).checkpoints

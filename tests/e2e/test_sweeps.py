@@ -102,6 +102,7 @@ def test_a_reused_worker_keeps_nothing_of_the_trials_before(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_it_stops_if_the_first_trials_fail_alike_and_a_resume_tries_them_again(project):
     sweep = project.run(project.job(QUICK, sweep=grid(1, 2, 3, 4, metric="los")))
     assert (sweep.status, len(sweep.trials)) == ("ERRORED", 3)
@@ -113,6 +114,7 @@ def test_it_stops_if_the_first_trials_fail_alike_and_a_resume_tries_them_again(p
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_the_promoted_model_is_scored_with_its_own_values_and_todays_others(project):
     source = """
         def train(config):
@@ -136,6 +138,7 @@ def test_the_promoted_model_is_scored_with_its_own_values_and_todays_others(proj
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_trial_that_falls_behind_is_pruned_with_a_save_and_can_be_resumed(project):
     config = {"steps": 1500}
     sweep = project.run(project.job(ENDLESS, config=config, sweep=grid(1, 5, prune="asha")))
@@ -149,6 +152,7 @@ def test_a_trial_that_falls_behind_is_pruned_with_a_save_and_can_be_resumed(proj
     assert steps == list(range(1, len(steps) + 1)) and len(steps) > pruned.step
 
 
+@pytest.mark.plain
 def test_a_trial_that_was_pruned_as_its_sweep_died_is_ended_and_not_run_again(project):
     job, storage = project.job(QUICK, sweep=grid(1, 2)), Store(project.storage)
     pruned = Trial(number=1, run_id=f"{project.run_id}-001", params={"config.x": 1}, rungs={3: 0.5})
@@ -166,6 +170,7 @@ def test_a_trial_that_was_pruned_as_its_sweep_died_is_ended_and_not_run_again(pr
     ("closed_as", "status", "outcomes"),
     [("CRASHED", "FINISHED", ["lost", "finished"]), ("ABORTED", "ABORTED", ["lost"])],
 )
+@pytest.mark.plain
 def test_a_trial_that_is_closed_under_its_live_sweep_goes_on_unless_it_was_cancelled(
     project, closed_as, status, outcomes
 ):

@@ -54,6 +54,7 @@ def test_a_detached_run_outlives_its_terminal_and_a_refusal_is_still_seen(projec
     assert relight.cancel(project.storage, project.run_id).saved_step == project.steps()[-1]
 
 
+@pytest.mark.plain
 def test_a_resume_without_the_folder_uses_the_stored_code_and_keeps_its_files(project, tmp_path):
     source = """
         def train(config):

@@ -7,6 +7,8 @@ import relight
 from relight.flows.policies import scaling
 from relight.schema.run import now
 
+pytestmark = pytest.mark.plain
+
 PROGRAM = """
     import torch
 

@@ -51,6 +51,7 @@ def reported(project, key):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_an_unchanged_torchrun_script_starts_again_and_finds_its_snapshot(project):
     shutil.copy(EXAMPLES / "torchrun_script.py", project.folder)
     job = project.job(
@@ -72,6 +73,7 @@ def test_an_unchanged_torchrun_script_starts_again_and_finds_its_snapshot(projec
     assert epochs == ["epoch 1", "epoch 2", "epoch 3", "epoch 4"]
 
 
+@pytest.mark.plain
 def test_a_scripts_own_folder_comes_back_as_it_was_saved(project):
     job = project.job(
         """
@@ -95,6 +97,7 @@ def test_a_scripts_own_folder_comes_back_as_it_was_saved(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_ray_train_function_resumes_from_its_last_report(project):
     source = WATCH_STEPS.format(die_at=70, slow=False) + "from ray_train_function import train"
     run = project.run(example_job(project, "ray_train_function", source, config={"epochs": 4}))
@@ -127,6 +130,7 @@ def test_a_ray_train_function_gets_its_share_of_a_dataset(project):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_a_tune_class_resumes_and_is_shown_by_its_durable_name(project):
     source = """
         import tune_trainable
@@ -221,6 +225,7 @@ def kill_then_cancel_then_finish(project, job, last_step):
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_lightning_is_exact_after_a_kill_and_repeats_no_step_after_a_cancel(project):
     import torch
 
@@ -242,6 +247,7 @@ def test_lightning_is_exact_after_a_kill_and_repeats_no_step_after_a_cancel(proj
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(project):
     import transformers
 
@@ -270,6 +276,7 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
 
 
 @pytest.mark.slow
+@pytest.mark.plain
 def test_trackers_show_one_curve_across_a_killed_worker_and_a_killed_owner(project):
     uri = project.env["MLFLOW_TRACKING_URI"] = f"sqlite:///{project.shared}/mlflow.db"
     project.job(
