@@ -20,6 +20,7 @@ from relight.schema.run import Run
 from relight.tasks.files.code import Code
 from relight.tasks.files.ignoring import TRIALS, Rules
 from relight.tasks.files.index import Stamp
+from relight.tasks.files.working_copy import has_a_writer
 
 LEVELS_UP = 2
 """How many folders above the working folder are mirrored, so that `../data` is found."""
@@ -75,25 +76,29 @@ def _mirror(root: Path, home: Path, rules: Rules) -> Path:
     for parent in above:
         with suppress(PermissionError):
             links += [path for path in parent.iterdir() if not root.is_relative_to(path)]
-    copies = set(_small(files))
+    copies, draft = set(_small(files)), home / ".relight-draft"
     (home / SHARED_CHANGES).unlink(missing_ok=True)
     with (home / MIRRORED).open("w") as record:
         for path in (*reversed(above), *folders, *files, *links):
             place = home / path.relative_to(top)
             if os.path.lexists(place) or place.parent.is_symlink() or not place.parent.is_dir():
                 continue
-            if path in copies:
-                with suppress(FileNotFoundError):
-                    shutil.copy2(path, place)
-            elif path in folders or path in above:
+            if path in folders or path in above:
                 place.mkdir()
-            else:
-                place.symlink_to(path)
+                print(json.dumps([str(place.relative_to(home)), *[None] * 3]), file=record)
+                continue
+            # An entry is recorded before it is in place, or a kill would leave it as the trial's.
             with suppress(FileNotFoundError):
-                is_watched = place.is_symlink() and _is_watched(path, root, rules)
-                shared = Stamp.of(path.stat()) if is_watched else None
-                entry = str(place.relative_to(home)), Stamp.of(place.lstat()), str(path), shared
+                draft.unlink(missing_ok=True)
+                shared = None
+                if path in copies:
+                    shutil.copy2(path, draft)
+                else:
+                    shared = Stamp.of(path.stat()) if _is_watched(path, root, rules) else None
+                    draft.symlink_to(path)
+                entry = str(place.relative_to(home)), Stamp.of(draft.lstat()), str(path), shared
                 print(json.dumps(entry), file=record, flush=True)
+                draft.rename(place)
     return home / root.relative_to(top)
 
 
@@ -146,7 +151,10 @@ def _is_watched(path: Path, root: Path, rules: Rules) -> bool:
     """Whether the trials share this only for its size. The user's own links are meant for that."""
     if not path.is_relative_to(root):
         return False
-    return os.path.isfile(path) or not (path.is_symlink() or _is_foreign(path, rules))
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        with path.open("rb", buffering=0) as file:
+            return not has_a_writer(file.fileno())  # such as the sweep's own `nohup.out`
+    return not (path.is_symlink() or _is_foreign(path, rules))
 
 
 def _end(home: Path) -> None:
@@ -166,7 +174,7 @@ def _clear(home: Path) -> list[str]:
                 if (place := home / name).is_dir() and not place.is_symlink():
                     shutil.rmtree(place / "__pycache__", ignore_errors=True)
                     place.rmdir()
-                elif Stamp.of(place.lstat()) == Stamp(*stamp):
+                elif stamp and Stamp.of(place.lstat()) == Stamp(*stamp):
                     place.unlink()
                     if shared and Stamp.of(os.stat(path)) != Stamp(*shared):
                         changed.append(path)

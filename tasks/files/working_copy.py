@@ -175,7 +175,7 @@ class WorkingCopy:
             content, is_open = transfer.describe(id, memoryview(target)), False
         else:
             with path.open("rb", buffering=0) as file:
-                status, is_open = os.fstat(file.fileno()), _has_a_writer(file.fileno())
+                status, is_open = os.fstat(file.fileno()), has_a_writer(file.fileno())
                 if is_open and not self._is_log_due(name, status.st_size):
                     return None
                 is_short = status.st_size < (index.whole_size(name) or 0)
@@ -215,7 +215,7 @@ class WorkingCopy:
         with suppress(OSError):
             if path.lstat().st_size < whole_bytes and not path.is_symlink():
                 with path.open("rb", buffering=0) as file:
-                    return _has_a_writer(file.fileno()) and not self._is_log_due(name, whole_bytes)
+                    return has_a_writer(file.fileno()) and not self._is_log_due(name, whole_bytes)
         return False
 
     def _is_log_due(self, name: str, size_bytes: int) -> bool:
@@ -276,7 +276,7 @@ class WorkingCopy:
             yield
 
 
-def _has_a_writer(fd: int) -> bool:
+def has_a_writer(fd: int) -> bool:
     """Linux refuses a read lease on a file that any process has open for writing."""
     try:
         # A writer that comes before the unlock would send us SIGIO, which kills. SIGURG does not.

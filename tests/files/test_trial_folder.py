@@ -69,12 +69,18 @@ def test_a_write_to_what_is_too_large_to_copy_is_the_trials_error(job, name):
     assert f"src/{culprit} changed" in trial_folder.shared_change(trial(1), job).message
 
 
+def test_a_large_log_that_another_process_writes_is_no_error(job):
+    with Path(job.working_dir, "data/large.csv").open("a") as log, running(1, job):
+        print("more", file=log, flush=True)
+    assert trial_folder.shared_change(trial(1), job) is None
+
+
 def test_any_other_run_uses_the_folder_in_place(job):
     code, run = read_code(job), trial(1).model_copy(update={"sweep": None})
     assert trial_folder.code_for(run, job, code, ExitStack()) is code
 
 
-@pytest.mark.slow
+@pytest.mark.plain
 def test_two_local_trials_write_under_one_name_at_once(project):
     source = """
         def train(config):
