@@ -106,7 +106,7 @@ def test_a_stream_goes_on_in_mid_epoch_and_at_its_edges(
     for stop_at in (1, 2, 5, 7, STEPS, STEPS + 1, 2 * STEPS + 2):
         attempt(partial(function, resumed), tmp_path / "broken", stop_at=stop_at)
         assert max(resumed) == stop_at
-    attempt(partial(function, resumed), tmp_path / "broken")
+    attempt(partial(function, resumed), tmp_path / "broken", every=1)
     assert resumed == unbroken
     assert len(unbroken) == 3 * STEPS
     for step in saved_steps(tmp_path / "broken"):
