@@ -127,7 +127,10 @@ class _Observer:
                 super().__setitem__(name, value)
 
         class System(ModuleType):
-            argv = orig_argv = property(*[lambda *_: _give_up("an import uses sys.argv")] * 2)
+            def _use(self, *value: object) -> NoReturn:
+                _give_up("an import uses sys.argv")
+
+            argv = orig_argv = property(_use, _use)
 
         self._environment, self._system = Environment, System
 
