@@ -11,7 +11,7 @@ from relight.schema.errors import CheckpointDamaged, Refused, StorageError
 from relight.schema.job.model import Job
 from relight.schema.records import Claimed
 from relight.schema.run import now
-from relight.storage import checkpoints, holds, paths
+from relight.storage import checkpoints, holds, outputs, paths, transfer
 from relight.storage.backends.disk import Disk
 from relight.storage.managing import forks
 from relight.storage.runlog import lease, reader
@@ -161,3 +161,20 @@ def test_a_hold_that_the_owner_may_not_read_does_not_stop_its_retention(live, mo
     monkeypatch.setattr(Disk, "names", closed)
     newest = commit(live, put(live, 2), keep=1)
     assert denied and folders(live) == {newest.folder}
+
+
+def test_an_output_is_fetched_whole_though_the_run_replaces_it_meanwhile(disk, live, tmp_path):
+    def store_output(number):
+        content = transfer.describe(f"node/files/{number}", data := memoryview(b"%d" % number))
+        transfer.upload(live.store, paths.OUTPUTS, {content.name: data})
+        where = {"rank": 0, "world_size": 1, "attempt": 1, "mode": 0o644, "mtime_ns": 0}
+        manifest = outputs.Manifest(
+            versions=[outputs.Version(name="log", content=content, **where)]
+        )
+        outputs.publish(live.store, "node", manifest, [f"node/files/{number - 1}"])
+
+    store_output(1)
+    storage = Store(disk.url)
+    storage._backend = SlowLink(disk.url, lambda path: "/files/" in path and store_output(2), True)
+    assert (relight.fetch(storage, "run", tmp_path / "a", outputs=True) / "log").read_text() == "1"
+    assert (relight.fetch(disk, "run", tmp_path / "b", outputs=True) / "log").read_text() == "2"
