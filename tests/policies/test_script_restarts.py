@@ -61,6 +61,13 @@ def test_a_resume_may_ask(fields):
     restarts.check_may_resume(script(failed()), fields_of(**fields))
 
 
+@pytest.mark.parametrize(("fields", "is_resumed"), [({}, False), (ASKING[1], True)])
+def test_recovery_resumes_it_only_if_asked(fields, is_resumed):
+    from relight.flows import recovery
+
+    assert recovery.may_resume(script({"outcome": "lost"}, **fields), 3) == is_resumed
+
+
 def test_a_script_that_never_started_may_be_resumed():
     assert restarts.may_start_again(script())
 

@@ -81,7 +81,6 @@ def launch(*words: Annotated[str, Parameter(allow_leading_hyphen=True, show=Fals
     --nnodes N|MIN:MAX                more than one needs --cluster
     --max-restarts N                  the failures to survive, if the script resumes by itself
     --restart-args ARGS               what to add to the script's arguments, to make it resume
-    --master-port PORT                where the ranks meet, if the script spells that out
     -m, --no-python                   run a module, or any other program
 
     It also takes --run-id, --storage, --storage-option, --cluster and --set, as `run` does.
