@@ -38,8 +38,7 @@ def test_a_trainer_gets_its_secrets_and_nothing_that_it_says_keeps_them(tmp_path
     """
     project = Project(tmp_path, "local", None)
     job = project.job(source, secrets=["LISTED"], **WRITTEN)
-    with gate.hiding(environment.secrets(job)):  # as the claim does
-        run = plain_cluster.run(job, project.run_id, max_attempts=1, watcher=project.watcher)
+    run = plain_cluster.run(job, project.run_id, max_attempts=1, watcher=project.watcher)
 
     [note] = project.notes("said")
     assert note["said"] == ["FAKE_config", "FAKE_env", "FAKE_listed", "FAKE_inherited"]
