@@ -87,3 +87,18 @@ def test_a_project_keeps_its_model_in_a_new_folder(tmp_path, carry, runs):
     carry(tmp_path / "a", tmp_path / "b")
     job = job_in(tmp_path / "b", storage=runs)
     assert projects.own_model(Store(job.storage), job).version == 1
+
+
+@pytest.mark.plain
+def test_the_second_project_may_train_but_not_retrain(project, tmp_path):
+    first = project.run(project.job("def train(): save(1)"), retrain=True)
+    project.folder, project.run_id = tmp_path / "another project", "second"
+    project.folder.mkdir()
+    job = project.job("def train(): note(has_baseline=relight.baseline() is not None)")
+
+    with pytest.raises(Refused, match="Set `name`"):
+        project.run(job, retrain=True)
+    assert project.run(job).status == "FINISHED"
+
+    assert [note["has_baseline"] for note in project.notes("has_baseline")] == [False]
+    assert relight.read_model(project.storage, "train").run_id == first.run_id
