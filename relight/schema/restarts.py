@@ -54,12 +54,13 @@ def may_start_again(run: Run) -> bool:
 def check_may_resume(run: Run, job: Mapping[str, Any]) -> None:
     """Refuse a new owner that would start the script again with this job, unless it asks for that.
 
-    Whoever changes the script's arguments has said how it is to start. A submitted run has passed
-    this check already.
+    Whoever changes the script's arguments, or the folder that it runs in, has said how it is to
+    start. A project that has only moved is no such change. A submitted run has passed this check.
     """
-    has_new_args = job.get("args", []) != run.job.get("args", [])
+    changed = {key for key in ("args", "working_dir", "entrypoint") if job[key] != run.job.get(key)}
+    is_told = "args" in changed or changed == {"working_dir"}
     resumed = run.model_copy(update={"job": job})
-    if not (run.status == Status.PENDING or has_new_args or may_start_again(resumed)):
+    if not (run.status == Status.PENDING or is_told or may_start_again(resumed)):
         raise Refused(f"{run.run_id} is not started again: {WHY_NOT}. {how_to_ask(run)}")
 
 

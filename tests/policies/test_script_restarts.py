@@ -54,10 +54,11 @@ def test_a_resume_is_refused_with_the_ways_to_ask():
         restarts.check_may_resume(script({"outcome": "cancelled"}), fields_of(workers=2))
 
 
-@pytest.mark.parametrize("fields", [*ASKING, {"args": ["--resume"]}])
+@pytest.mark.parametrize("fields", [*ASKING, {"args": ["--resume"]}, {"working_dir": "/a"}])
 def test_a_resume_may_ask(fields):
+    moved = fields_of(entrypoint="/a/train.py", working_dir="/a")
     with pytest.raises(Refused):
-        restarts.check_may_resume(script(failed()), fields_of())
+        restarts.check_may_resume(script(failed()), moved)
     restarts.check_may_resume(script(failed()), fields_of(**fields))
 
 
