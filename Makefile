@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# One process runs the tests that start Ray or Prefect, and mostly waits. Another runs the rest.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# One process runs the tests that start Ray or Prefect. The others run the rest, and often wait.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+# The tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE each would compile these anew.
+COMPILE := $(BIN)/python -m compileall -q relight flows tasks storage
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: install install-all install-torchft demo test test-all test-gpu lint bench bench-gpu chaos
@@ -32,10 +34,12 @@ demo: install
 	$(BIN)/relight demo
 
 test: install
+	$(COMPILE)
 	$(PYTEST) -m 'not slow'
 
 # Also the slowest tests: the integrations, a browser, network namespaces and chaos.
 test-all: install-all
+	$(COMPILE)
 	$(PYTEST) $(ONLY)
 
 # These two install nothing: they use the torch of $(PYTHON). See tests/gpu/requirements.txt.

@@ -30,9 +30,13 @@ def session() -> AioSession:
     return AioSession()
 
 
-@pytest.fixture(
-    params=["disk", *SERVERS, *(pytest.param(name, marks=pytest.mark.slow) for name in CLOUDS)]
-)
+def backends(*names):
+    """`make test` installs only moto, so a test on any other server is among the slow ones."""
+    quick = ("disk", "moto")
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(params=backends("disk", *SERVERS, *CLOUDS))
 def place(request, started, tmp_path: Path) -> tuple[str, dict]:
     """The URL and the options of an empty storage, on each backend."""
     if request.param == "disk":
@@ -52,7 +56,7 @@ def disk(tmp_path: Path) -> Store:
     return Store(tmp_path / "storage")
 
 
-@pytest.fixture(params=SERVERS)
+@pytest.fixture(params=backends(*SERVERS))
 def server(request, started) -> S3Server:
     return started(request.param)
 
