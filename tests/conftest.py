@@ -33,11 +33,24 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def plain_head():
-    from tests.plain import warm, without_ray
+def templates():
+    from tests.plain import warm
 
     with warm.templates(HOME):
-        yield without_ray.listen(), {**ENVIRONMENT, warm.FOLDER: HOME}
+        yield
+
+
+@pytest.fixture
+def warm_workers(templates, monkeypatch):
+    """Have `plain_cluster` start its workers with their libraries already imported."""
+    monkeypatch.setattr("tests.plain_cluster.STARTS_WARM", True)
+
+
+@pytest.fixture(scope="session")
+def plain_head(templates):
+    from tests.plain import without_ray
+
+    return without_ray.listen(), ENVIRONMENT
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,6 @@ Each worker is a plain process. A run of many attempts costs one start of them.
 """
 
 import os
-import subprocess
-import sys
 import uuid
 from contextlib import ExitStack
 
@@ -23,31 +21,32 @@ from relight.tasks.controller.reporter import Reporter, Watcher
 from relight.tasks.controller.states import Draining, Failing, Rescuing, Running, Starting, Stopping
 from relight.tasks.files.code import read_code
 from relight.tasks.protocol import messages as m
-from relight.tasks.protocol.channel import Channel
-from relight.tasks.worker.worker import Host, WorkerProcess
+from tests.plain.worker import ADDRESS, Actor
 
-ADDRESS = "127.0.0.1"
+STARTS_WARM = False
+"""The fixture `warm_workers` sets it. Otherwise each worker imports its libraries itself."""
 
 
 class PlainWorker:
     def __init__(self, node, prepare, inbox):
         self.id, self.node, self.is_ready, self.is_lost = uuid.uuid4().hex, node, False, False
-        self.channel, theirs = Channel.pair()
-        command = [sys.executable, "-m", __name__, node, str(theirs)]
-        self.process = subprocess.Popen(command, pass_fds=[theirs])
-        os.close(theirs)
-        self.channel.send(prepare)
+        self._actor = Actor(node, prepare.job, os.environ, is_warm=STARTS_WARM)
+        self.process = self._actor.process
+        self.tell(prepare)
         background(self._listen, inbox)
 
+    def tell(self, command):
+        return self._actor.call("tell", command)
+
     def _listen(self, inbox):
-        while (news := self.channel.receive()) is not None:
-            self.is_ready |= any(isinstance(each, m.Ready) for each in news)
-            inbox.put(e.WorkerNews(self.id, news))
+        while not (reply := self._actor.call("poll")).exception():
+            self.is_ready |= any(isinstance(each, m.Ready) for each in reply.result())
+            inbox.put(e.WorkerNews(self.id, reply.result()))
         inbox.put(e.WorkerNews(self.id, [m.Lost("died")]))
 
     def close(self):
-        self.channel.send(m.Close())
-        self.channel.hang_up()
+        self.tell(m.Close()).exception()
+        self.process.kill()
         self.process.wait()
 
 
@@ -61,7 +60,7 @@ class PlainCluster:
         match command:
             case e.Send(message, rank):
                 for worker in self.workers if rank is None else [self.workers[rank]]:
-                    worker.channel.send(message)
+                    worker.tell(message)
             case e.Connect():
                 return e.Connected()
             case e.Place():
@@ -128,20 +127,3 @@ def run(job, run_id, *, max_attempts=10, nodes=None, watcher=None):
                 break
         controller.store_pending()
     return log.run
-
-
-def serve(node, controller):
-    worker = WorkerProcess(Host(node, ADDRESS, (), joined_at=0))
-
-    def keep_polling():
-        while True:
-            controller.send(worker.poll())
-
-    background(keep_polling)
-    while command := controller.receive():
-        worker.tell(command)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1], Channel(int(sys.argv[2])))

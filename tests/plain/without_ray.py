@@ -99,7 +99,7 @@ class PlainDriver:
         """The worker starts with its first command, whose job says whether it needs torch."""
         actor = self._actors[name]
         if not actor.done() and method == "tell" and isinstance(arguments[0], m.Prepare):
-            actor.set_result(Actor(NODE, arguments[0].job, self._env))
+            actor.set_result(Actor(NODE, arguments[0].job, self._env, is_warm=True))
         if actor.done():
             return actor.result().call(method, *arguments)
         (no_news := Future()).set_running_or_notify_cancel()

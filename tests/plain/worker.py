@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +17,9 @@ from relight.tasks.worker.worker import Host, WorkerProcess
 from tests.plain import warm
 
 ADDRESS = "127.0.0.1"
+WARM = "--warm"
+PID = "RELIGHT_TEST_WORKER_PID"
+"""Tells a trainer which process to kill, to lose its worker."""
 
 
 class WorkerDied(Exception):
@@ -25,11 +29,11 @@ class WorkerDied(Exception):
 class Actor:
     """The caller's side. The worker ends when this process does, as Ray's ends with its driver."""
 
-    def __init__(self, node, job, env):
+    def __init__(self, node, job, env, *, is_warm):
         self._channel, theirs = Channel.pair()
-        if warm.FOLDER in os.environ:
+        if is_warm:
             template = "worker" if job.backend == "none" else "torch worker"
-            self.process = warm.Process(template, __name__, [node], env, pass_fds=[theirs])
+            self.process = warm.Process(template, __name__, [node, WARM], env, pass_fds=[theirs])
         else:
             command = [sys.executable, "-m", __name__, str(theirs), node]
             self.process = subprocess.Popen(command, env=env, pass_fds=[theirs])
@@ -91,7 +95,7 @@ class WarmForkServer:
 
     def kill(self):
         if self.poll() is None:
-            os.kill(self.pid, 9)
+            os.kill(self.pid, signal.SIGKILL)
 
     def wait(self):
         if self.poll() is None:
@@ -99,8 +103,9 @@ class WarmForkServer:
         self._has_exited = True
 
 
-def serve(controller, node):
-    if warm.FOLDER in os.environ:
+def serve(controller, node, is_warm):
+    os.environ[PID] = str(os.getpid())
+    if is_warm:
         WarmForkServer(controller)
     worker = WorkerProcess(Host(node, ADDRESS, (), joined_at=time.time()))
     while call := controller.receive():
@@ -113,4 +118,4 @@ def serve(controller, node):
 
 
 if __name__ == "__main__":
-    serve(Channel(int(sys.argv[1])), sys.argv[2])
+    serve(Channel(int(sys.argv[1])), sys.argv[2], WARM in sys.argv)

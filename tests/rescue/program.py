@@ -8,7 +8,6 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -105,6 +104,5 @@ def fail(how, step, folder):
     if how == "hang":
         time.sleep(600)
     if how == "lose the node":
-        parents = psutil.Process().parents()
-        next(each for each in parents if "tests.plain_cluster" in each.cmdline()).kill()
+        os.kill(int(os.environ["RELIGHT_TEST_WORKER_PID"]), signal.SIGKILL)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -32,7 +32,7 @@ def train():
 
 @pytest.mark.slow
 def test_the_rank_that_did_not_arrive_is_blamed_and_not_those_that_gave_up(
-    tmp_path, monkeypatch, pytestconfig
+    tmp_path, monkeypatch, pytestconfig, warm_workers
 ):
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
     (tmp_path / "train.py").write_text(PROGRAM)
