@@ -64,3 +64,22 @@ def test_a_sweep_of_format_2_opens_with_its_scores_code_and_model(read, tmp_path
     assert (best.checkpoints[-1].metrics, relight.verify(storage, "rates-002")) == ({"loss": 1}, [])
     code = relight.fetch(storage, "train@1", tmp_path / "code", code=True)
     assert "def score" in (code / "train.py").read_text()
+
+
+@pytest.mark.parametrize("read", [reader.load, reader.glance, reader.replay])
+def test_runs_of_format_3_open_with_a_withheld_secret_and_a_later_parent(read):
+    storage = Store(FIXTURE.with_name("format-3"))
+    keyed, fork = read(storage.at("keyed")), read(storage.at("fork"))
+
+    assert keyed.job["config"] == {"api_key": "${RELIGHT_SECRET_NET_CONFIG_API_KEY}", "lr": 0.1}
+    assert (steps(keyed), relight.verify(storage, "keyed")) == ([1, 2], [])
+    assert (fork.parent.run_id, fork.parent.step, steps(fork)) == ("keyed", 2, [2])
+
+
+def test_a_model_of_format_3_opens_though_its_last_version_was_deleted(tmp_path):
+    storage = Store(FIXTURE.with_name("format-3"))
+
+    assert relight.read_model(storage, "net").version == 1
+    assert (
+        relight.fetch(storage, "net@latest", tmp_path / "m") / "weights"
+    ).read_text() == "step 1"
