@@ -18,7 +18,7 @@ from relight.schema.job.model import parse_job
 from tests.training.ranks import attempt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 TORCH = """
     import torch, relight
