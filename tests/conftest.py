@@ -13,6 +13,7 @@ HOME = tempfile.mkdtemp(prefix="rl-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 isolate(HOME)
 os.environ.update(
+    OMP_NUM_THREADS="1",  # on a busy machine, torch's threads spin while they wait for each other
     RAY_enable_worker_prestart="0",
     RAY_prestart_worker_first_driver="0",
     PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS="2",
