@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prefect.runtime import deployment, flow_run
 
 from relight.schema import bounds, gate, restarts
+from relight.schema.credentials import JOB_PREFIX
 from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
 from relight.schema.job.check import check_job, lacks_code
 from relight.schema.job.model import Job, parse_job
@@ -108,7 +109,8 @@ def claim_run(
         if from_step is not None:
             restore_point.check_step(storage, run, from_step)
         elif run and is_done(run, job, flow):
-            raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged.", run)
+            but = ", apart from any change to its secrets" if values else ""
+            raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged{but}.", run)
         secrets.check_supplied(whole)
         origin = forks.origin_for(storage, job, run)
         owner = lease.this_process(
@@ -168,12 +170,8 @@ def claim_record(
         raise Refused(f"{run.run_id} is {kind}. Choose another --run-id.")
     if run:
         restarts.check_may_resume(run, job.model_dump(mode="json"))
-    ranked_by = run and any(t.score is not None or t.rungs for t in run.trials) and run.rules.sweep
-    if ranked_by and job.sweep and job.sweep.metric != ranked_by.metric:
-        raise Refused(
-            f"The sweep's trials are scored by {ranked_by.metric!r}, and cannot be ranked with "
-            f"scores of {job.sweep.metric!r}. Keep sweep.metric, or start a new sweep."
-        )
+    if run and run.trials:
+        _check_trials_still_count(run, job.model_dump(mode="json")["sweep"])
     model = None if run else projects.own_model(storage, job)
     return Claimed(
         owner=owner,
@@ -181,6 +179,22 @@ def claim_record(
         baseline_version=model.version if model else None,
         parent=origin.parent if origin else None,
     )
+
+
+def _check_trials_still_count(run: Run, sweep: dict[str, Any]) -> None:
+    """Refuse a change to a sweep that would give its earlier trials another meaning."""
+    ranked_by = any(t.score is not None or t.rungs for t in run.trials) and run.rules.sweep
+    if ranked_by and sweep["metric"] != ranked_by.metric:
+        raise Refused(
+            f"The sweep's trials are scored by {ranked_by.metric!r}, and cannot be ranked with "
+            f"scores of {sweep['metric']!r}. Keep sweep.metric, or start a new sweep."
+        )
+    for key, before in run.job.get("sweep", {}).get("space", {}).items():
+        if JOB_PREFIX in str(before) and sweep["space"].get(key) != before:
+            raise Refused(
+                f"sweep.space: {key} holds secrets, which are recorded only by their position. "
+                "Keep its values, or start a new sweep."
+            )
 
 
 def is_done(run: Run, job: Job, flow: Flow) -> bool:
@@ -222,7 +236,7 @@ def _code_for(
     folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="relight-code-")))
     stored_code.unpack(stored_code.folder_of(storage, run), run.code, folder)
     if not is_submitted:
-        lacking = "" if run.code.is_whole else ", which lacks the folder's large files"
+        lacking = "" if run.code.is_whole else ", which lacks any large or untracked files"
         watcher.say(f"{job.working_dir} is not here, so the run uses its stored code{lacking}.")
     check_job(here := job.moved_to(folder))
     # It is sent even to a local Ray, so that what the trainers write in it is kept.

@@ -32,7 +32,7 @@ from relight.flows.retraining import retrain
 from relight.flows.server import check_server, configured_or_served, link_to
 from relight.flows.sweeping import sweep
 from relight.flows.training import train
-from relight.schema import bounds
+from relight.schema import bounds, credentials
 from relight.schema.errors import Refused
 from relight.schema.job.model import Job
 from relight.schema.job.project import project_of
@@ -64,6 +64,7 @@ def serve(
         projects.check_may_retrain(storage, job)
         # The deployments hold only the names of these variables, and the flows inherit them.
         os.environ.update(job.written_secrets)
+    os.environ[credentials.LISTED] = " ".join(name for job in jobs for name in job.secrets)
     check_server()
     os.environ[console.SERVED] = "1"
     console.drop_chatter()
@@ -171,7 +172,8 @@ def _holder_of(deployment: DeploymentResponse, job: Job) -> str | None:
     theirs = deployment.parameters.get("job")
     project = project_of(theirs) if isinstance(theirs, dict) else None
     is_served = runners.has_runner(deployment)
-    if project and project != project_of(dict(job)):
+    is_in_our_folder = isinstance(theirs, dict) and theirs.get("working_dir") == job.working_dir
+    if project and project != project_of(dict(job)) and not is_in_our_folder:
         has_moved = not is_served and not Path(project).exists()
         return None if has_moved else f"another project, {project}"
     return "another `relight serve`, which is still running" if is_served else None

@@ -13,6 +13,8 @@ from typing import Any
 from relight.schema.errors import JobError
 
 STORAGE_PREFIX, JOB_PREFIX = "RELIGHT_STORAGE_", "RELIGHT_SECRET_"
+LISTED = f"{JOB_PREFIX}NAMES"
+"""Set by `relight serve`: the names in its jobs' `secrets`, with spaces between them."""
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 
 Substitute = Callable[[str, str], str]
@@ -37,12 +39,18 @@ _PLAINLY_NOT = re.compile(
 _NO_CREDENTIAL = re.compile(
     r"(?i:true|false|none|null|auto|empty|[01])|\$\{.*\}|\$[A-Z_]+"  # a switch, or a reference
     r"|[\w./~ -]+\.(json|ya?ml|pem|txt|key|p12|ini|cfg)"  # the file that holds one
+    r"|[a-z_]+_id"  # a table's column
 )
+_ISSUED = re.compile(
+    r"(hf_|gh[pos]_)[A-Za-z0-9]{20,}|(sk-|glpat-|github_pat_|xox[bp]-)[\w-]{20,}"
+    r"|https://hooks\.slack\.com/\S+"
+)
+"""The forms in which well-known services issue their keys. These are secret under any name."""
 _NO_TOKEN = re.compile(r"cloud|anon|google_default|cache|browser|<.*>|\[\w+\]")
 """The ways in which gcsfs finds a token, and the special words of a vocabulary."""
 _IN_TEXT = re.compile(
     r"""https?://(?P<user>[^/\s:@]{16,})(?=(:|:x-oauth-basic)?@)
-    | ://[^/\s:]*:(?P<password>[^/\s"]+)(?=@)
+    | ://[^/\s:]*:(?P<password>[^/\s"]+)(?=@(?!sha256:))
     | (?i:authorization["']?:\s*["']?(bearer|basic|token)\s+)(?P<token>[^\s"']+)
     """,
     re.VERBOSE,
@@ -58,6 +66,8 @@ _NO_OTHER_SOURCE = ("customer_key",)
 
 def is_credential(name: str, value: object) -> bool:
     """Whether a setting of this name holds a secret in this value."""
+    if isinstance(value, str) and _ISSUED.fullmatch(value):
+        return True
     if not (name := _suspect(name)):
         return False
     if type(value) is int and name.endswith(("password", "passwd")):
@@ -70,16 +80,19 @@ def is_credential(name: str, value: object) -> bool:
         return True
     is_one_word = re.fullmatch(r"[\w.~+/=:%-]{8,}", value, re.ASCII)
     jumps = re.findall(r"\d[a-zA-Z]|[a-z][A-Z]", value)
-    looks_random = len(value) >= 16 and len(jumps) >= 3 and not value.isalpha()
-    is_odd_token = name.endswith("token") and not (value.isalpha() and len(value) < 16)
+    is_long = len(value) >= 16
+    # A model's name has digits too, but as short words: `llama3_8b_4bit`.
+    has_long_run = re.search(r"[A-Za-z0-9+/%]{12}", value)
+    looks_random = is_long and has_long_run and len(jumps) >= 3 and not value.isalpha()
+    is_odd_token = name.endswith("token") and (len(jumps) >= 2 or (is_long and value.isalnum()))
     return bool(is_one_word and (looks_random or is_odd_token))
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """`is_credential` for the environment, where few keys and tokens are anything else."""
+    """`is_credential` for the environment, where a key is judged as strictly as a token."""
     words = _words(name)
     is_likely = words.endswith(("_key", "_token")) and not _PLAINLY_NOT.search(words)
-    return is_credential("token" if is_likely else name, value)
+    return is_credential(name, value) or (is_likely and is_credential("any_token", value))
 
 
 def within_text(text: str, substitute: Substitute) -> str:
@@ -108,8 +121,8 @@ def variable(prefix: str, *words: str) -> str:
 
 def without_supplied(env: Mapping[str, str]) -> dict[str, str]:
     """The environment for a server, which must not pass one job's credentials on to another."""
-    prefixes = STORAGE_PREFIX, JOB_PREFIX
-    return {name: value for name, value in env.items() if not name.startswith(prefixes)}
+    prefixes, listed = (STORAGE_PREFIX, JOB_PREFIX), env.get(LISTED, "").split()
+    return {name: env[name] for name in env if not (name.startswith(prefixes) or name in listed)}
 
 
 def is_storage_credential(key: str, value: object) -> bool:

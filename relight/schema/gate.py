@@ -19,7 +19,7 @@ MIN_SECRET_CHARS = 4
 MIN_CHARS_IN_NAMES = 12
 """A test server's password may be `test`, which is no reason to rename the metric `test/loss`."""
 
-_LOGIN = re.compile(r"(?<=://)[^/\s:]*:[^/\s\"]*(?=@)")
+_LOGIN = re.compile(r"(?<=://)[^/\s:]*:[^/\s\"]*(?=@(?!sha256:))")
 _lock = threading.Lock()
 _given: list[str] = []
 _hidden: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from relight.schema.errors import Refused
 from relight.tasks.embedded.service import Service
 
 ENV = {
@@ -68,7 +69,13 @@ def holding_password(chosen: str | None = None) -> Iterator[str]:
             print(chosen or _new_password(), file=file, flush=True)
         fcntl.flock(file, fcntl.LOCK_SH)
         file.seek(0)
-        yield file.read().strip()
+        password = file.read().strip()
+        if chosen and chosen != password:
+            raise Refused(
+                "A run or another `relight serve` still uses a different password. Stop that "
+                f"first, or unset {PASSWORD_VARIABLE}."
+            )
+        yield password
 
 
 def _new_password() -> str:

@@ -4,7 +4,7 @@ import pytest
 from prefect import get_client
 
 import relight
-from relight.schema.errors import JobError
+from relight.schema.errors import JobError, Refused
 from relight.schema.job.model import changed
 from relight.schema.records import Claimed, Ended
 from relight.storage.runlog import lease
@@ -80,4 +80,7 @@ def test_a_sweep_s_trials_get_their_secrets(project):
     got = [note["got"] for note in project.notes("got")]
     assert got == [["FAKE_one", "FAKE_env"], ["FAKE_two", "FAKE_env"]]
     assert len({json.dumps(trial.params) for trial in run.trials}) == 2
+    sweep["space"]["config.api_key"]["grid"].insert(0, "FAKE_new")
+    with pytest.raises(Refused, match="recorded only by their position"):
+        project.run(project.job(SOURCE, env={"HF_TOKEN": "FAKE_env"}, sweep=sweep))
     assert_nothing_holds_a_secret(project)

@@ -79,6 +79,7 @@ SECRET_FIELDS = [
     {"args": [f"--hub-token={S} &;", f"+hub.api_key={S}"]},
     {"args": ["-c", f"HF_TOKEN={S} python a.py --password '{S} b' --lr 1"]},
     {"args": ["--header", f"Authorization: Bearer {S}", json.dumps({"a": 1, "api_key": S})]},
+    {"args": ["--hub", f"hf_{RANDOM}"], "env": {"OPENAI_API_KEY_2": f"sk-{RANDOM}"}},
     {"restart_args": ["--resume", "--token", S]},
     {"pip": [f"--index-url https://me:{S}@host/simple", f"git+https://{RANDOM}@host/a.git"]},
     {"sweep": {"metric": "m", "space": {"args": {"grid": [["--token", S], ["--token", RANDOM]]}}}},
@@ -128,6 +129,12 @@ HARMLESS = {
     "api_key": "${oc.env:KEY}",
     "password": "",
     "monkey": "a",
+    "instance_token": "sks_person",
+    "lang_token": "eng_Latn",
+    "prefix_token": "summarize:",
+    "model_key": "llama3_8b_4bit_r16a32",
+    "customer_key": "customer_id",
+    "image": "docker://pytorch:2.4@sha256:0123abcd",
     "forward_pass": "fused",
     "url": "https://me@host:8080/a?page=2",
     "repo": "ssh://git@host/a",
@@ -220,7 +227,12 @@ def test_a_job_file_is_known_to_hold_a_secret(encoding):
     assert not holds("config: {")
 
 
+def test_a_variable_that_names_a_split_is_no_secret():
+    assert load_job("a.py:f", ["env.SPLIT_KEY=validation"]).written_secrets == {}
+
+
 def test_a_server_is_started_with_no_job_s_secrets():
     env = {"PATH": "/bin", "RELIGHT_STORAGE": "runs", "RELIGHT_STORAGE_KEY": S}
     env |= load_job("a.py:f", [f"env.HF_TOKEN={S}"]).written_secrets
+    env |= {credentials.LISTED: "DB_LOGIN OTHER", "DB_LOGIN": S}
     assert credentials.without_supplied(env) == {"PATH": "/bin", "RELIGHT_STORAGE": "runs"}

@@ -38,6 +38,8 @@ def test_the_password_is_private_and_is_replaced_once_nobody_holds_it(home):
     assert first == meanwhile != second
     with holding_password("me:chosen") as chosen:
         assert chosen == "me:chosen"
+        with pytest.raises(Refused, match="a different password"), holding_password("me:other"):
+            pass
 
 
 @pytest.mark.parametrize("configured", [None, URL, "http://localhost:4201/api/"])

@@ -38,6 +38,12 @@ def test_another_projects_deployment_is_free_only_once_its_folder_is_gone(tmp_pa
     assert _holder_of(deployment_of(first, status="READY"), second)  # served on another machine
 
 
+def test_a_project_keeps_its_deployment_when_its_entry_file_changes(tmp_path):
+    first = job_in(tmp_path, name="mine")
+    second = first.model_copy(update={"entrypoint": f"{tmp_path}/train_v2.py:train"})
+    assert _holder_of(deployment_of(first), second) is None
+
+
 def test_a_work_pools_deployment_is_never_taken_over(tmp_path):
     job = job_in(tmp_path)
     assert _holder_of(deployment_of(job, work_pool_name="team"), job) == "the work pool team"
