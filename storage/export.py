@@ -43,7 +43,7 @@ def export_code(source: Store, code: CodeInfo | None, dest: str | os.PathLike[st
             (staging / stored_code.PACKAGES).write_bytes(stored_code.read(source, code.packages))
 
     if code and not code.is_whole:
-        logger.warning("The folder's large files were not stored with its code.")
+        logger.warning("Any large or untracked files of the folder were not stored with its code.")
     return _export(download, dest)
 
 

@@ -21,10 +21,12 @@ MAX_CONTROLLER_FAILURES = 3
 def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
     """What follows the run's last attempt. `jitter` is a random number in [0, 1)."""
     excused = _failed_warm_starts(run)
-    if run.attempts[-1].number in excused:
-        return Retry(0, "preloaded libraries may be the cause, so every worker now starts cold")
     counted = [a for a in run.attempts if a.number >= run.budgets_from and a.number not in excused]
-    decision = _by_budgets(run, counted, failure, jitter)
+    decision = (
+        Retry(0, "preloaded libraries may be the cause, so every worker now starts cold")
+        if run.attempts[-1].number in excused
+        else _by_budgets(run, counted, failure, jitter)
+    )
     if isinstance(decision, Retry) and not restarts.may_start_again(run):
         return GiveUp(restarts.WHY_NOT)
     return decision

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
+from relight.schema import restarts
 from relight.schema.job.model import Job
 from relight.schema.policies import SavePolicy
 from relight.schema.records import AttemptStarted
@@ -172,6 +173,7 @@ class Controller:
             source = restore.source if restore else None
             baseline = restore_point.baseline(self._storage, run)
             is_cold = any(each.error and each.error.in_warm_start for each in run.attempts)
+            is_cold |= not restarts.may_start_again(run)  # a failed warm start would end it
             for context, env in contexts(self._job, run.run_id, number, places, rendezvous):
                 datasets = places[context.rank].datasets
                 launch = m.Launch(context, env, source, baseline, datasets, starts_cold=is_cold)

@@ -141,7 +141,7 @@ def _in_place(root: Path, bundle: CodeBundle, found: Sequence[Path], rules: Rule
             paths.add(path)
     links = sorted(path for path in found if path.is_relative_to(root) and path.is_dir())
     targets = {str(link.relative_to(root)): _target(link, root) for link in links}
-    return Code(bundle, {}, paths, targets, is_whole=room_bytes >= 0)
+    return Code(bundle, {}, paths, targets, is_whole=bool(rules.tracked) and room_bytes >= 0)
 
 
 def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:

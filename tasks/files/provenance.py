@@ -35,6 +35,8 @@ SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".sh")
 MIN_SECRET_CHARS_ELSEWHERE = 8
 """A test server's password may be `test`, which is no reason to leave out code or data."""
 MAX_COMPRESSED_BYTES = 1 << 20
+MAX_COMMENT_BYTES = 65_535
+"""The links are listed in the zip's comment, which can be no longer."""
 
 
 class Provenance(NamedTuple):
@@ -53,14 +55,17 @@ def of(job: Job, code: Code) -> Provenance:
     root, secrets = Path(job.working_dir or ""), environment.secrets(job)
     commit, is_dirty = git.commit(root, Path(job.storage))
     info = CodeInfo(hash=code.hash, git_commit=commit, git_dirty=is_dirty)
+    # A link to a file is stored as that file's content, so it is judged by that file too.
+    behind = {path: path.resolve() for path in code.paths if path.is_symlink() and path.is_file()}
     try:
-        ignored = git.ignored(code.paths, root)
+        ignored = git.ignored({*code.paths, *behind.values()}, root)
     except git.NoAnswer as error:
         problem = (
             "The run's code cannot be stored, as git must first say which files it ignores. "
             f"Make `git status` work in {root}: {error}"
         )
         return with_packages(Provenance(info, {}, problem=problem))
+    ignored = {path for path in code.paths if {path, behind.get(path)} & ignored}
     # An ignored `out/` is still there, empty, for a script to write into.
     ignored -= {path for path in ignored if path.is_dir() and path.parent not in ignored}
     withheld, is_whole = [], code.is_whole
@@ -69,19 +74,28 @@ def of(job: Job, code: Code) -> Provenance:
             name = str(path.relative_to(root))
             try:
                 content = b"" if path.is_dir() else path.read_bytes()
-                if not path.is_dir() and is_secret(name, content, secrets):
+                names = {name, str(behind.get(path, name))}
+                if not path.is_dir() and any(is_secret(each, content, secrets) for each in names):
                     withheld.append(name)
                 else:
                     archive.writestr(_member(path, name), content)
             except (OSError, UnicodeError):  # a local run does not need it to be readable
                 is_whole = False
-        archive.comment = json.dumps(code.links, sort_keys=True).encode()
+        links = json.dumps(code.links, sort_keys=True).encode()
+        has_all_links = len(links) <= MAX_COMMENT_BYTES
+        archive.comment = links if has_all_links else b""
     zipped = named(data.getvalue(), ".zip")
-    info = info.model_copy(update={"archive": zipped, "is_whole": is_whole})
+    info = info.model_copy(update={"archive": zipped, "is_whole": is_whole and has_all_links})
     names = sorted(str(path.relative_to(root)) for path in ignored if not path.is_dir())
     found = Provenance(info, {zipped: data.getvalue()}, tuple(withheld), tuple(names))
     if (entry := Reference.parse(job.entrypoint).file) in ignored:
         problem = f"git ignores {entry}, so it cannot be stored. Run `git add --force` on it."
+        found = found._replace(problem=problem)
+    elif not has_all_links:
+        problem = (
+            f"{root} has {len(code.links)} links to folders, which is too many to store with the "
+            "run's code. List the folder that holds them in .relightignore."
+        )
         found = found._replace(problem=problem)
     return with_packages(found)
 

@@ -11,8 +11,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
+
+import xxhash
 
 from relight.schema.errors import Error, RelightError
 from relight.schema.job.model import Job
@@ -25,7 +26,7 @@ from relight.tasks.files.working_copy import has_a_writer
 LEVELS_UP = 2
 """How many folders above the working folder are mirrored, so that `../data` is found."""
 MAX_ENTRIES, MAX_FOLDER_ENTRIES = 5_000, 1_000
-"""A folder that does not fit in these is taken for data, and linked whole."""
+"""A folder that does not fit in these is taken for data and linked whole, unless it has weights."""
 MAX_BYTES, MAX_WEIGHTS_BYTES = 64 << 20, 4 << 30
 WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".keras")
 """A trial is likely to overwrite these, if an earlier run left them. So more of them are copied."""
@@ -94,7 +95,7 @@ def _mirror(root: Path, home: Path, rules: Rules) -> Path:
                 if path in copies:
                     shutil.copy2(path, draft)
                 else:
-                    shared = Stamp.of(path.stat()) if _is_watched(path, root, rules) else None
+                    shared = _summary(path) if _is_watched(path, root, rules) else None
                     draft.symlink_to(path)
                 entry = str(place.relative_to(home)), Stamp.of(draft.lstat()), str(path), shared
                 print(json.dumps(entry), file=record, flush=True)
@@ -109,11 +110,14 @@ def _plan(root: Path, rules: Rules) -> tuple[dict[Path, None], list[Path], list[
     for folder in waiting:
         try:
             with os.scandir(folder) as listing:
-                entries = list(islice(listing, None if folder == root else MAX_FOLDER_ENTRIES + 1))
+                entries = list(listing)
         except OSError:
             links.append(folder)
             continue
-        if folder != root and len(entries) > min(room, MAX_FOLDER_ENTRIES):
+        weights = sum(entry.name.endswith(WEIGHTS) for entry in entries)
+        holds_checkpoints = 0 < weights <= MAX_FOLDER_ENTRIES  # more are a dataset of tensors
+        is_too_large = len(entries) > min(room, MAX_FOLDER_ENTRIES)
+        if folder != root and is_too_large and not holds_checkpoints:
             links.append(folder)
             continue
         folders[folder], room = None, room - min(len(entries), MAX_FOLDER_ENTRIES)
@@ -157,6 +161,13 @@ def _is_watched(path: Path, root: Path, rules: Rules) -> bool:
     return not (path.is_symlink() or _is_foreign(path, rules))
 
 
+def _summary(path: Path) -> str:
+    """Describe a file by its stamp, and a folder by its names, which a brief lock leaves alone."""
+    if path.is_dir():
+        return xxhash.xxh3_64_hexdigest(os.fsencode("/".join(sorted(os.listdir(path)))))
+    return str(Stamp.of(path.stat()))
+
+
 def _end(home: Path) -> None:
     with suppress(OSError):  # the trial's next owner clears what is left
         if changed := _clear(home):
@@ -176,7 +187,7 @@ def _clear(home: Path) -> list[str]:
                     place.rmdir()
                 elif stamp and Stamp.of(place.lstat()) == Stamp(*stamp):
                     place.unlink()
-                    if shared and Stamp.of(os.stat(path)) != Stamp(*shared):
+                    if shared and _summary(Path(path)) != shared:
                         changed.append(path)
         (home / MIRRORED).unlink()
     return changed

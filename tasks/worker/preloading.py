@@ -167,11 +167,22 @@ def _set_environment(variables: Variables) -> None:
 
 
 def _sets_variables_for_torch(job: Job, code: CodeBundle) -> bool:
-    """Whether a script sets a variable, such as OMP_NUM_THREADS, above its import of torch."""
+    """Whether a script sets a variable, such as OMP_NUM_THREADS, above its import of torch.
+
+    The modules of its own that it imports there count too.
+    """
     entry = Reference.parse(job.entrypoint)
     if entry.kind == "module":
         names = [entry.source.replace(".", "/") + end for end in (".py", "/__main__.py")]
     else:
         names = [os.path.relpath(entry.source, job.working_dir)] * (entry.kind == "script")
-    sources = (code.sources.get(name, b"").decode(errors="replace") for name in names)
-    return any(SETS_VARIABLE.search(_IMPORTS_TORCH.split(source)[0]) for source in sources)
+
+    def above_torch(name: str) -> str:
+        return _IMPORTS_TORCH.split(code.sources.get(name, b"").decode(errors="replace"))[0]
+
+    imports = re.findall(r"(?m)^(?:import|from) .*", "\n".join(map(above_torch, names)))
+    words = set(re.findall(r"\w+", " ".join(imports)))
+    names += [
+        name for name in code.sources if Path(name.removesuffix("/__init__.py")).stem in words
+    ]
+    return any(SETS_VARIABLE.search(above_torch(name)) for name in names)

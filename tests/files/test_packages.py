@@ -25,6 +25,12 @@ def env(tmp_path):
     return env
 
 
+def test_a_path_may_hold_a_variable_and_a_package_may_have_options(env, monkeypatch):
+    monkeypatch.setenv("WHEEL", "a-1.whl")
+    lines = env(["./wheels/${WHEEL}", "torch==2.1 -f wheels/x"])["pip"]
+    assert lines[:2] == [f"{SENT}/wheels/a-1.whl", "torch==2.1 -f wheels/x"]
+
+
 def sent(env):
     with zipfile.ZipFile(BytesIO(env["working_dir"])) as files:
         return {name: files.read(name).decode() for name in files.namelist()}

@@ -70,6 +70,22 @@ def test_nothing_that_git_ignores_is_stored(folder, tmp_path, monkeypatch, clust
     assert (set(found.ignored), found.problem) == (ignored, None)
 
 
+@pytest.mark.parametrize("target", ["private/patients.csv", ".env"])
+def test_a_tracked_link_does_not_bring_in_an_ignored_or_secret_file(folder, target):
+    write(folder, {".gitignore": "private/", target: "not for storage"})
+    (folder / "train.csv").symlink_to(target)
+    track(folder, "train.csv", "conf")
+    assert names(recorded(folder)) == {"train.py", "conf/a.yaml"}
+
+
+def test_more_links_than_an_archive_can_list_are_named_and_leave_it_readable(folder, monkeypatch):
+    monkeypatch.setattr(provenance, "MAX_COMMENT_BYTES", 10)
+    (folder / "linked").symlink_to("conf")
+    found = recorded(folder)
+    assert "too many to store" in found.problem and not found.info.is_whole
+    assert names(found) == {"train.py"}
+
+
 def test_a_folder_that_is_ignored_whole_is_no_part_of_its_repository(folder):
     git(folder.parent, "init", "-q")
     write(folder.parent, {".gitignore": "project/"})

@@ -69,6 +69,21 @@ def test_a_write_to_what_is_too_large_to_copy_is_the_trials_error(job, name):
     assert f"src/{culprit} changed" in trial_folder.shared_change(trial(1), job).message
 
 
+def test_a_lock_that_came_and_went_in_a_shared_folder_is_no_error(job):
+    os.utime(Path(job.working_dir, "images"), (0, 0))
+    with running(1, job) as folder:
+        (folder / "images/lock").touch()
+        (folder / "images/lock").unlink()
+    assert trial_folder.shared_change(trial(1), job) is None
+
+
+def test_weights_among_many_other_files_are_each_trials_own(job):
+    write(Path(job.working_dir), {"images/best.pt": "earlier"})
+    with running(1, job) as first, running(2, job) as second:
+        write(first, {"images/best.pt": "one"})
+        assert (second / "images/best.pt").read_text() == "earlier"
+
+
 def test_a_large_log_that_another_process_writes_is_no_error(job):
     with Path(job.working_dir, "data/large.csv").open("a") as log, running(1, job):
         print("more", file=log, flush=True)

@@ -98,6 +98,10 @@ def test_a_failed_warm_start_costs_no_retry():
     assert isinstance(decide(script(failed(), WARM, failed(), **one)), GiveUp)
 
 
+def test_a_failed_warm_start_is_no_reason_to_start_a_script_unasked():
+    assert decide(script(WARM)) == GiveUp(restarts.WHY_NOT)
+
+
 def test_an_error_that_came_before_the_warm_start_too_is_not_put_down_to_it():
     cold = WARM | {"error": replace(WARM["error"], message="pid 8", in_warm_start=False)}
     assert isinstance(decide(script(cold, WARM, failure={"max_failures": 1})), GiveUp)

@@ -151,3 +151,11 @@ def test_torch_is_not_preloaded_for_a_script_that_sets_its_variables_first(entry
     job, setting = Job(entrypoint=entrypoint, working_dir="/a"), b"os.environ['TORCH_LOGS'] = 'x'\n"
     assert preloading.heavy_modules(job, CodeBundle({name: setting + b"import torch\n"})) == []
     assert "torch" in preloading.heavy_modules(job, CodeBundle({name: b"import torch\n" + setting}))
+
+
+def test_torch_is_not_preloaded_if_a_module_that_the_script_imports_first_sets_a_variable():
+    job = Job(entrypoint="/a/train.py", working_dir="/a")
+    sources = {"settings.py": b"os.environ['TORCH_LOGS'] = 'x'", "train.py": b"import torch\n"}
+    assert "torch" in preloading.heavy_modules(job, CodeBundle(sources))
+    sources["train.py"] = b"import settings\nimport torch\n"
+    assert preloading.heavy_modules(job, CodeBundle(sources)) == []

@@ -83,10 +83,10 @@ def _local(option: str, value: str, folder: Path, root: Path) -> Local | None:
     """As in pip, `-f` starts from its file's folder if it can, and a package from the root."""
     if option and re.fullmatch(r"\w[\w.-]*(\[.*\])?", value):
         value = f"./{value}"
-    if not (match := _RELATIVE.fullmatch(value)):
+    if not (match := _RELATIVE.fullmatch(value)) or re.search(r"\s-", match["path"]):
         return None
     base = folder if option == "-f" and os.path.exists(folder / match["path"]) else root
-    if os.path.exists(path := Path(os.path.abspath(base / match["path"]))):
+    if os.path.exists(path := Path(os.path.abspath(base / os.path.expandvars(match["path"])))):
         extras = match["extras"] or match["named_extras"] or ""
         return Local(option, path, extras, match["rest"] or "")
     if option == "-f":  # pip only warns of that
