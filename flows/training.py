@@ -137,7 +137,7 @@ def run_attempts(
         if error and ending.status == Status.FINISHED:
             return Ended(status=Status.ERRORED, error=error)
     if promoting and ending.status == Status.FINISHED:
-        promote(job, log.run, storage, log, reporter)
+        promote(log.run, storage, log, reporter)
     return ending
 
 

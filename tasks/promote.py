@@ -3,7 +3,6 @@
 from relight.schema.data import Metrics
 from relight.schema.errors import RelightError
 from relight.schema.job.best import Promote
-from relight.schema.job.model import Job
 from relight.schema.metrics import by_name, score
 from relight.schema.records import Offered
 from relight.schema.run import Commit, ModelInfo, Promotion, Run
@@ -21,7 +20,7 @@ class NotPromotable(RelightError):
 
 
 @task_run("promote")
-def promote(job: Job, run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
+def promote(run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
     """`run` is the log's own, or the best trial of a sweep."""
     rule = log.run.rules.promote
     commit, metrics = candidate(run)

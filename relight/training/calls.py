@@ -44,6 +44,7 @@ def save(
     """
     session = current()
     metrics, step = checked({} if metrics is None else metrics, step)
+    session.own_save_step = step
     if isinstance(path, str) and "://" in path:
         session.save_url(path, step, metrics)
         return

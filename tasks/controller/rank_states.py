@@ -76,11 +76,17 @@ class RankStates:
         for point in points:
             for key, value in by_name(point.metrics).items():
                 small = isinstance(value, int | float) or len(str(value)) <= MAX_LATEST_CHARS
-                # One large nested metric, such as a score for each class, must leave others room.
-                limit = MAX_LATEST_METRICS if key in point.metrics else MAX_LATEST_METRICS // 2
-                has_room = key in self._metrics or len(self._metrics) < limit
+                has_room = key in self._metrics or self._has_room_for(key, key not in point.metrics)
                 if small and has_room and rank <= self._reporters.get(key, rank):
                     self._metrics[key], self._reporters[key] = value, rank
+
+    def _has_room_for(self, key: str, is_nested: bool) -> bool:
+        """One large nested metric, such as a score for each class, must leave the others room."""
+        if len(self._metrics) >= MAX_LATEST_METRICS:
+            return False
+        group = f"{key.partition('/')[0]}/"
+        siblings = sum(name.startswith(group) for name in self._metrics) if is_nested else 0
+        return siblings < MAX_LATEST_METRICS // 2
 
     def have_reached(self, phase: Phase) -> bool:
         """Whether every rank is in this phase, or past it."""

@@ -73,7 +73,7 @@ class Search:
             key: values[drawn[key]] if kind in LISTS else drawn[key]
             for key, (kind, values) in self._settings.dimensions.items()
         } | point
-        safer = {key: self._short_of_failures(key, value) for key, value in params.items()}
+        safer = self._short_of_failures(params)
         if number <= self._random_trials or safer == params:
             return params
         self._study.tell(self._open[number], state=TrialState.FAIL)  # TPE ignores such a trial
@@ -104,27 +104,39 @@ class Search:
             self._study.tell(self._open.pop(trial.number), state=TrialState.PRUNED)
             (self._worked if trial.status == "PRUNED" else self._failed).append(trial.params)
 
-    def _short_of_failures(self, key: str, value: Any) -> Any:
+    def _short_of_failures(self, params: Params) -> Params:
         """Hold back a number that lies beyond all that worked, on a side where trials have failed.
 
         The best learning rate often lies just below the one that diverges. TPE samples on both
-        sides of its best trials, so there it would fail more often than random draws do.
+        sides of its best trials, so there it would fail more often than random draws do. Only the
+        parameter that explains the most failures is held back, as the others may be innocent.
         """
-        kind, _ = self._settings.dimensions[key]
-        if kind in LISTS:
-            return value
+        sides = {key: self._sides(key) for key in params}
+        explained = {key: len(above) + len(below) for key, (_, above, below) in sides.items()}
+        least = 2 if len(params) > 1 else 1  # one failure could be any parameter's
+        safer = dict(params)
+        for key, (worked, above, below) in sides.items():
+            if explained[key] == max(explained.values()) >= least:
+                kind, _ = self._settings.dimensions[key]
+                reach = self._random.uniform(0, MAX_REACH)  # so that parallel trials differ
+                if above:
+                    safer[key] = min(safer[key], _towards(kind, max(worked), min(above), reach))
+                if below:
+                    safer[key] = max(safer[key], _towards(kind, min(worked), max(below), reach))
+        return safer
+
+    def _sides(self, key: str) -> tuple[list[float], list[float], list[float]]:
+        """A number's values that worked, and those that failed above and below all of these."""
+        if self._settings.dimensions[key][0] in LISTS:
+            return [], [], []
         worked, failed = (
             [params[key] for params in trials if self._settings.allows(key, params.get(key))]
             for trials in (self._worked, self._failed)
         )
         if not worked:
-            return value
-        reach = self._random.uniform(0, MAX_REACH)  # so that parallel trials differ
-        if above := [each for each in failed if each > max(worked)]:
-            value = min(value, _towards(kind, max(worked), min(above), reach))
-        if below := [each for each in failed if each < min(worked)]:
-            value = max(value, _towards(kind, min(worked), max(below), reach))
-        return value
+            return [], [], []
+        above = [each for each in failed if each > max(worked)]
+        return worked, above, [each for each in failed if each < min(worked)]
 
     def _ask(self, number: int, fixed: Params, space: dict[str, BaseDistribution]) -> optuna.Trial:
         """Open a trial in the study with these values, and draw the rest of the `space`."""

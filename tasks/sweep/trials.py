@@ -238,7 +238,7 @@ class Trials:
         best = reader.existing(self._claim.storage, best_id)
         baseline = self._baseline_scores(best.baseline_version)
         best = best.model_copy(update={"metrics": baseline | best.metrics})
-        promote(self._job, best, self._claim.storage, self._log, self._claim.reporter)
+        promote(best, self._claim.storage, self._log, self._claim.reporter)
 
     def _baseline_scores(self, version: int | None) -> Metrics:
         """Find the scores of this version of the promoted model. Only the first trials have any."""

@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,35 @@ MAX_MEMORY_SHARE = 0.5
 ALIGNMENT = 64
 
 
+class KeptResults:
+    """The worker's side: it holds its trainers' results open, so that they outlive an attempt."""
+
+    def __init__(self) -> None:
+        self._fds: dict[Path, int] = {}
+        self._attempt_began_at = 0.0
+
+    def begin_attempt(self) -> None:
+        self._attempt_began_at = time.time()
+
+    def keep(self, file: str, link: Path) -> None:
+        """Hold the result in `file`, and let go of the function's that this attempt has not used.
+
+        Otherwise a function whose inputs differ in each attempt would fill the node's memory.
+        """
+        for earlier in [each for each in self._fds if each.name[:8] == link.name[:8]]:
+            with open(f"{earlier}.lock") as lock, suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.stat(lock.name).st_mtime < self._attempt_began_at:
+                    os.close(self._fds.pop(earlier))
+        self._fds[link] = os.open(file, os.O_RDONLY)
+        link.unlink(missing_ok=True)
+        link.symlink_to(buffers.path_of(self._fds[link]))
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.popitem()[1])
+
+
 class Cache:
     def __init__(self, folder: Path, keep: Callable[[int, Path], None]) -> None:
         """`keep` has the worker take over a descriptor, and link the path to its own."""
@@ -35,9 +65,10 @@ class Cache:
         self._folder.mkdir(exist_ok=True)
         with (self._folder / f"{key}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            os.utime(lock.name, (time.time(),) * 2)  # so that the worker sees it in use
             if not _is_kept(link := self._folder / key):
                 self._fill(link, compute)
-        return _load(link)
+            return _load(link)
 
     def _fill(self, link: Path, compute: Callable[[], Any]) -> None:
         drawn = generators.capture()

@@ -34,12 +34,13 @@ class Keys:
         self._lock = threading.RLock()
 
     def key(self, name: str, inputs: Mapping[str, Any]) -> str:
+        """The call's key. Its first eight characters are the same for all calls of that name."""
         with self._lock:
             try:
                 hashes = [self._hash(*item) for item in inputs.items()]
             finally:
                 self._seen.clear()
-        return f"{fingerprint([name, *hashes]):016x}"
+        return f"{fingerprint(name) >> 32:08x}-{fingerprint([name, *hashes]):016x}"
 
     def _hash(self, name: str, value: Any) -> tuple[str, int]:
         try:
@@ -85,13 +86,12 @@ class Keys:
         self._seen[function] = len(self._seen)
         code, closure = function.__code__, _closure(function)
         identity = function.__module__, function.__qualname__, code
-        is_users = not _is_in_library(function)
+        is_users = not _is_library(function.__globals__.get("__name__"), code.co_filename)
         positional = code.co_varnames[: code.co_argcount]
         others = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
         others |= function.__kwdefaults__ or {}
         if is_users:
-            found = function.__globals__
-            others |= {name: found[name] for name in _global_names(code) if name in found}
+            others |= dict(_globals_read(code, function.__globals__))
         if not is_users or hasattr(function, "__wrapped__"):  # a decorator may keep any tools
             others, closure = {**others, **closure}, {}
         return (
@@ -109,20 +109,38 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    """The names that this code, and the code nested in it, looks up in its module."""
+def _globals_read(code: CodeType, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What this code, and the code nested in it, reads of its module's variables.
+
+    Attributes are followed, so `config.split` counts even if `config` is a class or a module, and
+    its other attributes do not.
+    """
+    name, value = None, None
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _global_names(instruction.argval)
+        operation, argument = instruction.opname, instruction.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        if name and operation in ("LOAD_ATTR", "LOAD_METHOD") and not _is_library_module(value):
+            with suppress(Exception):
+                name, value = f"{name}.{argument}", getattr(value, argument)
+                continue
+        if name:
+            yield name, value
+        is_variable = operation in ("LOAD_GLOBAL", "LOAD_NAME") and argument in variables
+        name, value = (argument, variables[argument]) if is_variable else (None, None)
+        if isinstance(argument, CodeType):
+            yield from _globals_read(argument, variables)
 
 
-def _is_in_library(function: FunctionType) -> bool:
-    file = function.__code__.co_filename
+def _is_library_module(value: object) -> bool:
+    if not isinstance(value, ModuleType):
+        return False
+    return _is_library(value.__name__, vars(value).get("__file__") or "<frozen built-in>")
+
+
+def _is_library(module: object, file: str) -> bool:
     is_standard = file.startswith((os.path.dirname(os.__file__), "<frozen "))
-    is_ours = str(function.__globals__.get("__name__")).partition(".")[0] == "relight"
-    return is_standard or is_ours or "-packages/" in file
+    return is_standard or str(module).partition(".")[0] == "relight" or "-packages/" in file
 
 
 def _of_array(array: Any) -> Any:

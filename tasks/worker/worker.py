@@ -16,10 +16,11 @@ from relight.storage import paths
 from relight.storage.store import Store
 from relight.tasks.files.scratch import Scratch
 from relight.tasks.files.working_copy import WorkingCopy
-from relight.tasks.protocol import buffers, environment
+from relight.tasks.protocol import environment
 from relight.tasks.protocol import messages as m
 from relight.tasks.protocol.trainer_messages import Start
 from relight.tasks.trainer import rendezvous, sources
+from relight.tasks.trainer.cache import KeptResults
 from relight.tasks.worker import log_capture, notices, preloading
 from relight.tasks.worker.checkpoints.restores import Restores
 from relight.tasks.worker.checkpoints.saves import Saves
@@ -108,8 +109,10 @@ class Worker:
         if prepared.code.archive is not None:
             self._working_dir = self._copy.folder
             self._outputs = OutputSync(self._copy, run_store, self._outbox)
+        self._cached = KeptResults()
+        self._of_run.callback(self._cached.close)
         self._services = Services(
-            prepared, self._outbox, self._saves, self._learn, self._keep_cached, self._outputs
+            prepared, self._outbox, self._saves, self._learn, self._cached.keep, self._outputs
         )
         claim = f"{self._prepared.run_id}/{paths.record(self._prepared.term)}"
         if self._storage.within(bounds.SEE_STORAGE_S).read(claim) is None:
@@ -234,6 +237,7 @@ class Worker:
         )
         restores = Restores(self._storage, self._scratch, launch.context.attempt)
         self._saves.begin_attempt()
+        self._cached.begin_attempt()
         self.trainer, self._running = TrainerHandle(waiting, start, restores, self._services), True
         if self._outputs and launch.context.local_rank == 0:
             self._outputs.during_attempt()
@@ -266,12 +270,6 @@ class Worker:
             self._waiting_trainer()
 
         self._outbox.in_background(learn)
-
-    def _keep_cached(self, file: str, link: Path) -> None:
-        """Hold a trainer's cached result open until the run ends, and link the path to it."""
-        self._of_run.callback(os.close, fd := os.open(file, os.O_RDONLY))
-        link.unlink(missing_ok=True)
-        link.symlink_to(buffers.path_of(fd))
 
     def _watch_controller(self) -> None:
         """Kill the trainer of a controller that is paused or cut off, and so may be replaced."""

@@ -61,6 +61,26 @@ def test_it_runs_once_on_a_node_across_ranks_and_attempts(tmp_path):
         assert loads == {(node, size, "train"): 1 for node in ("one", "other") for size in (4, 5)}
 
 
+def test_a_result_that_each_attempt_makes_anew_does_not_pile_up(tmp_path):
+    source = """
+        STARTED_AT = time.time()
+
+        @relight.cached
+        def load(split):
+            return STARTED_AT
+
+        def train():
+            load("train"), load("val")
+            fds = Path("/proc", os.environ["RELIGHT_TEST_WORKER_PID"], "fd").iterdir()
+            note(held=sum("relight-cached" in os.path.realpath(fd) for fd in fds))
+            if relight.context().attempt < 3:
+                die()
+    """
+    with Project(tmp_path, "local", None) as project:
+        plain_cluster.run(project.job(source), project.run_id)
+        assert [note["held"] for note in project.notes("held")] == [2, 2, 2]
+
+
 def test_under_plain_python_it_is_a_plain_call():
     calls = []
     load = relight.cached(lambda: calls.append(1) or len(calls))
@@ -131,6 +151,8 @@ LOADERS = """
     import functools, threading, types
     from functools import partial
 
+    SPLITS = "train", "val"
+
     def load(split):
         return split
 
@@ -148,6 +170,11 @@ LOADERS = """
     def method(split):
         return types.MethodType(lambda self: self.split, types.SimpleNamespace(split=split))
 
+    class Settings:
+        split = None
+
+    locked = types.SimpleNamespace(lock=threading.Lock())
+
     def read_split():
         return [split for _ in range(1)][0]
 """
@@ -162,6 +189,8 @@ LOADERS = """
         'cached(partial(load, "train"))(), cached(partial(load, "val"))()',
         'cached(partial(load, split="train"))(), cached(partial(load, split="val"))()',
         'cached(method("train"))(), cached(method("val"))()',
+        'tuple(setattr(Settings, "split", s) or cached(lambda: Settings.split)() for s in SPLITS)',
+        'tuple(setattr(locked, "split", s) or cached(lambda: locked.split)() for s in SPLITS)',
         'cached("train".lower)(), cached("val".lower)()',
         'cached(lambda f: f())(around("train")), cached(lambda f: f())(around("val"))',
         '(split := "train") and cached(read_split)(), (split := "val") and cached(read_split)()',

@@ -70,6 +70,27 @@ def test_a_step_in_which_no_object_changed_does_not_count_and_later_loops_go_on(
     assert newest(result) == (8, 8)
 
 
+@pytest.mark.parametrize("steps", ["state.steps(1000)", "(held := state.steps(1000))"])
+def test_a_save_that_the_program_makes_itself_after_the_loop_stays_the_newest(tmp_path, steps):
+    result, _ = run(
+        tmp_path,
+        f"""
+    def train():
+        state = relight.State(count=(count := Count()))
+        for step in {steps}:
+            count.value += 1
+            if step == 7:
+                break
+        if on(0):
+            save(7, {{"export": "done"}}, metrics={{"accuracy": 1}})
+    """,
+    )
+
+    last = result.checkpoints[-1]
+    assert [attempt.outcome for attempt in result.attempts] == ["finished"]
+    assert (last.step, last.metrics, last.files[0].name) == (7, {"accuracy": 1}, "export")
+
+
 def test_a_trainer_that_leaves_no_time_for_the_last_save_does_not_finish(tmp_path):
     result, _ = run(
         tmp_path,

@@ -132,8 +132,10 @@ def test_an_evaluation_adds_to_a_nested_metric_and_replaces_none_of_it(disk):
 def test_the_latest_value_of_each_nested_metric_is_kept_and_crowds_out_no_other():
     ranks = RankStates()
     reports = [{"val": {"loss": 1}}, {"val": {f"class {n}": n for n in range(500)}}, {"loss": 2}]
+    reports.append({"test": {"loss": 3}})
     ranks.note_metrics(0, [Point(1, 0, 0, 1, metrics) for metrics in reports])
-    assert {"val/loss": 1, "val/class 0": 0, "loss": 2}.items() <= ranks.progress().metrics.items()
+    expected = {"val/loss": 1, "val/class 0": 0, "loss": 2, "test/loss": 3}
+    assert expected.items() <= ranks.progress().metrics.items()
 
 
 def test_a_metric_that_no_save_has_is_named_at_the_first_save_and_once(disk):

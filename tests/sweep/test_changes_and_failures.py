@@ -88,3 +88,15 @@ def test_fewer_trials_fail_than_with_random_draws_though_the_best_lie_at_the_edg
     scores = [trial.score for trials in sweeps for trial in trials]
     assert 0 < scores.count(None) <= len(scores) / 6
     assert all(min(trial.score or 0 for trial in trials) < -0.7 for trials in sweeps)
+
+
+def test_failures_of_one_parameter_do_not_keep_another_from_its_best_value():
+    def score(params):
+        return None if params["lr"] > 0.03 else -params["x"]
+
+    space = {"lr": {"loguniform": [1e-4, 0.1]}, "x": {"uniform": [0, 1]}}
+    settings = Sweep(metric="loss", space=space, trials=18)
+    sweeps = [run_sweep(settings, score=score, sweep_id=f"s{n}") for n in range(30)]
+    scores = [trial.score for trials in sweeps for trial in trials]
+    assert 0 < scores.count(None) <= len(scores) / 6
+    assert all(min(trial.score or 0 for trial in trials) < -0.8 for trials in sweeps)

@@ -257,8 +257,13 @@ class State:
         # The first step of a loop of one's own has no beginning that `State` could see.
         is_first_done = not self._has_started and self._open_step.is_done(guess=False)
         has_open_step = self._open_step.has_begun or is_first_done or self._requested
-        if has_open_step and not self._session.finish_deferred_save():
-            self._save_unsaved_steps(is_after_loop=True)
+        if has_open_step:
+            # A later save of the same step would replace the one that the program made itself.
+            step = self.step + self._open_step.is_done(guess=False)
+            if any(self._session.gather(self._session.own_save_step >= max(step, 1))):
+                self._session.drop_deferred_save()
+            elif not self._session.finish_deferred_save():
+                self._save_unsaved_steps(is_after_loop=True)
         self._saver.finish()
         self._exactness.end_program()
 
