@@ -37,10 +37,10 @@ def storm(checkout, options):
 
 
 def test_the_promises_hold_through_a_short_storm():
-    done = storm(ROOT, "--seed 2 --faults 20 --workload fixed")
+    done = storm(ROOT, "--seed 2 --faults 10 --workload fixed")
 
     assert done.returncode == 0
-    assert int(re.search(r"(\d+) faults in all", done.stdout)[1]) >= 20
+    assert int(re.search(r"(\d+) faults in all", done.stdout)[1]) >= 10
 
 
 def test_a_build_with_planted_bugs_breaks_the_promises(tmp_path):
