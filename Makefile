@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# One process runs the tests that start Ray or Prefect. The others run the rest, and often wait.
+# Tests often wait, so three processes suit two cores. Only one of them runs Ray.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 # The tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE each would compile these anew.
 COMPILE := $(BIN)/python -m compileall -q relight flows tasks storage

@@ -25,7 +25,6 @@ from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.store import Store
 from relight.tasks.cluster import connection
-from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.reservations import Reservations
 from relight.tasks.prefect_ui import states
 
@@ -209,7 +208,7 @@ def _free_cluster(run: Run) -> None:
     if (address := str(run.job.get("cluster", "local"))) not in ("local", "slurm"):
         try:
             connection.check_reachable(address)
-            with closing(Driver(wake=lambda: None)) as driver:
+            with closing(connection.Driver(wake=lambda: None)) as driver:
                 driver.connect(address, lambda: None, embedded=False)
                 Reservations(driver, run.url, run.term).evict_earlier_owners()
         except RelightError as error:

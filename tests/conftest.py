@@ -1,13 +1,16 @@
 """One Ray cluster and one Prefect server, shared by every test that runs a job."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.isolation import isolate
+from tests.isolation import ROOT, isolate
 
 HOME = tempfile.mkdtemp(prefix="rl-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
@@ -25,12 +28,17 @@ ENVIRONMENT = dict(os.environ)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep the tests that start Ray or Prefect in one process, so that only one runs at a time."""
+    """Keep the tests that use Ray in one process, so that only one runs at a time.
+
+    Those that need only Prefect share a second process, and so one server.
+    """
     for item in items:
-        is_real = "project" in item.fixturenames and not item.get_closest_marker("plain")
-        shares = is_real or {"cluster", "prefect_server"} & set(item.fixturenames)
-        if shares or item.get_closest_marker("starts_ray"):
-            item.add_marker(pytest.mark.xdist_group("servers"))
+        marks, fixtures = {mark.name for mark in item.iter_markers()}, set(item.fixturenames)
+        is_real = "project" in fixtures and not marks & {"plain", "no_ray"}
+        if is_real or "cluster" in fixtures or "starts_ray" in marks:
+            item.add_marker(pytest.mark.xdist_group("ray"))
+        elif "prefect_server" in fixtures or "no_ray" in marks:
+            item.add_marker(pytest.mark.xdist_group("prefect"))
 
 
 @pytest.fixture(scope="session")
@@ -76,23 +84,43 @@ def prefect_server():
 
 @pytest.fixture
 def project(request):
-    """A user's folder. Its jobs use the shared cluster and server, unless the test is `plain`."""
-    is_plain = request.node.get_closest_marker("plain")
-    return request.getfixturevalue("_plain_project" if is_plain else "_real_project")
+    """A user's folder. Its jobs use the shared cluster and server, unless a mark says otherwise."""
+    kind = next(
+        (mark for mark in ("plain", "no_ray") if request.node.get_closest_marker(mark)), "real"
+    )
+    return request.getfixturevalue(f"_{kind}_project")
 
 
-@pytest.fixture
-def _real_project(tmp_path, cluster, prefect_server):
+@contextmanager
+def _project_on(server, folder, cluster_address):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from tests.project import Project
 
     with (
-        temporary_settings({PREFECT_API_URL: prefect_server.url}),
-        Project(tmp_path, cluster.address, prefect_server.url) as made,
+        temporary_settings({PREFECT_API_URL: server.url}),
+        Project(folder, cluster_address, server.url) as made,
     ):
         yield made
+
+
+@pytest.fixture
+def _real_project(tmp_path, cluster, prefect_server):
+    with _project_on(prefect_server, tmp_path, cluster.address) as made:
+        yield made
     cluster.remove_nodes()
+
+
+@pytest.fixture
+def _no_ray_project(tmp_path, plain_head, prefect_server, monkeypatch):
+    from tests.plain import without_ray
+
+    without_ray.install(monkeypatch, *plain_head)
+    (node := Path(HOME, "node.json")).write_text(json.dumps(plain_head))
+    monkeypatch.setenv("RELIGHT_TEST_NODE", str(node))
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tests/plain/site:{ROOT}", prepend=os.pathsep)
+    with _project_on(prefect_server, tmp_path, plain_head[0]) as made:
+        yield made
 
 
 @pytest.fixture

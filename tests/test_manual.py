@@ -149,6 +149,7 @@ def test_the_data_pages_ray_dataset(project):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_the_operations_page(project, monkeypatch):
     project.job("def train(): note(ran=True)")
     monkeypatch.chdir(project.folder)

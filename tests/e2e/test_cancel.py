@@ -64,6 +64,7 @@ def test_cancel_ends_a_stuck_collective_and_gives_up_a_hanging_upload(project, p
     assert "no save was stored in time" in run.attempts[0].note
 
 
+@pytest.mark.no_ray
 def test_a_plain_flow_sees_a_cancel_in_prefect_and_resumes_from_that_step(project, prefect_server):
     job = project.job("def train(): loop()", workers=2, checkpoint={"every_steps": 1_000_000})
 

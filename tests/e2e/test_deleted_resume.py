@@ -12,6 +12,8 @@ from relight.storage.runlog import lease
 from relight.storage.store import Store
 from tests.storage.owners import finish
 
+pytestmark = pytest.mark.no_ray
+
 
 def test_it_is_refused_and_starts_no_new_run(project, monkeypatch):
     job = project.job("def train(config): note(trained=True)")

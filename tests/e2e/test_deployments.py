@@ -107,6 +107,7 @@ def test_a_served_run_is_cancelled_retried_and_ended_by_the_hook(project, prefec
         (os.killpg, signal.SIGHUP),
     ],
 )
+@pytest.mark.no_ray
 def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, send, number):
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
     with keeping_handlers():
@@ -124,6 +125,7 @@ def test_stopping_serve_cancels_its_run_with_a_save(project, prefect_server, sen
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_recovery_resumes_a_run_whose_runner_and_flow_were_killed(project, prefect_server):
     project.job(LOOP, name=project.run_id, lease_s=2, checkpoint={"every_steps": 5})
     served = Served(project, prefect_server)
@@ -166,6 +168,7 @@ def test_a_process_worker_runs_the_shipped_deployments_and_cancels_an_embedded_r
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_an_evicted_owner_saves_and_its_flow_run_stays_rescheduled(project, prefect_server):
     flow_run = deploy_and_start(project, prefect_server, project.job(LOOP, checkpoint=RARELY))
     project.env["PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR"] = "reschedule"
@@ -185,6 +188,7 @@ def test_an_evicted_owner_saves_and_its_flow_run_stays_rescheduled(project, pref
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, prefect_server):
     project.job(LOOP, lease_s=3)
     project.env["PREFECT_CLIENT_MAX_RETRIES"] = "1"  # by default it tries for a minute
@@ -218,6 +222,7 @@ def test_training_goes_on_while_prefect_is_down_and_its_state_follows(project, p
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_cancel_by_a_click_in_the_ui(project, prefect_server):
     project.job(LOOP, name=project.run_id, workers=2, checkpoint=RARELY)
     served = Served(project, prefect_server)
@@ -232,6 +237,7 @@ def test_cancel_by_a_click_in_the_ui(project, prefect_server):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_the_ui_shows_how_a_run_is_going_and_has_a_short_form(project, prefect_server):
     source = """
         def train():
@@ -265,6 +271,7 @@ def test_the_ui_shows_how_a_run_is_going_and_has_a_short_form(project, prefect_s
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_serve_takes_several_jobs_and_keeps_a_zone_that_was_set_in_the_ui(project, prefect_server):
     project.job(LOOP, name=f"{project.run_id}-b")
     (project.folder / "job.yaml").rename(project.folder / "other.yaml")
@@ -304,6 +311,7 @@ def test_a_click_on_run_waits_for_a_busy_database(prefect_server):
     assert len(prefect_server.flow_runs("clicked")) == 1
 
 
+@pytest.mark.no_ray
 def test_only_the_last_idle_recovery_is_kept(project, prefect_server):
     assert [recover([project.storage]) for _ in range(3)] == [[], [], []]
     idle = {"state": {"name": {"any_": ["Idle"]}}}
@@ -311,6 +319,7 @@ def test_only_the_last_idle_recovery_is_kept(project, prefect_server):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_the_server_of_serve_lets_in_its_user_alone_with_no_set_up(project, tmp_path):
     project.job("def train(): note(ran=True)")
     project.env = {"PREFECT_HOME": str(home := project.shared / "prefect")}
@@ -383,6 +392,7 @@ def test_pause_and_suspend_save_and_stop_and_resume_goes_on(project, prefect_ser
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_a_flow_run_that_starts_again_waits_for_its_last_process_to_save(project, prefect_server):
     source = "def train(): loop(lambda step: step == 4 and wait_for('finish'))"
     job = project.job(source, checkpoint=RARELY, lease_s=300)

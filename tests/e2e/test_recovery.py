@@ -11,6 +11,8 @@ from relight.storage.store import Store
 from relight.tasks import recovery
 from relight.tasks.recovery import MAX_FALSE_STARTS
 
+pytestmark = pytest.mark.no_ray
+
 
 @pytest.fixture
 def orphan(project, prefect_server):

@@ -13,6 +13,8 @@ from relight.schema.job.model import load_job
 from tests.served import Served
 from tests.waiting import until
 
+pytestmark = pytest.mark.no_ray
+
 SCORES = """
     def train(config):
         baseline = relight.baseline()

@@ -65,6 +65,7 @@ def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
 
 
 @pytest.mark.slow
+@pytest.mark.starts_ray
 def test_a_job_that_this_machine_can_never_hold_does_not_wait(alone, prefect_server):
     alone.env["PREFECT_API_URL"] = prefect_server.url
     alone.job(LOOP, resources={"spaceship": 1})

@@ -29,6 +29,7 @@ def assert_nothing_holds_a_secret(project):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_secrets_stay_out_of_a_run_that_fails_and_is_resumed_and_promoted(project, monkeypatch):
     monkeypatch.setenv("LISTED", "FAKE_listed")
     monkeypatch.delenv("HF_TOKEN", raising=False)

@@ -11,7 +11,7 @@ from tests.ray_cluster import RayCluster, reservations
 from tests.s3 import free_port
 from tests.waiting import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.starts_ray]
 
 LOOP = "def train(): loop()"
 RARELY = {"every_steps": 1_000_000}

@@ -48,6 +48,7 @@ def test_outside_an_allocation_it_is_refused_before_a_run_is_made(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.skipif(not IS_INSTALLED, reason="needs root, and Debian's slurm-wlm and munge")
+@pytest.mark.starts_ray
 def test_a_time_limit_a_preemption_and_scancel_each_save_and_no_step_is_repeated(
     tmp_path, prefect_server
 ):

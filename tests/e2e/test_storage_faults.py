@@ -174,6 +174,7 @@ def test_a_node_keeps_its_role_and_a_restore_waits_for_its_scratch_disk(
     assert proxy.keys == {"role", proxy.upstream.key}
 
 
+@pytest.mark.no_ray
 def test_training_goes_on_while_s3_has_a_bad_day(project, proxy, s3, prefect_server):
     source = "def train(): loop(lambda step: on(0) and flag('die') and die())"
     job = project.job(source, workers=2, checkpoint={"every_s": 0.3})

@@ -191,6 +191,7 @@ def test_a_trial_that_is_closed_under_its_live_sweep_goes_on_unless_it_was_cance
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_recovery_goes_on_with_a_served_sweep(project, prefect_server):
     settings = {"name": project.run_id, "lease_s": 2, "checkpoint": {"every_steps": 10}}
     project.job(ENDLESS, sweep=grid(1, 2, 3, 4, parallel=2), **settings)
@@ -213,6 +214,7 @@ def test_recovery_goes_on_with_a_served_sweep(project, prefect_server):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.no_ray
 def test_the_digits_sweep_is_killed_twice_cancelled_resumed_and_promoted(project, prefect_server):
     job = Path(digits.__file__).with_name("digits_sweep.yaml")
     settings = "sweep.trials=8", "sweep.prune=none", "config.steps=1500"

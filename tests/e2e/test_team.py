@@ -40,6 +40,7 @@ LINEAR = """
 """
 
 
+@pytest.mark.no_ray
 def test_a_detached_run_outlives_its_terminal_and_a_refusal_is_still_seen(project):
     project.job(LOOP)
     assert "no run 'absent'" in project.cli(
@@ -139,6 +140,7 @@ def test_a_teams_day(project, prefect_server, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_a_submitted_run_never_waits_for_a_flow_run_that_is_over(project, prefect_server):
     register(project, prefect_server)
     project.job(LOOP, secrets=["NOT_ON_THE_POOL"])

@@ -12,7 +12,7 @@ import pytest
 from tests.project import RELIGHT
 from tests.waiting import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.no_ray]
 
 LOOP = "def train(): loop()"
 RARELY = {"every_steps": 1_000_000}

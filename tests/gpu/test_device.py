@@ -28,9 +28,11 @@ class Losses(Watcher):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, pytestconfig):
+def run(tmp_path, monkeypatch, pytestconfig, request):
     """Gives the run, what each rank has noted at its end, and rank 0's reports."""
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
+    if not ON_GPU:  # on a GPU, how the fork server starts is part of what is tested
+        request.getfixturevalue("warm_workers")
     numbers = itertools.count()
 
     def run(function, workers=1, backend="auto", every_steps=1000, **config):

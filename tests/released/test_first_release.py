@@ -41,6 +41,7 @@ def test_its_run_goes_on_like_an_unbroken_one_and_beats_its_model(old):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flow", ["relight-train", "relight-retrain", "relight-recover"])
+@pytest.mark.no_ray
 def test_its_deployments_run(old, prefect_server, flow):
     flow_run, output = RELEASE.run_deployment(old, prefect_server, flow)
 

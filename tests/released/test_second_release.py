@@ -89,6 +89,7 @@ def test_its_script_goes_on_from_its_own_file(old):
     ("flow", "like"),
     [("relight-train", "second"), ("relight-retrain", "second"), ("relight-sweep", "rates")],
 )
+@pytest.mark.no_ray
 def test_its_deployments_run(old, prefect_server, flow, like):
     flow_run, _ = RELEASE.run_deployment(old, prefect_server, flow)
 
@@ -100,6 +101,7 @@ def test_its_deployments_run(old, prefect_server, flow, like):
 
 
 @pytest.mark.slow
+@pytest.mark.no_ray
 def test_its_recovery_deployment_runs(old, prefect_server):
     _, output = RELEASE.run_deployment(old, prefect_server, "relight-recover")
     assert "Completed" in output

@@ -93,7 +93,6 @@ def test_a_connection_has_an_owner_only_while_it_is_open():
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("servers")
 def test_the_throwaway_server_needs_a_password_too():
     try:
         with a_server():

@@ -18,6 +18,8 @@ from relight.schema import bounds
 from relight.schema.run import Submission
 from relight.storage.store import Store
 
+pytestmark = pytest.mark.no_ray
+
 
 class Submitted:
     """A run that was submitted to a deployment for which nothing is up."""

@@ -19,9 +19,15 @@ from relight.training.session import Checkpoint, Context, Session, install
 
 # A fresh server, since pytest's own process may hold threads that a fork would not survive.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
-)
+TORCH = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+FRAMEWORKS = ["lightning.pytorch", "transformers.trainer"]
+
+
+def forks():
+    """The server preloads the frameworks only if this process has them, as the slow tests do."""
+    frameworks = [name for name in FRAMEWORKS if name in sys.modules]
+    FORKS.set_forkserver_preload(["pytest", "relight.storage.backends.s3", *TORCH, *frameworks])
+    return FORKS
 
 
 class Stopped(BaseException):
@@ -126,7 +132,7 @@ def on_ranks(function: Callable[[], Any], folder: Path, workers: int, **options:
     """One attempt on a gloo group. Gives each rank's result."""
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (function, folder, workers, Path(scratch), options)
-        ranks = [FORKS.Process(target=_rank, args=(rank, *arguments)) for rank in range(workers)]
+        ranks = [forks().Process(target=_rank, args=(rank, *arguments)) for rank in range(workers)]
         try:
             for process in ranks:
                 process.start()

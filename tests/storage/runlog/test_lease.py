@@ -1,5 +1,4 @@
 import itertools
-import multiprocessing
 import queue
 import threading
 from datetime import UTC, datetime
@@ -17,6 +16,7 @@ from relight.storage.runlog.heartbeat import Beat, Heartbeat, read_beat
 from relight.storage.store import Store
 from relight.storage.threads import spawn
 from tests.storage.owners import LONG_S, finish, folders, own, put, save, steps
+from tests.training.ranks import forks
 from tests.waiting import until
 
 LIVE_S = 5
@@ -46,8 +46,7 @@ def race(place, rounds, barrier, results) -> None:
 @pytest.mark.slow
 def test_of_eight_processes_that_claim_at_once_exactly_one_wins(place):
     """Every other round is for a new run, and the rest for one that has ended."""
-    context, rounds = multiprocessing.get_context("forkserver"), 12
-    context.set_forkserver_preload([__name__, "relight.storage.backends.s3"])
+    context, rounds = forks(), 12
     barrier, results = context.Barrier(8, timeout=120), context.Queue()
     arguments = (place, rounds, barrier, results)
     racers = [context.Process(target=race, args=arguments, daemon=True) for _ in range(8)]
