@@ -85,10 +85,8 @@ def prefect_server():
 @pytest.fixture
 def project(request):
     """A user's folder. Its jobs use the shared cluster and server, unless a mark says otherwise."""
-    kind = next(
-        (mark for mark in ("plain", "no_ray") if request.node.get_closest_marker(mark)), "real"
-    )
-    return request.getfixturevalue(f"_{kind}_project")
+    kinds = (kind for kind in ("plain", "no_ray") if request.node.get_closest_marker(kind))
+    return request.getfixturevalue(f"_{next(kinds, 'real')}_project")
 
 
 @contextmanager
@@ -102,6 +100,7 @@ def _project_on(server, folder, cluster_address):
         Project(folder, cluster_address, server.url) as made,
     ):
         yield made
+    server.end_flow_runs()
 
 
 @pytest.fixture

@@ -29,6 +29,14 @@ class PrefectServer:
     def delete(self, path):
         self._request("DELETE", path)
 
+    def end_flow_runs(self):
+        """End those that a test has left going, or a later test's recovery would take them up."""
+        going = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING", "PAUSED"]}}}
+        for flow_run in self.post("flow_runs/filter", flow_runs=going):
+            self.post(
+                f"flow_runs/{flow_run['id']}/set_state", state={"type": "CRASHED"}, force=True
+            )
+
     def flow_runs(self, name):
         """Oldest first."""
         return self.post(

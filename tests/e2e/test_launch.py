@@ -276,7 +276,7 @@ def test_a_script_goes_on_from_its_own_file_after_its_node_is_lost(project, mach
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_files_are_stored_when_the_owner_is_killed_or_cancelled(project, prefect_server, number):
+def test_files_are_stored_when_the_owner_is_killed_or_cancelled(project, number):
     source = """
         model = open("model", "w")  # while it is open, only the run's end stores it
         model.write("x" * 100_000_000)
@@ -292,9 +292,6 @@ def test_files_are_stored_when_the_owner_is_killed_or_cancelled(project, prefect
     owner.send_signal(number)
 
     assert owner.wait() == {signal.SIGKILL: -9, signal.SIGTERM: 130}[number]
-    # Left Running, its flow run would be recovered by another test on this server.
-    flow_run = prefect_server.flow_runs(project.run_id)[0]["id"]
-    prefect_server.post(f"flow_runs/{flow_run}/set_state", state={"type": "CRASHED"}, force=True)
     until(lambda: not Path(note["folder"]).exists(), "the node's copy to be removed")
     assert (outputs(project) / "model").stat().st_size == 100_000_000
     assert not any(is_alive(process.pid) for process in family)

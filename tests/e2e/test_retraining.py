@@ -52,9 +52,7 @@ def test_only_a_better_model_is_promoted(project, prefect_server):
 
 
 @pytest.mark.slow
-def test_a_retraining_is_skipped_while_the_last_runs_but_not_once_that_has_crashed(
-    project, prefect_server
-):
+def test_a_retraining_is_skipped_while_the_last_runs_but_not_once_that_has_crashed(project):
     project.job(SCORES, config={"linger": True}, lease_s=2)
     first = project.start("run", "job.yaml", "--retrain", "--run-id", "first")
     until(lambda: project.notes("baseline"))
@@ -66,8 +64,6 @@ def test_a_retraining_is_skipped_while_the_last_runs_but_not_once_that_has_crash
 
     os.kill(first.pid, signal.SIGKILL)
     assert retrain(job).promotion.version == 1
-    # Or a later test's recovery would find it on the shared server.
-    prefect_server.delete(f"flow_runs/{project.read('first').owner.flow_run_id}")
 
 
 @pytest.mark.slow
