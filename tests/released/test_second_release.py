@@ -96,7 +96,8 @@ def test_its_deployments_run(old, prefect_server, flow, like):
     assert prefect_server.state(flow_run) == "COMPLETED"
     listed = (run for run in relight.list_runs(old.storage) if not run.sweep)
     [new] = (old.read(run.run_id) for run in listed if run.run_id not in RUNS)
-    assert new.metrics == old.read(like).metrics
+    baseline = {"baseline_error": -45.9375} if flow == "relight-retrain" else {}
+    assert new.metrics == old.read(like).metrics | baseline
     assert [t.score for t in new.trials] == [t.score for t in old.read(like).trials]
 
 
