@@ -50,12 +50,18 @@ def install(snapshot: Path) -> None:
         return io.BytesIO(_read(copy, path)) if copy.is_file() else open_code(path)
 
     sys.path[:] = map(_in_working_copy, sys.path)
-    sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder) + 1, _EditableFinder(snapshot))
+    after = (at + 1 for at, each in enumerate(sys.meta_path) if _is_path_finder(each))
+    sys.meta_path.insert(next(after, len(sys.meta_path)), _EditableFinder(snapshot))
     sys.path_hooks.insert(0, finder)
     for entry in list(sys.path_importer_cache):
         if os.path.isdir(f"{snapshot}{os.path.realpath(entry)}"):
             del sys.path_importer_cache[entry]
     io.open_code = open_snapshot
+
+
+def _is_path_finder(finder: object) -> bool:
+    """A site may have put a subclass in the place of Python's own finder."""
+    return isinstance(finder, type) and issubclass(finder, machinery.PathFinder)
 
 
 class _Finder(machinery.FileFinder):
