@@ -4,7 +4,9 @@ import atexit
 import json
 import os
 import shutil
+import sysconfig
 import tempfile
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -72,6 +74,19 @@ def cluster():
         ray.init(started.address, log_to_driver=False, logging_level="ERROR")
         yield started
         ray.shutdown()
+
+
+@pytest.fixture
+def light_node(cluster, tmp_path):
+    """The resources of a node whose environment borrows our packages and holds none itself.
+
+    Ray copies a node's whole environment to add a job's packages, which takes minutes for ours.
+    """
+    venv.create(folder := tmp_path / "venv")
+    borrowing = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(borrowing)
+    assert cluster.add_node({"light": 8}, python=folder / "bin/python").id
+    return {"CPU": 0, "light": 1}
 
 
 @pytest.fixture(scope="session")

@@ -62,11 +62,11 @@ class RayCluster:
     def address(self):
         return self.head.address("The tests' Ray")
 
-    def add_node(self, resources, *, options=(), prefix=(), env=None):
+    def add_node(self, resources, *, options=(), prefix=(), env=None, python=sys.executable):
         """Returns at once. Asking for the raylet's `id` waits until it has joined."""
         name = uuid.uuid4().hex
         command = [
-            *(*prefix, sys.executable, "-c", RAY_ON_LOOPBACK),
+            *(*prefix, python, "-c", RAY_ON_LOOPBACK),
             *("start", "--block", f"--address={self.address}", "--num-cpus=0"),
             *(f"--resources={json.dumps(resources)}", f"--node-name={name}"),
             *("--object-store-memory=80000000", "--dashboard-agent-listen-port=0"),

@@ -157,8 +157,7 @@ def test_a_submitted_run_never_waits_for_a_flow_run_that_is_over(project, prefec
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_a_jobs_packages_are_installed_once_and_pips_error_is_shown(project):
+def test_a_jobs_packages_are_installed_once_and_pips_error_is_shown(project, light_node):
     with zipfile.ZipFile(project.shared / "own_package-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("own_package.py", "")
         wheel.writestr(
@@ -182,7 +181,7 @@ def test_a_jobs_packages_are_installed_once_and_pips_error_is_shown(project):
     (project.folder / "requirements.txt").write_text(
         "\r\n".join([*index, "own_package  # ours"]), "utf-16"
     )
-    run = project.run(project.job(source, pip="requirements.txt", workers=2))
+    run = project.run(project.job(source, pip="requirements.txt", workers=2, resources=light_node))
 
     assert [attempt.outcome for attempt in run.attempts] == ["failed", "finished"]
     assert len({(note["file"], note["made"]) for note in project.notes("file")}) == 1
@@ -190,7 +189,7 @@ def test_a_jobs_packages_are_installed_once_and_pips_error_is_shown(project):
 
     project.run_id += "-2"
     index.append("--extra-index-url http://me:FAKE_pw@127.0.0.1:1/simple")  # unused: --no-index
-    run = project.run(project.job(source, pip=[*index, "own_package==2"]))
+    run = project.run(project.job(source, pip=[*index, "own_package==2"], resources=light_node))
     assert "FAKE_pw" not in run.model_dump_json()
     assert run.status == "ERRORED"
     assert "No matching distribution found for own_package==2" in run.error.message

@@ -116,8 +116,7 @@ def build_editable(folder, *_):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_a_node_installs_the_project_within_its_constraints(project):
+def test_a_node_installs_the_project_within_its_constraints(project, light_node):
     for version in (1, 2):
         with zipfile.ZipFile(project.folder / f"pinned-{version}-py3-none-any.whl", "w") as wheel:
             info, about = f"pinned-{version}.dist-info", f"Name: pinned\nVersion: {version}\n"
@@ -134,7 +133,7 @@ def test_a_node_installs_the_project_within_its_constraints(project):
         def train():
             note(version=pinned.VERSION, file=os.path.relpath(mine.__file__))
     """
-    run = project.run(project.job(source, pip="requirements.txt", workers=1))
+    run = project.run(project.job(source, pip="requirements.txt", resources=light_node))
 
     assert run.status == "FINISHED", run.error
     assert [(n["version"], n["file"]) for n in project.notes("file")] == [(1, "src/mine.py")]
