@@ -74,8 +74,10 @@ def of(job: Job, code: Code) -> Provenance:
             name = str(path.relative_to(root))
             try:
                 content = b"" if path.is_dir() else path.read_bytes()
-                names = {name, str(behind.get(path, name))}
-                if not path.is_dir() and any(is_secret(each, content, secrets) for each in names):
+                known_as = {name, str(behind.get(path, name))}
+                if not path.is_dir() and any(
+                    is_secret(each, content, secrets) for each in known_as
+                ):
                     withheld.append(name)
                 else:
                     archive.writestr(_member(path, name), content)
