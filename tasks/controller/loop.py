@@ -173,10 +173,18 @@ class Controller:
             source = restore.source if restore else None
             baseline = restore_point.baseline(self._storage, run)
             is_cold = any(each.error and each.error.in_warm_start for each in run.attempts)
-            is_cold |= not restarts.may_start_again(run)  # a failed warm start would end it
+            is_last = not restarts.may_start_again(run)
             for context, env in contexts(self._job, run.run_id, number, places, rendezvous):
                 datasets = places[context.rank].datasets
-                launch = m.Launch(context, env, source, baseline, datasets, starts_cold=is_cold)
+                launch = m.Launch(
+                    context,
+                    env,
+                    source,
+                    baseline,
+                    datasets,
+                    starts_cold=is_cold,
+                    may_be_the_last=is_last,
+                )
                 self._cluster.carry_out(e.Send(launch, context.rank))
         self._reporter.tell("attempt_started", step=from_step)
         _trim_heap()  # while the trainers start, and the controller has nothing to do

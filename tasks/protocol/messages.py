@@ -97,6 +97,8 @@ class Launch:
     """In place of the job's."""
     starts_cold: bool = False
     """Whether a warm start has failed in this run, so that no worker may try another."""
+    may_be_the_last: bool = False
+    """The script would not be started again after a failed warm start, so it starts cold."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ class Worker:
         self._waiting: WaitingTrainer | None = None
         self._running = False
         self._env: dict[str, str] = {}
-        self._forking = threading.Lock()
+        self._forking = threading.RLock()
         notices.watch(job.notices, job.notices_url, host.joined_at, outbox.put)
         outbox.in_background(self._watch_controller)
 
@@ -188,10 +188,10 @@ class Worker:
         else:
             self._outbox.put(m.Lost("lost its fork server process while importing libraries"))
 
-    def _waiting_trainer(self) -> WaitingTrainer:
+    def _waiting_trainer(self, *, may_be_warm: bool = True) -> WaitingTrainer:
         """The waiting trainer, forked anew if it has died or a better fork server has come."""
         with self._forking:
-            warm = self._fork_servers.warm(self._env)
+            warm = self._fork_servers.warm(self._env) if may_be_warm else None
             server = warm or self._fork_servers.plain()
             waiting = self._waiting
             if not waiting or waiting.server is not server or waiting.fork.exited.is_set():
@@ -214,10 +214,9 @@ class Worker:
         self._env = launch.env | {"PWD": str(self._working_dir)}
         if launch.starts_cold:
             self._fork_servers.distrust()
-        self._waiting_trainer()
         with self._forking:
-            waiting, self._waiting = self._waiting, None
-        assert waiting
+            waiting = self._waiting_trainer(may_be_warm=not launch.may_be_the_last)
+            self._waiting = None
         entry = Reference.parse(self._job.entrypoint)
         if entry.file and entry.file.is_relative_to(self._job.working_dir or ""):
             inside = entry.file.relative_to(self._job.working_dir or "")

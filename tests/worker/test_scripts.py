@@ -12,6 +12,7 @@ from relight.schema.errors import RelightError
 from relight.schema.job.model import Job
 from relight.storage import transfer
 from relight.storage.store import Store
+from relight.tasks.controller.reporter import Watcher
 from relight.tasks.files.scratch import Scratch
 from relight.tasks.protocol.messages import Launch, Source
 from relight.tasks.protocol.trainer_messages import Collectives
@@ -54,8 +55,9 @@ def test_a_script_sees_its_arguments_and_after_the_first_attempt_its_restart_arg
     assert "step" not in "".join(line.plain for line in summary.attempts(ended))
 
 
-@pytest.mark.slow
-def test_after_one_failed_warm_start_every_worker_starts_cold(folder, tmp_path, monkeypatch):
+@pytest.fixture
+def pinned(folder, tmp_path, monkeypatch):
+    """Installs a library that knows which process imported it, and counts its imports."""
     monkeypatch.setattr(site, "USER_SITE", None)
     monkeypatch.setattr(site, "USER_BASE", None)
     monkeypatch.setenv("PYTHONUSERBASE", str(tmp_path / "user"))
@@ -63,6 +65,41 @@ def test_after_one_failed_warm_start_every_worker_starts_cold(folder, tmp_path, 
     library = f"import os\nPID = os.getpid()\nopen('{folder.shared}/imports', 'a').write('.')"
     (installed / "pinned.py").write_text(library)
     monkeypatch.setenv("PYTHONPATH", str(installed), prepend=":")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_script_starts_warm_only_once_it_may_be_started_again(folder, pinned, saves):
+    source = f"""
+        import psutil
+
+        note(is_warm=pinned.PID != os.getpid())
+        if on(0):
+            save(1) if {saves} else None
+            relight.report({{}}, step=1)
+            template = psutil.Process().parent().parent()
+            # The warm template, its reaper, and a waiting trainer with its own reaper.
+            while not any(len(c.children(recursive=True)) == 3 for c in template.children()):
+                time.sleep(0.05)
+            wait_for("stored") if {saves} else None
+            die()
+    """
+    job = folder.job(source, entrypoint="train.py")
+    script = folder.folder / "train.py"
+    script.write_text("import pinned\n" + script.read_text())
+
+    class Saved(Watcher):
+        def event(self, event):
+            if event.kind == "checkpoint":
+                folder.raise_flag("stored")
+
+    plain_cluster.run(job, folder.run_id, watcher=Saved())
+
+    assert [note["is_warm"] for note in folder.notes("is_warm")] == [False, saves]
+
+
+@pytest.mark.slow
+def test_after_one_failed_warm_start_every_worker_starts_cold(folder, pinned):
     source = """
         note(is_warm=(is_warm := pinned.PID != os.getpid()))
         if not flag(f"failed-in-{relight.context().attempt - 1}"):
@@ -74,7 +111,7 @@ def test_after_one_failed_warm_start_every_worker_starts_cold(folder, tmp_path, 
                 time.sleep(0.02)
             die()
     """
-    job = folder.job(source, entrypoint="train.py", workers=2)
+    job = folder.job(source, entrypoint="train.py", workers=2, failure={"max_failures": 20})
     script = folder.folder / "train.py"
     script.write_text("import pinned\n" + script.read_text())
     *_, killed, warm, last = plain_cluster.run(job, folder.run_id, max_attempts=20).attempts
