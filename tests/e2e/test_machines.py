@@ -51,6 +51,7 @@ def assert_no_step_was_repeated(project, run):
         assert last == {run.attempts[attempt.number].from_step}
 
 
+@pytest.mark.slow
 def test_every_kind_of_notice_costs_no_step_and_no_failure(project, spot, cluster):
     nodes = spot.add(4)
     job = project.job(

@@ -99,6 +99,7 @@ def test_a_flow_that_raises_leaves_no_ray_and_the_next_run_works(alone):
     assert "second FINISHED []" in output
 
 
+@pytest.mark.slow
 def test_a_killed_owner_takes_everything_along_and_resume_keeps_the_budgets(
     alone, cluster, prefect_server
 ):
