@@ -13,6 +13,7 @@ from relight.schema.errors import Error, JobError
 from relight.schema.gate import conceal
 from relight.schema.job.model import Job
 from relight.schema.job.requirements import Local, read_requirements
+from relight.tasks.cluster.private_requirements import without_variable_logins
 from relight.tasks.files.code import files_to_send
 from relight.tasks.files.provenance import is_secret
 from relight.tasks.protocol import environment
@@ -21,7 +22,6 @@ from relight.tasks.trainer.sources import SENT_PROJECT
 MAX_LINES = 15
 ON_THE_NODE = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
 """Where a node's pip finds the files that are sent with the environment."""
-_LOGIN_BY_VARIABLE = re.compile(r"(?<=://)[^/\s]*\$\{\w+\}@")
 
 
 def runtime_env(job: Job) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def runtime_env(job: Job) -> dict[str, Any]:
     lines = list(map(written, found.lines))
     if found.constraints:
         constraints = list(map(written, found.constraints))
-        plain = (_LOGIN_BY_VARIABLE.sub("", line) for line in constraints)
+        plain = map(without_variable_logins, constraints)
         if line := next((line for line in plain if conceal(line) != line), None):
             raise JobError(
                 f"pip: the constraint `{conceal(line)}` holds a secret, which Ray would record. "

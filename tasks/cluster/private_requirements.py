@@ -23,10 +23,15 @@ class PrivateFile(NamedTuple):
     text: str
 
 
+def without_variable_logins(text: str) -> str:
+    """Drop each URL's login that ends in a `${VARIABLE}`, which pip reads on the node."""
+    return re.sub(r"(?<=://)[^/\s]*\$\{\w+\}@", "", text)
+
+
 def moved_out(runtime_env: dict[str, Any]) -> dict[str, Any]:
     """Move the requirements to a file under `KEY` if they hold a secret. The driver takes it."""
     text = "\n".join(runtime_env.get("pip", ()))
-    written = re.sub(r"(?<=://)[^/\s]*\$\{\w+\}@", "", text)  # pip reads these on the node
+    written = without_variable_logins(text)
     if conceal(written) == written:
         return runtime_env
     file = _file_for(text)
