@@ -9,7 +9,7 @@ from relight.training.session import current
 from relight.training.state.checks import divergence
 from relight.training.state.checks.replicas import Replicas
 from relight.training.state.parts import wrappers
-from relight.training.state.parts.torch_parts import moments
+from relight.training.state.parts.optimizers import moments
 from relight.training.state.shards import local
 
 

@@ -216,6 +216,9 @@ class Session:
     def expect(self, total_steps: int) -> None:
         """Say at which step training will end, for progress bars."""
 
+    def note_problem(self, problem: str) -> None:
+        """Record a reason why this attempt's resume is not exact."""
+
     def heartbeat(self) -> None:
         pass
 
@@ -249,6 +252,12 @@ def warn(message: str) -> None:
     """Warn of something that all ranks see alike, once."""
     if current().context.rank == 0:
         logging.getLogger("relight").warning("relight: %s", message)
+
+
+def not_exact(problem: str) -> None:
+    """Warn that this attempt's resume is not exact, and put the reason into its verdict."""
+    warn(problem)
+    current().note_problem(problem)
 
 
 def map_file(path: Path) -> memoryview:

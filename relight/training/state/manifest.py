@@ -14,7 +14,7 @@ from relight.training.session import Checkpoint, current, rank_file
 from relight.training.state import formats
 from relight.training.state.fingerprints import Summaries, fingerprint
 from relight.training.state.parts.part import Entry, Part, Snapshot
-from relight.training.state.replay import Position
+from relight.training.state.position import Position
 
 MANIFEST = "state.json"
 GENERATORS = "generators.json"

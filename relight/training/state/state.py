@@ -14,7 +14,8 @@ from relight.training.state.manifest import GENERATORS, Manifest
 from relight.training.state.open_step import OpenStep, is_left_by_break
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.parts.part import Part, read
-from relight.training.state.replay import Position, Replay
+from relight.training.state.position import Position
+from relight.training.state.replay import Replay
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Request, Saver
 from relight.training.state.stored import Readable, opened

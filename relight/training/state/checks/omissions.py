@@ -19,8 +19,8 @@ from relight.training import torch_internals
 from relight.training.data.loader import Batches
 from relight.training.session import warn
 from relight.training.state.fingerprints import fingerprint
+from relight.training.state.parts.optimizers import OptimizerPart
 from relight.training.state.parts.part import Part
-from relight.training.state.parts.torch_parts import OptimizerPart
 
 LOADER_ITERATOR = torch_internals.loader_iterator_class()
 KINDS = (

@@ -1,7 +1,7 @@
 """How each kind of object that `State` is given is saved and restored.
 
 `part` is the interface, and serves any object with a state dict. `factory` picks a subclass:
-`torch_parts` for modules, optimizers and schedulers, `gradients` for those that a loop carries
+`modules`, `optimizers` and `tensors` for torch's objects, `gradients` for those that a loop carries
 between steps, and `streams` for loaders and datasets that resume in mid-epoch.
 
 `adapters` gives generators and tensors a state dict, `wrappers` sees through DDP and

@@ -26,7 +26,7 @@ def parts_of(objects: Mapping[str, Any]) -> list[Part]:
     if not sys.modules.get("torch"):
         return [stream_part(*each) or Part(*each) for each in objects.items()]
     from relight.training.state.parts.gradients import gradient_parts
-    from relight.training.state.parts.torch_parts import TorchObjects
+    from relight.training.state.parts.torch_objects import TorchObjects
 
     in_torch = TorchObjects(objects)
     parts = [stream_part(*each) or in_torch.part(*each) for each in objects.items()]

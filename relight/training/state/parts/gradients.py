@@ -13,8 +13,10 @@ import torch
 from relight.training import torch_internals
 from relight.training.session import Checkpoint
 from relight.training.state.fingerprints import fingerprint
+from relight.training.state.parts.modules import ModulePart
+from relight.training.state.parts.optimizers import OptimizerPart
 from relight.training.state.parts.part import Entry, Part, Snapshot
-from relight.training.state.parts.torch_parts import ModulePart, OptimizerPart, TensorPart
+from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key
 
 Reference = Callable[[], torch.Tensor | None]

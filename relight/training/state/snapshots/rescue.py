@@ -27,7 +27,7 @@ from relight.training.state.checks.divergence import not_finite
 from relight.training.state.fingerprints import checksum
 from relight.training.state.manifest import GENERATORS, Fingerprints, Manifest, files_to_write
 from relight.training.state.parts.part import Part, Snapshot
-from relight.training.state.replay import Position
+from relight.training.state.position import Position
 from relight.training.state.snapshots.boundaries import Guard, pack, unpack
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.saver import ByRank, Request

@@ -11,7 +11,7 @@ from relight.training.state.checks import divergence
 from relight.training.state.fingerprints import Summaries
 from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_write
 from relight.training.state.parts.part import Part, Snapshot
-from relight.training.state.replay import Position
+from relight.training.state.position import Position
 from relight.training.state.snapshots.overlap import Overlap, Roles, ending_with
 from relight.training.state.trees import leaves
 

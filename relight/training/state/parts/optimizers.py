@@ -1,190 +1,24 @@
-"""What modules, optimizers and schedulers need beyond `state_dict` and `load_state_dict`."""
+"""What optimizers, schedulers and scalers need beyond `state_dict` and `load_state_dict`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from relight.training import torch_internals
-from relight.training.session import Checkpoint, NotRescued, rank_file, warn
-from relight.training.state import formats, shards
-from relight.training.state.parts import wrappers
-from relight.training.state.parts.modes import Modes
+from relight.training.session import Checkpoint, NotRescued, warn
+from relight.training.state import shards
 from relight.training.state.parts.part import Entry, Part, Snapshot, read
+from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key, dotted, leaves, mapped
 
+if TYPE_CHECKING:
+    from relight.training.state.parts.torch_objects import TorchObjects
+
 ADD_EARLY = "build them before State, in a module that it is given"
-
-
-class TorchObjects:
-    """The objects of one `State`, for what a part must know of the others."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._modules = {k: v for k, v in objects.items() if isinstance(v, torch.nn.Module)}
-        in_ddp = map(wrappers.replicated_parameters, self._modules.values())
-        self._replicated = {id(parameter) for parameters in in_ddp for parameter in parameters}
-
-    def part(self, name: str, target: Any) -> Part:
-        match target := wrappers.unprepared(target):
-            case torch.nn.Module():
-                return ModulePart(name, target, self)
-            case torch.optim.Optimizer():
-                return OptimizerPart(name, target, self)
-            case torch.optim.lr_scheduler.LRScheduler():
-                return SchedulerPart(name, target)
-            case torch.amp.GradScaler():
-                return ScalerPart(name, target)
-        return TensorPart(name, target)
-
-    def are_replicated(self, parameters: Iterable[torch.Tensor]) -> bool:
-        return all(id(parameter) in self._replicated for parameter in parameters)
-
-    def named_parameters(self) -> dict[str, torch.Tensor]:
-        return {
-            f"{name}.{wrappers.plain_key(key)}": parameter
-            for name, module in self._modules.items()
-            for key, parameter in wrappers.unwrapped(module).named_parameters()
-        }
-
-
-class TensorPart(Part):
-    """An object whose state may hold sharded tensors."""
-
-    is_copied_on_load = False
-
-    def snapshot(self) -> Snapshot:
-        whole, pieces = shards.split(self.name, self._state(), self.context.rank)
-        return Snapshot(whole, shards=pieces)
-
-    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        if (file := entry.get("file")) is None:
-            self._load(None)
-            return
-        whole = formats.load_from(checkpoint, file, as_views=self.is_copied_on_load)
-        self._load(shards.join(self.name, whole, checkpoint, self._layouts(whole)))
-
-    def _state(self) -> Any:
-        return self.target.state_dict()
-
-    def _load(self, state: Any) -> None:
-        self.target.load_state_dict(state)
-
-    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        """Finds the live tensor that shows how the one at a key should be sharded."""
-        # Asked only if need be, since an object that was never fitted may have no state to give.
-        was_sharded = any(getattr(leaf, "is_meta", False) for _, leaf in leaves(saved))
-        return dict(leaves(self._state() if was_sharded else {})).get
-
-
-class ModulePart(TensorPart):
-    is_copied_on_load = is_large = has_buffers = is_kept_equal = True
-
-    def __init__(self, name: str, target: torch.nn.Module, objects: TorchObjects) -> None:
-        super().__init__(name, wrappers.unwrapped(target))
-        wrappers.settle_buckets(target)
-        self._shares_buffers = wrappers.shares_buffers(target)
-        self._parameters: list[torch.Tensor] = list(self.target.parameters())
-        self._is_replicated = bool(self._parameters) and objects.are_replicated(self._parameters)
-        self._modes = Modes(self.target)
-
-    def snapshot(self) -> Snapshot:
-        saved = super().snapshot()
-        return replace(
-            saved,
-            entry={"modes": self._modes.changed},
-            buffers=self._buffers(saved.state),
-            is_replicated=self._is_replicated,
-        )
-
-    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        super().restore(checkpoint, entry)
-        file = rank_file(self.context.rank, self.file)
-        if file in checkpoint.files and file != entry["file"]:
-            saved = formats.load_from(checkpoint, file, as_views=True)
-            for key, buffer in self._buffers(self._state()).items():
-                buffer.copy_(saved[key])
-        self._modes.changed = entry.get("modes", {})
-
-    def end_set_up(self) -> None:
-        self._modes.end_set_up()
-
-    def end_step(self) -> None:
-        self._modes.note_changes()  # not at a save after the loop, where `eval()` is no training
-
-    def resume(self) -> None:
-        self._modes.restore()
-        if self._modes.changed.get(".training") is False:
-            warn(
-                f"{self.name} goes on in eval(), as it was when it was saved. If each step does "
-                "not call train(), call it after evaluating."
-            )
-
-    def survives_resize(self, entry: Entry) -> bool:
-        has_own_buffers = entry.get("buffers_by_rank") and not self._shares_buffers
-        return super().survives_resize(entry) and not has_own_buffers
-
-    def at_boundary(self) -> Any:
-        buffers = {key: getattr(*place) for key, place in self._buffer_places.items()}
-        return buffers, self._modes.changed
-
-    def large_tensors(self) -> list[Any]:
-        return self._parameters
-
-    def rescued(self, at_boundary: Any) -> Snapshot:
-        (buffers, modes), state = at_boundary, self._state()
-        if list(map(id, self.target.parameters())) != list(map(id, self._parameters)) or (
-            self._buffers(state).keys() != buffers.keys()
-        ):
-            raise NotRescued(f"training has given {self.name} new parameters or buffers")
-        state.update(buffers)
-        return Snapshot(state, {"modes": modes}, buffers, is_replicated=self._is_replicated)
-
-    def takes_buffers(self, rank: int) -> bool:
-        return self._shares_buffers and rank > 0
-
-    @cached_property
-    def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:
-        """Where each saved buffer is an attribute. A forward pass may put a new tensor there."""
-        if any(map(shards.is_sharded, self._parameters)):
-            raise NotRescued(f"{self.name} is sharded")
-        state, places = self._state(), {}
-        for path, module in self.target.named_modules(remove_duplicate=False):
-            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
-                if (key := wrappers.plain_key(f"{path}.{name}".lstrip("."))) in state:
-                    places[key] = module, name
-        named = self.target.named_parameters(remove_duplicate=False)
-        if other := state.keys() - places.keys() - {wrappers.plain_key(key) for key, _ in named}:
-            raise NotRescued(f"{self.name} has {min(other)}, which is no parameter or buffer")
-        return places
-
-    def parameters(self) -> list[torch.Tensor]:
-        return self._parameters
-
-    def weights(self) -> Iterator[tuple[str, Any]]:
-        for key, parameter in self.target.named_parameters():
-            yield f"{self.name}.{wrappers.plain_key(key)}", parameter
-
-    def _state(self) -> Any:
-        return wrappers.renamed(self.target.state_dict(), wrappers.plain_key)
-
-    def _load(self, state: Any) -> None:
-        live = {wrappers.plain_key(key): key for key in self.target.state_dict()}
-        self.target.load_state_dict(wrappers.renamed(state, lambda key: live.get(key, key)))
-
-    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        return dict(leaves(self._state())).get
-
-    def _buffers(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
-        names = {
-            wrappers.plain_key(key) for key, _ in self.target.named_buffers(remove_duplicate=False)
-        }
-        return {
-            key: value
-            for key, value in state.items()
-            if key in names and type(value) is torch.Tensor and not value.is_meta
-        }
 
 
 class OptimizerPart(TensorPart):

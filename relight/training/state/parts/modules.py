@@ -1,0 +1,130 @@
+"""What a module needs beyond `state_dict` and `load_state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from relight.training.session import Checkpoint, NotRescued, rank_file, warn
+from relight.training.state import formats, shards
+from relight.training.state.parts import wrappers
+from relight.training.state.parts.modes import Modes
+from relight.training.state.parts.part import Entry, Snapshot
+from relight.training.state.parts.tensors import TensorPart
+from relight.training.state.trees import Key, leaves
+
+if TYPE_CHECKING:
+    from relight.training.state.parts.torch_objects import TorchObjects
+
+
+class ModulePart(TensorPart):
+    is_copied_on_load = is_large = has_buffers = is_kept_equal = True
+
+    def __init__(self, name: str, target: torch.nn.Module, objects: TorchObjects) -> None:
+        super().__init__(name, wrappers.unwrapped(target))
+        wrappers.settle_buckets(target)
+        self._shares_buffers = wrappers.shares_buffers(target)
+        self._parameters: list[torch.Tensor] = list(self.target.parameters())
+        self._is_replicated = bool(self._parameters) and objects.are_replicated(self._parameters)
+        self._modes = Modes(self.target)
+
+    def snapshot(self) -> Snapshot:
+        saved = super().snapshot()
+        return replace(
+            saved,
+            entry={"modes": self._modes.changed},
+            buffers=self._buffers(saved.state),
+            is_replicated=self._is_replicated,
+        )
+
+    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        super().restore(checkpoint, entry)
+        file = rank_file(self.context.rank, self.file)
+        if file in checkpoint.files and file != entry["file"]:
+            saved = formats.load_from(checkpoint, file, as_views=True)
+            for key, buffer in self._buffers(self._state()).items():
+                buffer.copy_(saved[key])
+        self._modes.changed = entry.get("modes", {})
+
+    def end_set_up(self) -> None:
+        self._modes.end_set_up()
+
+    def end_step(self) -> None:
+        self._modes.note_changes()  # not at a save after the loop, where `eval()` is no training
+
+    def resume(self) -> None:
+        self._modes.restore()
+        if self._modes.changed.get(".training") is False:
+            warn(
+                f"{self.name} goes on in eval(), as it was when it was saved. If each step does "
+                "not call train(), call it after evaluating."
+            )
+
+    def survives_resize(self, entry: Entry) -> bool:
+        has_own_buffers = entry.get("buffers_by_rank") and not self._shares_buffers
+        return super().survives_resize(entry) and not has_own_buffers
+
+    def at_boundary(self) -> Any:
+        buffers = {key: getattr(*place) for key, place in self._buffer_places.items()}
+        return buffers, self._modes.changed
+
+    def large_tensors(self) -> list[Any]:
+        return self._parameters
+
+    def rescued(self, at_boundary: Any) -> Snapshot:
+        (buffers, modes), state = at_boundary, self._state()
+        if list(map(id, self.target.parameters())) != list(map(id, self._parameters)) or (
+            self._buffers(state).keys() != buffers.keys()
+        ):
+            raise NotRescued(f"training has given {self.name} new parameters or buffers")
+        state.update(buffers)
+        return Snapshot(state, {"modes": modes}, buffers, is_replicated=self._is_replicated)
+
+    def takes_buffers(self, rank: int) -> bool:
+        return self._shares_buffers and rank > 0
+
+    @cached_property
+    def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:
+        """Where each saved buffer is an attribute. A forward pass may put a new tensor there."""
+        if any(map(shards.is_sharded, self._parameters)):
+            raise NotRescued(f"{self.name} is sharded")
+        state, places = self._state(), {}
+        for path, module in self.target.named_modules(remove_duplicate=False):
+            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
+                if (key := wrappers.plain_key(f"{path}.{name}".lstrip("."))) in state:
+                    places[key] = module, name
+        named = self.target.named_parameters(remove_duplicate=False)
+        if other := state.keys() - places.keys() - {wrappers.plain_key(key) for key, _ in named}:
+            raise NotRescued(f"{self.name} has {min(other)}, which is no parameter or buffer")
+        return places
+
+    def parameters(self) -> list[torch.Tensor]:
+        return self._parameters
+
+    def weights(self) -> Iterator[tuple[str, Any]]:
+        for key, parameter in self.target.named_parameters():
+            yield f"{self.name}.{wrappers.plain_key(key)}", parameter
+
+    def _state(self) -> Any:
+        return wrappers.renamed(self.target.state_dict(), wrappers.plain_key)
+
+    def _load(self, state: Any) -> None:
+        live = {wrappers.plain_key(key): key for key in self.target.state_dict()}
+        self.target.load_state_dict(wrappers.renamed(state, lambda key: live.get(key, key)))
+
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
+        return dict(leaves(self._state())).get
+
+    def _buffers(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
+        names = {
+            wrappers.plain_key(key) for key, _ in self.target.named_buffers(remove_duplicate=False)
+        }
+        return {
+            key: value
+            for key, value in state.items()
+            if key in names and type(value) is torch.Tensor and not value.is_meta
+        }
