@@ -2,12 +2,13 @@
 
 import argparse
 import enum
+import importlib
 import io
 import json
 import mmap
 import pickle
 import sys
-from collections import Counter, OrderedDict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -18,8 +19,13 @@ from relight.training import torch_internals
 from relight.training.session import Checkpoint, Writer, current, map_file
 from relight.training.state.trees import DICTS, Key, dotted
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+BUILT_IN = (*PLAIN[1:], *COLLECTIONS, *DICTS)
+"""The classes that a file may call, and that a `defaultdict` may have as its factory."""
 NAMESPACES = (argparse.Namespace, SimpleNamespace)
+MAX_INT_BITS = 2039
+"""torch's safe loader cannot read a longer integer."""
 HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -79,7 +85,12 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(cast(Any, _Reader(data)))
     named = (name.rpartition(".") for name in unknown)
     classes = [found for module, _, name in named if (found := _everyday_class(module, name))]
-    with torch.serialization.safe_globals([*_numpy_builders(), *classes]):
+    needed = [*BUILT_IN, *_numpy_builders(), *classes]
+    # The class of such a dtype may have the name of its scalar type, so it is given another.
+    needed += [(type(each(0).dtype), f"dtype of {each.__name__}") for each in _ml_dtypes()]
+    # The block's end forgets all that it was given, even what the program had allowed before.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([each for each in needed if each not in allowed]):
         return torch_internals.load_in_place(_Reader(data), data, place)
 
 
@@ -89,23 +100,35 @@ def torch_save(state: Any, stream: Any) -> None:
     # The CRC costs several times the copy, and the worker hashes each file anyway. Pinned memory
     # comes from torch's cache, so a GPU's tensors pass through the same few buffers at each save.
     with torch_internals.fast_saving():
-        torch.save(state, stream)
+        torch.save(state, stream, pickle_module=cast(Any, _TORCH_PICKLE))
 
 
-def unloadable(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """The values, and the keys of dicts, that `load` would refuse."""
+def unloadable(
+    value: Any, key: Key = (), within: tuple[int, ...] = ()
+) -> Iterator[tuple[Key, Any]]:
+    """The values, and the keys of dicts, that cannot be saved so that `load` reads them.
+
+    `within` has the ids of the containers around the value, to refuse one that holds itself.
+    """
     kind = type(value)
-    if kind in DICTS or kind in NAMESPACES:
+    has_own_factory = kind is defaultdict and value.default_factory not in (None, *BUILT_IN)
+    if has_own_factory or id(value) in within:
+        yield key, value
+    elif kind in DICTS or kind in NAMESPACES:
+        within = (*within, id(value))
         for name, item in (value if kind in DICTS else vars(value)).items():
-            yield from unloadable(name, (*key, name))
-            yield from unloadable(item, (*key, name))
-    elif kind in (list, tuple, set):
+            yield from unloadable(name, (*key, name), within)
+            yield from unloadable(item, (*key, name), within)
+    elif kind in COLLECTIONS:
+        within = (*within, id(value))
         for index, item in enumerate(value):
-            yield from unloadable(item, (*key, index))
+            yield from unloadable(item, (*key, index), within)
     elif not _is_data(value):
         yield key, value
     elif isinstance(value, enum.Enum):
-        yield from unloadable(value.value, key)
+        yield from unloadable(value.value, key, within)
+    elif _is_plain_tensor(value) and vars(value):  # a tensor's attributes are saved with it
+        yield from unloadable(vars(value), key, (*within, id(value)))
 
 
 def _copied(storage: Any) -> Any:
@@ -121,24 +144,44 @@ def _copied(storage: Any) -> Any:
 
 
 def _everyday_class(module: str, name: str) -> type | None:
-    """A class whose instances are mere values. Nothing is imported to find it."""
+    """A class whose instances are mere values. Only `ml_dtypes` is ever imported to find it."""
+    if module == "ml_dtypes":
+        with suppress(ImportError):
+            importlib.import_module(module)
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     is_everyday = isinstance(found, type) and (
-        issubclass(found, enum.Enum | PurePath) or found in NAMESPACES
+        issubclass(found, enum.Enum | PurePath) or found in (*NAMESPACES, *_ml_dtypes())
     )
     return found if is_everyday else None
 
 
+def _ml_dtypes() -> list[type]:
+    """The scalar types that `ml_dtypes` adds to NumPy, such as the bfloat16 of JAX's arrays."""
+    exported = getattr(sys.modules.get("ml_dtypes"), "__dict__", {}).values()
+    classes = (each for each in exported if isinstance(each, type))
+    return [each for each in classes if issubclass(each, sys.modules["numpy"].generic)]
+
+
+def _is_plain_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
 def _is_data(leaf: object) -> bool:
     kind = type(leaf)
-    if kind in PLAIN or _everyday_class(kind.__module__, kind.__qualname__) is kind:
+    if type(leaf) is int:
+        return leaf.bit_length() <= MAX_INT_BITS or suffix() == ".pkl"
+    if kind in PLAIN or _is_plain_tensor(leaf):
+        return True
+    if _everyday_class(kind.__module__, kind.__qualname__) is kind:
         return True
     if (numpy := sys.modules.get("numpy")) and (
         kind is numpy.ndarray or isinstance(leaf, numpy.generic)
     ):
-        return not numpy.asarray(leaf).dtype.hasobject
+        dtype = numpy.asarray(leaf).dtype
+        return not dtype.hasobject and dtype.type.__module__ in ("numpy", "ml_dtypes")
     if torch := sys.modules.get("torch"):
-        built_in = (torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device)
+        built_in = (torch.Size, torch.dtype, torch.device)
         return kind in built_in or kind in torch.serialization.get_safe_globals()
     return False
 
@@ -174,10 +217,24 @@ class _Reader(io.RawIOBase):
         return self._at
 
 
+class _TorchPickler(pickle.Pickler):
+    """Has deques and defaultdicts built in one call, as torch's safe loader cannot fill them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is deque:
+            return deque, (list(value), value.maxlen)
+        if type(value) is defaultdict:
+            return defaultdict, (value.default_factory, dict(value))
+        return NotImplemented
+
+
+_TORCH_PICKLE = SimpleNamespace(__name__="pickle", Pickler=_TorchPickler)
+
+
 class _DataUnpickler(pickle.Unpickler):
     def __init__(self, stream: io.BufferedReader) -> None:
         super().__init__(stream)
-        builders = [OrderedDict, Counter, complex, bytearray, *_numpy_builders()]
+        builders = [*BUILT_IN, *_numpy_builders()]
         self._builders = {(builder.__module__, builder.__name__): builder for builder in builders}
 
     def find_class(self, module: str, name: str) -> Any:

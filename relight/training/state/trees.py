@@ -1,21 +1,21 @@
-"""Walks the nested dicts, lists and tuples of a state dict."""
+"""Walks the nested dicts, lists, tuples and deques of a state dict."""
 
 import copy
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Key = tuple[Any, ...]
 """The way from the root to a leaf."""
 
-DICTS = (dict, OrderedDict, Counter)
+DICTS = (dict, OrderedDict, Counter, defaultdict)
 
 
 def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if type(tree) in DICTS:
         for name, value in tree.items():
             yield from leaves(value, (*key, name))
-    elif type(tree) in (list, tuple):
+    elif type(tree) in (list, tuple, deque):
         for index, value in enumerate(tree):
             yield from leaves(value, (*key, index))
     else:
@@ -29,8 +29,9 @@ def mapped(tree: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
         for name, value in tree.items():
             result[name] = mapped(value, change, (*key, name))
         return result
-    if type(tree) in (list, tuple):
-        return type(tree)(mapped(value, change, (*key, index)) for index, value in enumerate(tree))
+    if type(tree) in (list, tuple, deque):
+        items = (mapped(value, change, (*key, index)) for index, value in enumerate(tree))
+        return deque(items, tree.maxlen) if type(tree) is deque else type(tree)(items)
     return change(key, tree)
 
 

@@ -7,7 +7,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
-from collections import deque
+from collections import UserList
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -319,7 +319,7 @@ def test_enums_paths_and_namespaces_come_back_as_values_and_as_keys(tmp_path, mo
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        ({range(2): 1}, r"range at 'value\.range"),
+        ({len: 1}, r"method at 'value\.<built-in"),
         (argparse.Namespace(act=len), r"at 'value\.act'"),
         (enum.Enum("Local", "A").A, "Local at 'value'"),
     ],
@@ -329,7 +329,7 @@ def test_a_key_or_a_field_that_could_not_be_loaded_is_refused_too(tmp_path, valu
         save_once(tmp_path, box=Box(value))
 
 
-@pytest.mark.parametrize("value", [Box(), deque(), np.array([Box()]), len])
+@pytest.mark.parametrize("value", [Box(), UserList(), np.array([Box()]), len])
 def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path, value):
     with pytest.raises(ControllerError, match=r"box\.pt holds a \w+ at 'value\.0'"):
         save_once(tmp_path, box=Box([value]))
