@@ -4,6 +4,7 @@ The policies' own parameters stand with them, and the bounds that a job sets in 
 """
 
 MAX_STEP = 2**63 - 1
+MAX_PROBLEMS = 20  # in the verdict on one resume
 
 # After a cancel. Prefect follows its SIGTERM with SIGKILL after 30 s, and these must fit in that.
 CANCEL_STEP_S = 15  # to reach a step and save
