@@ -44,7 +44,7 @@ class Keys:
 
     def _hash(self, name: str, value: Any) -> tuple[str, int]:
         try:
-            return name, fingerprint(value, sampled=False, stand_in=self._stand_in)
+            return name, fingerprint(value, stand_in=self._stand_in)
         except NotKept:
             raise
         except Exception as error:

@@ -41,7 +41,7 @@ def train(config):
         relight.report({"loss": loss}, step=step)
     note(
         config,
-        state=fingerprint([model.state_dict(), optimizer.state_dict()], sampled=False),
+        state=fingerprint([model.state_dict(), optimizer.state_dict()]),
         loss=loss.item(),
         overlaps=state._saver._overlap.is_safe,
         backends=dist.get_backend_config(),

@@ -67,5 +67,5 @@ def train(config):
         if step == 1:
             state.save()
         relight.report({"pid": os.getpid()}, step=step)
-    ends = {name: fingerprint(each.state_dict(), sampled=False) for name, each in objects.items()}
+    ends = {name: fingerprint(each.state_dict()) for name, each in objects.items()}
     (folder / f"end-{context.rank}").write_text(json.dumps([ends, bool(forgotten)]))

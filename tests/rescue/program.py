@@ -90,7 +90,7 @@ def train(config):
         at("after")
         if step == 1:
             state.save()
-    ends = {name: fingerprint(each.state_dict(), sampled=False) for name, each in objects.items()}
+    ends = {name: fingerprint(each.state_dict()) for name, each in objects.items()}
     Path(config["folder"], f"end-{context.rank}").write_text(json.dumps(ends))
 
 

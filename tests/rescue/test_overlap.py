@@ -64,10 +64,7 @@ def train(tmp_path, monkeypatch):
         options = {"every": 1, "may_overlap": may_overlap}
         _, session = ranks.attempt(lambda: loop(before_update), folder, **options)
         return session, {
-            step: [
-                fingerprint(relight.State.read(folder / str(step), name), sampled=False)
-                for name in NAMES
-            ]
+            step: [fingerprint(relight.State.read(folder / str(step), name)) for name in NAMES]
             for step in ranks.saved_steps(folder)
         }
 

@@ -16,7 +16,7 @@ def warn(problem: str, *, by_rank: bool = False) -> None:
 def digest(value: Any) -> int | None:
     """A hash that is the same for equal values in any process. None if there can be none."""
     try:
-        return fingerprint(value, sampled=False)
+        return fingerprint(value)
     except Exception:  # pickling runs the value's own code, which may raise anything
         logging.getLogger(__name__).debug("A value cannot be compared", exc_info=True)
         return None

@@ -8,9 +8,6 @@ from typing import Any
 
 import xxhash
 
-SAMPLES = 64
-"""The elements that a sampled fingerprint reads of a tensor or an array, at even distances."""
-
 Summaries = dict[int, Any]
 """Of the tensors that have been read whole, by their ids. The caller keeps those alive."""
 
@@ -18,11 +15,10 @@ Summaries = dict[int, Any]
 def fingerprint(
     state: Any,
     *,
-    sampled: bool = True,
     known: Summaries | None = None,
     stand_in: Callable[[Any], Any] | None = None,
 ) -> int:
-    """Hash a state, alike in any process. Of a sharded tensor this reads only this rank's piece.
+    """Hash all of a state, alike in any process. Of a sharded tensor, only this rank's piece.
 
     `stand_in` may give something to hash in place of a value, or else None.
     """
@@ -30,7 +26,7 @@ def fingerprint(
     def summary(value: Any) -> Any:
         if stand_in and (replaced := stand_in(value)) is not None:
             return replaced
-        return _summary(value, sampled, known)
+        return _summary(value, known)
 
     digest = xxhash.xxh3_64()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update))
@@ -57,22 +53,20 @@ def as_bytes(tensor: Any) -> Any:
     return flat.view(sys.modules["torch"].uint8)
 
 
-def _summary(value: Any, sampled: bool, known: Summaries | None) -> Any:
+def _summary(value: Any, known: Summaries | None) -> Any:
     """What to hash in place of the value, or None for its own pickle."""
     if type(value) is set:
         return sorted(map(repr, value))
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        if sampled or known is None:
-            return _tensor_summary(value, sampled)
+        if known is None:
+            return _tensor_summary(value)
         if id(value) not in known:
-            known[id(value)] = _tensor_summary(value, sampled)
+            known[id(value)] = _tensor_summary(value)
         return known[id(value)]
-    if sampled and (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
-        return value.shape, _sample(value).tobytes()
     return None
 
 
-def _tensor_summary(tensor: Any, sampled: bool) -> Any:
+def _tensor_summary(tensor: Any) -> Any:
     import torch
 
     from relight.training.state.shards import local
@@ -85,13 +79,8 @@ def _tensor_summary(tensor: Any, sampled: bool) -> Any:
     elif piece.layout != torch.strided:
         sparse = piece.to_sparse_coo().coalesce()
         return [sparse.indices(), sparse.values()]
-    flat = (_sample(piece) if sampled else piece.reshape(-1)).resolve_conj().cpu()
+    flat = piece.reshape(-1).resolve_conj().cpu()
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     data = flat.view(torch.uint8).numpy().data
     return str(piece.dtype), tuple(piece.shape), xxhash.xxh3_64_intdigest(data)
-
-
-def _sample(array: Any) -> Any:
-    flat = array.reshape(-1)
-    return flat[:: len(flat) // SAMPLES + 1]

@@ -19,8 +19,10 @@ from relight.training.state.position import Position
 MANIFEST = "state.json"
 GENERATORS = "generators.json"
 OWN_ENTRIES = "objects.json"
-FORMAT = 2
-"""Format 1 has no copies by rank, gradients or added parameter groups, and is read the same way."""
+FORMAT = 3
+"""All are read the same way. Format 1 has no copies by rank, gradients or added parameter groups,
+and format 2 has no checksums or places within an epoch.
+"""
 _DEVICE_ERROR = re.compile(r"\b(CUDA|HIP) (driver |unknown )?error")
 """Anywhere in the text, since `load_state_dict` quotes what each tensor's copy has raised."""
 
@@ -38,8 +40,8 @@ class Fingerprints(NamedTuple):
         if snapshot.buffers:
             state = {key: value for key, value in state.items() if key not in snapshot.buffers}
         return cls(
-            fingerprint(state, sampled=snapshot.is_replicated, known=known),
-            fingerprint(snapshot.buffers, sampled=False, known=known),
+            fingerprint(state, known=known),
+            fingerprint(snapshot.buffers, known=known),
             fingerprint(snapshot.entry),
         )
 

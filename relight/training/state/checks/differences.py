@@ -120,7 +120,7 @@ def _is_array(value: Any) -> bool:
 
 def _bits(value: Any) -> int:
     """Equal for equal NaNs too."""
-    return fingerprint(value, sampled=False)
+    return fingerprint(value)
 
 
 def _load(file: Path) -> Any:

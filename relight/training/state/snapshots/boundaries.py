@@ -20,9 +20,9 @@ HEAD_ELEMENTS = 16
 """How much of each large tensor is read at every boundary."""
 
 
-def pack(value: Any) -> tuple[bytes, list[Any]]:
-    """A copy of the value without its large tensors, and those."""
-    packer = _Packer(stream := io.BytesIO())
+def pack(value: Any, small_bytes: int = SMALL_BYTES) -> tuple[bytes, list[Any]]:
+    """A copy of the value without the tensors above `small_bytes`, and a list of those."""
+    packer = _Packer(stream := io.BytesIO(), small_bytes)
     packer.fast = True  # no memo, so that equal values give equal bytes
     packer.dump(value)
     return stream.getvalue(), packer.large
@@ -78,14 +78,15 @@ class Guard:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, small_bytes: int) -> None:
         super().__init__(stream)
+        self._small_bytes = small_bytes
         self.large: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         if not (_torch() and _torch().is_tensor(value)):
             return NotImplemented
-        if value.nbytes > SMALL_BYTES:
+        if value.nbytes > self._small_bytes:
             self.large.append(value)
             return _large_tensor, (len(self.large) - 1,)
         data = as_bytes(value).cpu().numpy().tobytes()

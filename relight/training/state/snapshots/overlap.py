@@ -72,7 +72,7 @@ class Watch:
     def _read(self, known: Summaries | None) -> tuple[list[int], list[int]]:
         def digest(tensor: Any) -> int:
             if tensor.is_cpu:
-                return fingerprint(tensor, sampled=False, known=known)
+                return fingerprint(tensor, known=known)
             return checksum([tensor])
 
         counted = (each for each in self.tensors if id(each) not in self._roles.buffers)
