@@ -126,6 +126,8 @@ class Session:
     """Whether the last `State.steps` loop was empty, as the checkpoint had all of its steps."""
     data_sizes: frozenset[int] = frozenset()
     """The size of each `Sampler` that this rank has made."""
+    steps_per_epoch = 0
+    """The length of the longest epoch of those samplers, or 0 if there is none."""
     own_save_step = 0
     """The step of the last `relight.save` that the program made on this rank."""
     on_return: Callable[[], None] | None = None
