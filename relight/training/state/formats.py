@@ -27,6 +27,10 @@ NAMESPACES = (argparse.Namespace, SimpleNamespace)
 MAX_INT_BITS = 2039
 """torch's safe loader cannot read a longer integer."""
 HUGE_PAGE_BYTES = 2 << 20
+ADVICE = (
+    "Have state_dict() return tensors, arrays, numbers, texts, paths and module-level enums, in "
+    "dicts, lists, tuples, sets and deques."
+)
 
 
 def suffix() -> str:
@@ -42,8 +46,7 @@ def check(name: str, state: Any) -> None:
     for key, value in unloadable(state):
         current().mistake(
             f"{name} holds a {type(value).__name__} at {dotted(key)!r}, which could not be "
-            "loaded without running pickled code. Have state_dict() return tensors, arrays, "
-            "numbers, texts, paths and module-level enums, in dicts, lists and tuples."
+            f"loaded without running pickled code. {ADVICE}"
         )
 
 
@@ -127,8 +130,13 @@ def unloadable(
         yield key, value
     elif isinstance(value, enum.Enum):
         yield from unloadable(value.value, key, within)
-    elif _is_plain_tensor(value) and vars(value):  # a tensor's attributes are saved with it
+    elif is_plain_tensor(value) and vars(value):  # a tensor's attributes are saved with it
         yield from unloadable(vars(value), key, (*within, id(value)))
+
+
+def is_plain_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _copied(storage: Any) -> Any:
@@ -162,16 +170,11 @@ def _ml_dtypes() -> list[type]:
     return [each for each in classes if issubclass(each, sys.modules["numpy"].generic)]
 
 
-def _is_plain_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
-
-
 def _is_data(leaf: object) -> bool:
     kind = type(leaf)
     if type(leaf) is int:
         return leaf.bit_length() <= MAX_INT_BITS or suffix() == ".pkl"
-    if kind in PLAIN or _is_plain_tensor(leaf):
+    if kind in PLAIN or is_plain_tensor(leaf):
         return True
     if _everyday_class(kind.__module__, kind.__qualname__) is kind:
         return True

@@ -4,18 +4,22 @@ torch.distributed.checkpoint works out which pieces overlap. Its files are not u
 is a pickle, and writing it takes collectives that would hold up training.
 """
 
+import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from relight.training import torch_internals
-from relight.training.session import Checkpoint
+from relight.training.session import Checkpoint, current
 from relight.training.state import formats
 from relight.training.state.trees import Key, dotted, leaves, mapped
+
+Indexes = Mapping[str, Mapping[str, Any]]
+"""For each rank's index file, where its piece of each tensor lies within the whole."""
 
 
 def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
@@ -55,6 +59,21 @@ def join(name: str, whole: Any, checkpoint: Checkpoint, layout_of: Callable[[Key
     return state
 
 
+def check(name: str, whole: Any, indexes: Indexes) -> None:
+    """Refuse to save a state that `join` could not put together from all ranks' pieces."""
+    own = {file: index for file, index in indexes.items() if _is_index(file, f"shards/{name}")}
+    for key, leaf in leaves(whole):
+        if isinstance(leaf, torch.Tensor) and leaf.is_meta:
+            pieces = _pieces(dotted(key), own).values()
+            if (saved := sum(math.prod(piece["sizes"]) for piece in pieces)) != leaf.numel():
+                current().mistake(
+                    f"{name} could not be loaded again: the ranks' pieces of {dotted(key)!r} have "
+                    f"{saved} elements, and the tensor has {leaf.numel()}. Every rank that holds a "
+                    "piece must give it to State under the same name, and no tensor may be on "
+                    "the meta device."
+                )
+
+
 def is_sharded(value: object) -> bool:
     # Importing DTensor is slow, and nobody can have one without having done so.
     module = sys.modules.get("torch.distributed.tensor")
@@ -76,6 +95,22 @@ def _is_first_replica(tensor: Any) -> bool:
         position and placement.is_replicate()
         for position, placement in zip(coordinate, tensor.placements, strict=True)
     )
+
+
+def _is_index(file: str, folder: str) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(folder)}/\d+\.json", file))
+
+
+def _pieces(key: str, indexes: Indexes) -> dict[str, Any]:
+    """A tensor's distinct pieces, each by the first index that lists it.
+
+    A tensor on a part of a mesh, such as `mesh["dp"]`, is saved once by each such part.
+    """
+    holders: dict[Any, str] = {}
+    for file, index in indexes.items():
+        if piece := index.get(key):
+            holders.setdefault((*piece["offsets"], *piece["sizes"]), file)
+    return {file: indexes[file][key] for file in holders.values()}
 
 
 def _box(tensor: Any) -> Any:
@@ -121,12 +156,16 @@ def _plan(
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-    indexes = [file for file in checkpoint.files if re.fullmatch(rf"{folder}/\d+\.json", file)]
+    indexes = [file for file in checkpoint.files if _is_index(file, folder)]
     saved = {file: formats.loads(file, data) for file, data in checkpoint.mapped(*indexes).items()}
     reads = defaultdict(list)
     for key, tensor in tensors.items():
-        holders = [file for file in indexes if key in saved[file]]
-        boxes = [metadata.ChunkStorageMetadata(**saved[file][key]) for file in holders]
+        # The tensor's own mesh goes first, as another may hold other values under the same name.
+        mesh = tensor.device_mesh.mesh.flatten().tolist() if is_sharded(tensor) else []
+        near = {file: saved[file] for rank in mesh if (file := f"{folder}/{rank}.json") in saved}
+        pieces = _pieces(key, near | saved)
+        holders = list(pieces)
+        boxes = [metadata.ChunkStorageMetadata(**piece) for piece in pieces.values()]
         stored = metadata.TensorStorageMetadata(metadata.TensorProperties(), tensor.shape, boxes)
         items = create_read_items_for_chunk_list(key, stored, [_box(tensor)])
         if sum(item.lengths.numel() for item in items) != local(tensor).numel():

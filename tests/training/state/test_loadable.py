@@ -4,12 +4,23 @@ import io
 import subprocess
 import sys
 from collections import Counter, defaultdict, deque
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import relight
+from relight.schema.errors import ControllerError
 from relight.training.state import formats
+from relight.training.state.checks import loadable
+from tests.training.ranks import on_ranks, saved_steps
+from tests.training.state.test_state import Box, save_once
 
 SUFFIXES = pytest.mark.parametrize("suffix", [".pt", ".pkl"])
 
@@ -84,3 +95,65 @@ def test_bfloat16_loads_in_a_process_that_has_imported_neither_torch_nor_ml_dtyp
         "print(formats.load(pathlib.Path(sys.argv[1])).dtype, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, file]) == b"bfloat16 False\n"
+
+
+class Allowed:
+    def __init__(self):
+        self.activation = len
+
+
+def test_the_first_save_is_read_back_and_refused_if_that_fails(tmp_path):
+    with torch.serialization.safe_globals([Allowed]):
+        assert not list(formats.unloadable(Allowed()))
+        with pytest.raises(ControllerError, match=r"box\.pt holds a Allowed at 'value\.1'.*len"):
+            save_once(tmp_path, box=Box([1, Allowed()]))
+    assert saved_steps(tmp_path) == []
+
+
+def test_reading_back_does_not_copy_the_bytes_of_tensors_or_arrays():
+    sizes = []
+    large = [torch.ones(1 << 20)[:2], nn.Parameter(torch.ones(1 << 20)), np.ones((1024, 1024)).T]
+    loadable.prove_readable({"a.pt": deque(large)}, load=lambda _, data: sizes.append(len(data)))
+    assert sizes[0] < 10_000
+
+
+def on_a_submesh(steps):
+    """The embedding is outside the plan, so each tensor-parallel rank has a sharded copy."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 16), nn.Linear(16, 8))
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    parallelize_module(model, mesh["tp"], {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    model[0].weight.data.add_(mesh["tp"].get_local_rank())  # each copy must return to its own mesh
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, foreach=False)
+    weights = []
+    for _ in relight.State(model=model, optimizer=optimizer).steps(steps):
+        optimizer.zero_grad()
+        model(torch.arange(10)).square().mean().backward()
+        optimizer.step()
+        weights.append([weight.to_local().tolist() for weight in model.parameters()])
+    return weights
+
+
+@pytest.mark.slow
+def test_a_tensor_on_a_part_of_the_mesh_resumes_though_it_is_stored_twice(tmp_path):
+    unbroken = on_ranks(partial(on_a_submesh, 4), tmp_path, 4, every=2)
+    assert (
+        sum("0.weight" in file.read_text() for file in tmp_path.glob("2/shards/model/*.json")) == 4
+    )
+    (tmp_path / "4.metrics").unlink()
+    resumed = on_ranks(partial(on_a_submesh, 4), tmp_path, 4)
+    assert resumed == [steps[2:] for steps in unbroken]
+
+
+def with_a_name_for_each_rank():
+    tensor = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    model = nn.Module()
+    model.register_buffer(f"of_{relight.context().rank}", tensor)
+    with pytest.raises(ControllerError, match=r"'of_\d' have 2 elements, and the tensor has 4"):
+        list(relight.State(model=model).steps(1))
+
+
+def test_pieces_that_do_not_add_up_are_refused_at_the_first_save(tmp_path):
+    on_ranks(with_a_name_for_each_rank, tmp_path, 2)
+    assert saved_steps(tmp_path) == []

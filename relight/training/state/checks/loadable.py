@@ -1,0 +1,75 @@
+"""Proves at an attempt's first save that a resume could load it.
+
+The state is written and read back by the code of a real save and a real restore, but with one
+element of each tensor, so the cost does not grow with the model's bytes.
+"""
+
+import io
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from relight.schema.errors import clip
+from relight.training.session import current
+from relight.training.state import formats
+from relight.training.state.parts.part import Part, Snapshot
+from relight.training.state.trees import Key, dotted, leaves, mapped
+
+Load = Callable[[str, memoryview], Any]
+
+
+def prove(snapshots: Mapping[Part, Snapshot]) -> None:
+    """End the attempt unless these could be loaded. Every rank calls this."""
+    pieces = {file: each for saved in snapshots.values() for file, each in saved.shards.items()}
+    prove_readable({part.file: saved.state for part, saved in snapshots.items()} | pieces)
+    by_rank = current().gather({file: pieces[file] for file in pieces if file.endswith(".json")})
+    indexes = {file: index for theirs in by_rank for file, index in theirs.items()}
+    for part, saved in snapshots.items():
+        if part.file.endswith(".pt"):
+            from relight.training.state import shards
+
+            shards.check(part.name, saved.state, indexes)
+
+
+def prove_readable(
+    files: Mapping[str, Any], advice: str = formats.ADVICE, load: Load = formats.loads
+) -> None:
+    """End the attempt unless `load` can read each of these files once it is written."""
+    for name, state in files.items():
+        small = mapped(state, _shrunk)
+        if problem := _problem(name, small, load):
+            culprits = (
+                f"a {type(leaf).__name__} at {dotted(key)!r}"
+                for key, leaf in leaves(small)
+                if _problem(name, leaf, load)
+            )
+            current().mistake(
+                f"{name} holds {next(culprits, 'a key')}, which a resume could not load "
+                f"({problem}). {advice}"
+            )
+
+
+def _problem(name: str, state: Any, load: Load) -> str | None:
+    try:
+        formats.unchecked_writer(name, state)(stream := io.BytesIO())  # type: ignore[arg-type]
+        load(name, stream.getbuffer())
+    except Exception as error:  # pickling runs the value's own code, which may raise anything
+        # torch's next sentences advise ways to load that a resume does not use.
+        return f"{type(error).__name__}: {clip(str(error).partition('. ')[0], 300)}"
+    return None
+
+
+def _shrunk(key: Key, leaf: Any) -> Any:
+    """A dense tensor or an array with one element and the same type. Anything else as it is."""
+    if (numpy := sys.modules.get("numpy")) and type(leaf) is numpy.ndarray:
+        return leaf if leaf.dtype.hasobject else leaf.flat[:1]
+    if not formats.is_plain_tensor(leaf):
+        return leaf
+    torch = sys.modules["torch"]
+    if leaf.layout != torch.strided or leaf.is_quantized or leaf.is_nested:
+        return leaf
+    small = torch.empty(1, dtype=leaf.dtype, device="cpu")
+    if type(leaf) is torch.nn.Parameter:
+        small = torch.nn.Parameter(small, leaf.requires_grad)
+    vars(small).update(vars(leaf))
+    return small
