@@ -168,11 +168,11 @@ class Store:
 
     def remove(self, paths: Iterable[str]) -> None:
         """Delete those of the files that exist."""
-        left = list(paths)
-        while batch := left[:1000]:  # the most that S3 takes at once
+        left, count = list(paths), self._backend.files_per_delete
+        while batch := left[:count]:
             whole = [self._whole(path) for path in batch]
             self._call("delete", batch[0], partial(self._backend.remove, whole))
-            del left[:1000]
+            del left[:count]
 
     def abort_uploads(self, only: Callable[[str], bool] = lambda path: True) -> None:
         self._call("clean up", "", partial(self._backend.abort_uploads, self._root, only))

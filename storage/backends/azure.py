@@ -87,11 +87,10 @@ class Azure(Bucket):
             with suppress(azure.ResourceNotFoundError):
                 await self._container.delete_blob(path, **ONE_TRY)
 
-        async def delete_all(batch: Sequence[str]) -> None:
-            await asyncio.gather(*map(delete, batch))
+        async def delete_all() -> None:
+            await asyncio.gather(*map(delete, paths))
 
-        for start in range(0, len(paths), self.workers):
-            self._wait(delete_all(paths[start : start + self.workers]))
+        self._wait(delete_all())
 
     def is_passing(self, error: Exception) -> bool:
         is_busy = getattr(error, "status_code", None) in PASSING_STATUSES

@@ -67,6 +67,8 @@ class Backend(ABC):
 
     workers = 8
     """How many calls are worth running at once."""
+    files_per_delete = 32
+    """How many files `remove` is given at once. They share one time limit and each retry."""
     parts_in_order = False
     cancels_hung_calls = False
     """Whether `bounded` really ends a call, so that another try cannot run beside it."""

@@ -51,6 +51,8 @@ class Rejected(Exception):
 
 
 class S3(Bucket):
+    files_per_delete = 1000  # the most that one request takes
+
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         super().__init__()
         given = options.get("config_kwargs", {})

@@ -75,3 +75,19 @@ if AZURITE:
         with pytest.raises(Refused, match="access denied") as refusal:
             Store(started("azure").new_bucket(), wrong.options).probe()
         assert wrong.key not in "".join(traceback.format_exception(refusal.value, limit=0))
+
+
+def test_a_delete_that_is_retried_does_not_start_again_from_its_first_file(gcs, monkeypatch):
+    from relight.storage.backends.gcs import GCS
+
+    asked, failures = [], [TimeoutError()]
+
+    def request(backend, method, url, *_, **__):
+        asked.append(name := url.rpartition("/")[2])
+        if name == "999" and failures:
+            raise failures.pop()
+
+    bucket = Store(gcs.new_bucket(), gcs.options)
+    monkeypatch.setattr(GCS, "_request", request)
+    bucket.remove(map(str, range(1000)))
+    assert (asked.count("0"), asked.count("999")) == (1, 2)
