@@ -26,6 +26,7 @@ Item = TypeVar("Item", Line, "StoredPoint")
 
 SEGMENT_BYTES = 256 * 2**10
 BACKLOG_BYTES = 8 * 2**20
+LAST_SEGMENTS = 8
 MAX_LINE_CHARS = 64_000
 NO_RANK = -1
 """The rank of a line that no trainer printed."""
@@ -179,6 +180,15 @@ def read_points(run_store: Store, *, max_segments: int | None = None) -> Iterato
     if max_segments is not None and len(names) > max_segments:
         stride = (len(names) - 1) / max(max_segments - 1, 1)
         names = [names[-1 - round(n * stride)] for n in reversed(range(max_segments))]
+    yield from _points_in(run_store, names)
+
+
+def read_last_points(run_store: Store) -> Iterator[StoredPoint]:
+    """The run's most recent reports, oldest first."""
+    return _points_in(run_store, _segments(run_store, paths.POINTS)[-LAST_SEGMENTS:])
+
+
+def _points_in(run_store: Store, names: list[str]) -> Iterator[StoredPoint]:
     for data in _read(run_store, paths.POINTS, names):
         try:
             points = _POINTS.decode_lines(data)

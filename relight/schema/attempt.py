@@ -1,11 +1,13 @@
 """One start of a run's worker group, as a reader sees it."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime
+from pydantic import AfterValidator, AwareDatetime, model_validator
 
 from relight.schema.data import Data, Metrics, Step
 from relight.schema.errors import Diverged, Error
+from relight.schema.gate import conceal
+from relight.schema.wording import count
 
 RescuedFrom = Literal["peer", "memory"]
 RestoredFrom = Literal[RescuedFrom, "storage"]
@@ -29,6 +31,25 @@ class Pace(Data):
         return max(busy_s, 0) / steps if steps > 0 else 0
 
 
+class Resume(Data):
+    """The verdict on an attempt that went on from an earlier state."""
+
+    exact: bool
+    """Whether the resume was verified, and no problem was found."""
+    steps_compared: int = 0
+    """The steps that were done again, and whose losses were compared with the earlier ones."""
+    problems: tuple[Annotated[str, AfterValidator(conceal)], ...] = ()
+
+    def __str__(self) -> str:
+        if self.exact:
+            return f"exact, with {count(self.steps_compared, 'repeated step')} compared"
+        return "not verified" if self.problems == (UNVERIFIED,) else "not exact"
+
+
+UNVERIFIED = "no verdict on this resume has been recorded."
+"""The problem of a resume under an earlier release, or under a controller that died too early."""
+
+
 class Progress(Data):
     """What the trainers have done in an attempt so far."""
 
@@ -38,6 +59,7 @@ class Progress(Data):
     slow_rank: int | None = None
     entry_name: str | None = None
     """The name of the function that the trainers run."""
+    resume: Resume | None = None
 
 
 class Attempt(Data):
@@ -45,7 +67,10 @@ class Attempt(Data):
     workers: int
     from_step: Step
     restored_from: RestoredFrom | None = None
+    resume: Resume | None = None
+    """None if it started afresh."""
     job_version: int
+    code_hash: str | None = None
     nodes: tuple[str, ...] = ()
     """The ids of its nodes, in the order of their ranks."""
     started_at: AwareDatetime
@@ -63,6 +88,14 @@ class Attempt(Data):
     pace: Pace | None = None
     aborted_at: AwareDatetime | None = None
     """When a cancel ended the run, if that came between this attempt and the next."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unverified_by_default(cls, fields: Any) -> Any:
+        lacks_verdict = isinstance(fields, dict) and not fields.get("resume")
+        if lacks_verdict and (fields.get("from_step") or fields.get("restored_from")):
+            return {**fields, "resume": Resume(exact=False, problems=(UNVERIFIED,))}
+        return fields
 
     @property
     def diverged_at(self) -> int | None:

@@ -178,6 +178,8 @@ def _rewind(run: Run, step: int) -> Run:
 def _progress(run: Run, progress: Progress) -> Run:
     if progress.pace:
         run = _with_attempt(run, pace=progress.pace)
+    if progress.resume and not run.attempts[-1].outcome:  # a late commit has an older verdict
+        run = _with_attempt(run, resume=progress.resume)
     return _with(
         run,
         metrics=run.metrics | by_name(progress.metrics),

@@ -51,6 +51,7 @@ class AttemptStarted(Data):
     from_step: Step
     restored_from: RestoredFrom | None = None
     nodes: tuple[str, ...] = ()
+    code_hash: str | None = None
 
 
 class AttemptEnded(Data):

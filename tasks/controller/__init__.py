@@ -7,5 +7,5 @@ a failure. None of these does I/O.
 
 `loop` feeds the machine and carries out its commands: it starts the trainers through `launch`, and
 has the `reporter` tell the user and the job's `callbacks`. `cancel` holds a request to stop, and
-`best_metric` notices a metric that no save has.
+`best_metric` notices a metric that no save has. `verification` gives the verdict on a resume.
 """

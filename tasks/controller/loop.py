@@ -82,7 +82,8 @@ class Controller:
         assert isinstance(self.attempt.state, Ended)
         record = self.attempt.state.record
         self._cluster.end_attempt()
-        self._log.append(record)
+        progress = self._reporter.with_verdict(record.progress, record.error)
+        self._log.append(record.model_copy(update={"progress": progress}))
         self._reporter.tell("attempt_ended", error=record.error, message=record.note)
         if record.error and record.error.kind == "damage" and (restored := self._restored()):
             restore_point.set_aside(self._log, restored, record.error.message, self._reporter.warn)
@@ -138,6 +139,7 @@ class Controller:
                 return e.Launched(self._launch(rendezvous))
             case e.WriteCommit(commit, progress):
                 restored = self._restored()  # which the attempt may still read
+                progress = reporter.with_verdict(progress)
                 self._committer.write(commit, progress, restored.index if restored else None)
             case e.CleanUp(retire_from, sweep_but):
                 self._committer.clean_up(retire_from, sweep_but)
@@ -167,6 +169,7 @@ class Controller:
                 from_step=from_step,
                 restored_from=restore.restored_from if restore else None,
                 nodes=tuple(dict.fromkeys(place.node_id for place in places)),
+                code_hash=code.hash if (code := self._log.run.code) else None,
             )
         )
         if rendezvous:
@@ -186,7 +189,8 @@ class Controller:
                     may_be_the_last=is_last,
                 )
                 self._cluster.carry_out(e.Send(launch, context.rank))
-        self._reporter.tell("attempt_started", step=from_step)
+        saved_by = restore.commit.attempt if restore else None
+        self._reporter.begin_attempt(saved_by, has_gpus=any(place.gpus for place in places))
         _trim_heap()  # while the trainers start, and the controller has nothing to do
         return run
 

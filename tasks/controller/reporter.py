@@ -1,20 +1,22 @@
 """Tells everybody how a run is going: its watchers, its callbacks, and readers of its storage."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from relight.schema import history
+from relight.schema import bounds, history
 from relight.schema.attempt import Progress
+from relight.schema.errors import Error, StorageError
 from relight.schema.events import Event, EventKind, Line, Point
 from relight.schema.run import Pulse, Run
-from relight.storage.journal import Journal
+from relight.storage.journal import Journal, read_last_points
 from relight.storage.runlog.log import Log
 from relight.tasks.controller.best_metric import missing_metric
 from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.protocol.messages import News, Output
+from relight.tasks.controller.verification import Verifier
+from relight.tasks.protocol.messages import News, NotExact, Output
 
 
 class Watcher:
@@ -88,6 +90,8 @@ class Reporter:
         """Answers `relight stacks`. The cluster sets it, once there is one."""
         self._log = log
         self._has_named_metric = False
+        self._verifier = Verifier()
+        self._has_begun = self._has_named_difference = False
 
     @property
     def run(self) -> Run:
@@ -100,6 +104,33 @@ class Reporter:
         self.watcher.event(event)
         if kind in ("checkpoint", "attempt_ended"):
             self.check_best_metric()
+
+    def begin_attempt(self, saved_by: int | None, has_gpus: bool) -> None:
+        """Announce the newest attempt, which restores a checkpoint of attempt `saved_by`."""
+        run = self._log.run
+        if len(run.attempts) > 1 and not self._has_begun:
+            try:
+                points = read_last_points(self._log.store.within(bounds.SUMMARY_WRITE_S))
+                self._verifier.remember(run, points)
+            except StorageError as error:
+                self.say(f"The earlier losses cannot be read, so none is compared: {error}")
+        self._has_begun, self._has_named_difference = True, False
+        self._verifier.begin(run, saved_by, has_gpus)
+        progress = self.with_verdict(Progress())
+        self.pulse = self.pulse.model_copy(
+            update={"attempt": len(run.attempts), "progress": progress}
+        )
+        self.tell("attempt_started", step=run.attempts[-1].from_step)
+
+    def with_verdict(self, progress: Progress, error: Error | None = None) -> Progress:
+        """Add the verdict on the attempt's resume, and warn, once, of a loss that differs."""
+        if error:
+            self._verifier.add_error(error)
+        resume, difference = self._verifier.verdict(progress.pace), self._verifier.difference
+        if resume and difference and not self._has_named_difference:
+            self._has_named_difference = True
+            self.warn(f"This resume is not exact: {difference}")
+        return progress.model_copy(update={"resume": resume})
 
     def check_best_metric(self) -> None:
         """Warn, once, if no checkpoint has the metric that the job judges by."""
@@ -135,16 +166,20 @@ class Reporter:
             self.watcher.waiting(what)
 
     def show(self, attempt: int, progress: Progress, total_steps: int | None) -> None:
+        progress = self.with_verdict(progress)
         self.pulse = self.pulse.model_copy(update={"attempt": attempt, "progress": progress})
         self.watcher.flush()
         if total_steps is not None:
             self.watcher.expecting(total_steps)
 
-    def pass_on(self, batch: Iterable[News]) -> None:
-        """Store and show what a trainer has printed and reported."""
+    def pass_on(self, batch: Sequence[News]) -> None:
+        """Store and show what a trainer has printed and reported, and verify its resume by that."""
+        for found in (news for news in batch if isinstance(news, NotExact)):
+            self._verifier.add_problem(found.attempt, found.problem)
         for output in (news for news in batch if isinstance(news, Output)):
             self.journal.add_lines(output.lines)
             self.journal.add_points(output.points)
+            self._verifier.add_points(output.points)
             self.watcher.lines(output.lines)
             run = self.run if output.points else None
             for point in output.points:

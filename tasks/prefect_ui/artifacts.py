@@ -37,9 +37,11 @@ def summary(run: Run, total_steps: int | None, trends: Trends) -> str:
     parts += _table("Latest metrics", ["Metric", "Value", "Curve"], curves)
     parts += _table(
         "Attempts",
-        ["#", "Workers", "Steps", "Outcome", "Why"],
+        ["#", "Workers", "Steps", "Outcome", "Why", "Resume"],
         [_row(run, attempt) for attempt in run.attempts],
     )
+    problems = [[a.number, each] for a in run.attempts if a.resume for each in a.resume.problems]
+    parts += _table("Problems of resumes", ["Attempt", "Problem"], problems)
     parts += _table(
         f"Best of {len(run.trials)} trials",
         ["Run", "Status", "Step", "Score", "Parameters"],
@@ -65,7 +67,14 @@ def summary(run: Run, total_steps: int | None, trends: Trends) -> str:
 def _row(run: Run, attempt: Attempt) -> list[object]:
     why = "; ".join(str(each) for each in (attempt.error, attempt.note) if each)
     steps = restarts.steps_of(run, attempt)
-    return [attempt.number, attempt.workers, steps, attempt.outcome or "running", why]
+    return [
+        attempt.number,
+        attempt.workers,
+        steps,
+        attempt.outcome or "running",
+        why,
+        attempt.resume or "",
+    ]
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Iterable[object]]) -> list[str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from relight.schema.attempt import Pace, RescuedFrom
 from relight.schema.data import Metrics
-from relight.schema.errors import Error
+from relight.schema.errors import Error, clip
 from relight.schema.events import Line, Point
-from relight.schema.gate import conceal_within
+from relight.schema.gate import conceal, conceal_within
 from relight.schema.job.model import Job
 from relight.schema.run import File
 from relight.training.session import Context, Recovery
@@ -266,6 +266,17 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
+class NotExact:
+    """The trainer has found a reason why this attempt's resume is not exact."""
+
+    attempt: int
+    problem: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "problem", clip(conceal(self.problem), 1_000))
+
+
+@dataclass(frozen=True, slots=True)
 class Held:
     passed: int | None
 
@@ -409,6 +420,7 @@ News = (
     | Listening
     | Status
     | Output
+    | NotExact
     | Held
     | Gathering
     | Stopping

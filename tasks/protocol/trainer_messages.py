@@ -35,6 +35,12 @@ class Report(NamedTuple):
     metrics: Metrics
 
 
+class Problem(NamedTuple):
+    """A reason why this attempt's resume is not exact."""
+
+    text: str
+
+
 class Boundary(NamedTuple):
     """Answered with a `Verdict`."""
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from relight.schema import bounds
 from relight.schema.errors import ControllerError, Error
 from relight.tasks.protocol import buffers
 from relight.tasks.protocol import trainer_messages as say
@@ -58,6 +59,7 @@ class TrainerSession(Session):
         self._recovery = Recovery.STORAGE
         self._asking = threading.RLock()
         self._verdict: tuple[int, say.Verdict] = (-1, "go")
+        self._problems: set[str] = set()
         self._datasets = Datasets()
         if launch.datasets:
             self._datasets = launch.datasets(
@@ -191,6 +193,11 @@ class TrainerSession(Session):
     def expect(self, total_steps: int) -> None:
         self._datasets.begin_steps()
         self._worker.send(say.Alive(total_steps=total_steps))
+
+    def note_problem(self, problem: str) -> None:
+        if problem not in self._problems and len(self._problems) < bounds.MAX_PROBLEMS:
+            self._problems.add(problem)
+            self._worker.send(say.Problem(problem))
 
     def heartbeat(self) -> None:
         self._worker.send(say.Alive())

@@ -24,6 +24,7 @@ from relight.tasks.protocol.messages import (
     Failed,
     Gathering,
     Imports,
+    NotExact,
     Prepare,
     Rescue,
     Returned,
@@ -201,6 +202,8 @@ class TrainerHandle:
             case says.Report(step, metrics):
                 self._note(step)
                 self._outbox.add(Point(*self._origin, time.time(), step, metrics))
+            case says.Problem(text):
+                self._outbox.put(NotExact(self._launch.context.attempt, text))
             case says.Boundary(step):
                 self._note(step, uses_barrier=True)
                 if (verdict := self.barrier.arrive(step)) == "stop":

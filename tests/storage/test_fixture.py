@@ -83,3 +83,11 @@ def test_a_model_of_format_3_opens_though_its_last_version_was_deleted(tmp_path)
     assert (
         relight.fetch(storage, "net@latest", tmp_path / "m") / "weights"
     ).read_text() == "step 1"
+
+
+@pytest.mark.parametrize("read", [reader.glance, reader.replay])
+@pytest.mark.parametrize("run", ["format-1/digits-1", "format-2-release/runs/second"])
+def test_a_resume_under_an_earlier_release_does_not_read_as_exact(read, run):
+    fresh, *resumed = read(Store(FIXTURE.parent / run)).attempts
+    assert fresh.resume is None
+    assert {(each.resume.exact, str(each.resume)) for each in resumed} == {(False, "not verified")}

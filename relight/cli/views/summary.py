@@ -10,7 +10,7 @@ from relight.cli.location import Location
 from relight.cli.views import phrases
 from relight.cli.views.terminal import columns, text
 from relight.schema import restarts
-from relight.schema.attempt import Attempt
+from relight.schema.attempt import Attempt, Resume
 from relight.schema.errors import Error, RelightError
 from relight.schema.metrics import by_name
 from relight.schema.run import Commit, Promotion, Run, Status, now
@@ -43,7 +43,24 @@ def listing(runs: Sequence[Run]) -> list[Text]:
 def ending(run: Run, location: Location) -> list[Text]:
     """What is printed once a run that was watched has ended."""
     stored = outputs(run, location) + error(run) + next_steps(run, location)
-    return overview(run) + attempts(run) + trials(run) + stored
+    last = [Text(), verdict] if (verdict := resumes(run)) else []
+    return overview(run) + attempts(run) + trials(run) + stored + last
+
+
+def resumes(run: Run) -> Text | None:
+    """Give the verdict on all of the run's resumes in one line, if it has had any."""
+    # An earlier attempt that took no step has no part in the result.
+    counted = [each for each in run.attempts if each.pace or each is run.attempts[-1]]
+    if not (verdicts := {each.number: each.resume for each in counted if each.resume}):
+        return None
+    if not (others := [number for number, resume in verdicts.items() if not resume.exact]):
+        steps = sum(resume.steps_compared for resume in verdicts.values())
+        total = Resume(exact=True, steps_compared=steps)
+        return text(f"{count(len(verdicts), 'resume')}: {total}.", "green")
+    first = verdicts[others[0]]
+    more = f" (and {count(len(others) - 1, 'later one')})" * (len(others) > 1)
+    why = phrases.headline(first.problems[0])
+    return text(f"The resume of attempt {others[0]}{more} is {first}: {why}", "yellow")
 
 
 def overview(run: Run) -> list[Text]:
@@ -222,6 +239,9 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
         again = count(max(before.pace.last_step - attempt.from_step, 0), "step")
         cost = "" if restarts.known_start(run, attempt) is None else f", with {again} to redo"
         yield f"recovered in {duration(gap_s)} from step to step{cost}"
+    if attempt.resume:
+        yield f"resume: {attempt.resume}"
+        yield from (f"  {phrases.headline(problem, 500)}" for problem in attempt.resume.problems)
     if attempt.error:
         yield phrases.headline(attempt.error)
         yield from _consequences(attempt.consequences)

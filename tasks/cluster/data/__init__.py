@@ -9,9 +9,10 @@ import functools
 from dataclasses import dataclass
 
 from relight.schema.errors import RelightError
-from relight.training.session import warn
+from relight.training.session import not_exact, warn
 
 warn_once = functools.cache(warn)
+not_exact_once = functools.cache(not_exact)
 
 
 class DatasetError(RelightError):

@@ -20,7 +20,7 @@ from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIte
 from ray.data.block import BlockAccessor
 from ray.data.iterator import _IterableFromIterator
 
-from relight.tasks.cluster.data import DatasetError, warn_once
+from relight.tasks.cluster.data import DatasetError, not_exact_once
 from relight.tasks.cluster.data.epoch import Share, Shuffle
 from relight.tasks.cluster.data.reader import Reader, warn_of_lost_batch
 from relight.tasks.cluster.data.splitter import Request
@@ -125,7 +125,7 @@ class ResumingIterator(DataIterator):
     def _passes(self, loop: Callable[[], Iterator[Any]]) -> Any:
         def start(items: Iterator[Any]) -> Iterator[Any]:
             if reader := _who_reads_ahead():
-                warn_once(
+                not_exact_once(
                     f"dataset {self._name!r} is read by {reader}, which may take batches that it "
                     "does not train on before a save or after a resume. They count as consumed. "
                     f"Read it in a loop of your own, or take out datasets.{self._name}.id_column."

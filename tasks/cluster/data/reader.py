@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
-from relight.tasks.cluster.data import DatasetError, warn_once
+from relight.tasks.cluster.data import DatasetError, not_exact_once, warn_once
 from relight.tasks.cluster.data.epoch import Share, Shuffle
 from relight.tasks.cluster.data.splitter import Position, Request
 
@@ -143,7 +143,7 @@ class Reader:
         self._share, table = (self._coming or self._ask(request)).result()
         self._coming = None if self._share.is_last else self._ask(request)
         if self._share.unmet_ids:
-            warn_once(
+            not_exact_once(
                 f"{self._share.unmet_ids} ids that the checkpoint holds as consumed were not in "
                 f"dataset {self._name!r}, so rows may have been repeated. Its id_column must give "
                 "a row the same id each time that the dataset is read."
@@ -173,7 +173,7 @@ class Reader:
 
 
 def warn_of_lost_batch(name: str) -> None:
-    warn_once(
+    not_exact_once(
         f"a batch of dataset {name!r} was taken before the loop that trains, and counts as "
         "consumed, so its rows may never be trained on. Take each batch within its step, as "
         "`zip(state.steps(n), batches)` does, and look at samples in a dataset of their own."

@@ -22,6 +22,11 @@ def folder(name: str) -> str:
     return f"_datasets/name={quote(name, safe='')}/"
 
 
+def in_pass_marker(name: str) -> str:
+    """The empty file that says that a dataset without ids was in mid-epoch at the save."""
+    return f"{folder(name)}in-pass"
+
+
 def files(name: str, progress: Progress, consumed: Consumed) -> dict[str, bytes]:
     keys = {
         f"{folder(name)}epoch-{epoch}-{number}.parquet": file

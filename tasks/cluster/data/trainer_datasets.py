@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from relight.schema.errors import Error
-from relight.tasks.cluster.data import DatasetError, DatasetShard, record, warn_once
+from relight.tasks.cluster.data import DatasetError, DatasetShard, not_exact_once, record, warn_once
 from relight.tasks.trainer.session import Datasets
 from relight.training.session import Session, Writer
 
@@ -57,11 +57,12 @@ class TrainerDatasets(Datasets):
         self, files: Mapping[str, Writer], step: int, sharded: bool
     ) -> Mapping[str, Writer]:
         """A save's files, with this rank's part of the datasets' records."""
-        self._warn_of_passes_without_ids()
+        # A folder that was copied from the last checkpoint holds that checkpoint's records.
+        folders = tuple(map(record.folder, self.names))
+        files = {file: write for file, write in files.items() if not file.startswith(folders)}
+        for name in self._note_passes_without_ids():
+            files[record.in_pass_marker(name)] = functools.partial(_write, b"")
         for name in self._with_ids:
-            # A folder that was copied from the last checkpoint holds that checkpoint's record.
-            folder = record.folder(name)
-            files = {file: write for file, write in files.items() if not file.startswith(folder)}
             # Opened here too, so that a save before the first read carries the restored place on.
             iterator = self.open(name)
             with self._reporting():
@@ -75,21 +76,24 @@ class TrainerDatasets(Datasets):
             self._sharded_saves[step] += 1
 
     def saved_url(self) -> None:
-        self._warn_of_passes_without_ids()
+        self._note_passes_without_ids()
         for name in self._with_ids:
             warn_once(
                 f"a checkpoint that is saved as a URL cannot hold the place in dataset {name!r}, "
                 "so a resume will start it again at epoch 0. Save a folder."
             )
 
-    def _warn_of_passes_without_ids(self) -> None:
-        for name, iterator in list(self._iterators.items()):
-            if name not in self._with_ids and iterator.is_in_pass:
-                warn_once(
-                    f"a checkpoint was saved in mid-epoch of dataset {name!r}, which a resume will "
-                    f"start again from its first row. To go on in mid-epoch, set datasets.{name}."
-                    f"id_column{'' if self._shards[name].is_split else ', and split it'}."
-                )
+    def _note_passes_without_ids(self) -> list[str]:
+        """Warn of each dataset without ids that is in mid-epoch, and return their names."""
+        opened = list(self._iterators.items())
+        names = [name for name, each in opened if name not in self._with_ids and each.is_in_pass]
+        for name in names:
+            warn_once(
+                f"a checkpoint was saved in mid-epoch of dataset {name!r}, which a resume will "
+                f"start again from its first row. To go on in mid-epoch, set datasets.{name}."
+                f"id_column{'' if self._shards[name].is_split else ', and split it'}."
+            )
+        return names
 
     def _open(self, name: str, shard: DatasetShard) -> Any:
         import ray
@@ -97,6 +101,8 @@ class TrainerDatasets(Datasets):
         from relight.tasks.cluster.data.iterators import PlainIterator, ResumingIterator
 
         progress = shard.id_column and self._restored_progress(name, shard.id_column)
+        if not progress:
+            self._check_pass_had_ended(name)
         _join_ray()
         source, meet = pickle.loads(shard.source), functools.partial(self._meet, name)
         if not shard.is_split:
@@ -109,11 +115,19 @@ class TrainerDatasets(Datasets):
             ray.get(source.resume.remote(consumed))
         return ResumingIterator(name, source, progress.epoch, self._session, meet, self._reporting)
 
+    def _check_pass_had_ended(self, name: str) -> None:
+        checkpoint = self._session.restore()
+        if checkpoint and record.in_pass_marker(name) in checkpoint.files:
+            not_exact_once(
+                f"dataset {name!r} has no id_column, so the epoch that was under way at step "
+                f"{checkpoint.step} starts again from its first row."
+            )
+
     def _restored_progress(self, name: str, id_column: str) -> record.Progress:
         checkpoint = self._session.restore()
         saved = checkpoint and record.read_progress(checkpoint, name)
         if checkpoint and not saved:
-            warn_once(
+            not_exact_once(
                 f"the checkpoint at step {checkpoint.step} holds no place in dataset {name!r}, "
                 "which starts at the first row of epoch 0."
             )
