@@ -1,6 +1,7 @@
 """How a state dict becomes a file that can be loaded without running any code from it."""
 
 import argparse
+import ctypes
 import enum
 import importlib
 import io
@@ -145,10 +146,12 @@ def _copied(storage: Any) -> Any:
 
     if storage.nbytes() < 4 * HUGE_PAGE_BYTES:
         return storage.clone()
-    memory = mmap.mmap(-1, storage.nbytes(), mmap.MAP_PRIVATE)
-    with suppress(OSError):  # the kernel may have been built without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage().copy_(storage)
+    # The memory must be from torch's own allocator, or changes to it could not be watched.
+    copy = torch.UntypedStorage(storage.nbytes())
+    start = ctypes.c_void_p(copy.data_ptr() + -copy.data_ptr() % mmap.PAGESIZE)
+    size = ctypes.c_size_t(storage.nbytes() - mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # the kernel may refuse
+    return copy.copy_(storage)
 
 
 def _everyday_class(module: str, name: str) -> type | None:
