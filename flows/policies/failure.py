@@ -20,11 +20,18 @@ MAX_CONTROLLER_FAILURES = 3
 
 def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
     """What follows the run's last attempt. `jitter` is a random number in [0, 1)."""
-    excused = _failed_warm_starts(run)
+    cold = "preloaded libraries may be the cause, so every worker now starts cold"
+    excused = dict.fromkeys(_failed_warm_starts(run), cold)
+    # The program may be healthy, and only a retry can tell. So the first one is free.
+    first = min(restarts.replicas_differed_at(run), default=0)
+    for attempt in run.attempts:
+        if attempt.number == first and attempt.error and not _never_retried(attempt.error, failure):
+            excused[first] = "repeating the steps, to see if the ranks' difference comes back"
     counted = [a for a in run.attempts if a.number >= run.budgets_from and a.number not in excused]
+    last = run.attempts[-1]
     decision = (
-        Retry(0, "preloaded libraries may be the cause, so every worker now starts cold")
-        if run.attempts[-1].number in excused
+        Retry(0, excused[last.number])
+        if last.number in excused
         else _by_budgets(run, counted, failure, jitter)
     )
     if isinstance(decision, Retry) and not restarts.may_start_again(run):

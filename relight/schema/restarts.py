@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from relight.schema.attempt import Attempt
-from relight.schema.errors import Refused
+from relight.schema.errors import Refused, ReplicasDiffer
 from relight.schema.job.reference import Reference
 from relight.schema.run import Run, Status
 
@@ -69,6 +69,15 @@ def has_lasted(run: Run, at: datetime) -> bool:
     if not run.attempts or run.attempts[-1].outcome:
         return False
     return (at - run.attempts[-1].started_at).total_seconds() >= PROGRESS_S and is_script(run.job)
+
+
+def replicas_differed_at(run: Run) -> dict[int, int]:
+    """For each attempt that a difference between replicas has ended, the step that showed it."""
+    return {
+        each.number: max(each.pace.last_step if each.pace else 0, each.from_step + 1)
+        for each in run.attempts
+        if each.error and ReplicasDiffer.__name__ in each.error.bases
+    }
 
 
 def known_start(run: Run, attempt: Attempt) -> int | None:

@@ -11,10 +11,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from relight.schema.errors import ControllerError
+from relight.training.sampling import Sampling
 
 if TYPE_CHECKING:
     import torch
@@ -134,8 +136,14 @@ class Session:
     rescues = False
     """Whether a survivor's state is saved after a failure."""
     compares_replicas = False
+    replicas_differed_at: Sequence[int] = ()
+    """The steps at which earlier attempts were ended by a difference between DDP's replicas."""
     may_overlap = False
     """Whether the save that is due may be finished while the next step runs."""
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return Sampling()
 
     def end(self) -> None:
         """The training function has returned. This calls `on_return`, and lets go of it."""

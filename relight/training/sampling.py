@@ -1,0 +1,128 @@
+"""Keeps each `Sampler`'s place in its data when its batch size changes at a resume.
+
+Step numbers never go back, so after a change they are ahead of, or behind, those of a run that had
+the new batch size from its start. A `Place` holds that shift. A total that the program works out
+from the batch size is in that other run's steps, so the shift is added to it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Place:
+    """Maps steps to positions in the data."""
+
+    size: int
+    batch: int
+    drop_last: bool
+    changed_at: int = 0
+    """The last step that had another batch size."""
+    shift: int = 0
+    epoch: int = 0
+    offset: int = 0
+    """What is added to each batch's start in `epoch`, which began with the other batch size."""
+
+    def steps_from(self, start: int = 0) -> int:
+        """How many batches an epoch has from this position on."""
+        whole, rest = divmod(self.size - start, self.batch)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The step's epoch, and where its batch starts in that epoch's order."""
+        is_shifted = step >= self.changed_at  # a pass for validation asks for earlier steps
+        epoch, index = divmod(max(step - 1 - self.shift * is_shifted, 0), self.steps_from())
+        offset = self.offset if is_shifted and epoch == self.epoch else 0
+        return epoch, max(index * self.batch + offset, 0)
+
+    def go_on_from(self, old: "Place", step: int) -> None:
+        self.epoch, start = old.locate(step + 1)
+        steps_past = self.steps_from() - self.steps_from(start)
+        self.changed_at, self.offset = step, start - steps_past * self.batch
+        self.shift = step - self.epoch * self.steps_from() - steps_past
+
+
+@dataclass
+class Sampling:
+    """The places of one attempt's samplers, which may be made before or after its `State`."""
+
+    has_read_epoch_length = False
+    _places: list[Place] = field(default_factory=list)
+    _saved: list[Place] = field(default_factory=list)
+    """Those of the checkpoint that no sampler has taken up yet."""
+    _step: int = 0
+    _total: int = 0
+    """The last total that the program gave to `steps`."""
+    _shift: int = 0
+    """What is added to each total."""
+    _former_shift: int = 0
+    _change: tuple[Place, Place] | None = None
+    """The training sampler's place before and after a change, until the first loop begins."""
+
+    def place(self, size: int, batch: int, drop_last: bool) -> Place:
+        """The place for a new sampler. A program may make the same sampler in every epoch."""
+        for each in self._places:
+            if (each.size, each.batch, each.drop_last) == (size, batch, drop_last):
+                return each
+        self._places.append(place := Place(size, batch, drop_last))
+        self._take_up(place)
+        return place
+
+    def state_dict(self) -> dict[str, Any]:
+        places = [vars(each).copy() for each in (*self._places, *self._saved)]
+        return {"places": places, "total": self._total, "shift": self._shift} if places else {}
+
+    def restore(self, saved: dict[str, Any], step: int) -> None:
+        if "places" in saved and not self._step:
+            self._saved, self._step = [Place(**each) for each in saved["places"]], step
+            self._total, self._shift = saved["total"], saved["shift"]
+            self._former_shift = self._shift
+            for each in self._places:
+                self._take_up(each)
+
+    def last_step(self, total: int, say: Callable[[str], None]) -> int:
+        """The step at which a loop up to the program's `total` ends."""
+        if self._change:
+            (old, new), self._change = self._change, None
+            if self._shift or self._follows_batch_size(total, old, new):
+                self._shift = new.shift
+            say(
+                f"the Sampler's batch size has changed: {old.batch} -> {new.batch}. It goes on at "
+                f"the same sample, and the loop of {total} steps ends at step {total + self._shift}"
+            )
+        self._total = total
+        return total + self._shift
+
+    def recounted(self, steps: int) -> int:
+        """A schedule's count of steps, as if the batch size had always been the new one."""
+        if self._shift == self._former_shift or steps <= self._main().epoch + 1:  # counts epochs
+            return steps
+        return round(steps * (self._step - self._shift) / max(self._step - self._former_shift, 1))
+
+    def _follows_batch_size(self, total: int, old: Place, new: Place) -> bool:
+        """Whether the total stands for a number of epochs or of samples, and not of steps."""
+        is_epochs = total % new.steps_from() == self._total % old.steps_from() == 0
+        samples_apart = abs(total * new.batch - self._total * old.batch)
+        is_same = samples_apart < max(old.batch, new.batch) or (
+            is_epochs and total // new.steps_from() == self._total // old.steps_from()
+        )
+        return total != self._total and (is_same or (is_epochs and self.has_read_epoch_length))
+
+    def _main(self) -> Place:
+        """The place that is taken for the training sampler's: the first of the largest."""
+        return max((*self._places, *self._saved), key=lambda each: each.size)
+
+    def _take_up(self, place: Place) -> None:
+        alike = [each for each in self._saved if each.size == place.size]
+        if not alike:
+            return
+        old = next((each for each in alike if each.batch == place.batch), alike[0])
+        self._saved.remove(old)
+        if (old.batch, old.drop_last) == (place.batch, place.drop_last):
+            vars(place).update(vars(old))
+        elif place is self._main():
+            place.go_on_from(old, self._step)
+            self._change = old, place
+        elif self._step > place.steps_from():  # or a pass for validation would meet the change
+            place.go_on_from(old, self._step)
