@@ -1,5 +1,10 @@
-"""The flow `relight-train`, and the steps of a run, which `retrain` and `sweep` share with it."""
+"""The flow `relight-train`, and the steps of a run, which the other two training flows share.
 
+A run is claimed, makes its attempts (or its trials, if it is a sweep), is cleaned up, and has its
+end recorded. Each of those steps is a task in `tasks/`.
+"""
+
+import random
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,14 +22,15 @@ from relight.schema.job.model import Job
 from relight.schema.records import Ended
 from relight.schema.run import Flow, Run, RunNotFinished, Status
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
+from relight.tasks.checkpointing import restore_point
 from relight.tasks.claim import Claim, NothingToDo, Request, claim_run, fork
 from relight.tasks.cluster.evaluator import Evaluator
-from relight.tasks.cluster.group.worker_pool import WorkerPool
 from relight.tasks.cluster.ray_cluster import RayCluster
 from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.loop import Controller, Inbox
+from relight.tasks.controller.evaluation import EvaluationMachine, Subject
+from relight.tasks.controller.loop import Controller
 from relight.tasks.controller.reporter import Watchers, watchers
-from relight.tasks.evaluate import Evaluations, baseline_subject
+from relight.tasks.evaluate import EvaluationTask
 from relight.tasks.finish import (
     ending_for,
     finish_run,
@@ -32,32 +38,30 @@ from relight.tasks.finish import (
     storing_pending,
     tidy_storage,
 )
+from relight.tasks.host import Host, given_host
 from relight.tasks.prefect_ui import prefect_internals, states
 from relight.tasks.prefect_ui.flow_run_page import FlowRunPage
 from relight.tasks.prefect_ui.logs import PrefectLogs
 from relight.tasks.promote import promote
-from relight.tasks.sweep.runner import trial_context
 
 
 def run_across_pauses(job: Job, flow: Flow, from_step: int | None) -> Any:
     """Run the job, and again after each pause. Returns the run if it finished, else a state."""
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
-    trial = trial_context.get()
-    request = Request(
-        job.anchored(Path.cwd()), current_run_id(), flow, from_step, trial and trial.sweep
-    )
+    host = given_host.get() or Host()
+    request = Request(job.anchored(Path.cwd()), current_run_id(), flow, from_step, host)
     with console.never_blocking():
         while True:
             result, paused = claim_and_run(request)
-            if not paused or isinstance(result, Run) or trial:
+            if not paused or isinstance(result, Run) or not host.waits_out_pauses:
                 return result
             pausing.leave_if_suspended(paused)
             with (cancel := Cancel(wake=lambda: None)).on_signals(), prefect_internals.deferring():
                 Watchers(PrefectLogs(), *watchers.get()).waiting("Resume in Prefect")
                 if not pausing.is_resumed(cancel):
                     return result
-            request = request._replace(from_step=None)
+            request = request._replace(from_step=None, host=Host())
 
 
 def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
@@ -65,19 +69,17 @@ def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
 
     Returns the flow's result, and the pause in Prefect that has stopped the run, if one has.
     """
-    trial = trial_context.get()
-    inbox = trial.pool.inbox if trial else Inbox()
-    cancel = trial.cancel if trial else Cancel(wake=lambda: inbox.put(None))
+    cancel = request.host.cancel
     page = FlowRunPage(cancel)
     watcher = Watchers(PrefectLogs(), page, *watchers.get())
     with cancel.on_signals(), prefect_internals.deferring(), closing(page), ExitStack() as held:
         try:
-            claim = claim_run(request, watcher, cancel, held)
+            claim = claim_run(request, watcher, held)
             if isinstance(claim, NothingToDo):
                 hooks.finish_pending(request, None)
                 return claim.run or Completed(name="Skipped", message=str(claim)), page.paused
             page.follow(claim.reporter, claim.predecessor)
-            run = run_claimed(request, claim, cancel, inbox)
+            run = run_claimed(request, claim)
         except RelightError as refusal:
             hooks.finish_pending(request, None if cancel.is_requested() else refusal)
             state = Cancelled if cancel.is_requested() else Failed
@@ -86,7 +88,7 @@ def claim_and_run(request: Request) -> tuple[Any, State[object] | None]:
     return run if finished else states.state_of(run, data=RunNotFinished(run)), page.paused
 
 
-def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) -> Run:
+def run_claimed(request: Request, claim: Claim) -> Run:
     """Do the run's attempts or trials, then clean up and record its end, whatever happens."""
     job, log, reporter = claim.job, claim.log, claim.reporter
     held = ExitStack()
@@ -94,7 +96,7 @@ def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) ->
         if claim.origin:
             fork(log, claim.origin, reporter)
         work = run_trials if job.sweep else run_attempts
-        ending = work(request, claim, cancel, inbox, held)
+        ending = work(request, claim, held)
     except Exception as error:
         ending = ending_for(error)
     finally:
@@ -103,27 +105,14 @@ def run_claimed(request: Request, claim: Claim, cancel: Cancel, inbox: Inbox) ->
     return finish_run(log, ending, reporter)
 
 
-def run_attempts(
-    request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
-) -> Ended:
+def run_attempts(request: Request, claim: Claim, held: ExitStack) -> Ended:
     """Make attempts until `decide` ends the run, then wait for the evaluation, and promote."""
     job, storage, log, code, reporter, *_ = claim
-    trial, promoting = trial_context.get(), request.flow == "retrain"
-    pool = trial.pool if trial else WorkerPool(log.run.url, log.term, inbox)
-    if not trial:
-        held.callback(pool.close)
-    cluster = RayCluster(job, code, log, scaling, reporter, cancel, pool)
+    host, cancel = request.host, request.host.cancel
+    cluster = RayCluster(job, code, log, scaling, reporter, cancel, host.worker_pool(log, held))
     held.callback(cluster.close)
-    controller = Controller(job, storage, log, cluster, reporter, cancel, inbox, saving)
-    evaluations = None
-    if job.evaluate:
-        evaluator = Evaluator(job, code.bundle, log, scaling, cluster)
-        config = trial.baseline_config if trial else job.config if promoting else None
-        if trial and config:
-            config = job.model_copy(update={"config": config}).with_secrets(claim.secrets).config
-        baseline = None if config is None else baseline_subject(storage, log.run, config)
-        evaluations = Evaluations(evaluator, log, reporter, cancel, failure, job.failure, baseline)
-        held.callback(evaluations.close)
+    controller = Controller(job, storage, log, cluster, reporter, cancel, host.inbox, saving)
+    evaluation = start_evaluation(request, claim, cluster, held) if job.evaluate else None
 
     ending: Ended | None = None
     with storing_pending(controller, cluster, reporter):
@@ -132,29 +121,42 @@ def run_attempts(
             supervise(controller)
             stop_group(controller)
             ending = decide(log.run, failure, job.failure, reporter, cancel)
-    if evaluations and ending.status != Status.CRASHED:
-        error = evaluations.finish(cluster, keeps_workers=bool(trial))
+    if evaluation and ending.status != Status.CRASHED:
+        error = evaluation.finish(cancel, keeps_workers=host.keeps_workers)
         if error and ending.status == Status.FINISHED:
             return Ended(status=Status.ERRORED, error=error)
-    if promoting and ending.status == Status.FINISHED:
+    if request.flow == "retrain" and ending.status == Status.FINISHED:
         promote(log.run, storage, log, reporter)
     return ending
 
 
-def run_trials(
-    request: Request, claim: Claim, cancel: Cancel, inbox: Inbox, held: ExitStack
-) -> Ended:
-    from relight.tasks.sweep.trials import Trials  # Optuna is an extra
+def start_evaluation(
+    request: Request, claim: Claim, cluster: RayCluster, held: ExitStack
+) -> EvaluationTask:
+    """Start to score checkpoints beside the attempts, until `held` is closed."""
+    job, storage, log, code, reporter, *_ = claim
+    host, baseline = request.host, None
+    config = host.baseline_config(job, request.flow, claim.secrets)
+    if config is not None and (source := restore_point.baseline(storage, log.run)):
+        baseline = Subject(source, None, config)
+    machine = EvaluationMachine(job.failure, failure, baseline, random.Random().random)
+    evaluator = Evaluator(machine, job, code.bundle, log, scaling, cluster, reporter, host.cancel)
+    held.callback((task := EvaluationTask(evaluator)).close)
+    return task
 
-    # Its trials' parameters are recorded, so they hold references, which each trial resolves.
-    job = request.job.without_secrets()
+
+def run_trials(request: Request, claim: Claim, held: ExitStack) -> Ended:
+    from relight.tasks.sweep.trials import Trials  # It imports Optuna, which is optional.
+
+    # The parameters of each trial are recorded, so they must hold references in place of secrets.
+    job, inbox, cancel = request.job.without_secrets(), request.host.inbox, request.host.cancel
     trials = Trials(job, claim, train, inbox, promoting=request.flow == "retrain")
     held.callback(trials.close, cancel)
     return trials.run(cancel)
 
 
 def training_flow(name: str) -> Callable[[Callable[..., Any]], ServedFlow]:
-    """Make the decorator for a flow that owns a run, with the hooks that end one that is killed."""
+    """Decorate a flow that owns a run. Its hooks end the run if the flow is killed."""
     return served_flow(
         name=name,
         flow_run_name=flow_run_name,

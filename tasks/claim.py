@@ -1,19 +1,20 @@
-"""The tasks before the attempts: claim the run, store its code, and copy what it starts from."""
+"""The tasks before the first attempt: claim the run, store its code, and copy its starting point.
+
+A claim makes this process the run's one owner. It takes the run's lease in storage and starts the
+heartbeat that keeps it. Every check that can refuse the run comes before the claim is written.
+"""
 
 import json
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 
 from relight.schema import bounds, gate, restarts
 from relight.schema.credentials import JOB_PREFIX
 from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
-from relight.schema.job.check import check_job, lacks_code
 from relight.schema.job.model import Job, parse_job
 from relight.schema.records import Claimed, Rewound
 from relight.schema.run import Flow, OwnerInfo, Run, Status
@@ -26,14 +27,13 @@ from relight.storage.runlog.log import Log
 from relight.storage.runlog.retraining_lock import acquire_lock
 from relight.storage.store import Store
 from relight.tasks.checkpointing import restore_point
-from relight.tasks.cluster import connection
 from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.reporter import Reporter, Watcher
-from relight.tasks.files import provenance, trial_folder
-from relight.tasks.files.code import Code, read_code
+from relight.tasks.files import trial_folder
+from relight.tasks.files.code import Code
 from relight.tasks.files.provenance import Provenance
-from relight.tasks.prefect_ui.states import is_recovery, mark, submission_key, task_run
+from relight.tasks.host import Host
+from relight.tasks.prefect_ui.states import mark, submission_key, task_run
 from relight.tasks.protocol import environment, secrets
 
 
@@ -51,48 +51,45 @@ class Request(NamedTuple):
     job: Job
     run_id: str
     flow: Flow
-    from_step: int | None = None
-    sweep: "Claim | None" = None
-    """The sweep's, if this is one of its trials."""
+    from_step: int | None
+    host: Host
 
 
 class Claim(NamedTuple):
-    """What the owner of a run holds."""
+    """What a process holds while it owns a run."""
 
     job: Job
-    """As it runs here: with its secrets, and with paths into the stored code if that is used."""
+    """The job as it runs here: it has its secrets, and its paths lead to the code that is used."""
     storage: Store
     log: Log
     code: Code
     reporter: Reporter
     predecessor: OwnerInfo | None
-    """The owner that this one took the run over from, if that never ended it."""
+    """The previous owner, if it died or was replaced before it could end the run."""
     origin: forks.Origin | None
-    """What the run has yet to copy, for its `start_from`."""
+    """The checkpoint that the job's `start_from` names, if the run has yet to copy it."""
     secrets: Mapping[str, str] = {}
     """The job's secrets, each under the variable that stands for it in the record."""
 
 
 @task_run("claim run")
-def claim_run(
-    request: Request, watcher: Watcher, cancel: Cancel, held: ExitStack
-) -> Claim | NothingToDo:
+def claim_run(request: Request, watcher: Watcher, held: ExitStack) -> Claim | NothingToDo:
     """Become the run's owner, until `held` is closed. A refusal leaves no trace in storage."""
-    job, run_id, flow, from_step, sweep = request
+    job, run_id, flow, from_step, host = request
+    cancel = host.cancel
     paths.check_run_id(run_id)
     job.check_can_rewind(from_step)
     storage = Store(job.storage, job.storage_options, timeout_s=job.failure.storage_timeout_s)
     storage = storage.until(lambda: cancel.older_than(bounds.CANCEL_STORAGE_S))
-    if not sweep:
-        storage.probe()
-        connection.check_reachable(job.cluster)
-        if flow == "retrain":
-            projects.check_may_retrain(storage, job)
-    values = secrets.gather(job, storage.at(run_id), sweep.secrets if sweep else {})
+    host.check_access(job, storage)
+    if flow == "retrain":
+        projects.check_may_retrain(storage, job)
+    values = secrets.gather(job, storage.at(run_id), host.secrets)
     whole = job.with_secrets(values)
-    here, code, source = _code_for(request._replace(job=whole), storage, watcher, held)
+    here, code, source = host.code_for(whole, run_id, storage, watcher, held)
     held.enter_context(gate.hiding([*environment.secrets(here), *environment.inherited_secrets()]))
-    without_callbacks = here.model_copy(update={"callbacks": []})  # a sweep's trials call them
+    # The callbacks of a job with a sweep are called by its trials, and not by the sweep itself.
+    without_callbacks = here.model_copy(update={"callbacks": []})
     callbacks = Callbacks(
         without_callbacks if job.sweep else here, lambda: cancel.older_than(bounds.CANCEL_UPLOAD_S)
     )
@@ -103,9 +100,10 @@ def claim_run(
     def record(run: Run | None) -> Claimed:
         nonlocal before, from_step, origin
         before = run
-        _check_is_ours(request, run)
+        host.check_may_claim(run_id, run)
+        _check_is_still_submitted(run)
         if run and run.owner and run.owner.flow_run_id == flow_run.id:
-            from_step = None  # this flow run has rewound already, before it was suspended
+            from_step = None  # This flow run has already rewound, before it was suspended.
         if from_step is not None:
             restore_point.check_step(storage, run, from_step)
         elif run and is_done(run, job, flow):
@@ -114,7 +112,7 @@ def claim_run(
         secrets.check_supplied(whole)
         origin = forks.origin_for(storage, job, run)
         owner = lease.this_process(
-            flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=_sweep_id(request)
+            flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=host.sweep_id
         )
         return claim_record(storage, run, job, owner, origin).model_copy(
             update={"code": source.info}
@@ -123,7 +121,7 @@ def claim_run(
     try:
         if flow == "retrain" and (other := acquire_lock(storage, job.name, run_id, job.lease_s)):
             raise NothingToDo(f"Skipped: {other}, a retraining of {job.name}, is still running.")
-        log = _claim(storage, request, record, watcher, cancel)
+        log = _claim(storage, request, record, watcher)
     except NothingToDo as nothing:
         watcher.say(str(nothing))
         mark("Skipped", str(nothing))
@@ -156,7 +154,7 @@ def claim_run(
 def fork(log: Log, origin: forks.Origin, reporter: Reporter) -> None:
     """Copy the job's `start_from` into the run, as its first checkpoint."""
     reporter.wait_for(f"a copy of {origin.parent.source}")
-    parent = forks.copy(log, origin).parent or origin.parent  # a live parent may have moved on
+    parent = forks.copy(log, origin).parent or origin.parent  # A live parent may have moved on.
     reporter.wait_for(None)
     reporter.say(f"Starting from step {parent.step} of {parent.source}.")
 
@@ -203,47 +201,6 @@ def is_done(run: Run, job: Job, flow: Flow) -> bool:
     return run.status == Status.FINISHED and has_offered and _is_same(run, job)
 
 
-def has_code_for(run: Run | None, job: Job) -> bool:
-    """Whether the run has stored the folder that this job names."""
-    if not (run and run.code and run.code.archive):
-        return False
-    return run.job.get("working_dir") == job.working_dir
-
-
-def _code_for(
-    request: Request, storage: Store, watcher: Watcher, held: ExitStack
-) -> tuple[Job, Code, Provenance]:
-    """Choose the code to run, and return it with the job whose paths lead into it.
-
-    A trial has its sweep's. Any other run has today's, unless this machine lacks that or the run
-    was submitted with its own.
-    """
-    job, sweep = request.job, request.sweep
-    if sweep and (shared := sweep.log.run.code):
-        info = shared.model_copy(update={"sweep": _sweep_id(request)})
-        return job.moved_to(Path(sweep.job.working_dir or "")), sweep.code, Provenance(info, {})
-    run = reader.load(storage.at(request.run_id))
-    if submission_key() and not run:
-        raise Refused(
-            f"{request.run_id} was submitted to {storage.url}, and is not there as the work pool "
-            "sees it. Submit with a --storage that both see, such as s3://bucket/runs."
-        )
-    is_submitted = bool(run and run.submission and deployment.id)
-    if not (run and run.code and has_code_for(run, job) and (is_submitted or lacks_code(job))):
-        check_job(job)
-        code = read_code(job)
-        return job, code, provenance.of(job, code)
-    folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="relight-code-")))
-    stored_code.unpack(stored_code.folder_of(storage, run), run.code, folder)
-    if not is_submitted:
-        lacking = "" if run.code.is_whole else ", which lacks any large or untracked files"
-        watcher.say(f"{job.working_dir} is not here, so the run uses its stored code{lacking}.")
-    check_job(here := job.moved_to(folder))
-    # It is sent even to a local Ray, so that what the trainers write in it is kept.
-    code = read_code(here, is_sent=True, origin=job.working_dir)
-    return here, code, provenance.with_packages(Provenance(run.code, {}))
-
-
 def _store_code(storage: Store, log: Log, source: Provenance, reporter: Reporter) -> None:
     try:
         stored_code.store(stored_code.folder_of(storage, log.run), source.contents)
@@ -255,16 +212,8 @@ def _store_code(storage: Store, log: Log, source: Provenance, reporter: Reporter
         reporter.warn(source.problem)
 
 
-def _sweep_id(request: Request) -> str | None:
-    return request.sweep.log.run.run_id if request.sweep else None
-
-
-def _check_is_ours(request: Request, run: Run | None) -> None:
-    """Raise if the run is no trial of this sweep, or no longer waits for this flow run."""
-    if run is None and is_recovery() and not request.sweep:
-        raise lease.deleted_before_resume(request.run_id)
-    if run and request.sweep and run.sweep != _sweep_id(request):
-        raise Refused(f"There is a run {run.run_id} already, which is no trial of this sweep.")
+def _check_is_still_submitted(run: Run | None) -> None:
+    """Raise if this flow run was made for a submission that the run no longer waits for."""
     if run and (key := submission_key()) and flow_run.run_count <= 1:
         is_waiting = run.status == Status.PENDING and run.submission and run.submission.key == key
         if not (is_waiting or (run.trained_by and run.trained_by.flow_run_id == flow_run.id)):
@@ -272,14 +221,10 @@ def _check_is_ours(request: Request, run: Run | None) -> None:
 
 
 def _claim(
-    storage: Store,
-    request: Request,
-    record: Callable[[Run | None], Claimed],
-    watcher: Watcher,
-    cancel: Cancel,
+    storage: Store, request: Request, record: Callable[[Run | None], Claimed], watcher: Watcher
 ) -> Log:
     """Take the lease. If an earlier process of this flow run holds it, wait for that to stop."""
-    run_id, sweep = request.run_id, _sweep_id(request)
+    run_id, host = request.run_id, request.host
     deadline, is_handover = time.monotonic() + bounds.HANDOVER_S, False
 
     def waiting(what: str) -> None:
@@ -287,9 +232,9 @@ def _claim(
 
     while True:
         try:
-            cancelled = cancel.is_requested
+            cancelled = host.cancel.is_requested
             return lease.claim(
-                storage, run_id, record, waiting=waiting, cancelled=cancelled, sweep=sweep
+                storage, run_id, record, waiting=waiting, cancelled=cancelled, sweep=host.sweep_id
             )
         except RunIsLive:
             holder = reader.existing(storage, run_id).owner

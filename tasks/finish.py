@@ -52,7 +52,8 @@ def storing_pending(
                 controller.store_pending()
         except Exception as error:
             reporter.warn(f"The last save could not be stored: {error}")
-        if cluster.driver and cluster.group.is_training:  # no later trial may get these workers
+        # Workers that may still be training must not be handed to the pool's next run.
+        if cluster.driver and cluster.group.is_training:
             cluster.make_room()
 
 

@@ -29,10 +29,11 @@ from relight.storage.runlog.heartbeat import Heartbeat, note_waiting
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
 from relight.tasks.checkpointing import restore_point
-from relight.tasks.claim import claim_record, has_code_for, is_done
+from relight.tasks.claim import claim_record, is_done
 from relight.tasks.files import provenance
 from relight.tasks.files.code import read_code
 from relight.tasks.files.provenance import Provenance
+from relight.tasks.host import has_code_for
 from relight.tasks.prefect_ui.states import SUBMITTED
 
 FLOWS: tuple[Flow, ...] = ("train", "retrain", "sweep")

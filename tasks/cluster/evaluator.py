@@ -1,165 +1,211 @@
-"""The worker that scores checkpoints, beside a run's trainers and with resources of its own."""
+"""Carries out the commands of the evaluation's machine, with Ray and the run's log.
+
+`controller/evaluation.py` makes every decision. This module holds the one worker on which the job's
+`evaluate` function runs. That worker has resources of its own, so no trainer waits for it.
+"""
 
 import itertools
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 from relight.schema import bounds
-from relight.schema.data import Metrics
 from relight.schema.errors import ClusterLost, Error, StartFailed
-from relight.schema.events import Line
+from relight.schema.events import Line, Point
 from relight.schema.job.model import Job
 from relight.schema.policies import ScalingPolicy
+from relight.schema.records import Evaluated
+from relight.storage.journal import NO_RANK
 from relight.storage.runlog.log import Log
 from relight.tasks.cluster.connection import Driver
 from relight.tasks.cluster.group.scaler import Scaler
 from relight.tasks.cluster.group.worker_group import WorkerGroup
 from relight.tasks.cluster.group.worker_handle import WorkerHandle
 from relight.tasks.cluster.ray_cluster import RayCluster
+from relight.tasks.controller import evaluation
 from relight.tasks.controller import events as e
+from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.launch import VISIBLE_DEVICES, RankPlace, contexts
 from relight.tasks.controller.loop import Inbox
+from relight.tasks.controller.reporter import Reporter
 from relight.tasks.protocol import messages as m
 
 
 class Evaluator:
-    """Holds one worker, and runs the job's `evaluate` function on it.
+    """Feeds the machine until it ends. `run` takes a thread, beside the controller's.
 
-    It uses the connection of the run's cluster, and follows it when that is made anew.
+    It uses the connection of the run's cluster, and follows when the controller makes a new one.
     """
 
     _group: WorkerGroup
     _scaler: Scaler
 
     def __init__(
-        self, job: Job, code: m.CodeBundle, log: Log, scaling: ScalingPolicy, cluster: RayCluster
+        self,
+        machine: evaluation.EvaluationMachine,
+        job: Job,
+        code: m.CodeBundle,
+        log: Log,
+        scaling: ScalingPolicy,
+        cluster: RayCluster,
+        reporter: Reporter,
+        cancel: Cancel,
     ) -> None:
-        self.inbox = Inbox()
-        self.unplaced: e.Unplaced | None = None
-        """What its worker waits for, if it does."""
-        self._job, self._code, self._log = job.for_evaluation(), code, log
+        self._machine, self._job, self._code, self._log = machine, job.for_evaluation(), code, log
         self._scaling, self._cluster = scaling, cluster
+        self._reporter, self._cancel = reporter, cancel
+        self._inbox, self._held, self._numbers = Inbox(), ExitStack(), itertools.count(1)
         self._driver: Driver | None = None
-        self._held = ExitStack()
-        self._serials = itertools.count(1)
+        self._worker: WorkerHandle | None = None
+        """The worker of the current call, or of the last one."""
+        self._lacks_room = self._is_training_over = self._is_stopped = False
 
-    def place(self) -> bool:
-        """Ask for the worker, and say whether it is ready. Raises `StartFailed`."""
+    def run(self) -> Error | None:
+        """Score checkpoints until the machine ends. Returns the error, if it gave up."""
+        try:
+            while not isinstance(state := self._machine.state, evaluation.Ended):
+                self._handle(self._tick())
+                for event in self._news() if self._machine.state is state else ():
+                    self._handle(event)
+            return state.error
+        finally:
+            self._log.pinned = set()
+            self._release()
+
+    def end_training(self) -> None:
+        self._is_training_over = True
+        self._inbox.put(None)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._inbox.put(None)
+
+    def serve_cluster(self, *, keeps_workers: bool) -> None:
+        """Keep the cluster usable after the last attempt. Only the controller's thread may call it.
+
+        With `keeps_workers`, the trainers' workers are released only if their resources are needed.
+        """
+        cluster = self._cluster
+        # With nothing left to score, a cluster that is lost by now must not fail a finished run.
+        if self._machine.next_subject(self._log.run):
+            if cluster.driver and cluster.driver.lost:
+                cluster.carry_out(e.Connect())
+            self._reporter.wait_for("the last checkpoint to be scored")
+            if not keeps_workers or cluster.lacks_room or self._lacks_room:
+                cluster.make_room()
+
+    def _tick(self) -> evaluation.Tick:
+        # This is read before the log is, because the last commit is written before training ends.
+        training: Literal["not begun", "under way", "over"] = "over"
+        if not self._is_training_over:
+            training = "under way" if self._reporter.pulse.attempt else "not begun"
+        return evaluation.Tick(
+            self._log.run,
+            training,
+            training_lacks_room=self._cluster.lacks_room,
+            is_stopped=self._is_stopped or self._cancel.is_requested(),
+            is_connected=bool(self._driver and not self._driver.lost),
+            has_notice=bool(self._worker and self._worker.node.id in self._group.monitor.warned),
+        )
+
+    def _news(self) -> Iterator[evaluation.Event]:
+        """Wait for up to a tick, and yield the news that the worker has sent."""
+        item = None
+        with suppress(queue.Empty):
+            item = self._inbox.get(timeout=bounds.TICK_S)
+        for event in self._group.receive(*item) if item and self._driver else ():
+            if isinstance(event, e.NewWorkerFailed):
+                yield StartFailed(f"A worker cannot start {event.error.message}")
+            if isinstance(event, e.WorkerNews) and self._worker and event.worker == self._worker.id:
+                yield from event.news
+
+    def _handle(self, event: evaluation.Event) -> None:
+        events = deque([event])
+        while events:
+            for command in self._machine.handle(events.popleft(), time.monotonic()):
+                if answer := self._carry_out(command):
+                    events.append(answer)
+
+    def _carry_out(self, command: evaluation.Command) -> evaluation.Event | None:
+        match command:
+            case e.Place():
+                return self._place()
+            case evaluation.ScoreNext():
+                return self._score_next()
+            case e.Send(message) if self._worker:
+                self._worker.tell(message)
+            case e.KillWorker(_, reason) if self._worker:
+                self._worker.kill(reason)
+            case e.ProbeCluster() if self._driver:
+                self._driver.probe()
+            case evaluation.EndCall():
+                self._log.pinned, self._group.is_training = set(), False
+                self._group.assign([])
+            case evaluation.ReleaseWorker():
+                self._release()
+            case Evaluated():
+                self._log.append(command)
+            case evaluation.ShowScores(commit, scores):
+                point = Point(commit.attempt, 0, time.time(), commit.step, scores)
+                self._reporter.pass_on([m.Output([], [point])])
+                self._reporter.check_best_metric()
+            case m.Output(lines):
+                attempt = len(self._log.run.attempts)
+                marked = [Line(attempt, NO_RANK, x.at, f"[evaluate] {x.text}") for x in lines]
+                self._reporter.pass_on([m.Output(marked, [])])
+            case e.Warn(text):
+                self._reporter.warn(text)
+        return None
+
+    def _place(self) -> evaluation.Event | None:
+        """Ask for the worker. There is no answer while the cluster is away."""
         driver = self._cluster.driver
-        if not driver or driver.lost or self._cluster.lacks_room:
-            return False
-        with suppress(ClusterLost):
+        if not driver or driver.lost:
+            return None
+        try:
             if driver is not self._driver:
                 self._connect(driver)
             answer = self._scaler.place()
-            self.unplaced = answer if isinstance(answer, e.Unplaced) else None
-            return not self.unplaced
-        return False
+        except ClusterLost:
+            return None
+        except StartFailed as failure:
+            return failure
+        self._lacks_room = isinstance(answer, e.Unplaced) and answer.lacks_room
+        return answer
 
-    def idle(self) -> None:
-        """Let a moment pass. Training goes first, so its resources are given up if that waits."""
-        if self._cluster.lacks_room:
-            self.close()
-        for _ in self._news(None):
-            continue
+    def _score_next(self) -> evaluation.Launched | None:
+        with self._log.lock:  # A commit that is being written could otherwise retire the subject.
+            if not (subject := self._machine.next_subject(self._log.run)):
+                return None
+            self._log.pinned = {subject.commit.index} if subject.commit else set()
+        [worker], number = self._group.ranks, next(self._numbers)
+        self._worker, self._group.is_training = worker, True
+        worker.tell(replace(self._launch(worker, subject.source, number), config=subject.config))
+        return evaluation.Launched(subject, number)
 
-    def score(
-        self,
-        source: m.Source,
-        config: dict[str, Any] | None,
-        show: Callable[[list[Line]], None],
-        is_stopped: Callable[[], bool],
-    ) -> Metrics | Error | None:
-        """Run the function on the placed worker. None if a stop or an eviction cut that short."""
-        [worker], serial = self._group.ranks, next(self._serials)
-        scores: Metrics = {}
-        result: Metrics | Error | None = None
-        is_running, is_lost, deadline = True, False, None
-        self._group.is_training = True
-        worker.tell(replace(self._launch(worker, source, serial), config=config))
-        while is_running and not (deadline and time.monotonic() > deadline):
-            for news in self._news(worker):
-                if isinstance(news, m.Output):
-                    show(news.lines)
-                    scores |= {k: v for point in news.points for k, v in point.metrics.items()}
-                elif result is None and not deadline:
-                    result = scores if isinstance(news, m.Returned) else self._error(news, serial)
-                is_running &= not isinstance(news, m.Stopped | m.Lost)
-                is_lost |= isinstance(news, m.Lost)
-            is_evicted = worker.node.id in self._group.monitor.warned or not self._is_connected
-            if not deadline and (result is not None or is_evicted or is_stopped()):
-                worker.tell(m.Stop())
-                deadline = time.monotonic() + bounds.FAILED_EXIT_S + bounds.BRIEF_WAIT_S
-        if is_running:
-            worker.kill("could not kill its evaluation")
-        elif not is_lost:
-            self._store_outputs(worker, is_stopped)
-        self._group.is_training = False
-        self._group.assign([])
-        if isinstance(result, Error) and self._driver:
-            self._driver.probe()
-            return None if is_evicted or not self._is_connected else result
-        return result
-
-    def close(self) -> None:
-        self._driver = None
-        self._held.close()
-
-    @property
-    def _is_connected(self) -> bool:
-        return self._driver is not None and not self._driver.lost
+    def _launch(self, worker: WorkerHandle, source: m.Source, number: int) -> m.Launch:
+        """Leave out torchrun's variables, which make libraries wait for a process group."""
+        assert worker.ready
+        node, nowhere = worker.node, m.Listening("", 0, 0)
+        place = RankPlace(node.id, "", worker.ready.gpus, node_has_gpus="GPU" in node.total)
+        [(context, env)] = contexts(self._job, self._log.run.run_id, number, [place], nowhere)
+        devices = {name: env[name] for name in VISIBLE_DEVICES if name in env}
+        return m.Launch(context, devices, source, None, None, is_evaluation=True)
 
     def _connect(self, driver: Driver) -> None:
-        self.close()
+        self._release()
         trainers = self._cluster.group
-        self._group = WorkerGroup(trainers.monitor, trainers.reservations, self.inbox)
+        self._group = WorkerGroup(trainers.monitor, trainers.reservations, self._inbox)
         self._held.callback(self._group.close)
         self._group.begin_run(self._job, self._log.run, self._code)
         self._scaler = Scaler(self._job, self._log, self._group, self._scaling, lambda _: None)
         self._held.callback(self._scaler.withdraw)
         self._driver = driver
 
-    def _store_outputs(self, worker: WorkerHandle, is_stopped: Callable[[], bool]) -> None:
-        """Wait until the function's files are stored: the run's clean-up removes partial ones."""
-        worker.tell(m.StoreOutputs())
-        while self._is_connected and not is_stopped():
-            batch = list(self._news(worker))
-            if any(isinstance(news, m.OutputsStored | m.Lost) for news in batch):
-                return
-
-    def _launch(self, worker: WorkerHandle, source: m.Source, serial: int) -> m.Launch:
-        """Build the launch without torchrun's variables, or libraries would wait for a group."""
-        assert worker.ready
-        node, nowhere = worker.node, m.Listening("", 0, 0)
-        place = RankPlace(node.id, "", worker.ready.gpus, node_has_gpus="GPU" in node.total)
-        [(context, env)] = contexts(self._job, self._log.run.run_id, serial, [place], nowhere)
-        devices = {name: env[name] for name in VISIBLE_DEVICES if name in env}
-        return m.Launch(context, devices, source, None, None, is_evaluation=True)
-
-    def _error(self, news: m.News, serial: int) -> Error | None:
-        timeout_s = self._job.failure.stall_timeout_s
-        match news:
-            case m.Failed(error):
-                return replace(error, rank=None)
-            case m.Lost(reason):
-                return Error("WorkerLost", f"the evaluation's worker {reason}", "lost")
-            case m.Status() if news.attempt == serial and timeout_s and news.quiet_s > timeout_s:
-                fix = "If that is normal, call heartbeat() or raise failure.stall_timeout_s."
-                return Error("Stalled", f"it was silent for {timeout_s:g} s. {fix}", "stall")
-        return None
-
-    def _news(self, worker: WorkerHandle | None) -> Iterator[m.News]:
-        """Yield this worker's news, from the next batch that comes within a tick."""
-        try:
-            item = self.inbox.get(timeout=bounds.TICK_S)
-        except queue.Empty:
-            return
-        for event in self._group.receive(*item) if item and self._driver else ():
-            if isinstance(event, e.NewWorkerFailed):
-                raise StartFailed(f"A worker cannot start {event.error.message}")
-            if isinstance(event, e.WorkerNews) and worker and event.worker == worker.id:
-                yield from event.news
+    def _release(self) -> None:
+        self._driver = None
+        self._held.close()

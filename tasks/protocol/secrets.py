@@ -10,17 +10,17 @@ from relight.storage.runlog import reader
 from relight.storage.store import Store
 
 
-def gather(job: Job, run_store: Store, of_sweep: Mapping[str, str]) -> dict[str, str]:
+def gather(job: Job, run_store: Store, known: Mapping[str, str]) -> dict[str, str]:
     """Collect the job's secrets, each under the variable that stands for it in the record."""
     lacking = job.lacking_secrets
-    sources = {**os.environ, **of_sweep}
+    sources = {**os.environ, **known}
     if lacking.keys() - sources.keys():
         sources = reader.secrets_in_clear(run_store) | sources
     for name, value in job.env.items():  # `export HF_TOKEN` is enough for `env.HF_TOKEN`
         if name in os.environ and value == f"${{{value[2:-1]}}}":
             sources.setdefault(value[2:-1], os.environ[name])
     found = {name: sources[name] for name in lacking if name in sources}
-    return {**of_sweep, **found, **job.written_secrets}
+    return {**known, **found, **job.written_secrets}
 
 
 def check_supplied(job: Job) -> None:

@@ -1,42 +1,78 @@
-"""Runs one trial as a subflow, on a thread of the sweep's process."""
+"""Runs one trial as a subflow, on a thread of the sweep's process.
+
+A trial is an ordinary run. Everything that it borrows from its sweep is in its `TrialHost`.
+"""
 
 import time
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
 
 from relight.schema import bounds
-from relight.schema.errors import Error, RelightError, RunIsLive
+from relight.schema.errors import Error, Refused, RelightError, RunIsLive
 from relight.schema.events import Event
 from relight.schema.job.model import Job
 from relight.schema.metrics import score
-from relight.schema.run import Run
+from relight.schema.run import Flow, Run
+from relight.storage.runlog.log import Log
+from relight.storage.store import Store
 from relight.tasks.claim import Claim
 from relight.tasks.cluster.group.worker_pool import WorkerPool
-from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.controller.reporter import Watcher, watchers
 from relight.tasks.files import trial_folder
+from relight.tasks.files.code import Code
+from relight.tasks.files.provenance import Provenance
+from relight.tasks.host import Host, given_host
 from relight.tasks.prefect_ui import prefect_internals
 
 
-class TrialContext(NamedTuple):
-    """What a trial gets from its sweep, where any other run makes its own."""
+class TrialHost(Host):
+    """Lends a trial the code, the secrets and one worker pool of its sweep."""
 
-    sweep: Claim
-    pool: WorkerPool
-    cancel: Cancel
-    baseline_config: dict[str, Any] | None
-    """The config with which `evaluate` scores the promoted model. None if it does not."""
+    keeps_workers = True
+    waits_out_pauses = False
 
+    def __init__(
+        self, sweep: Claim, pool: WorkerPool, baseline_config: dict[str, Any] | None
+    ) -> None:
+        """`baseline_config` holds references in place of secrets, as a recorded job does."""
+        super().__init__(pool.inbox)
+        self.sweep, self.pool, self._baseline_config = sweep, pool, baseline_config
+        self.sweep_id, self.secrets = sweep.log.run.run_id, sweep.secrets
 
-trial_context: ContextVar[TrialContext | None] = ContextVar("trial_context", default=None)
-"""Set in a trial's flow alone. It cannot be a parameter of the flow, as Prefect stores those."""
+    def check_access(self, job: Job, storage: Store) -> None:
+        """The sweep has already checked the storage and the cluster, for all of its trials."""
+
+    def check_may_claim(self, run_id: str, run: Run | None) -> None:
+        if run and run.sweep != self.sweep_id:
+            raise Refused(f"There is a run {run_id} already, which is no trial of this sweep.")
+
+    def code_for(
+        self, job: Job, run_id: str, storage: Store, watcher: Watcher, held: ExitStack
+    ) -> tuple[Job, Code, Provenance]:
+        sweep = self.sweep
+        assert sweep.log.run.code
+        info = sweep.log.run.code.model_copy(update={"sweep": self.sweep_id})
+        return job.moved_to(Path(sweep.job.working_dir or "")), sweep.code, Provenance(info, {})
+
+    def worker_pool(self, log: Log, held: ExitStack) -> WorkerPool:
+        return self.pool
+
+    def baseline_config(
+        self, job: Job, flow: Flow, secrets: Mapping[str, str]
+    ) -> dict[str, Any] | None:
+        if not (config := self._baseline_config):
+            return config
+        return job.model_copy(update={"config": config}).with_secrets(secrets).config
 
 
 class Measured(NamedTuple):
+    """A trial has reported the metric by which the sweep prunes."""
+
     number: int
     step: int
     value: float
@@ -44,28 +80,28 @@ class Measured(NamedTuple):
 
 
 class Done(NamedTuple):
+    """A trial's flow has returned or raised."""
+
     number: int
     result: Run | Error | BaseException | None
     """An `Error` if the run was refused or cannot be trusted. None if a cancel came first."""
 
 
 class TrialRunner(Watcher):
-    """Tells the sweep's inbox of the trial's metric, if one is given, and of its end."""
+    """Calls a trial's flow, and puts each value of `metric` and the result in the sweep's inbox."""
 
-    def __init__(
-        self, number: int, context: TrialContext, metric: str | None, inbox: Inbox
-    ) -> None:
-        self.context, self._number, self._metric, self._inbox = context, number, metric, inbox
+    def __init__(self, number: int, host: TrialHost, metric: str | None, inbox: Inbox) -> None:
+        self.host, self._number, self._metric, self._inbox = host, number, metric, inbox
         self.began_at, self.has_workers = time.monotonic(), False
         self._total_steps = 0
         self._ended: Run | None = None
 
     def run(self, flow: Callable[..., Any], job: Job, run_id: str) -> None:
-        trial_context.set(self.context)
+        given_host.set(self.host)
         watchers.set([self])
         try:
             self._inbox.put(Done(self._number, self._call(flow, job, run_id)))
-        except BaseException as error:  # Prefect may fail to hear of an end that is stored
+        except BaseException as error:  # Prefect may fail after the run's end was stored.
             self._inbox.put(Done(self._number, self._ended or error))
 
     def event(self, event: Event) -> None:
@@ -73,7 +109,7 @@ class TrialRunner(Watcher):
             case "attempt_started":
                 self.has_workers = True
             case "warning":
-                self.context.sweep.reporter.warn(f"Trial {self._number}: {event.message}")
+                self.host.sweep.reporter.warn(f"Trial {self._number}: {event.message}")
             case "run_ended":
                 self._ended = event.run
             case "report" | "checkpoint" if self._metric and not event.rank:
@@ -86,9 +122,9 @@ class TrialRunner(Watcher):
         self._total_steps = total_steps
 
     def _call(self, flow: Callable[..., Any], job: Job, run_id: str) -> Run | Error | None:
-        """Call the flow, and again while Prefect's server is down or another holds the run."""
+        """Call the flow. Retry while Prefect's server is down or another process owns the run."""
         deadline = time.monotonic() + job.failure.start_timeout_s
-        while not self.context.cancel.is_requested():
+        while not self.host.cancel.is_requested():
             try:
                 with prefect_internals.new_subflows():
                     result = flow(job, run_id, return_state=True).result(raise_on_failure=False)
@@ -100,10 +136,10 @@ class TrialRunner(Watcher):
                 if isinstance(result, Run):
                     return trial_folder.shared_change(result, job) or result
                 is_busy = isinstance(result, RunIsLive) and time.monotonic() < deadline
-                if not (self._ended or is_busy or self.context.cancel.is_requested()):
+                if not (self._ended or is_busy or self.host.cancel.is_requested()):
                     return Error.of(result, "final")
             if self._ended:
                 return self._ended
-            if not self.context.cancel.is_requested():
+            if not self.host.cancel.is_requested():
                 time.sleep(bounds.TRIAL_RETRY_S)
         return None

@@ -1,4 +1,8 @@
-"""A sweep's one loop: it starts trials as others end, prunes them, and records each in the log."""
+"""The loop of a sweep, which starts trials, prunes them, and records each in the sweep's log.
+
+Each trial runs on a thread of its own (`runner.py`) and reports to this loop through an inbox, so
+only this loop changes the sweep's log and its search.
+"""
 
 import contextvars
 import queue
@@ -27,7 +31,7 @@ from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.loop import Inbox
 from relight.tasks.promote import promote
 from relight.tasks.sweep import outcomes
-from relight.tasks.sweep.runner import Done, Measured, TrialContext, TrialRunner
+from relight.tasks.sweep.runner import Done, Measured, TrialHost, TrialRunner
 from relight.tasks.sweep.search import Search
 
 
@@ -37,7 +41,7 @@ class Trials:
     def __init__(
         self, job: Job, claim: Claim, flow: Callable[..., Any], inbox: Inbox, *, promoting: bool
     ) -> None:
-        """`job` is as it was recorded. `flow` trains one run."""
+        """`job` holds references in place of its secrets. `flow` is the flow that trains a run."""
         assert job.sweep
         self._job, self._settings, self._claim, self._log = job, job.sweep, claim, claim.log
         self._flow, self._inbox, self._promoting = flow, inbox, promoting
@@ -75,18 +79,19 @@ class Trials:
             self._held.callback(self._close_idle)
             self._is_closing, failure = True, None
             for runner in self._running.values():
-                runner.context.cancel.request(cancel.reason or "the end of its sweep")
+                runner.host.cancel.request(cancel.reason or "the end of its sweep")
             while self._running:
-                for theirs in (runner.context.cancel for runner in self._running.values()):
-                    theirs.at = min(theirs.at, cancel.at)  # a second Ctrl-C moves it back
+                for trial_cancel in (runner.host.cancel for runner in self._running.values()):
+                    # A second Ctrl-C moves this time back, which ends the grace period.
+                    trial_cancel.at = min(trial_cancel.at, cancel.at)
                 try:
                     self._take_turn()
-                except Exception as error:  # the log may be lost to us, and the others must stop
+                except Exception as error:  # The other trials must stop even if the log fails.
                     failure = error
         if failure:
             raise failure
         for trial in self._log.run.trials:
-            if trial.status == Status.RUNNING:  # it was not taken up again in time
+            if trial.status == Status.RUNNING:  # An earlier owner began it, and it never resumed.
                 self._record(trial, status=Status.ABORTED, step=self._end_leftover(trial))
 
     def _begin(self) -> None:
@@ -128,20 +133,20 @@ class Trials:
     def _start(self, trial: Trial) -> None:
         try:
             job = self._job_of(trial)
-        except JobError as error:  # each value suits its field, but two may not suit each other
+        except JobError as error:  # Values that are each valid may be invalid together.
             self._note_end(trial, Error.of(error, "final"))
             return
         pool, settings = self._idle.pop(), self._settings
-        context = TrialContext(self._claim, pool, Cancel(pool.wake), self._baseline_config(job))
+        host = TrialHost(self._claim, pool, self._baseline_config(job))
         metric = settings.metric if settings.prune == "asha" else None
-        runner = TrialRunner(trial.number, context, metric, self._inbox)
+        runner = TrialRunner(trial.number, host, metric, self._inbox)
         self._running[trial.number] = runner
         of_all = f" of {settings.count}" if trial.number <= settings.count else ""
         self._say(f"Trial {trial.number}{of_all} starts: {metrics(trial.params)}")
         background(contextvars.copy_context().run, runner.run, self._flow, job, trial.run_id)
 
     def _job_of(self, trial: Trial) -> Job:
-        """Build a trial's job. It starts from the sweep's own copy of `start_from`, which stays."""
+        """Build a trial's job. It starts from the sweep's copy of `start_from`, which is fixed."""
         run = self._log.run
         start_from = f"{run.run_id}@{run.saved_step}" if run.checkpoints else None
         return self._job.for_trial(trial.params).model_copy(update={"start_from": start_from})
@@ -149,7 +154,7 @@ class Trials:
     def _baseline_config(self, trial_job: Job) -> dict[str, Any] | None:
         """Return the config with which a trial scores the promoted model, or None if it need not.
 
-        That is today's, but for the keys that are swept: the model has its own values of those.
+        It is today's config, except that each swept key has the promoted model's own value.
         """
         if not (self._promoting and self._job.evaluate):
             return None
@@ -167,7 +172,7 @@ class Trials:
                     self._judge(measured)
                 case Done(number, result):
                     runner = self._running.pop(number)
-                    self._idle.append(runner.context.pool)
+                    self._idle.append(runner.host.pool)
                     trial = self._log.run.trials[number - 1]
                     if self._was_crowded_out(runner, result):
                         self._waiting.append(number)
@@ -179,14 +184,15 @@ class Trials:
     def _take_back(self, trial: Trial) -> None:
         """Go on with a trial that was taken over, unless that was to cancel it.
 
-        Recovery closes a silent sweep's trials first, so a paused owner can wake to have lost only
-        those. Nobody else would resume them.
+        Recovery closes the trials of a silent sweep before it closes the sweep. A process that was
+        only paused can therefore wake up and still own the sweep, but not its trials. Nobody else
+        would resume those trials.
         """
         run = reader.load(self._claim.storage.at(trial.run_id))
         if run and run.status == Status.ABORTED:
             self._note_end(trial, run)
             return
-        self._record(trial)  # this raises if the sweep has a new owner too, whose trial it is
+        self._record(trial)  # This raises if the sweep has a new owner too.
         self._say(f"Trial {trial.number} was taken for dead, and will go on.")
         self._waiting.append(trial.number)
 
@@ -202,7 +208,7 @@ class Trials:
         status = "PRUNED" if prunes else trial.status
         self._record(trial, rungs=trial.rungs | {rung: value}, status=status, step=step)
         if prunes:
-            self._running[number].context.cancel.request("the sweep's pruner")
+            self._running[number].host.cancel.request("the sweep's pruner")
 
     def _note_end(self, trial: Trial, result: Run | Error | BaseException | None) -> None:
         match result:
@@ -220,7 +226,7 @@ class Trials:
         self._say(f"Trial {trial.number} is {trial.status} at step {trial.step}{why}")
 
     def _was_crowded_out(self, runner: TrialRunner, result: object) -> bool:
-        """Whether it waited for workers in vain while other trials held the cluster."""
+        """Whether the trial timed out waiting for workers while other trials held the cluster."""
         error, others = isinstance(result, Run) and result.error, self._running.values()
         return (
             bool(error and error.type == StartFailed.__name__)
@@ -230,7 +236,7 @@ class Trials:
         )
 
     def _close_idle(self) -> None:
-        """Close the pools that no trial is left for: one that runs may need their resources."""
+        """Close the pools that have no trial left, since running trials may need the resources."""
         pools, self._idle = self._idle, []
         each(WorkerPool.close, pools, len(pools) or 1)
 
