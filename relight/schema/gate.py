@@ -16,8 +16,10 @@ from urllib.parse import quote, unquote
 MASK = "***"
 MIN_SECRET_CHARS = 4
 """Hiding a shorter value would garble the text, and so give the value away."""
-MIN_CHARS_IN_NAMES = 12
-"""A test server's password may be `test`, which is no reason to rename the metric `test/loss`."""
+MIN_UNUSUAL_CHARS = 8
+"""A shorter secret, such as `test`, is too likely to occur by chance in code or in a setting."""
+MIN_UNIQUE_CHARS = 12
+"""A shorter secret may be an ordinary word, such as `postgres` or the name of a metric."""
 
 _LOGIN = re.compile(r"(?<=://)[^/\s:]*:[^/\s\"]*(?=@(?!sha256:))")
 _lock = threading.Lock()
@@ -42,7 +44,7 @@ def conceal_within(value: Any) -> Any:
         return conceal(value)
     if isinstance(value, dict):
         return {
-            conceal(key, min_chars=MIN_CHARS_IN_NAMES) if _hidden else key: conceal_within(inner)
+            conceal(key, min_chars=MIN_UNIQUE_CHARS) if _hidden else key: conceal_within(inner)
             for key, inner in value.items()
         }
     return [conceal_within(inner) for inner in value] if isinstance(value, list) else value

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pathspec
 
-from relight.schema.gate import MIN_SECRET_CHARS
+from relight.schema.gate import MIN_SECRET_CHARS, MIN_UNUSUAL_CHARS
 from relight.schema.job.check import is_job_with_secrets
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
@@ -32,8 +32,6 @@ SECRET_FILES = pathspec.GitIgnoreSpec.from_lines(
 )
 PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(\\n)?[\w+/]")
 SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".sh")
-MIN_SECRET_CHARS_ELSEWHERE = 8
-"""A test server's password may be `test`, which is no reason to leave out code or data."""
 MAX_COMPRESSED_BYTES = 1 << 20
 MAX_COMMENT_BYTES = 65_535
 """The links are listed in the zip's comment, which can be no longer."""
@@ -120,7 +118,7 @@ def _member(path: Path, name: str) -> zipfile.ZipInfo:
 
 
 def is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
-    least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_SECRET_CHARS_ELSEWHERE
+    least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_UNUSUAL_CHARS
     values = (secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= least)
     if name.endswith((".yaml", ".yml", ".json")) and is_job_with_secrets(content):
         return True

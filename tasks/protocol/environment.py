@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from relight.schema import credentials, gate
 from relight.schema.errors import JobError, RelightError
+from relight.schema.gate import MIN_UNIQUE_CHARS
 from relight.schema.job.model import Job
 from relight.schema.job.requirements import requirements
 from relight.storage.store import Store
@@ -15,8 +16,6 @@ KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 OF_THE_KEYS = (*KEYS, "AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION", "AWS_ACCOUNT_ID")
 NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 SERVERS_PASSWORDS = ("PREFECT_API_AUTH_STRING", "PREFECT_API_KEY", "RAY_AUTH_TOKEN")
-MIN_INHERITED_CHARS = 12
-"""A shorter value that the job never named, such as `postgres`, would garble its output."""
 
 
 def adopt(prepared: Prepare) -> Prepare:
@@ -91,5 +90,5 @@ def inherited_secrets() -> list[str]:
         value
         for name, value in os.environ.items()
         if name in SERVERS_PASSWORDS
-        or (len(value) >= MIN_INHERITED_CHARS and credentials.is_secret_variable(name, value))
+        or (len(value) >= MIN_UNIQUE_CHARS and credentials.is_secret_variable(name, value))
     ]

@@ -11,11 +11,10 @@ from typing import Any
 
 from relight.schema import credentials
 from relight.schema.credentials import JOB_PREFIX, REFERENCE
+from relight.schema.gate import MIN_UNUSUAL_CHARS
 
 FIELDS = ("env", "config", "args", "restart_args", "pip", "notices_url")
 """The fields that may hold secrets, as a sweep's values for them may."""
-MIN_LISTED_CHARS = 8
-"""A listed secret that is shorter is too likely to be part of a harmless setting."""
 
 _HOLDS_ONLY_SECRETS = re.compile(r"(credential|secret|password|api_?key|api_?token)s$", re.I)
 _ASSIGNMENT = re.compile(r"(-[\w.-]+|\+*[\w.-]+(?==\S*$))=(.*)", re.DOTALL)
@@ -70,7 +69,7 @@ class Withholder:
 
     def _text(self, place: Place, text: str) -> str:
         for name, secret in self._listed.items():
-            if len(secret) >= MIN_LISTED_CHARS:
+            if len(secret) >= MIN_UNUSUAL_CHARS:
                 text = text.replace(secret, f"${{{name}}}")
         return credentials.within_text(
             text, lambda name, secret: self._reference((*place, name), secret)
