@@ -1,5 +1,6 @@
 """The package as it is built and installed, and the rule that imports go one way."""
 
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -96,3 +97,9 @@ def test_importing_relight_is_light():
     heavy = "{'ray', 'prefect', 'torch', 'pydantic', 'fsspec'}"
     code = f"import sys, relight; relight.report; print(sorted({heavy} & sys.modules.keys()))"
     assert run(sys.executable, "-c", code) == "[]\n"
+
+
+def test_no_module_has_the_name_of_a_public_function():
+    """Importing the module would replace the function as an attribute of `relight`."""
+    modules = {module.name for module in pkgutil.iter_modules(relight.__path__)}
+    assert "training" in modules and modules & {*relight.__all__} == set()
