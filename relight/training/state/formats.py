@@ -2,7 +2,9 @@
 
 import argparse
 import ctypes
+import dataclasses
 import enum
+import functools
 import importlib
 import io
 import json
@@ -30,7 +32,7 @@ MAX_INT_BITS = 2039
 HUGE_PAGE_BYTES = 2 << 20
 ADVICE = (
     "Have state_dict() return tensors, arrays, numbers, texts, paths and module-level enums, in "
-    "dicts, lists, tuples, sets and deques."
+    "dicts, lists, tuples, sets, deques, and module-level named tuples and dataclasses."
 )
 
 
@@ -88,8 +90,11 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
 
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(cast(Any, _Reader(data)))
     named = (name.rpartition(".") for name in unknown)
-    classes = [found for module, _, name in named if (found := _everyday_class(module, name))]
-    needed = [*BUILT_IN, *_numpy_builders(), *classes]
+    needed: list[Any] = [*BUILT_IN, *_numpy_builders()]
+    for module, _, name in named:
+        if found := _everyday_class(module, name):
+            # torch fills in only instances of allowed classes. No file can use a name with no dot.
+            needed += [(_builder(found), f"{module}.{name}"), (found, str(id(found)))]
     # The class of such a dtype may have the name of its scalar type, so it is given another.
     needed += [(type(each(0).dtype), f"dtype of {each.__name__}") for each in _ml_dtypes()]
     # The block's end forgets all that it was given, even what the program had allowed before.
@@ -123,7 +128,7 @@ def unloadable(
         for name, item in (value if kind in DICTS else vars(value)).items():
             yield from unloadable(name, (*key, name), within)
             yield from unloadable(item, (*key, name), within)
-    elif kind in COLLECTIONS:
+    elif kind in COLLECTIONS or (isinstance(value, tuple) and _is_everyday(kind)):
         within = (*within, id(value))
         for index, item in enumerate(value):
             yield from unloadable(item, (*key, index), within)
@@ -131,8 +136,8 @@ def unloadable(
         yield key, value
     elif isinstance(value, enum.Enum):
         yield from unloadable(value.value, key, within)
-    elif is_plain_tensor(value) and vars(value):  # a tensor's attributes are saved with it
-        yield from unloadable(vars(value), key, (*within, id(value)))
+    elif is_plain_tensor(value) or (dataclasses.is_dataclass(kind) and _is_everyday(kind)):
+        yield from unloadable(object.__getstate__(value), key, (*within, id(value)))
 
 
 def is_plain_tensor(value: object) -> bool:
@@ -161,9 +166,35 @@ def _everyday_class(module: str, name: str) -> type | None:
             importlib.import_module(module)
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     is_everyday = isinstance(found, type) and (
-        issubclass(found, enum.Enum | PurePath) or found in (*NAMESPACES, *_ml_dtypes())
+        issubclass(found, enum.Enum | PurePath)
+        or _is_record(found)
+        or found in (*NAMESPACES, *_ml_dtypes())
     )
     return found if is_everyday else None
+
+
+def _is_everyday(kind: type) -> bool:
+    return _everyday_class(kind.__module__, kind.__qualname__) is kind
+
+
+@functools.cache
+def _is_record(kind: type) -> bool:
+    """Whether this is a named tuple or a dataclass that adds no code of its own to pickling."""
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    is_dataclass = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__del__")
+    return (is_named_tuple or is_dataclass) and all(
+        getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks
+    )
+
+
+def _builder(kind: type) -> type:
+    """What a file gets for this class. For a record it is a stand-in that runs no constructor."""
+
+    def new(_: type, *items: Any) -> Any:
+        return tuple.__new__(kind, items) if issubclass(kind, tuple) else object.__new__(kind)
+
+    return type(kind.__name__, (), {"__new__": new}) if _is_record(kind) else kind
 
 
 def _ml_dtypes() -> list[type]:
@@ -177,9 +208,7 @@ def _is_data(leaf: object) -> bool:
     kind = type(leaf)
     if type(leaf) is int:
         return leaf.bit_length() <= MAX_INT_BITS or suffix() == ".pkl"
-    if kind in PLAIN or is_plain_tensor(leaf):
-        return True
-    if _everyday_class(kind.__module__, kind.__qualname__) is kind:
+    if kind in PLAIN or is_plain_tensor(leaf) or _is_everyday(kind):
         return True
     if (numpy := sys.modules.get("numpy")) and (
         kind is numpy.ndarray or isinstance(leaf, numpy.generic)
@@ -245,5 +274,5 @@ class _DataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if found := self._builders.get((module, name)) or _everyday_class(module, name):
-            return found
+            return _builder(found) if isinstance(found, type) else found
         raise pickle.UnpicklingError(f"it would run {module}.{name}")

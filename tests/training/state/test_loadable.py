@@ -3,7 +3,8 @@
 import io
 import subprocess
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,23 @@ from tests.training.state.test_state import Box, save_once
 SUFFIXES = pytest.mark.parametrize("suffix", [".pt", ".pkl"])
 
 
+Transition = namedtuple("Transition", "state reward")
+
+
+@dataclass(frozen=True)
+class Episode:
+    steps: object
+    built = 0
+
+    def __post_init__(self):
+        Episode.built += 1
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: object
+
+
 def written(name, state):
     formats.unchecked_writer(name, state)(stream := io.BytesIO())
     return stream.getbuffer()
@@ -41,8 +59,9 @@ def written(name, state):
         ],
         defaultdict(None, {frozenset([1]): range(1, 9, 2)}),
         [b"", np.zeros(0), -(2**formats.MAX_INT_BITS) + 1],
+        Episode([Transition(np.ones(2), 1.0), Slotted(3)]),
     ],
-    ids=["deque", "factories", "frozenset and range", "empty and long"],
+    ids=["deque", "factories", "frozenset and range", "empty and long", "records"],
 )
 def test_everyday_containers_come_back_as_they_were(value, suffix):
     assert not list(formats.unloadable(value))
@@ -57,13 +76,29 @@ def with_attribute(value):
 
 @pytest.mark.parametrize(
     "value",
-    [defaultdict(print), deque([len]), with_attribute(len), 2**formats.MAX_INT_BITS],
-    ids=["factory", "item", "attribute", "integer"],
+    [
+        *(holder(len) for holder in (defaultdict, with_attribute, Episode, Slotted)),
+        deque([Transition(0, len)]),
+        2**formats.MAX_INT_BITS,
+    ],
+    ids=["factory", "attribute", "field", "slot", "item", "integer"],
 )
 def test_what_is_called_unloadable_does_not_load(value):
     assert list(formats.unloadable(value))
     with pytest.raises(Exception, match="Unsupported"):
         formats.loads(".pt", written(".pt", value))
+
+
+class CallsEpisode:
+    def __reduce__(self):
+        return Episode, (1,)
+
+
+@SUFFIXES
+def test_a_file_cannot_have_the_constructor_of_a_dataclass_run(suffix):
+    before = Episode.built
+    assert type(formats.loads(suffix, written(suffix, CallsEpisode()))) is Episode
+    assert Episode.built == before
 
 
 def test_a_list_that_holds_itself_is_unloadable():
@@ -113,7 +148,12 @@ def test_the_first_save_is_read_back_and_refused_if_that_fails(tmp_path):
 def test_reading_back_does_not_copy_the_bytes_of_tensors_or_arrays():
     sizes = []
     large = [torch.ones(1 << 20)[:2], nn.Parameter(torch.ones(1 << 20)), np.ones((1024, 1024)).T]
-    loadable.prove_readable({"a.pt": deque(large)}, load=lambda _, data: sizes.append(len(data)))
+
+    def writer(name, state):
+        sizes.append(len(written(name, state)))
+        return formats.unchecked_writer(name, state)
+
+    loadable.prove_readable({"a.pt": deque([Episode(Transition(large, 0))])}, writer=writer)
     assert sizes[0] < 10_000
 
 

@@ -4,18 +4,20 @@ The state is written and read back by the code of a real save and a real restore
 element of each tensor, so the cost does not grow with the model's bytes.
 """
 
+import copy
+import dataclasses
 import io
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from relight.schema.errors import clip
-from relight.training.session import current
+from relight.training.session import Writer, current
 from relight.training.state import formats
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.trees import Key, dotted, leaves, mapped
 
-Load = Callable[[str, memoryview], Any]
+MakeWriter = Callable[[str, Any], Writer]
 
 
 def prove(snapshots: Mapping[Part, Snapshot]) -> None:
@@ -32,16 +34,18 @@ def prove(snapshots: Mapping[Part, Snapshot]) -> None:
 
 
 def prove_readable(
-    files: Mapping[str, Any], advice: str = formats.ADVICE, load: Load = formats.loads
+    files: Mapping[str, Any],
+    advice: str = formats.ADVICE,
+    writer: MakeWriter = formats.unchecked_writer,
 ) -> None:
-    """End the attempt unless `load` can read each of these files once it is written."""
+    """End the attempt unless each of these states can be loaded from what `writer` writes."""
     for name, state in files.items():
         small = mapped(state, _shrunk)
-        if problem := _problem(name, small, load):
+        if problem := _problem(name, small, writer):
             culprits = (
                 f"a {type(leaf).__name__} at {dotted(key)!r}"
                 for key, leaf in leaves(small)
-                if _problem(name, leaf, load)
+                if _problem(name, leaf, writer)
             )
             current().mistake(
                 f"{name} holds {next(culprits, 'a key')}, which a resume could not load "
@@ -49,10 +53,10 @@ def prove_readable(
             )
 
 
-def _problem(name: str, state: Any, load: Load) -> str | None:
+def _problem(name: str, state: Any, writer: MakeWriter) -> str | None:
     try:
-        formats.unchecked_writer(name, state)(stream := io.BytesIO())  # type: ignore[arg-type]
-        load(name, stream.getbuffer())
+        writer(name, state)(stream := io.BytesIO())  # type: ignore[arg-type]
+        formats.loads(name, stream.getbuffer())
     except Exception as error:  # pickling runs the value's own code, which may raise anything
         # torch's next sentences advise ways to load that a resume does not use.
         return f"{type(error).__name__}: {clip(str(error).partition('. ')[0], 300)}"
@@ -63,6 +67,12 @@ def _shrunk(key: Key, leaf: Any) -> Any:
     """A dense tensor or an array with one element and the same type. Anything else as it is."""
     if (numpy := sys.modules.get("numpy")) and type(leaf) is numpy.ndarray:
         return leaf if leaf.dtype.hasobject else leaf.flat[:1]
+    if isinstance(leaf, tuple) and hasattr(leaf, "_fields"):
+        return tuple.__new__(type(leaf), mapped(tuple(leaf), _shrunk))
+    is_record = dataclasses.is_dataclass(type(leaf)) or type(leaf) in formats.NAMESPACES
+    if is_record and hasattr(leaf, "__dict__"):
+        vars(record := copy.copy(leaf)).update(mapped(vars(leaf), _shrunk))
+        return record
     if not formats.is_plain_tensor(leaf):
         return leaf
     torch = sys.modules["torch"]
