@@ -142,8 +142,10 @@ SERVED = "RELIGHT_SERVED"
 
 def quieten_prefect() -> None:
     """The watcher has the terminal. Prefect's logs still go to its server."""
+    from relight.tasks.prefect_ui.prefect_internals import CLIENT_LOGGERS
+
     logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
-    for name in ("prefect._internal.concurrency", "EventsWorker", "APILogWorker"):
+    for name in CLIENT_LOGGERS:
         logging.getLogger(name).addFilter(lambda record: False)
     _filter_console(lambda record: not record.name.startswith("prefect"))
 

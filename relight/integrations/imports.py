@@ -6,6 +6,8 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from relight import python_internals
+
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
     """Call `action` with the module: now if it is imported, else as soon as it is."""
@@ -26,11 +28,5 @@ class _Watcher:
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                self._action(module)
-
-            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+            python_internals.after_loading(spec.loader, self._action)
         return spec

@@ -1,6 +1,7 @@
 """Answers the calls of `ray.train`, so that a function written for Ray Train runs unchanged.
 
 This module does not import Ray: every trainer loads it, and few jobs use Ray Train.
+It holds each use of a private part of Ray Train, and each patch of it.
 """
 
 import functools

@@ -243,8 +243,7 @@ class S3(Bucket):
 
     async def _send(self, method: str, **parameters: Any) -> Any:
         try:
-            # Unlike the bare client, this adds `s3_additional_kwargs`, such as encryption.
-            reply = await self._client.fs._call_s3(method, Bucket=self._bucket, **parameters)
+            reply = await self._client.call(method, Bucket=self._bucket, **parameters)
         except Exception as error:
             if not isinstance(error.__cause__, boto.ClientError):
                 raise

@@ -2,6 +2,7 @@
 
 Progress is the kernel's count of the bytes that the other end has acknowledged or sent. Counting
 writes would not do: a socket takes megabytes at once, and then drains them unseen.
+This file holds each use of a private part of aiobotocore.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""An S3 client whose keys can be renewed. botocore reads a credentials file only once."""
+"""An S3 client whose keys can be renewed. botocore reads a credentials file only once.
+
+This file holds each use of a private part of s3fs.
+"""
 
 import asyncio
 import logging
@@ -48,6 +51,10 @@ class Client:
     def awaits_renewal(self) -> bool:
         """Whether keys that are refused now may yet be replaced by good ones."""
         return self.accepted and not self._fixed
+
+    async def call(self, method: str, **parameters: Any) -> Any:
+        """Unlike the bare client, this adds `s3_additional_kwargs`, such as encryption."""
+        return await self.fs._call_s3(method, **parameters)
 
     async def renew(self) -> None:
         """Read the keys from their source again, and use them if they have changed."""

@@ -262,7 +262,7 @@ def connected(address: str, *, embedded: bool = False) -> Iterator[None]:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
 
-    from relight.tasks.cluster import ray_internals
+    from relight.tasks.embedded import ray_internals
 
     reach = ray_internals.loopback_only() if embedded else nullcontext()
     with keeping_handlers(), reach, warnings.catch_warnings():  # ray.init takes over SIGTERM

@@ -22,7 +22,8 @@ def drain(node: str | None = None, *, within_s: float = 30, address: str | None 
 
     import ray
 
-    from relight.tasks.cluster import connection, ray_internals
+    from relight.tasks.cluster import connection
+    from relight.tasks.embedded import ray_internals
 
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
     connection.check_reachable(address)

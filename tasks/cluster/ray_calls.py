@@ -19,13 +19,14 @@ from ray.util.scheduling_strategies import (
 from relight.schema import bounds
 from relight.schema.errors import RelightError
 from relight.schema.job.model import Job
-from relight.tasks.cluster import connection, private_requirements, ray_internals
+from relight.tasks.cluster import connection, private_requirements
 from relight.tasks.cluster.actor import WorkerActor
 from relight.tasks.cluster.connection import RayFailed
 from relight.tasks.cluster.data.feeder import Feeder
 from relight.tasks.cluster.nodes import RayNode
 from relight.tasks.cluster.private_requirements import Holder, PrivateFile
 from relight.tasks.cluster.reservations import ReservationState
+from relight.tasks.embedded import ray_internals
 from relight.tasks.protocol.channel import Channel
 
 NODE_LABEL = "ray.io/node-id"

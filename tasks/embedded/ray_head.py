@@ -60,18 +60,8 @@ def start_early(job: "Job") -> Callable[[], None]:
 
 
 def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> None:
-    """What `ray start --head` does, through private classes so as to leave out the API server.
-
-    That server takes seconds to start, and asks cloud metadata addresses where it is running.
-    With a `gcs_address` among the settings, this node joins that head.
-    """
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class Head(Node):
-        def start_api_server(self, **options: Any) -> None:
-            pass
+    """Start a head or, with a `gcs_address` among the settings, a node that joins one."""
+    from relight.tasks.embedded import ray_internals
 
     for name, value in json.loads(os.environ.pop(USERS_ENV, "{}")).items():
         os.environ.pop(name, None)
@@ -79,16 +69,8 @@ def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> Non
     if str(folder.parent) == tempfile.gettempdir():
         os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
     os.environ.setdefault("RAY_worker_niceness", "0")  # or Ray would run the trainers at nice 15
-    ensure_token_if_auth_enabled(None, create_token_if_missing=True)
     # Ray opens its own folder to every user, so that lies inside the service's private one.
-    parameters = RayParams(
-        **{"node_ip_address": LOOPBACK, "temp_dir": str(folder / "ray"), **settings},
-        include_dashboard=False,
-        include_log_monitor=None,
-        dashboard_agent_listen_port=0,
-        no_monitor=True,
-    )
-    is_head = "gcs_address" not in settings
-    announce(Head(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False).address)
+    defaults = {"node_ip_address": LOOPBACK, "temp_dir": str(folder / "ray")}
+    announce(ray_internals.start_node(**defaults | settings))
     while True:
         signal.pause()

@@ -12,7 +12,11 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.utilities import engine
 
+from relight import python_internals
 from relight.schema import bounds
+
+CLIENT_LOGGERS = ("prefect._internal.concurrency", "EventsWorker", "APILogWorker")
+"""These print an error for each batch of logs or events that the server does not take."""
 
 
 @contextmanager
@@ -75,7 +79,7 @@ def bound_exit() -> None:
     With its server down it would spend seconds on each. Call this after the flow's work, since
     exit handlers run last in, first out.
     """
-    threading._register_atexit(_flush_or_drop)  # type: ignore[attr-defined]
+    python_internals.before_threads_are_joined(_flush_or_drop)
 
 
 def _flush_or_drop() -> None:

@@ -1,6 +1,5 @@
 """What Python does at its exit, less the slow and crash-prone unloading of every library."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -9,13 +8,10 @@ import threading
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NoReturn
 
+from relight import python_internals
 from relight.schema import bounds
 
 _CODE = (ModuleType, FunctionType, BuiltinFunctionType, type)
-
-
-def join_threads() -> None:
-    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def flush_files() -> None:
@@ -26,8 +22,7 @@ def flush_files() -> None:
 
 def _flush_files() -> None:
     objects = gc.get_objects()
-    # By class: `isinstance` is slow for an abstract base, and a proxy may answer it with code.
-    kinds = {kind for kind in set(map(type, objects)) if _is_file(kind)}
+    kinds = {kind for kind in set(map(type, objects)) if python_internals.is_file(kind)}
     for file in (*(each for each in objects if type(each) in kinds), sys.stdout, sys.stderr):
         try:
             file.flush()
@@ -43,7 +38,7 @@ def exit(code: int, folders: tuple[str, ...]) -> NoReturn:
 
     That finishes the files which only closing makes whole, such as a gzip or a zip.
     """
-    atexit._run_exitfuncs()
+    python_internals.run_exit_handlers()
     flush_files()
     for name, module in reversed(list(sys.modules.items())):
         names = getattr(module, "__dict__", {})
@@ -55,10 +50,6 @@ def exit(code: int, folders: tuple[str, ...]) -> NoReturn:
     gc.collect()
     flush_files()
     os._exit(code)
-
-
-def _is_file(kind: type) -> bool:
-    return any(base.__name__ == "_IOBase" for base in kind.__mro__)
 
 
 def _is_users(name: str, file: str, folders: tuple[str, ...]) -> bool:

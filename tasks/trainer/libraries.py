@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import linecache
 import math
 import os
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from relight.python_internals import raw_environment
 from relight.schema.job.reference import Reference
 from relight.tasks.protocol.messages import Imports, Variables
 
@@ -30,7 +32,7 @@ class ImportRecorder:
         self._entry, self._folder, self._given = entry, os.getcwd(), dict(os.environ)
         folders = (*site.getsitepackages(), site.getusersitepackages())
         self._installed = tuple(f"{folder}/" for folder in folders)
-        self._environment = _raw_environment().copy()
+        self._environment = raw_environment().copy()
         self._changes: Variables = {}
         self._imports: dict[str, Variables] = {}
         self._helpers: set[str] = set()
@@ -42,8 +44,8 @@ class ImportRecorder:
         self._is_over = self._is_over or self._has_moved() or self._script_has_acted()
         if self._is_over:
             return
-        if _raw_environment() != self._environment:
-            self._environment, now = _raw_environment().copy(), dict(os.environ)
+        if raw_environment() != self._environment:
+            self._environment, now = raw_environment().copy(), dict(os.environ)
             names = (n for n in now.keys() | self._given.keys() if now.get(n) != self._given.get(n))
             self._changes = {name: now.get(name) for name in names}
         self._imports.pop(name, None)  # it may only have been looked for before
@@ -77,8 +79,8 @@ class ImportRecorder:
         if self._is_users(latest := _globals_of(next(reversed(self._imports), ""))):
             self._helpers.add(latest["__file__"])
         reached = dict.fromkeys(self._helpers, sys.maxsize)
-        frame = sys._getframe()
-        while frame.f_back:
+        frame = inspect.currentframe()
+        while frame and frame.f_back:
             if self._is_users((frame := frame.f_back).f_globals):
                 if frame.f_code.co_name != "<module>":
                     return True
@@ -115,8 +117,3 @@ def _actions(node: ast.AST) -> Iterator[int]:
 def _globals_of(name: str) -> dict[str, Any]:
     # This reads `__dict__`, since a lazy module would import something to answer `getattr`.
     return getattr(sys.modules.get(name), "__dict__", {})
-
-
-def _raw_environment() -> dict[bytes, bytes]:
-    """Comparing this takes a microsecond, where `os.environ` would decode every variable."""
-    return getattr(os.environ, "_data", {})

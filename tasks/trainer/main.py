@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from relight import python_internals
 from relight.integrations import ray_train
 from relight.integrations.imports import when_imported
 from relight.schema.job.reference import Reference
@@ -53,7 +54,7 @@ def main(channel_fd: int, rescue_fd: int, output_fd: int, stack_fd: int) -> None
     user_code.use_snapshot(start.snapshot)
     is_over = isinstance(calls, CheckedSession) and calls.is_over
     code = 0 if is_over else _run(worker, calls, start, entry)
-    exiting.join_threads()
+    python_internals.join_threads()
     if code == 0:
         worker.send(Returned())
     folders = (start.working_dir, *([str(entry.file.parent)] if entry.file else []))

@@ -17,6 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
+from relight import python_internals
+
 SENT_PROJECT = "relight-project"
 """The name under which a node's pip gets the working folder, for a line such as `-e .`."""
 _LOADERS = (
@@ -56,7 +58,7 @@ def install(snapshot: Path) -> None:
     for entry in list(sys.path_importer_cache):
         if os.path.isdir(f"{snapshot}{os.path.realpath(entry)}"):
             del sys.path_importer_cache[entry]
-    io.open_code = open_snapshot
+    python_internals.replace_open_code(open_snapshot)
 
 
 def _is_path_finder(finder: object) -> bool:

@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import io
 import os
-import runpy
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from relight import python_internals
 from relight.integrations.imports import when_imported
 from relight.schema.job.reference import Reference
 from relight.tasks.trainer import sources
@@ -47,7 +47,7 @@ def run_as_main(reference: Reference, args: Sequence[str], working_dir: str) -> 
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if reference.kind == "module":
-        runpy._run_module_as_main(reference.source)  # type: ignore[attr-defined]
+        python_internals.run_module_as_main(reference.source)
         return
     main.__file__ = reference.source
     with io.open_code(reference.source) as file:
@@ -65,11 +65,7 @@ def use_snapshot(snapshot: Path) -> None:
     """Import from the snapshot of the sources, here and in children that multiprocessing spawns."""
     sources.install(snapshot)
     _allow_aliases()
-
-    def pass_on(spawn: Any) -> None:
-        prepare = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: prepare(name) | {"relight": _InChild(snapshot)}
-
+    pass_on = functools.partial(python_internals.send_to_spawned_children, value=_InChild(snapshot))
     when_imported("multiprocessing.spawn", pass_on)
 
 

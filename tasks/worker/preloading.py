@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from relight import python_internals
 from relight.schema.job.model import Job
 from relight.schema.job.reference import Reference
 from relight.tasks.protocol.messages import CodeBundle, Variables
@@ -113,7 +114,7 @@ class _Observer:
         self._folder, self._getcwd, self._is_watching = Path(folder), os.getcwd, False
         sys.addaudithook(self._audit)
 
-        class Environment(os._Environ[str]):
+        class Environment(python_internals.Environ[str]):
             def __iter__(_) -> Iterator[str]:
                 return map(_Listed, super().__iter__())
 
@@ -135,12 +136,12 @@ class _Observer:
         self._environment, self._system = Environment, System
 
     def __enter__(self) -> None:
-        os.environ.__class__, sys.__class__ = self._environment, self._system
-        os.getcwd, self._is_watching = self._note_folder, True
+        python_internals.replace_globals(self._environment, self._system, self._note_folder)
+        self._is_watching = True
 
     def __exit__(self, *exception: object) -> None:
-        os.environ.__class__, sys.__class__ = os._Environ, ModuleType
-        os.getcwd, self._is_watching = self._getcwd, False
+        python_internals.replace_globals(python_internals.Environ, ModuleType, self._getcwd)
+        self._is_watching = False
 
     def _note_folder(self) -> str:
         self.read.add("PWD")

@@ -5,8 +5,8 @@ import time
 import pytest
 import ray
 
-from relight.tasks.cluster import ray_internals
 from relight.tasks.cluster.ray_calls import RayCalls
+from relight.tasks.embedded import ray_internals
 from tests.waiting import until
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -56,11 +56,13 @@ def test_ray_keeps_to_loopback_only_when_it_is_told_to(monkeypatch):
 
 @pytest.mark.slow
 def test_a_pipeline_gives_its_blocks_and_a_split_has_a_coordinator_that_shuts_down():
+    from relight.tasks.cluster.data import ray_data_internals
+
     dataset = ray.data.range(6, override_num_blocks=2)
-    pipeline = ray_internals.Pipeline(dataset)
+    pipeline = ray_data_internals.Pipeline(dataset)
     assert [len(block) for block in ray.get(list(pipeline.blocks()))] == [3, 3]
     pipeline.shut_down()
 
-    coordinator = ray_internals.split_coordinator(dataset.streaming_split(1)[0])
+    coordinator = ray_data_internals.split_coordinator(dataset.streaming_split(1)[0])
     assert ray.get(coordinator.shutdown_executor.remote()) is None
     ray.kill(coordinator)

@@ -51,3 +51,12 @@ Stuck.instance().send("a log line")
 prefect_internals.bound_exit()
 """
     assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"stuck\n"
+
+
+def test_the_loggers_that_are_silenced_are_the_clients():
+    from prefect._internal.concurrency import logger
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    names = logger.name, EventsWorker.__name__, APILogWorker.__name__
+    assert names == prefect_internals.CLIENT_LOGGERS

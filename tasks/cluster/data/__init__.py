@@ -2,7 +2,7 @@
 
 A dataset with an `id_column` goes through a `Splitter`, which decides the order in which each rank
 gets its rows. A rank's place is then just a count, and a save turns the ranks' counts into ids.
-Only `splitter_actor`, `iterators` and `trainer_datasets` use Ray.
+Only `splitter_actor`, `ray_data_internals` and `trainer_datasets` use Ray.
 """
 
 import functools

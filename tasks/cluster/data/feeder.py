@@ -11,7 +11,6 @@ from relight.schema import bounds
 from relight.schema.errors import Error
 from relight.schema.job.model import Job
 from relight.schema.job.sections import DatasetSpec
-from relight.tasks.cluster import ray_internals
 from relight.tasks.cluster.data import DatasetShard
 from relight.tasks.cluster.data.datasets import Splits
 from relight.tasks.trainer import exceptions, user_code
@@ -73,8 +72,10 @@ class Feeder:
         return [ray.cloudpickle.dumps(self._coordinators[-1])] * workers
 
     def _streaming_split(self, dataset: Any, workers: int) -> list[bytes]:
+        from relight.tasks.cluster.data.ray_data_internals import split_coordinator
+
         iterators = dataset.streaming_split(workers, equal=True)
-        self._coordinators.append(ray_internals.split_coordinator(iterators[0]))
+        self._coordinators.append(split_coordinator(iterators[0]))
         return [ray.cloudpickle.dumps(iterator) for iterator in iterators]
 
     def _send_code_along(self) -> None:

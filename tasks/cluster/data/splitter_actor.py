@@ -8,8 +8,8 @@ import ray
 from ray.data import Dataset
 from ray.data.block import BlockAccessor
 
-from relight.tasks.cluster import ray_internals
 from relight.tasks.cluster.data.epoch import BadIds, Block
+from relight.tasks.cluster.data.ray_data_internals import Pipeline
 from relight.tasks.cluster.data.splitter import Splitter
 
 
@@ -26,7 +26,7 @@ def start(name: str, dataset: Dataset, id_column: str, ranks: int) -> Any:
 class SplitterActor(Splitter):
     def __init__(self, name: str, dataset: Dataset, id_column: str, ranks: int) -> None:
         super().__init__(name, id_column, ranks, self._blocks)
-        self._pipeline = ray_internals.Pipeline(dataset)
+        self._pipeline = Pipeline(dataset)
 
     def shutdown_executor(self) -> None:
         """It has the name that Ray's coordinator uses, so the feeder shuts both down alike."""

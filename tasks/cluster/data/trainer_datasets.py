@@ -5,7 +5,6 @@ Ray and Ray Data are imported only on use, since the controller and workers load
 
 import functools
 import io
-import logging
 import os
 import pickle
 import threading
@@ -98,12 +97,16 @@ class TrainerDatasets(Datasets):
     def _open(self, name: str, shard: DatasetShard) -> Any:
         import ray
 
-        from relight.tasks.cluster.data.iterators import PlainIterator, ResumingIterator
+        from relight.tasks.cluster.data.ray_data_internals import PlainIterator, ResumingIterator
+        from relight.tasks.embedded import ray_internals
 
         progress = shard.id_column and self._restored_progress(name, shard.id_column)
         if not progress:
             self._check_pass_had_ended(name)
-        _join_ray()
+        if not ray.is_initialized():
+            ray_internals.join(
+                os.environ["RELIGHT_RAY_ADDRESS"], os.environ["RELIGHT_NODE_ADDRESS"]
+            )
         source, meet = pickle.loads(shard.source), functools.partial(self._meet, name)
         if not shard.is_split:
             return PlainIterator(pickle.loads(ray.get(source.whole.remote(name))), lambda: None)
@@ -146,18 +149,6 @@ class TrainerDatasets(Datasets):
             error = getattr(raised, "cause", raised)  # Ray wraps what an actor raises
             self._fail(Error("DatasetError", str(error), "final"))
             raise error from None
-
-
-def _join_ray() -> None:
-    import ray
-
-    if not ray.is_initialized():
-        ray.init(
-            address=os.environ["RELIGHT_RAY_ADDRESS"],
-            _node_ip_address=os.environ["RELIGHT_NODE_ADDRESS"],
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
 
 
 def _write(content: bytes, stream: io.RawIOBase) -> None:

@@ -9,7 +9,7 @@ import pytest
 import ray
 from ray.data._internal.block_batching.interfaces import FinalizedData
 
-from relight.tasks.cluster.data import DatasetError, DatasetShard, iterators, record
+from relight.tasks.cluster.data import DatasetError, DatasetShard, ray_data_internals, record
 from relight.tasks.cluster.data.epoch import Block
 from relight.tasks.cluster.data.splitter import Splitter
 from relight.tasks.cluster.data.trainer_datasets import TrainerDatasets
@@ -116,7 +116,7 @@ def test_an_epoch_without_ids_that_starts_again_is_a_problem(tmp_path, monkeypat
     problems = []
     monkeypatch.setattr(current(), "note_problem", problems.append)
     plain = SimpleNamespace(is_in_pass=is_in_pass)
-    monkeypatch.setattr(iterators, "PlainIterator", lambda source, meet: plain)
+    monkeypatch.setattr(ray_data_internals, "PlainIterator", lambda source, meet: plain)
     first, _ = resumed(tmp_path, None, {})
     first.open("train")
     copied = {record.in_pass_marker("train"): print}

@@ -1,6 +1,7 @@
-"""Each use of a private part of Ray, so that an upgrade has one file to check."""
+"""Each use of a private part of Ray Core, so that an upgrade has one file to check."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import ray
 import xxhash
 from ray._private import ray_constants, state
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
@@ -67,27 +71,32 @@ def placement_group_of(hex_id: str) -> PlacementGroup:
     return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(hex_id)))
 
 
-def split_coordinator(iterator: Any) -> Any:
-    """The actor behind `streaming_split`. Its `shutdown_executor` withdraws its requests."""
-    return iterator._coord_actor
+def join(address: str, node_address: str) -> None:
+    """Connect through the raylet that has this address, of several that a machine may have."""
+    ray.init(
+        address, _node_ip_address=node_address, log_to_driver=False, logging_level=logging.ERROR
+    )
 
 
-class Pipeline:
-    """Runs a dataset in this process, in a way that another thread can shut down."""
+def start_node(**settings: Any) -> str:
+    """Do what `ray start` does, less the API server, and return the head's address.
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._executor: Any = None
-        type(dataset.context)._set_current(dataset.context.copy())
+    That server takes seconds to start, and asks cloud metadata addresses where it is running.
+    With a `gcs_address` among the settings, this node joins that head.
+    """
 
-    def blocks(self) -> Iterator[Any]:
-        """One pass, as references to the blocks that have rows."""
-        self._executor = executor = self._dataset._create_executor()
-        bundles = self._dataset._build_bundle_iterator(executor)
-        executor.set_external_consumer_bytes(0)  # or it would not wait for a slow reader
-        for bundle in bundles:
-            yield from (block.ref for block in bundle.blocks if block.metadata.num_rows != 0)
+    class WithoutApiServer(Node):
+        def start_api_server(self, **options: Any) -> None:
+            pass
 
-    def shut_down(self) -> None:
-        if self._executor:
-            self._executor.shutdown(force=False)
+    ensure_token_if_auth_enabled(None, create_token_if_missing=True)
+    parameters = RayParams(
+        **settings,
+        include_dashboard=False,
+        include_log_monitor=None,
+        dashboard_agent_listen_port=0,
+        no_monitor=True,
+    )
+    is_head = "gcs_address" not in settings
+    node = WithoutApiServer(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    return str(node.address)

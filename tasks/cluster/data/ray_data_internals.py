@@ -1,10 +1,10 @@
-"""What `relight.dataset` returns: Ray's `DataIterator`, which also knows its place in the data.
+"""Each use of a private part of Ray Data. Importing this takes seconds, as Ray Data does.
 
-Ray has no public way to extend its iterators, so both classes override private methods.
-They are not in `ray_internals`, since importing Ray Data takes seconds.
+`relight.dataset` returns one of the two iterators, which also know their place in the data. Ray has
+no public way to extend its iterators, or to shut a pipeline down from another thread.
 """
 
-import sys
+import inspect
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -168,12 +168,39 @@ class ResumingIterator(DataIterator):
         )
 
 
+def split_coordinator(iterator: Any) -> Any:
+    """The actor behind `streaming_split`. Its `shutdown_executor` withdraws its requests."""
+    return iterator._coord_actor
+
+
+class Pipeline:
+    """Runs a dataset in this process, in a way that another thread can shut down."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._executor: Any = None
+        type(dataset.context)._set_current(dataset.context.copy())
+
+    def blocks(self) -> Iterator[Any]:
+        """One pass, as references to the blocks that have rows."""
+        self._executor = executor = self._dataset._create_executor()
+        bundles = self._dataset._build_bundle_iterator(executor)
+        executor.set_external_consumer_bytes(0)  # or it would not wait for a slow reader
+        for bundle in bundles:
+            yield from (block.ref for block in bundle.blocks if block.metadata.num_rows != 0)
+
+    def shut_down(self) -> None:
+        if self._executor:
+            self._executor.shutdown(force=False)
+
+
 def _who_reads_ahead() -> str | None:
     """The caller, if it is known to ask for batches before the step that trains on them."""
     if threading.current_thread() is not threading.main_thread():
         return "a background thread"
     modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
     return min(_READ_AHEAD & {module.partition(".")[0] for module in modules}, default=None)
 

@@ -1,0 +1,70 @@
+"""Python's private parts and our patches of it, so that an upgrade has one file to check.
+
+A trainer is forked, but must start, import and exit as `python` would. That is what needs them.
+"""
+
+import atexit
+import io
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable
+from importlib.abc import Loader
+from types import ModuleType
+from typing import IO, Any
+
+Environ = os._Environ
+"""The class of `os.environ`."""
+run_module_as_main: Callable[[str], object] = runpy._run_module_as_main  # type: ignore[attr-defined]
+"""What `python -m` calls. Unlike `runpy.run_module`, it runs the module in the real `__main__`."""
+
+
+def join_threads() -> None:
+    """Wait for the threads, after telling executors to end theirs, as Python does at its exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def before_threads_are_joined(function: Callable[[], None]) -> None:
+    """Call the function at exit. Unlike an `atexit` handler, it still has the other threads."""
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def is_file(kind: type) -> bool:
+    """Check by class, as `isinstance` is slow for `io.IOBase`, and a proxy may answer with code."""
+    return any(base.__name__ == "_IOBase" for base in kind.__mro__)
+
+
+def raw_environment() -> dict[bytes, bytes]:
+    """Comparing this takes a microsecond, where `os.environ` would decode every variable."""
+    return getattr(os.environ, "_data", {})
+
+
+def replace_globals(environment: type, system: type[ModuleType], getcwd: Callable[[], str]) -> None:
+    """Give `os.environ` and `sys` these classes, and `os` this `getcwd`."""
+    os.environ.__class__, sys.__class__, os.getcwd = environment, system, getcwd
+
+
+def replace_open_code(open_code: Callable[[str], IO[bytes]]) -> None:
+    io.open_code = open_code
+
+
+def send_to_spawned_children(spawn: Any, value: object) -> None:
+    """Have each child of `multiprocessing.spawn` unpickle the value before it imports anything."""
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: prepare(name) | {"relight": value}
+
+
+def after_loading(loader: Loader, action: Callable[[Any], object]) -> None:
+    """Call `action` with the module, as soon as the loader has run its code."""
+    execute = loader.exec_module
+
+    def execute_and_act(module: Any) -> None:
+        execute(module)
+        action(module)
+
+    loader.exec_module = execute_and_act  # type: ignore[method-assign]
