@@ -17,7 +17,8 @@ class Sampler:
 
     A batch is a pure function of the step: it is the same at any number of workers, and a resume
     finds its place without reading any data. `micro_batches` cuts each rank's share into that many
-    parts, for gradient accumulation.
+    parts, for gradient accumulation. If a resume changes the batch size, it goes on at the same
+    sample.
     """
 
     def __init__(
@@ -35,19 +36,25 @@ class Sampler:
         self.micro_batches = _at_least(1, "micro_batches", micro_batches)
         self.seed = operator.index(seed)
         self.shuffle = shuffle
-        whole_batches, rest = divmod(self.size, self.global_batch_size)
-        self.steps_per_epoch = whole_batches + (rest > 0 and not drop_last)
-        if not self.steps_per_epoch:
+        if drop_last and self.size < self.global_batch_size:
             raise ValueError(
                 f"drop_last leaves no batch: {size} samples are fewer than {global_batch_size}."
             )
         session = current()
         session.data_sizes |= {self.size}
+        self._sampling = session.sampling
+        self._place = session.sampling.place(self.size, self.global_batch_size, bool(drop_last))
+        session.steps_per_epoch = max(session.steps_per_epoch, self._place.steps_from())
         self._rank, self._world_size = session.context.rank, session.context.world_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        self._sampling.has_read_epoch_length = True
+        return self._place.steps_from()
 
     def epoch(self, step: int) -> int:
         """The epoch that this step belongs to, counted from 0."""
-        return (_at_least(1, "step", step) - 1) // self.steps_per_epoch
+        return self._place.locate(_at_least(1, "step", step))[0]
 
     def indices(self, step: int, part: int | None = None) -> list[int]:
         """This rank's share of the step's batch, or one micro-batch of it. It may be empty."""
@@ -69,7 +76,7 @@ class Sampler:
 
     def _batch(self, step: int) -> range:
         """The step's positions in its epoch's order."""
-        start = (_at_least(1, "step", step) - 1) % self.steps_per_epoch * self.global_batch_size
+        _, start = self._place.locate(_at_least(1, "step", step))
         return range(start, min(start + self.global_batch_size, self.size))
 
     def _share(self, batch: range, part: int | None) -> range:

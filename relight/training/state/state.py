@@ -71,6 +71,7 @@ class State:
         """
         self._seed = None if seed is None else operator.index(seed)
         _, total = checked({}, total)
+        total = self._session.sampling.last_step(total, warn)
         self._session.expect(total)
         if self._has_started:
             self._save_last_step()

@@ -75,8 +75,11 @@ def _saved_here(weights: dict[str, Any], is_writer: bool) -> dict[str, Any]:
 
     from relight.training.state.shards import is_sharded, local
 
+    def piece(tensor: Any) -> Any:
+        return torch.nn.Parameter(local(tensor), False) if _is_frozen(tensor) else local(tensor)
+
     return {
-        name: local(tensor)
+        name: piece(tensor)
         for name, tensor in weights.items()
         if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
         if is_writer or is_sharded(tensor)
@@ -92,7 +95,19 @@ def not_finite(pieces: dict[str, Any]) -> list[str]:
         if piece.is_complex() or (piece.is_floating_point() and piece.element_size() > 1)
     }
     suspects = [name for name, total in sums.items() if not cmath.isfinite(total.item())]
-    return [name for name in suspects if not pieces[name].isfinite().all()]  # a sum may overflow
+    return [name for name in suspects if not _is_sound(pieces[name])]  # a sum may overflow
+
+
+def _is_sound(piece: Any) -> bool:
+    """Training cannot have made a frozen parameter diverge, and a mask holds -inf on purpose."""
+    is_sound = piece.isfinite()
+    return bool((is_sound | (piece == -cmath.inf) if _is_frozen(piece) else is_sound).all())
+
+
+def _is_frozen(tensor: Any) -> bool:
+    import torch
+
+    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
 
 
 def _from_any_rank(names: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from relight.training.session import current
 from relight.training.state.parts.adapters import adapted
 from relight.training.state.parts.part import Part
+from relight.training.state.parts.samplers import SamplersPart
 from relight.training.state.parts.streams import stream_part
 
 SAVED_IN_PART = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"
@@ -24,13 +25,13 @@ def parts_of(objects: Mapping[str, Any]) -> list[Part]:
                 raise TypeError(f"State cannot keep {name}: {kind} has no {method}().")
         _refuse_if_partial(name, target)
     if not sys.modules.get("torch"):
-        return [stream_part(*each) or Part(*each) for each in objects.items()]
+        return [*(stream_part(*each) or Part(*each) for each in objects.items()), SamplersPart()]
     from relight.training.state.parts.gradients import gradient_parts
     from relight.training.state.parts.torch_objects import TorchObjects
 
     in_torch = TorchObjects(objects)
     parts = [stream_part(*each) or in_torch.part(*each) for each in objects.items()]
-    return [*parts, *gradient_parts(parts)]
+    return [*parts, *gradient_parts(parts), SamplersPart()]
 
 
 def _refuse_if_partial(name: str, target: Any) -> None:

@@ -32,6 +32,7 @@ class GradientsPart(TensorPart):
     ) -> None:
         super().__init__(f"{holder.name}.grad", holder.target)
         self._parameters, self._optimizers = holder.parameters, optimizers
+        self._named = dict(holder.weights()) if isinstance(holder, ModulePart) else {}
         self._last_seen: Reference | None = None
         self._last_used: Reference | None = None
         self._is_kept: bool | None = None
@@ -79,22 +80,28 @@ class GradientsPart(TensorPart):
         """A weak reference to the first gradient, which stands for all. It holds no memory."""
         return next((weakref.ref(gradient) for _, gradient in self._gradients()), None)
 
-    def _gradients(self) -> Iterator[tuple[int, torch.Tensor]]:
-        elsewhere = {id(each) for part in self._optimizers for each in part.parameters()}
-        for index, parameter in enumerate(self._parameters()):
-            if id(parameter) not in elsewhere and parameter.grad is not None:
-                yield index, parameter.grad
+    def _keyed(self) -> dict[Any, torch.Tensor]:
+        """A module's parameters go by name. An optimizer's are in the checkpoint's order."""
+        return self._named or dict(enumerate(self._parameters()))
 
-    def _state(self) -> dict[int, torch.Tensor]:
+    def _gradients(self) -> Iterator[tuple[Any, torch.Tensor]]:
+        elsewhere = {id(each) for part in self._optimizers for each in part.parameters()}
+        for key, parameter in self._keyed().items():
+            if id(parameter) not in elsewhere and parameter.grad is not None:
+                yield key, parameter.grad
+
+    def _state(self) -> dict[Any, torch.Tensor]:
         return dict(self._gradients()) if self._is_carried else {}
 
     def _load(self, state: Any) -> None:
-        parameters = self._parameters()
-        for index, gradient in state.items():
-            parameters[index].grad = gradient.to(parameters[index].device)
+        parameter_at = self._layouts(state)
+        for key, gradient in state.items():
+            parameter = parameter_at((key,))
+            parameter.grad = gradient.to(parameter.device)
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        parameters = self._parameters()
+        # A released checkpoint has a module's gradients by index.
+        parameters = dict(enumerate(self._parameters())) | self._keyed()
         return lambda key: parameters[key[0]]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,29 +17,24 @@ from relight.training.state.parts.part import Entry, Snapshot
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key, leaves
 
-if TYPE_CHECKING:
-    from relight.training.state.parts.torch_objects import TorchObjects
-
 
 class ModulePart(TensorPart):
     is_copied_on_load = is_large = has_buffers = is_kept_equal = True
 
-    def __init__(self, name: str, target: torch.nn.Module, objects: TorchObjects) -> None:
+    def __init__(self, name: str, target: torch.nn.Module) -> None:
         super().__init__(name, wrappers.unwrapped(target))
         wrappers.settle_buckets(target)
         self._shares_buffers = wrappers.shares_buffers(target)
         self._parameters: list[torch.Tensor] = list(self.target.parameters())
-        self._is_replicated = bool(self._parameters) and objects.are_replicated(self._parameters)
+        self._averaged, self._sharers = wrappers.averaged(target), wrappers.buffer_sharers(target)
+        self._broadcasts = self._next_broadcasts()
+        """Whether each DDP's first pass after the last boundary broadcasts rank 0's buffers."""
         self._modes = Modes(self.target)
 
     def snapshot(self) -> Snapshot:
         saved = super().snapshot()
-        return replace(
-            saved,
-            entry={"modes": self._modes.changed},
-            buffers=self._buffers(saved.state),
-            is_replicated=self._is_replicated,
-        )
+        entry = {"modes": self._modes.changed, "broadcasts": self._next_broadcasts()}
+        return replace(saved, entry=entry, buffers=self._buffers(saved.state))
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         super().restore(checkpoint, entry)
@@ -49,15 +44,19 @@ class ModulePart(TensorPart):
             for key, buffer in self._buffers(self._state()).items():
                 buffer.copy_(saved[key])
         self._modes.changed = entry.get("modes", {})
+        self._broadcasts = entry.get("broadcasts", [])
 
     def end_set_up(self) -> None:
         self._modes.end_set_up()
 
     def end_step(self) -> None:
         self._modes.note_changes()  # not at a save after the loop, where `eval()` is no training
+        self._broadcasts = self._next_broadcasts()
 
     def resume(self) -> None:
         self._modes.restore()
+        for ddp, broadcasts in zip(self._sharers, self._broadcasts, strict=False):
+            ddp.require_forward_param_sync = broadcasts
         if self._modes.changed.get(".training") is False:
             warn(
                 f"{self.name} goes on in eval(), as it was when it was saved. If each step does "
@@ -70,22 +69,31 @@ class ModulePart(TensorPart):
 
     def at_boundary(self) -> Any:
         buffers = {key: getattr(*place) for key, place in self._buffer_places.items()}
-        return buffers, self._modes.changed
+        return buffers, {"modes": self._modes.changed, "broadcasts": self._broadcasts}
 
     def large_tensors(self) -> list[Any]:
         return self._parameters
 
     def rescued(self, at_boundary: Any) -> Snapshot:
-        (buffers, modes), state = at_boundary, self._state()
+        (buffers, entry), state = at_boundary, self._state()
         if list(map(id, self.target.parameters())) != list(map(id, self._parameters)) or (
             self._buffers(state).keys() != buffers.keys()
         ):
             raise NotRescued(f"training has given {self.name} new parameters or buffers")
         state.update(buffers)
-        return Snapshot(state, {"modes": modes}, buffers, is_replicated=self._is_replicated)
+        return Snapshot(state, entry, buffers)
 
     def takes_buffers(self, rank: int) -> bool:
-        return self._shares_buffers and rank > 0
+        return self._shares_buffers and rank > 0 and all(self._broadcasts)
+
+    def averaged_tensors(self) -> list[torch.Tensor]:
+        return self._averaged
+
+    def checked_state(self) -> dict[str, Any]:
+        return {k: v for k, v in self._state().items() if not k.endswith("_extra_state")}
+
+    def _next_broadcasts(self) -> list[bool]:
+        return [ddp.require_forward_param_sync for ddp in self._sharers]
 
     @cached_property
     def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from relight.training import torch_internals
 from relight.training.session import Checkpoint, NotRescued, warn
 from relight.training.state import shards
-from relight.training.state.parts.part import Entry, Part, Snapshot, read
+from relight.training.state.parts.neighbours import Neighbours
+from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.schedules import base_rates as base_rates
+from relight.training.state.parts.schedules import with_rates as with_rates
 from relight.training.state.parts.tensors import TensorPart
-from relight.training.state.trees import Key, dotted, leaves, mapped
-
-if TYPE_CHECKING:
-    from relight.training.state.parts.torch_objects import TorchObjects
+from relight.training.state.trees import Key
 
 ADD_EARLY = "build them before State, in a module that it is given"
 
@@ -26,20 +26,28 @@ class OptimizerPart(TensorPart):
 
     Settings that the program has changed since the checkpoint win over the saved ones. Otherwise
     the saved learning rate would silently undo `resume --set`.
+
+    A state dict tells parameters apart only by their order, and a program that builds the optimizer
+    from a set has another in each process. So the checkpoint's order is kept, by name.
     """
 
     is_large = is_kept_equal = is_optimizer = True
 
-    def __init__(self, name: str, target: torch.optim.Optimizer, objects: TorchObjects) -> None:
+    def __init__(self, name: str, target: torch.optim.Optimizer, objects: Neighbours) -> None:
         super().__init__(name, target)
         self._objects = objects
-        self._names_at_start = set(objects.named_parameters())
+        self._names = {id(each): name for name, each in objects.named_parameters().items()}
         self._settings = [_settings(group) for group in target.param_groups]
+        self._order = list(range(len(self._settings)))
+        """For each of the checkpoint's groups, its index in the optimizer."""
 
     def snapshot(self) -> Snapshot:
-        entry = {"settings": self._settings, "added_groups": self._added_groups()}
-        is_replicated = self._objects.are_replicated(self.parameters())
-        return replace(super().snapshot(), entry=entry, is_replicated=is_replicated)
+        entry = {
+            "settings": [self._settings[index] for index in self._order],
+            "names": [self._names_in(group) for group in self._groups()[: len(self._order)]],
+            "added_groups": self._added_groups(),
+        }
+        return replace(super().snapshot(), entry=entry)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         expected = set(self.target.defaults)
@@ -47,16 +55,17 @@ class OptimizerPart(TensorPart):
         known = len(self.target.param_groups) - len(settings)
         for names in entry.get("added_groups", [])[max(known, 0) :]:
             self._add_group(names)
+        self._match(entry.get("names", []))
         self.target.state.clear()  # or loading for a second time would hold two copies
         super().restore(checkpoint, entry)
-        groups = self.target.param_groups
+        groups = self._groups()
         if missing := sorted(expected - groups[0].keys()):
             raise ValueError(f"it is of another kind of optimizer, with no {', '.join(missing)}")
-        for group, old, new in zip(groups, settings, self._settings, strict=False):
-            self._apply_changes(group, old, new)
+        for group, old, index in zip(groups, settings, self._order, strict=False):
+            self._apply_changes(group, old, self._settings[index])
 
     def at_boundary(self) -> Any:
-        return [{k: v for k, v in g.items() if k != "params"} for g in self.target.param_groups]
+        return [{k: v for k, v in g.items() if k != "params"} for g in self._groups()]
 
     def large_tensors(self) -> list[Any]:
         values = (value for each in self.target.state.values() for value in each.values())
@@ -64,6 +73,14 @@ class OptimizerPart(TensorPart):
         if any(map(shards.is_sharded, tensors)):
             raise NotRescued(f"{self.name} is sharded")
         return tensors
+
+    def averaged_tensors(self) -> list[torch.Tensor]:
+        states = (self.target.state.get(each, {}) for each in self._objects.averaged)
+        return [each for state in states for each in state.values() if torch.is_tensor(each)]
+
+    def checked_state(self) -> dict[str, Any]:
+        state = self.target.state
+        return {str(i): state[each] for i, each in enumerate(self.parameters()) if each in state}
 
     def rescued(self, at_boundary: Any) -> Snapshot:
         snapshot = self.snapshot()
@@ -88,7 +105,51 @@ class OptimizerPart(TensorPart):
         return lambda key: by_index.get(key[1]) if key[0] == "state" else None
 
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+        return [parameter for group in self._groups() for parameter in group["params"]]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return _ordered(self.target.param_groups, self._order)
+
+    def _names_in(self, group: dict[str, Any]) -> list[str]:
+        """A parameter outside `State`'s modules has an empty name, unless the group names it."""
+        given = group.get("param_names") or [""] * len(group["params"])
+        pairs = zip(group["params"], given, strict=False)
+        return [self._names.get(id(each), name) for each, name in pairs]
+
+    def _match(self, saved: list[list[str]]) -> None:
+        """Put each group's parameters into the saved order, and find each saved group."""
+        groups = self.target.param_groups[: len(self._order)]
+        live = [self._names_in(group) for group in groups]
+        if sorted(map(sorted, saved)) != sorted(map(sorted, live)):
+            # Names that are all new come from a wrapper or a renaming, and the order then holds.
+            for old, new in zip(saved, live, strict=False):
+                if lost := (set(old) - set(new)) & set(self._names.values()):
+                    raise ValueError(f"{min(lost)} is no longer in the same parameter group")
+            return
+        self._order = _positions(list(map(sorted, saved)), list(map(sorted, live)))
+        for names, index in zip(saved, self._order, strict=True):
+            order = _positions(names, live[index])
+            for key in groups[index].keys() & {"params", "param_names"}:
+                groups[index][key][:] = _ordered(groups[index][key], order)
+
+    def _state(self) -> Any:
+        state = self.target.state_dict()
+        if self._order == sorted(self._order):
+            return state
+        groups = _ordered(state["param_groups"], self._order)
+        keys = {old: new for new, old in enumerate(i for group in groups for i in group["params"])}
+        return state | {
+            "state": {keys[index]: each for index, each in state["state"].items()},
+            "param_groups": [
+                each | {"params": [keys[i] for i in each["params"]]} for each in groups
+            ],
+        }
+
+    def _load(self, state: Any) -> None:
+        if self._order != sorted(self._order):
+            back = _positions(sorted(self._order), self._order)
+            state = state | {"param_groups": _ordered(state["param_groups"], back)}
+        self.target.load_state_dict(state)
 
     def _added_groups(self) -> list[list[str | None]]:
         """The names of the parameters in each group that training has added."""
@@ -96,7 +157,8 @@ class OptimizerPart(TensorPart):
             return []
         names = {id(each): name for name, each in self._objects.named_parameters().items()}
         groups = [[names.get(id(each)) for each in group["params"]] for group in added]
-        if any(name not in self._names_at_start for group in groups for name in group):
+        at_start = set(self._names.values())
+        if any(name not in at_start for group in groups for name in group):
             warn(
                 f"this checkpoint cannot be resumed: {self.name} has a new group, whose parameters "
                 f"State's modules did not have at the start: {ADD_EARLY}."
@@ -123,7 +185,7 @@ class OptimizerPart(TensorPart):
 
     def _apply_changes(self, group: dict[str, Any], old: Entry, new: Entry) -> None:
         if changes := apply_changed_settings(group, old, new):
-            warn(f"{self.name} has changed: {', '.join(changes)}")
+            self._objects.say(f"{self.name} has changed: {', '.join(changes)}")
 
 
 class ScalerPart(Part):
@@ -131,22 +193,60 @@ class ScalerPart(Part):
 
 
 class SchedulerPart(Part):
-    """Saves and restores a scheduler, whose base rates follow a change to the optimizer's."""
-
     is_kept_equal = True
 
-    def __init__(self, name: str, target: torch.optim.lr_scheduler.LRScheduler) -> None:
+    def __init__(self, name: str, target: Any, objects: Neighbours) -> None:
         super().__init__(name, target)
-        self._base_rates = base_rates(target.state_dict())
+        self._schedule, self._schedules = objects.schedule(name, target), objects.schedules
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.target.state_dict(), {"base_rates": self._base_rates})
+        return Snapshot(self.target.state_dict(), self._schedule.entry())
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        state = read(self.name, checkpoint, entry)
-        if entry.get("base_rates", self._base_rates) != self._base_rates:
-            state = with_rates(state, self._base_rates)
-        self.target.load_state_dict(state)
+        super().restore(checkpoint, entry)
+        self._schedule.apply_changes(entry)
+
+    def resume(self) -> None:
+        self._schedule.follow_changes(self._schedules)  # by now the optimizer is loaded too
+
+
+class HolderPart(TensorPart):
+    """An object that has optimizers or schedulers among its attributes, and may save them."""
+
+    def __init__(self, name: str, target: Any, objects: Neighbours) -> None:
+        super().__init__(name, target)
+        self._objects, inner = objects, objects.inside(name, target)
+        self._optimizers = {
+            key: OptimizerPart(key, each, objects)
+            for key, each in inner.items()
+            if isinstance(each, torch.optim.Optimizer)
+        }
+        self._schedules = {
+            key: objects.schedule(key, inner[key]) for key in inner if key not in self._optimizers
+        }
+
+    def snapshot(self) -> Snapshot:
+        entry: Entry = {key: each._settings for key, each in self._optimizers.items()}
+        entry |= {key: each.entry() for key, each in self._schedules.items()}
+        return replace(super().snapshot(), entry=entry)
+
+    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        before = {key: each.target.param_groups[0] for key, each in self._optimizers.items()}
+        super().restore(checkpoint, entry)
+        for key, each in self._optimizers.items():
+            groups = each.target.param_groups
+            if groups[0] is not before[key]:  # loading an optimizer replaces its groups
+                for changed in zip(groups, entry.get(key, ()), each._settings, strict=False):
+                    each._apply_changes(*changed)
+        for key, schedule in self._schedules.items():
+            schedule.apply_changes(entry.get(key, {}))
+
+    def resume(self) -> None:
+        for each in self._schedules.values():
+            each.follow_changes(self._objects.schedules)
+
+    def watch_updates(self, before_update: Callable[[], None]) -> bool:
+        return sum(each.watch_updates(before_update) for each in self._optimizers.values()) > 0
 
 
 def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -155,15 +255,6 @@ def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for key, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 yield f"the state of {name} ({key} of parameter {index})", value
-
-
-def base_rates(schedule: Any) -> dict[str, float]:
-    """The base learning rates in a scheduler's state, by their dotted keys."""
-    return {dotted(key): float(leaf) for key, leaf in leaves(schedule) if "base_lrs" in key}
-
-
-def with_rates(schedule: Any, rates: Mapping[str, float]) -> Any:
-    return mapped(schedule, lambda key, leaf: rates.get(dotted(key), leaf))
 
 
 def apply_changed_settings(group: dict[str, Any], old: Entry, new: Entry) -> list[str]:
@@ -177,6 +268,16 @@ def apply_changed_settings(group: dict[str, Any], old: Entry, new: Entry) -> lis
     if base in changed:
         group["lr"] = group["lr"] / old[base] * new[base] if old[base] else new[base]
     return [f"{key} {old[key]} -> {value}" for key, value in changed.items()]
+
+
+def _positions(wanted: list[Any], among: list[Any]) -> list[int]:
+    """Where each wanted item is in the other list. Equal items keep their order."""
+    places = (sorted(range(len(each)), key=each.__getitem__) for each in (wanted, among))
+    return [found for _, found in sorted(zip(*places, strict=True))]
+
+
+def _ordered(items: list[Any], order: list[int]) -> list[Any]:
+    return [*(items[index] for index in order), *items[len(order) :]]
 
 
 def _settings(group: dict[str, Any]) -> Entry:

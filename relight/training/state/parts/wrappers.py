@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from relight.training.torch_internals import COMPILED, rebuild_buckets
 
+EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
+
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     if isinstance(module, DistributedDataParallel):
@@ -44,8 +46,29 @@ def shares_buffers(module: torch.nn.Module) -> bool:
     return any(ddp.broadcast_buffers for ddp in replicated(module))
 
 
-def replicated_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [parameter for ddp in replicated(module) for parameter in ddp.parameters()]
+def buffer_sharers(module: torch.nn.Module) -> list[Any]:
+    """The DDPs that have buffers to broadcast. After a pass under `no_grad` they skip that once."""
+    return [ddp for ddp in replicated(module) if ddp.broadcast_buffers and ddp.modules_buffers]
+
+
+def kept_equal(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters that DDP starts out equal on all ranks, and that only an update changes."""
+    # With max_norm, a forward pass rescales the rows that this rank has looked up.
+    tables = (each for each in module.modules() if isinstance(each, EMBEDDINGS))
+    rescaled = {id(each.weight) for each in tables if each.max_norm is not None}
+    ours = {
+        id(each)
+        for ddp in replicated(module)
+        for name, each in ddp.module.named_parameters()
+        if name not in ddp.parameters_to_ignore and id(each) not in rescaled
+    }
+    named = unwrapped(module).named_parameters()
+    return {plain_key(name): each for name, each in named if id(each) in ours}
+
+
+def averaged(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Call this at the start: DDP never averages the gradients of what was frozen then."""
+    return [each for each in kept_equal(module).values() if each.requires_grad]
 
 
 def settle_buckets(module: torch.nn.Module) -> None:

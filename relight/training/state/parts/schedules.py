@@ -1,0 +1,113 @@
+"""Lets a scheduler's changed settings win over the saved ones, and the rate follow them."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from relight.training.session import current
+from relight.training.state.fingerprints import fingerprint
+from relight.training.state.parts.part import Entry
+from relight.training.state.trees import dotted, leaves, mapped
+from relight.training.torch_internals import inner_schedulers
+
+PROGRESS = frozenset({"last_epoch", "_step_count", "_last_lr"})
+INNER = "_schedulers"
+"""The key under which the state of a `SequentialLR` or `ChainedScheduler` holds the others'."""
+
+
+class Schedule:
+    """Remembers a scheduler as the program has built it.
+
+    A state dict does not tell settings from progress, so a setting is what training has left alone.
+    """
+
+    def __init__(self, name: str, scheduler: Any, say: Callable[[str], None]) -> None:
+        self.scheduler, self._name, self._say = scheduler, name, say
+        self._built = copy.deepcopy(scheduler.state_dict())
+        self._values = {key: holder[item] for key, holder, item in _items(self._built)}
+        self._base_rates = base_rates(self._built)
+        self._rates = copy.deepcopy([group["lr"] for group in scheduler.optimizer.param_groups])
+        self._is_loaded = self._has_changed = False
+
+    def entry(self) -> Entry:
+        items = _items(self.scheduler.state_dict())
+        kept = [key for key, holder, item in items if _same(holder[item], self._values.get(key))]
+        return {"base_rates": self._base_rates, "constant": kept}
+
+    def apply_changes(self, entry: Entry) -> None:
+        """Call this after each load."""
+        state, changes = self.scheduler.state_dict(), []
+        if has_new_rates := entry.get("base_rates", self._base_rates) != self._base_rates:
+            state = with_rates(state, self._base_rates)
+        for key, holder, item in _items(state):
+            new = self._values.get(key, old := holder[item])
+            if key in entry.get("constant", ()) and not _same(old, new):
+                changes.append(f"{key} {old!s:.60} -> {new!s:.60}")
+                holder[item] = copy.deepcopy(new)
+        if changes or has_new_rates:
+            self.scheduler.load_state_dict(state)
+        if changes:
+            self._say(f"{self._name} has changed: {', '.join(changes)}")
+        self._is_loaded, self._has_changed = True, bool(changes)
+
+    def follow_changes(self, schedules: Sequence["Schedule"]) -> None:
+        """Step the optimizer's schedulers anew from their start, if this one has changed.
+
+        Most of them derive each rate from the one before, so a new setting alone is not enough.
+        """
+        optimizer, recounted = self.scheduler.optimizer, current().sampling.recounted
+        ours = [each for each in schedules if each.scheduler.optimizer is optimizer]
+        inner = [one for each in ours for one in inner_schedulers(each.scheduler)]
+        outer = {id(each.scheduler): each for each in ours if each.scheduler not in inner}.values()
+        if not (self._is_loaded and all(each._can_repeat() for each in outer)):
+            return
+        self._is_loaded, steps = False, getattr(self.scheduler, "last_epoch", 0)
+        if self._has_changed or recounted(steps) != steps:
+            for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = copy.deepcopy(rate)
+            for each in outer:
+                each._repeat(recounted(each.scheduler.last_epoch))
+            for each in ours:
+                each._is_loaded = False
+
+    def _can_repeat(self) -> bool:
+        """One that follows a metric cannot. Its new settings hold from here on."""
+        arguments = inspect.signature(self.scheduler.step).parameters.values()
+        needs_one = any(a.default is a.empty and a.kind < a.VAR_POSITIONAL for a in arguments)
+        has_new_groups = len(self._rates) != len(self.scheduler.optimizer.param_groups)
+        return hasattr(self.scheduler, "last_epoch") and not (needs_one or has_new_groups)
+
+    def _repeat(self, steps: int) -> None:
+        self.scheduler.load_state_dict(copy.deepcopy(self._built))
+        steps = min(steps, getattr(self.scheduler, "total_steps", steps))
+        with warnings.catch_warnings(action="ignore"):  # of steps with no update between them
+            for _ in range(steps - self.scheduler.last_epoch):
+                self.scheduler.step()
+
+
+def base_rates(schedule: Any) -> dict[str, float]:
+    """The base learning rates in a scheduler's state, by their dotted keys."""
+    return {dotted(key): float(leaf) for key, leaf in leaves(schedule) if "base_lrs" in key}
+
+
+def with_rates(schedule: Any, rates: Mapping[str, float]) -> Any:
+    return mapped(schedule, lambda key, leaf: rates.get(dotted(key), leaf))
+
+
+def _items(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each possible setting's dotted key, the dict that holds it, and its key in that dict."""
+    for item in state:
+        if item == INNER:
+            for index, inner in enumerate(state[item]):
+                yield from _items(inner, f"{path}{index}.")
+        elif item not in PROGRESS:
+            yield f"{path}{item}", state, item
+
+
+def _same(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # tensors and arrays have no single answer
+        return fingerprint(one) == fingerprint(other)
