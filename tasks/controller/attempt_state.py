@@ -17,7 +17,7 @@ from relight.schema.run import Run
 from relight.tasks.checkpointing.assembler import Assembler
 from relight.tasks.checkpointing.pending import PendingSaves, Save
 from relight.tasks.checkpointing.save_timer import SaveTimer
-from relight.tasks.controller import diagnosis, rescue
+from relight.tasks.controller import diagnosis, rescue_plan
 from relight.tasks.controller import events as e
 from relight.tasks.controller.cancel import Cancelled
 from relight.tasks.controller.rank_states import Phase, RankStates
@@ -248,7 +248,7 @@ class AttemptState:
             case m.Frozen(), Rescuing(answers=answers):
                 answers[rank] = news
             case m.NotRescued(why), Rescuing() as state:
-                self._try_next_source(state, rescue.refusal(rank, why))
+                self._try_next_source(state, rescue_plan.refusal(rank, why))
             case m.Snapshotted(cost_s), _:
                 self._timer.snapshotted(cost_s, len(self._ranks.each), self._now)
             case m.Stopping(parked), _:
@@ -273,7 +273,7 @@ class AttemptState:
 
     def _note_failure(self, rank: int, error: Error) -> None:
         ranks, is_first = self._ranks, not self._has_failed
-        if rescue.is_a_kill(error):
+        if rescue_plan.is_a_kill(error):
             self._killed.add(rank)
         ranks.advance(rank, Phase.FAILED)
         self._fail(error := replace(error, rank=rank, node=ranks.each[rank].node))
@@ -496,10 +496,10 @@ class AttemptState:
 
     def _end_training(self) -> None:
         state, recovery = self.state, self._ranks.recovery
-        if not (isinstance(state, Failing) and recovery and rescue.can_help(self.errors[0])):
+        if not (isinstance(state, Failing) and recovery and rescue_plan.can_help(self.errors[0])):
             self._kill_trainers()
         elif recovery == Recovery.INEXACT:
-            self._kill_trainers(rescue.INEXACT)
+            self._kill_trainers(rescue_plan.INEXACT)
         else:
             self.state = Rescuing(state.stop, state.errors, self._now + bounds.FROZEN_S)
             self._send(m.Freeze())
@@ -511,13 +511,13 @@ class AttemptState:
         if self._is_cancelled_for(bounds.CANCEL_STEP_S):
             self._kill_trainers("a cancel left no time")
         elif ranks.recovery == Recovery.INEXACT:
-            self._kill_trainers(rescue.INEXACT)
+            self._kill_trainers(rescue_plan.INEXACT)
         elif state.choice:
             asked = ranks.each if state.choice.rank is None else [ranks.each[state.choice.rank]]
             if is_late or any(rank.is_lost for rank in asked):
                 self._try_next_source(state, f"rank {state.choice.rank} did not finish its save")
         elif is_late or ranks.are_among(state.answers):
-            choice = rescue.from_peer(state.answers, ranks.statuses(), self._killed)
+            choice = rescue_plan.from_peer(state.answers, ranks.statuses(), self._killed)
             if isinstance(choice, str):
                 self._try_next_source(state, choice)
             else:
@@ -528,12 +528,12 @@ class AttemptState:
             self._kill_trainers(state.choice)
             return
         answers = {rank: state.answers[rank] for rank in self._ranks.reachable() & {*state.answers}}
-        if isinstance(choice := rescue.from_memory(answers, len(self._ranks.each), why), str):
+        if isinstance(choice := rescue_plan.from_memory(answers, len(self._ranks.each), why), str):
             self._kill_trainers(choice)
         else:
             self._rescue(state, choice)
 
-    def _rescue(self, state: Rescuing, choice: rescue.Choice) -> None:
+    def _rescue(self, state: Rescuing, choice: rescue_plan.Choice) -> None:
         if choice.step <= self._saved_step:
             self._kill_trainers(choice.why_no_peer or None)
         else:
@@ -542,7 +542,7 @@ class AttemptState:
 
     # Draining
 
-    def _kill_trainers(self, rescued: rescue.Choice | str | None = None) -> None:
+    def _kill_trainers(self, rescued: rescue_plan.Choice | str | None = None) -> None:
         state, ranks = self.state, self._ranks
         by_signal = isinstance(state, Stopping) and self._is_plain_script
         errors = state.errors if isinstance(state, Failing | Rescuing) else ()
@@ -647,7 +647,7 @@ class AttemptState:
         if outcome in ("cancelled", "preempted", "resized") or (state.stop and self._cluster_down):
             note = diagnosis.stop_note(state.stop, saved_step, reached, self._is_plain_script)
         elif state.rescued:
-            note = rescue.note(state.rescued, saved_step, reached)
+            note = rescue_plan.note(state.rescued, saved_step, reached)
         self.state = Ended(
             AttemptEnded(
                 outcome=outcome,
@@ -692,7 +692,9 @@ class AttemptState:
         Only `State` is known to read its files through relight, and not from their URL.
         """
         errors = self.errors
-        goes_on = rescue.can_help(errors[0]) if errors else self._stop and not self._is_finished
+        goes_on = (
+            rescue_plan.can_help(errors[0]) if errors else self._stop and not self._is_finished
+        )
         is_at_risk = self._cancel or self._cluster_down or self._assembler.awaits_the_first
         return bool(goes_on and not is_at_risk and self._ranks.recovery > Recovery.STORAGE)
 

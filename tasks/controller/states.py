@@ -15,7 +15,7 @@ from typing import Literal
 from relight.schema import bounds
 from relight.schema.errors import Error
 from relight.schema.records import AttemptEnded
-from relight.tasks.controller.rescue import Choice
+from relight.tasks.controller.rescue_plan import Choice
 from relight.tasks.protocol.messages import Frozen, Listening
 
 StopKind = Literal["cancelled", "preempted", "resized", "failed"]

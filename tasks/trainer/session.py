@@ -18,7 +18,7 @@ from relight.tasks.protocol.channel import Channel
 from relight.tasks.protocol.messages import Failed, Source
 from relight.tasks.trainer.cache import Cache
 from relight.tasks.trainer.cache_keys import NotKept
-from relight.tasks.trainer.rescue import RescueThread
+from relight.tasks.trainer.rescue_thread import RescueThread
 from relight.training.session import Checkpoint, Recovery, Rescuer, Session, T, VoidSnapshot, Writer
 
 

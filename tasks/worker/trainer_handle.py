@@ -35,7 +35,7 @@ from relight.tasks.protocol.messages import (
 from relight.tasks.trainer import exceptions
 from relight.tasks.trainer.main import STACK_SIGNAL
 from relight.tasks.worker import log_capture
-from relight.tasks.worker.checkpoints.rescue import Rescues
+from relight.tasks.worker.checkpoints.rescue_relay import Rescues
 from relight.tasks.worker.checkpoints.restores import Restores
 from relight.tasks.worker.checkpoints.saves import Saves
 from relight.tasks.worker.forks import Fork

@@ -16,7 +16,7 @@ BUGS = {
         'self.is_iterable or entry.get("by_rank")',
         "self.is_iterable",
     ),
-    "a_crash_costs_no_step": ("tasks/controller/rescue.py", '("lost", "exit", ', '("lost", '),
+    "a_crash_costs_no_step": ("tasks/controller/rescue_plan.py", '("lost", "exit", ', '("lost", '),
     "files_are_kept": ("tasks/files/working_copy.py", "v.content.name not in obsolete", "False"),
 }
 """By the check that must catch it: a file, a text in it, and what is put in its place."""

@@ -8,10 +8,10 @@ import pytest
 
 from relight.flows.policies.failure import decide
 from relight.schema.policies import GiveUp
-from relight.tasks.controller import rescue
+from relight.tasks.controller import rescue_plan
 from relight.tasks.protocol import trainer_messages as says
 from relight.tasks.protocol.messages import Frozen, NotRescued, Rescue, Status
-from relight.tasks.worker.checkpoints.rescue import Rescues
+from relight.tasks.worker.checkpoints.rescue_relay import Rescues
 from relight.tasks.worker.checkpoints.saves import Saves
 from tests import plain_cluster
 from tests.project import Project
@@ -24,7 +24,7 @@ def frozen(step, last_record):
 
 def choice(answers, killed, begun=(20, 20)):
     statuses = {rank: Status(begun_step=step) for rank, step in enumerate(begun)}
-    chosen = rescue.from_peer(answers, statuses, killed)
+    chosen = rescue_plan.from_peer(answers, statuses, killed)
     return chosen if isinstance(chosen, str) else (chosen.rank, chosen.step)
 
 
