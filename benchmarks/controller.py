@@ -38,6 +38,7 @@ SIZES = 10, 100, 1000
 STEP_S = 0.05
 STEPS_A_BATCH = round(bounds.BATCH_S / STEP_S)
 BATCHES_A_SAMPLE = 2
+HOLDER = m.Holder("stand-in", "", ("stand-in", 0), b"", {})
 SAVE_EVERY_S = 0.5
 """Long enough for one commit to end before the next begins."""
 
@@ -61,12 +62,13 @@ class StandInWorker:
                 self.say(m.Listening("stand-in", 1, serial))
             case m.Hold():
                 self.say(m.Held(self._step))
-            case m.Release(stop=True):
-                self.say(m.Stopping(parked=True))
+            case m.Release(action=m.Action.SAVE_AND_STOP):
+                self.say(m.Parked())
             case m.Release(step):
                 self._step = step
                 file = File(name=f"ranks/{self._rank}/shard", size_bytes=1, hash="0" * 32)
-                self.say(m.Offer(step, step, 0, True, None, (file,), {}, 0.001, False))
+                part = m.Part(step, m.Purpose.ROUTINE, sharded=True, stall_s=0.001)
+                self.say(m.FilesOffered(part, step, (file,), HOLDER))
             case m.Upload(serial):
                 self.say(m.Uploaded(serial))
             case m.Stop():

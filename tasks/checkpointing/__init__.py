@@ -1,6 +1,6 @@
 """The controller's side of checkpoints.
 
-The `save_timer` says when one is due. The `assembler` merges the ranks' offers into one save and
-has its files uploaded. It is `pending` until the `committer` has written it to the run's log, which
-may be in a later attempt. `restore_point` chooses the one to go on from.
+The `save_timer` says when a save is due. `pending` joins the ranks' parts into one save, has its
+files uploaded, and tracks its state until the `committer` has written it to the run's log, which
+may be in a later attempt. `restore_point` chooses the save that an attempt starts from.
 """

@@ -17,7 +17,7 @@ class Committer:
         self._writing: Future[Run] | None = None
 
     def write(self, commit: Commit, progress: Progress, pinned: int | None) -> None:
-        """Begin a commit, which does not retire the `pinned` one. The last must have been taken."""
+        """Begin a commit that does not retire checkpoint `pinned`. No other may be under way."""
         log, settings = self._log, self._settings
         self._writing = spawn(
             lambda: checkpoints.commit(log, commit, progress, settings, pinned=pinned)
@@ -25,16 +25,16 @@ class Committer:
         self._writing.add_done_callback(lambda _: self._wake())
 
     def take_written(self) -> Run | None:
-        """The run with its new commit, once that is stored. Raises what storage raised."""
+        """Return the run with its new commit once that is written, or raise storage's error."""
         if not (self._writing and self._writing.done()):
             return None
         written, self._writing = self._writing, None
         return written.result()
 
     def clean_up(self, retire_from: int | None, sweep_but: Collection[str] | None) -> None:
-        """Retire the attempt's checkpoints from a step on, and delete the files of no save."""
+        """Retire the attempt's checkpoints from a step on, and delete dropped saves' files."""
         if self._writing and (sweep_but, retire_from) != (None, None):
-            wait([self._writing])  # or its files would be swept just before it is written
+            wait([self._writing])  # The sweep would otherwise delete that commit's files.
         if retire_from is not None:
             ours = (
                 c for c in self._log.run.checkpoints if c.attempt == len(self._log.run.attempts)

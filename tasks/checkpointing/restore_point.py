@@ -21,19 +21,19 @@ class RestorePoint(NamedTuple):
     restored_from: RestoredFrom
 
     def in_log(self, run: Run) -> Commit | None:
-        """Its commit with its index, unless it is still pending or was given up."""
+        """Its commit as the log has it, or None if the save is still pending or was dropped."""
         if self.source.is_stored:
             return self.commit
         return next((c for c in run.checkpoints if c.folder == self.commit.folder), None)
 
 
 def choose(log: Log, pending: PendingSaves, warn: Callable[[str], None]) -> RestorePoint | None:
-    """The newest whole save, whether or not it is committed yet."""
+    """Choose the newest whole save, whether or not it is committed yet."""
     save = pending.newest
     commit = save.as_commit() if save else _newest_stored(log, warn)
     if commit is None:
         return None
-    held = save or pending.committed
+    held = save or pending.last_committed
     holders = tuple(held.holders.values()) if held and held.folder == commit.folder else ()
     source = replace(source_of(log.run, commit), holders=holders, is_stored=not save)
     if commit.rescued_from and held and commit.attempt == len(log.run.attempts):
@@ -48,7 +48,7 @@ def source_of(run: Run, commit: Commit) -> Source:
 
 
 def _newest_stored(log: Log, warn: Callable[[str], None]) -> Commit | None:
-    """The newest whose files are all there. Their hashes are checked as they are fetched."""
+    """The newest checkpoint whose files are all there. Hashes are checked later, at the fetch."""
     while kept := log.run.checkpoints:
         if not (problems := checkpoints.problems(log.store, kept[-1], hashes=False)):
             return kept[-1]

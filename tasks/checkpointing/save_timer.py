@@ -1,4 +1,4 @@
-"""When the next timed checkpoint and the next snapshot in memory are due. No I/O."""
+"""When the next timed checkpoint and the next snapshot in memory are due. It does no I/O."""
 
 import math
 from collections import deque
@@ -12,7 +12,7 @@ REMEMBERED_COSTS = 10
 
 
 class SaveTimer:
-    """It lasts across attempts, as what it has learned of the costs does."""
+    """It lasts across attempts, so that the measured costs of saves and snapshots do too."""
 
     _run: Run
 
@@ -38,7 +38,7 @@ class SaveTimer:
 
     def begin_training(self, now: float) -> None:
         """The trainers have shown that they can be asked to save."""
-        if self._saved_at == math.inf:  # or they have just saved
+        if self._saved_at == math.inf:  # Otherwise they have just saved.
             self._saved_at, self._snapshot_at = now - self._policy.carried_over_s(self._run), now
 
     def update_intervals(self, now: float, recovery: Recovery) -> None:
@@ -55,9 +55,12 @@ class SaveTimer:
                 *so_far, self._snapshot_costs_s, recovery == Recovery.PEER
             )
 
-    def save_ordered(self, now: float, is_obeyed: bool) -> None:
-        """`State` takes every save that is ordered, however long that takes. Other code may not."""
-        self._saved_at, self._snapshot_at = math.inf if is_obeyed else now, math.inf
+    def save_ordered(self, now: float, uses_state: bool) -> None:
+        """Stop the timer until the save comes, or restart it if the save may never come.
+
+        `State` takes every save that is ordered, but other code may ignore `should_save`.
+        """
+        self._saved_at, self._snapshot_at = math.inf if uses_state else now, math.inf
 
     def saved(self, now: float, stall_s: float) -> None:
         """A save is whole in the workers' memory, where it is as good as a snapshot."""
@@ -72,7 +75,7 @@ class SaveTimer:
         self._snapshot_at, self._answers = math.inf, []
 
     def snapshotted(self, cost_s: float | None, workers: int, now: float) -> None:
-        """One rank has answered."""
+        """Count one rank's answer. Its cost is None if that rank skipped the snapshot."""
         self._answers.append(cost_s)
         if len(self._answers) == workers:
             self._snapshot_at, costs_s = now, [each for each in self._answers if each is not None]

@@ -1,10 +1,15 @@
-"""Which of an attempt's errors caused the others, which rank is the odd one, and the outcome."""
+"""Pure functions that explain how an attempt went wrong.
+
+They choose the error that caused the others, find the rank that the others wait for, and decide the
+attempt's outcome. `states.py` calls them.
+"""
 
 import math
 import re
 import statistics
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from relight.schema import bounds
 from relight.schema.attempt import Attempt, Outcome
@@ -12,7 +17,6 @@ from relight.schema.errors import MAX_TRACEBACK_CHARS, Error, clip
 from relight.schema.job.model import Job
 from relight.schema.job.sections import Failure
 from relight.schema.wording import count
-from relight.tasks.controller.states import Stop
 from relight.tasks.protocol.messages import Stack, Status
 from relight.tasks.trainer.profiler import WAITING_IN
 
@@ -24,21 +28,28 @@ _TIMEOUT = re.compile("timed out waiting|operation timeout", re.IGNORECASE)
 _PRECEDENCE = {"bug": 0, "lost": 1, "owner": 2, "damage": 3, "collective": 5}
 
 
+class Stop(NamedTuple):
+    """Why the trainers were asked to save and stop, and the outcome if they do."""
+
+    outcome: Literal["cancelled", "preempted", "resized", "failed"]
+    reason: str
+
+
 def cause_first(errors: Sequence[Error]) -> tuple[Error, ...]:
-    """`errors` are in the order of their arrival, which decides between equals."""
+    """Sort the errors with the likeliest cause first. Equally likely ones keep their order."""
     ranked = sorted(errors, key=lambda error: _PRECEDENCE.get(error.kind, 4))
     return tuple(ranked[: 1 + MAX_CONSEQUENCES])
 
 
 def patience_s(cause: Error, has_peers: bool) -> float:
-    """For how long after an attempt's first error a likelier cause than this may yet show."""
+    """How long after an attempt's first error to wait for a likelier cause than this one."""
     if cause.kind == "collective":
         return bounds.CAUSE_S
     return bounds.PEERS_S if has_peers and cause.kind in ("exception", "final") else 0
 
 
 def late_ranks(statuses: Mapping[int, Status]) -> list[int]:
-    """Those that have not begun a collective which others have, and wait in none themselves."""
+    """The ranks that have not begun a collective which others have, and are waiting in none."""
     counts = [
         (group, rank, begun)
         for rank, status in statuses.items()
@@ -55,7 +66,7 @@ def late_ranks(statuses: Mapping[int, Status]) -> list[int]:
 def behind_timeout(
     error: Error, statuses: Mapping[int, Status], nodes: Sequence[str]
 ) -> Error | None:
-    """The cause of a collective's timeout, which only those that waited in it have seen."""
+    """If the error is a collective's timeout, blame the rank that never reached the collective."""
     is_timeout = error.kind == "collective" and _TIMEOUT.search(error.message)
     if not (is_timeout and (late := late_ranks(statuses))):
         return None
@@ -64,7 +75,10 @@ def behind_timeout(
 
 
 def odd_rank(stacks: Mapping[int, Stack], late: Sequence[int]) -> int | None:
-    """The rank that the others wait for. On a GPU, those may wait in any line that reads it."""
+    """The rank that the others wait for, if one stands out.
+
+    The stacks alone may not show it: on a GPU, a rank may wait in any line that reads a tensor.
+    """
     places = {rank: _main_frames(stack) for rank, stack in stacks.items()}
     alike = Counter(places.values())
     in_collective = {r for r, at in places.items() if at and any(w in at[0] for w in WAITING_IN)}
@@ -80,7 +94,7 @@ def odd_rank(stacks: Mapping[int, Stack], late: Sequence[int]) -> int | None:
 
 
 def is_in_collective(stack: Stack) -> bool:
-    """Whether it waits in a call such as `barrier` or `all_reduce`."""
+    """Whether the trainer waits in a call such as `barrier` or `all_reduce`."""
     return not stack.frozen and "distributed_c10d.py" in "".join(_main_frames(stack)[:1])
 
 
@@ -158,7 +172,7 @@ def slow_rank(own_step_s: Mapping[int, float], step_s: float) -> int | None:
 
 
 def _main_frames(stack: Stack) -> tuple[str, ...]:
-    """Innermost first. faulthandler prints the main thread last."""
+    """The main thread's frames, innermost first. faulthandler prints the main thread last."""
     last = stack.text.strip().rpartition("\n\n")[2]
     return tuple(line for line in last.splitlines() if line.startswith("  File"))
 
@@ -166,7 +180,7 @@ def _main_frames(stack: Stack) -> tuple[str, ...]:
 def outcome(
     cause: Error | None, stop: Stop | None, finished: bool, warned: Collection[str]
 ) -> Outcome:
-    """`warned` are those of the attempt's nodes that have had a notice."""
+    """`warned` has the attempt's nodes that have had a notice."""
     if cause is None:
         return "finished" if finished else stop.outcome if stop else "cancelled"
     if cause.kind == "bug":

@@ -21,11 +21,10 @@ from relight.tasks.checkpointing.pending import PendingSaves
 from relight.tasks.checkpointing.restore_point import RestorePoint
 from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e
-from relight.tasks.controller.attempt_state import AttemptState
 from relight.tasks.controller.cancel import Cancel
 from relight.tasks.controller.launch import RankPlace, contexts
 from relight.tasks.controller.reporter import Reporter
-from relight.tasks.controller.states import Drain, Ended, Starting, State, Storing
+from relight.tasks.controller.states import AttemptMachine, AwaitingUploads, Ended, State
 from relight.tasks.protocol import messages as m
 
 Inbox = queue.SimpleQueue[Any]
@@ -50,7 +49,7 @@ class Cluster(Protocol):
 class Controller:
     """Runs a run's attempts, one after the other."""
 
-    attempt: AttemptState
+    attempt: AttemptMachine
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class Controller:
         """If an event ends the run, those behind it still count for the pending saves."""
 
     def new_attempt(self) -> None:
-        self.attempt = AttemptState(self._job, self._log.run, self._pending, self._timer)
+        self.attempt = AttemptMachine(self._job, self._log.run, self._pending, self._timer)
 
     def run_while(self, *states: type[State]) -> None:
         while isinstance(self.attempt.state, states):
@@ -90,9 +89,9 @@ class Controller:
 
     def store_pending(self) -> None:
         """Wait for the saves that the last attempt left to a next one, which is not coming."""
-        if self._pending.is_idle or not isinstance(self.attempt.state, Starting | Ended):
+        if self._pending.is_idle or self.attempt.state.is_under_way:
             return
-        self._reporter.wait_for(Drain.UPLOADS.what)
+        self._reporter.wait_for(AwaitingUploads.waits_for)
         self._handle(e.RunEnding())
         while not self._pending.is_idle:
             self._take_turn()
@@ -119,9 +118,7 @@ class Controller:
         if run := self._committer.take_written():
             self._reporter.tell_checkpoint(run)
             yield e.CommitWritten()
-        if not isinstance(self.attempt.state, Starting | Storing) and (
-            error := self._reporter.callbacks.take_error()
-        ):
+        if self.attempt.state.is_under_way and (error := self._reporter.callbacks.take_error()):
             yield e.CallbackFailed(error)
         yield e.Tick()
 

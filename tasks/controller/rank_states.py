@@ -39,7 +39,7 @@ class RankState:
 
 
 class RankStates:
-    """The questions that are asked after each batch of news cost the same at any size."""
+    """All ranks of one attempt. The queries that follow each batch of news take constant time."""
 
     def __init__(
         self, workers: Sequence[str] = (), nodes: Sequence[str] = (), hosts: Sequence[str] = ()
@@ -105,15 +105,15 @@ class RankStates:
     def reachable(self) -> set[int]:
         return {rank for rank, state in enumerate(self.each) if not state.is_lost}
 
-    def are_among(self, ranks: Collection[int]) -> bool:
-        """Whether these are all the ranks whose workers are still there."""
+    def all_reachable_are_in(self, ranks: Collection[int]) -> bool:
+        """Whether `ranks` includes every rank whose worker is still there."""
         return all(state.is_lost or rank in ranks for rank, state in enumerate(self.each))
 
     def statuses(self) -> dict[int, Status]:
         return {rank: state.status for rank, state in enumerate(self.each)}
 
     def quiet_s(self) -> float:
-        """For how long no running rank has made a relight call."""
+        """The time since any running rank last made a relight call."""
         return min((r.status.quiet_s for r in self.each if r.phase != Phase.RETURNED), default=0)
 
     def paces(self) -> Iterator[Pace]:

@@ -1,4 +1,8 @@
-"""What is saved after a failure: a survivor's state, or a snapshot in memory. Pure functions."""
+"""Pure functions that choose what to save after a failure, so that the last steps are not lost.
+
+The first choice is the state of a surviving trainer (a peer), and the second is a snapshot in the
+workers' memory. The Rescuing states in `states.py` carry out the plan.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -10,9 +14,9 @@ from relight.tasks.protocol.messages import Frozen, OfferSnapshot, Rescue, Statu
 INEXACT = "State was not given all that training changes, so only a checkpoint may be exact"
 
 
-class Choice(NamedTuple):
+class Plan(NamedTuple):
     rank: int | None
-    """The survivor to ask. None for a snapshot, of which every worker has a part."""
+    """The survivor to ask. It is None for a snapshot, of which every worker has a part."""
     step: int
     order: Rescue | OfferSnapshot
     why_no_peer: str = ""
@@ -21,8 +25,8 @@ class Choice(NamedTuple):
 def can_help(cause: Error) -> bool:
     """Whether a rescue is worth trying after this error.
 
-    It is not where the run will not go on, or where it is saving that has failed. Nor is it after a
-    wrong bit, which the gradients have carried to every rank since it came.
+    It is not if the run will not go on, or if saving itself has failed. Nor is it if a replica is
+    corrupt, because the gradients have since carried the fault to every rank.
     """
     if ReplicasDiffer.__name__ in cause.bases or cause.type == PeerCorrupted.__name__:
         return False
@@ -36,11 +40,11 @@ def is_a_kill(error: Error) -> bool:
 
 def from_peer(
     answers: Mapping[int, Frozen], statuses: Mapping[int, Status], killed: Collection[int]
-) -> Choice | str:
-    """The survivor to ask, or why there is none. A signal or a lost node ended the `killed` ranks.
+) -> Plan | str:
+    """Choose the survivor to ask, or return the reason why none can serve.
 
-    One survivor may be a step ahead of another. A boundary that every rank has a record of comes
-    first, since that needs no seed to be exact.
+    `killed` has the ranks that a signal or a lost node ended. One survivor may be a step ahead of
+    another. A step that every rank has a record of is preferred, since it is exact without a seed.
     """
     survivors = {a.step: rank for rank, a in sorted(answers.items())[::-1] if a.step is not None}
     if not survivors:
@@ -56,7 +60,7 @@ def from_peer(
         return f"step {step} was not finished by {ranks_named(unfinished[step])}"
     if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
         return "the surviving ranks' weights or optimizer state differ"
-    return Choice(survivors[step], step, Rescue(records[step]))
+    return Plan(survivors[step], step, Rescue(records[step]))
 
 
 def _unfinished(
@@ -77,19 +81,20 @@ def _unfinished(
     ]
 
 
-def from_memory(answers: Mapping[int, Frozen], size: int, why_no_peer: str) -> Choice | str:
-    """The newest snapshot that every rank's worker holds, or else the same reason."""
+def from_memory(answers: Mapping[int, Frozen], size: int, why_no_peer: str) -> Plan | None:
+    """Choose the newest snapshot that every rank's worker holds, if there is one."""
     held = [answer.snapshots for answer in answers.values()]
     if len(held) == size and (steps := frozenset.intersection(*held)):
-        return Choice(None, max(steps), OfferSnapshot(max(steps)), why_no_peer)
-    return why_no_peer
+        return Plan(None, max(steps), OfferSnapshot(max(steps)), why_no_peer)
+    return None
 
 
 def refusal(rank: int, why: str) -> str:
     return f"rank {rank} could not save them, as {why}"
 
 
-def note(result: Choice | str, saved_step: int, reached_step: int) -> str | None:
+def note(result: Plan | str, saved_step: int, reached_step: int) -> str | None:
+    """Tell the user which step was rescued, and why any later steps were not."""
     parts = []
     if isinstance(result, str):
         why = result

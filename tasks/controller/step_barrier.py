@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from relight.schema import bounds
 from relight.schema.errors import ControllerError
 from relight.schema.wording import ranks_named
-from relight.tasks.protocol.messages import Command, Gathering, Hold, Release, Status
+from relight.tasks.protocol.messages import Action, Command, Gathering, Hold, Release, Status
 
 
 class StepBarrier:
@@ -21,15 +21,15 @@ class StepBarrier:
         self._workers, self._send_all = workers, send_all
         self._passed: dict[int, int | None] | None = None
         self._lost: set[int] = set()
-        self._stop = self._upload = False
+        self._action = Action.TRAIN
 
     @property
     def is_under_way(self) -> bool:
         return self._passed is not None
 
-    def order_save(self, *, stop: bool = False, upload: bool = True) -> None:
-        self._stop |= stop
-        self._upload |= upload
+    def order(self, action: Action) -> None:
+        """Have all ranks take the action at one step. It joins an order that is under way."""
+        self._action = max(self._action, action)
         if self._passed is None:
             self._passed = dict.fromkeys(self._lost)
             self._send_all(Hold())
@@ -47,9 +47,8 @@ class StepBarrier:
 
     def _release(self, passed: Iterable[int | None]) -> None:
         step = max((step + 1 for step in passed if step is not None), default=0)
-        self._passed = None
-        self._send_all(Release(step, self._stop, self._upload))
-        self._upload = False
+        self._send_all(Release(step, self._action))
+        self._passed, self._action = None, Action.TRAIN
 
 
 class Gather:
@@ -66,7 +65,7 @@ class Gather:
         return set(range(self._workers)) - self._waiting.keys() if self._waiting else set()
 
     def join(self, rank: int, part: Gathering, now: float) -> tuple[bytes, ...] | None:
-        """Every rank's value, once the last has come."""
+        """Add a rank's value, and return every rank's value once the last has come."""
         self._waiting[rank], self._since = part, min(self._since, now)
         if len(self._waiting) < self._workers or len(self._callers) < self._workers:
             return None

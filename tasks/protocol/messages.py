@@ -1,7 +1,8 @@
 """What the controller and a worker say to each other. Commands never wait: answers are news."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 from relight.schema.attempt import Pace, RescuedFrom
@@ -12,6 +13,9 @@ from relight.schema.gate import conceal, conceal_within
 from relight.schema.job.model import Job
 from relight.schema.run import File
 from relight.training.session import Context, Recovery
+
+Extents = dict[str, tuple[int, int]]
+"""Where each file starts and ends in a buffer, by the file's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +28,8 @@ class Holder:
     address: tuple[str, int]
     """For other nodes."""
     stamp: bytes = field(repr=False)
-    """Is new with each filling. Only who knows it can read the buffer from another node."""
-    extents: dict[str, tuple[int, int]]
+    """A random value that changes with each filling. Another node needs it to read the buffer."""
+    extents: Extents
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,14 +110,22 @@ class Hold:
     """Hold the trainer at its next step boundary, until `Release`."""
 
 
+class Action(IntEnum):
+    """What a trainer does at a step boundary. If several are due, the highest is taken."""
+
+    TRAIN = auto()
+    SNAPSHOT = auto()
+    """Copy the state into the worker's memory only. Answered with `Snapshotted`."""
+    SAVE = auto()
+    SAVE_AND_STOP = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Save at this step, and then stop or go on."""
+    """Let the trainer go on, and have it take this action when it reaches this step."""
 
     step: int
-    stop: bool
-    upload: bool = True
-    """If not, it is a snapshot that stays in the worker's memory. Answered with `Snapshotted`."""
+    action: Action
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +145,7 @@ class Rescue:
     """Have the frozen trainer save all ranks' state. Answered with an `Offer` or `NotRescued`."""
 
     records: tuple[bytes | None, ...]
-    """Each rank's, of the step at which that trainer is frozen."""
+    """Each rank's record of the step at which that trainer is frozen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +157,8 @@ class OfferSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class Upload:
+    """Upload these files of an offered save. Answered with `Uploaded`, `Displaced` or `Failed`."""
+
     serial: int
     folder: str
     names: tuple[str, ...]
@@ -152,7 +166,7 @@ class Upload:
 
 @dataclass(frozen=True, slots=True)
 class UploadEnded:
-    """Storage now has all that it will ever get of the attempt's restore point."""
+    """The upload of the save that this attempt restores has ended, successfully or not."""
 
 
 Variables = dict[str, str | None]
@@ -171,7 +185,7 @@ class Imports:
 
 @dataclass(frozen=True, slots=True)
 class Hurry:
-    """The stop has a deadline: its save goes before those that wait for storage."""
+    """The stop has a deadline, so its save must not wait for a buffer or for older uploads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,23 +307,26 @@ class Gathering:
 
 
 @dataclass(frozen=True, slots=True)
-class Stopping:
-    """The trainer has been told to take the stop's save. If parked, it does nothing more."""
+class SavingToStop:
+    """The trainer has been told to take its last save before a stop."""
 
-    parked: bool
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The trainer has taken its last save before a stop, and waits to be killed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Frozen:
     records: dict[int, bytes]
-    """Of the trainer's last steps, even if it is dead."""
+    """The records of the trainer's last steps, by step. They outlive the trainer."""
     step: int | None
     """The step whose state it still holds, if it does."""
     refusal: str | None = None
     snapshots: frozenset[int] = frozenset()
-    """The steps of those that the worker holds."""
+    """The steps of the snapshots that the worker holds."""
     checksum: int | None = None
-    """Of its replica at `step`, if another survivor may have one to compare."""
+    """The checksum of its replica at `step`, if another survivor may have one to compare."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -317,28 +334,66 @@ class NotRescued:
     why: str
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
-    """A snapshot is in the worker's memory, hashed."""
+class Purpose(Enum):
+    """Why a save was taken."""
 
-    serial: int
+    ROUTINE = "routine"
+    STOP = "stop"
+    PEER_RESCUE = "peer"
+    MEMORY_RESCUE = "memory"
+
+    @property
+    def rescued_from(self) -> RescuedFrom | None:
+        sources: dict[str, RescuedFrom] = {"peer": "peer", "memory": "memory"}
+        return sources.get(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Describes one rank's part of a save. The controller matches the ranks' parts by this."""
+
     step: int
-    repeat: int
-    """How many saves of this kind the rank had made at this step before."""
-    sharded: bool
-    url: str | None
-    files: tuple[File, ...]
-    metrics: Metrics
-    stall_s: float
-    """What the save itself cost, without its waits for a buffer or for other ranks."""
-    for_stop: bool
-    rescued_from: RescuedFrom | None = None
-    holder: Holder | None = None
-    is_void: bool = False
-    """The rank has no part after all, as training changed its state during the copy."""
+    purpose: Purpose
+    _: KW_ONLY
+    sharded: bool = False
+    """Whether the save needs a part from every rank."""
+    repeat: int = 0
+    """How many saves with the same step and the same `sharded` the rank had made before."""
+    metrics: Metrics = field(default_factory=dict)
+    stall_s: float = 0
+    """How long the copy held up training, without its waits for a buffer or for other ranks."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", conceal_within(self.metrics))
+
+
+@dataclass(frozen=True, slots=True)
+class FilesOffered:
+    """The part's files are hashed, and stay in the worker's memory. Answered with `Upload`."""
+
+    part: Part
+    serial: int
+    """Names this offer in later messages to and from its worker."""
+    files: tuple[File, ...]
+    holder: Holder
+
+
+@dataclass(frozen=True, slots=True)
+class UrlOffered:
+    """The program has stored the files by itself, so there is nothing to upload."""
+
+    part: Part
+    url: str
+
+
+@dataclass(frozen=True, slots=True)
+class PartVoided:
+    """The rank has no part after all, because training changed its state during the copy."""
+
+    part: Part
+
+
+Offer = FilesOffered | UrlOffered | PartVoided
 
 
 @dataclass(frozen=True, slots=True)
@@ -356,7 +411,7 @@ class Uploaded:
 
 @dataclass(frozen=True, slots=True)
 class Displaced:
-    """A queued upload has given its buffer to a newer save, in a hurry."""
+    """A queued upload was dropped after `Hurry`, so that a newer save could have its buffer."""
 
     serial: int
 
@@ -423,7 +478,8 @@ News = (
     | NotExact
     | Held
     | Gathering
-    | Stopping
+    | SavingToStop
+    | Parked
     | Frozen
     | NotRescued
     | Offer

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from relight.schema.data import Metrics
-from relight.tasks.protocol.messages import Launch
+from relight.tasks.protocol.messages import Extents, Launch
 from relight.training.session import Recovery
-
-Verdict = Literal["go", "snapshot", "save", "stop"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +40,7 @@ class Problem(NamedTuple):
 
 
 class Boundary(NamedTuple):
-    """Answered with a `Verdict`."""
+    """Answered with an `Action`."""
 
     step: int
 
@@ -73,22 +71,60 @@ class Reserved(NamedTuple):
     """None if none is free."""
 
 
-class Snapshot(NamedTuple):
-    buffer: int | None
-    """None for a URL, and for a copy that is void."""
-    extents: dict[str, tuple[int, int]]
-    """Where each file starts and ends in the buffer."""
-    url: str | None
+class Copy(NamedTuple):
+    """Files that the trainer has written into a reserved buffer."""
+
+    buffer: int
+    extents: Extents
+    stall_s: float
+    """How long the copy held up training."""
+
+
+class SaveCopied(NamedTuple):
+    """This rank's part of a save is in a buffer, and is to be stored."""
+
     step: int
+    copy: Copy
     metrics: Metrics
     sharded: bool
-    stall_s: float
-    waited_s: float
-    """For a buffer, before that."""
-    upload: bool = True
+    waited_s: float = 0
+    """How long the trainer waited for the buffer."""
+
+
+class SaveVoided(NamedTuple):
+    """Training changed the state while it was copied, so this rank has no part in the save."""
+
+    step: int
+
+
+class UrlSaved(NamedTuple):
+    """The program has stored a checkpoint by itself."""
+
+    step: int
+    url: str
+    metrics: Metrics
+
+
+class SnapshotCopied(NamedTuple):
+    """This rank's part of a snapshot is in a buffer, and is to stay in memory."""
+
+    step: int
+    copy: Copy
+
+
+class SnapshotSkipped(NamedTuple):
+    """No buffer was free for a snapshot, or training changed the state while it was copied."""
+
+    step: int
+    stall_s: float = 0
+
+
+SaveResult = SaveCopied | SaveVoided | UrlSaved | SnapshotCopied | SnapshotSkipped
 
 
 class Unreserve(NamedTuple):
+    """Gives back a buffer that holds nothing of use."""
+
     buffer: int
 
 
@@ -155,9 +191,17 @@ class Accepted(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """The buffer's descriptor follows. Answered with a `Snapshot` or `Refused`."""
+    """The buffer's descriptor follows. Answered with `RescueCopied` or `Refused`."""
 
     buffer: int
+
+
+class RescueCopied(NamedTuple):
+    """The whole checkpoint, with every rank's files, is in the buffer."""
+
+    step: int
+    copy: Copy
+    metrics: Metrics
 
 
 class Refused(NamedTuple):

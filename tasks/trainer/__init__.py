@@ -4,5 +4,5 @@
 `exceptions`, and ends through `exiting`. The `session` turns relight's calls into messages to the
 worker; `checked_session` is the one for `relight check`. The `profiler` samples the user's code
 and lists the `libraries` that it imports, `cache` keeps the results of `relight.cached`, and
-`rescue` saves the state after a failure.
+`rescue_thread` saves the state after a failure.
 """

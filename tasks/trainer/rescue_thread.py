@@ -32,7 +32,7 @@ class RescueThread(threading.Thread):
 
     def _answer(
         self, request: say.Freeze | say.Rescue | say.Fill
-    ) -> say.Frozen | say.Accepted | say.Snapshot:
+    ) -> say.Frozen | say.Accepted | say.RescueCopied:
         # The last boundary has waited for the update, so the tensors are ready to be read.
         reading = cuda.own_stream(current().context.device_name, after_queued_work=False)
         if isinstance(request, say.Freeze):
@@ -47,5 +47,5 @@ class RescueThread(threading.Thread):
         buffer = self._buffers.get(request.buffer, *self._worker.receive_fds())
         with reading:
             began, extents = time.monotonic(), buffer.fill(self._files)
-        took_s, metrics = time.monotonic() - began, self._metrics
-        return say.Snapshot(request.buffer, extents, None, self._step, metrics, False, took_s, 0)
+        copy = say.Copy(request.buffer, extents, time.monotonic() - began)
+        return say.RescueCopied(self._step, copy, self._metrics)

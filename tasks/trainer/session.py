@@ -15,7 +15,7 @@ from relight.schema.errors import ControllerError, Error
 from relight.tasks.protocol import buffers
 from relight.tasks.protocol import trainer_messages as say
 from relight.tasks.protocol.channel import Channel
-from relight.tasks.protocol.messages import Failed, Source
+from relight.tasks.protocol.messages import Action, Failed, Source
 from relight.tasks.trainer.cache import Cache
 from relight.tasks.trainer.cache_keys import NotKept
 from relight.tasks.trainer.rescue_thread import RescueThread
@@ -58,8 +58,9 @@ class TrainerSession(Session):
         self._buffers = buffers.Fillers()
         self._recovery = Recovery.STORAGE
         self._asking = threading.RLock()
-        self._verdict: tuple[int, say.Verdict] = (-1, "go")
         self._problems: set[str] = set()
+        self._boundary, self._action = -1, Action.TRAIN
+        """The last step boundary that the worker was asked about, and its answer."""
         self._datasets = Datasets()
         if launch.datasets:
             self._datasets = launch.datasets(
@@ -67,32 +68,32 @@ class TrainerSession(Session):
             )
         self._peers_s = 0.0
         self._is_deferring = False
-        self._deferred: say.Snapshot | None = None
+        self._deferred: say.SaveCopied | None = None
 
     def report(self, metrics: dict[str, Any], step: int) -> None:
         self.step = max(self.step, step)
         self._worker.send(say.Report(step, metrics))
 
     def should_save(self, step: int) -> bool:
-        if step != self._verdict[0]:
+        if step != self._boundary:
             self._park_if_stopping()
             self.step = max(self.step, step)
-            self._verdict = step, self._ask(say.Boundary(step))
+            self._boundary, self._action = step, self._ask(say.Boundary(step))
             # The place in a dataset would have to be read at the boundary.
-            self.may_overlap = self._verdict[1] != "stop" and not self._datasets.names
-        return self._verdict[1] in ("save", "stop")
+            self.may_overlap = self._action != Action.SAVE_AND_STOP and not self._datasets.names
+        return self._action >= Action.SAVE
 
     def save(
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
         asked_at = time.monotonic()
         with self._reserved(waits=True) as (number, buffer):
-            assert buffer
+            assert buffer and number is not None
             began, self._peers_s = time.monotonic(), 0
             extents = buffer.fill(self._datasets.with_records(files, step, sharded))
         self._datasets.saved(step, sharded)
-        times_s = time.monotonic() - began - self._peers_s, began - asked_at
-        snapshot = say.Snapshot(number, extents, None, step, metrics, sharded, *times_s)
+        copy = say.Copy(number, extents, time.monotonic() - began - self._peers_s)
+        snapshot = say.SaveCopied(step, copy, metrics, sharded, waited_s=began - asked_at)
         if self._is_deferring:
             self._deferred = snapshot
         else:
@@ -108,8 +109,8 @@ class TrainerSession(Session):
 
     def drop_deferred_save(self) -> None:
         deferred, self._deferred = self._deferred, None
-        if deferred and deferred.buffer is not None:
-            self._worker.send(say.Unreserve(deferred.buffer))
+        if deferred:
+            self._worker.send(say.Unreserve(deferred.copy.buffer))
 
     def finish_deferred_save(self) -> bool:
         deferred, self._deferred = self._deferred, None
@@ -120,17 +121,21 @@ class TrainerSession(Session):
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]
     ) -> None:
-        void = say.Snapshot(None, {}, None, step, {}, True, 0, 0, upload)
         try:
             with self._reserved(waits=upload) as (number, buffer):
                 extents = buffer.fill(files) if buffer else {}
         except VoidSnapshot:
-            self._worker.send(void)
+            self._worker.send(say.SaveVoided(step) if upload else say.SnapshotSkipped(step))
             raise
-        self._worker.send(void._replace(buffer=number, extents=extents, stall_s=cost_s()))
+        if number is None:
+            self._worker.send(say.SnapshotSkipped(step, cost_s()))
+        elif upload:
+            self._worker.send(say.SaveCopied(step, say.Copy(number, extents, cost_s()), {}, True))
+        else:
+            self._worker.send(say.SnapshotCopied(step, say.Copy(number, extents, cost_s())))
 
     def is_snapshot_due(self) -> bool:
-        return self._verdict[1] == "snapshot"
+        return self._action == Action.SNAPSHOT
 
     def expect_recovery(self, recovery: Recovery) -> None:
         if recovery > self._recovery:
@@ -181,7 +186,7 @@ class TrainerSession(Session):
 
     def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
         self._datasets.saved_url()
-        self._worker.send(say.Snapshot(None, {}, url, step, metrics, False, 0, 0))
+        self._worker.send(say.UrlSaved(step, url, metrics))
         self._park_if_stopping()
 
     def restore(self) -> Checkpoint | None:
@@ -266,6 +271,6 @@ class TrainerSession(Session):
             return answer
 
     def _park_if_stopping(self) -> None:
-        if self._verdict[1] == "stop":
+        if self._action == Action.SAVE_AND_STOP:
             self._worker.send(say.Parked())
             threading.Event().wait()

@@ -5,7 +5,7 @@ import queue
 import signal
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,21 +21,23 @@ from relight.tasks.protocol import buffers
 from relight.tasks.protocol import trainer_messages as says
 from relight.tasks.protocol.channel import Channel
 from relight.tasks.protocol.messages import (
+    Action,
     Failed,
     Gathering,
     Imports,
     NotExact,
+    Parked,
     Prepare,
     Rescue,
     Returned,
+    SavingToStop,
     Stack,
     Stopped,
-    Stopping,
 )
 from relight.tasks.trainer import exceptions
 from relight.tasks.trainer.main import STACK_SIGNAL
 from relight.tasks.worker import log_capture
-from relight.tasks.worker.checkpoints.rescue_relay import Rescues
+from relight.tasks.worker.checkpoints.rescue_relay import RescueRelay
 from relight.tasks.worker.checkpoints.restores import Restores
 from relight.tasks.worker.checkpoints.saves import Saves
 from relight.tasks.worker.forks import Fork
@@ -96,12 +98,10 @@ class TrainerHandle:
         self._origin = start.launch.context.attempt, start.launch.context.rank
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._aborted_by: Error | None = None
-        self._repeats: Counter[tuple[int, bool]] = Counter()
-        self._reserved: set[int] = set()
-        self._stopping = self._returned = self._terminated = self._is_closed = False
+        self._returned = self._terminated = self._is_closed = False
         self._exit_code: int | None = None
         self._outputs, self._keep_cached = services.outputs, services.keep_cached
-        self._rescues = Rescues(
+        self._rescues = RescueRelay(
             waiting.rescue_channel, waiting.fork.exited, self._saves, self._outbox.put
         )
         self._rescuing: list[Future[None]] = []
@@ -132,7 +132,7 @@ class TrainerHandle:
             with self._closing:
                 self._trainer.close()
                 self._is_closed = True
-            self._saves.after_offers(Stopped())
+            self._saves.announce(Stopped())
 
         self._outbox.in_background(stop)
 
@@ -206,12 +206,11 @@ class TrainerHandle:
                 self._outbox.put(NotExact(self._launch.context.attempt, text))
             case says.Boundary(step):
                 self._note(step, uses_barrier=True)
-                if (verdict := self.barrier.arrive(step)) == "stop":
-                    self._stopping = True
-                    self._outbox.put(Stopping(parked=False))
-                return verdict
+                if (action := self.barrier.arrive(step)) == Action.SAVE_AND_STOP:
+                    self._saves.handle(SavingToStop())
+                return action
             case says.StepRecord():
-                self._rescues.note(message)
+                self._rescues.keep_record(message)
             case says.KeepCached(file, link):
                 self._keep_cached(file, link)
                 return True
@@ -228,18 +227,16 @@ class TrainerHandle:
                 if not reserved:
                     return says.Reserved(None)
                 number, fd = reserved
-                self._reserved.add(number)
                 self._trainer.channel.send(says.Reserved(number), [fd])
-            case says.Unreserve(number):
-                self._reserved.remove(number)
-                self._saves.unreserve(number)
-            case says.Snapshot():
-                self._take(message)
+            case says.Unreserve():
+                self._saves.handle(message)
+            case _ if isinstance(message, says.SaveResult):
+                self._pass_on(message)
             case says.Fetch():
                 with self.status.waiting_for_storage():
                     return self._fetch(message)
             case says.Parked():
-                self._saves.after_offers(Stopping(parked=True))
+                self._saves.announce(Parked())
             case says.Alive() | says.OwnTime() | says.Collectives():
                 if self.status.hear(message):
                     self._outbox.hurry()
@@ -260,19 +257,13 @@ class TrainerHandle:
         if self.status.step(step, uses_barrier):
             self._outbox.hurry()
 
-    def _take(self, snapshot: says.Snapshot) -> None:
-        if self.failure:  # the user's code caught the error of its mistake, and went on
-            if snapshot.buffer is not None:
-                self._answer(says.Unreserve(snapshot.buffer))
-            return
-        self._reserved -= {snapshot.buffer}
-        self.status.saved(snapshot)
-        if snapshot.upload:
-            key = snapshot.step, snapshot.sharded
-            self._saves.offer(snapshot, self._repeats[key], self._stopping)
-            self._repeats[key] += 1
-        else:
-            self._saves.keep(snapshot)
+    def _pass_on(self, result: says.SaveResult) -> None:
+        """Drop the saves of a failed trainer, whose program has caught the error and gone on."""
+        if not self.failure:
+            self.status.saved(result)
+            self._saves.handle(result)
+        elif isinstance(result, says.SaveCopied | says.SnapshotCopied):
+            self._saves.handle(says.Unreserve(result.copy.buffer))
 
     def _fetch(self, request: says.Fetch) -> str | None:
         source = self._launch.restore if request.which == "restore" else self._launch.baseline
@@ -303,8 +294,6 @@ class TrainerHandle:
         self.barrier.release()
         self.gathered.put(None)
         wait(self._readers)
-        for number in self._reserved:
-            self._saves.unreserve(number)
         if self.failure or self._terminated:
             return
         if self._returned or fork.code == 0:
@@ -321,4 +310,4 @@ class TrainerHandle:
                 self._outputs.try_to_store()
         with self._closing:
             if not self._is_closed:  # or the news would count for the next attempt
-                self._saves.after_offers(Returned())
+                self._saves.announce(Returned())

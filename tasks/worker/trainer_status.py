@@ -9,8 +9,17 @@ from datetime import UTC, datetime
 
 from relight.schema.attempt import Pace
 from relight.schema.job.sections import Checkpoints
-from relight.tasks.protocol.messages import Launch, Release, Status
-from relight.tasks.protocol.trainer_messages import Alive, Collectives, OwnTime, Snapshot, Verdict
+from relight.tasks.protocol.messages import Action, Launch, Release, Status
+from relight.tasks.protocol.trainer_messages import (
+    Alive,
+    Collectives,
+    OwnTime,
+    SaveCopied,
+    SaveResult,
+    SnapshotCopied,
+    SnapshotSkipped,
+    UrlSaved,
+)
 
 
 class TrainerStatus:
@@ -43,11 +52,20 @@ class TrainerStatus:
         if self._is_script and not self._uses_barrier:
             self._heard_at = time.monotonic()
 
-    def saved(self, snapshot: Snapshot) -> None:
-        self.step(snapshot.step)
-        self._saving_s += snapshot.stall_s + snapshot.waited_s
-        if snapshot.sharded:
-            self._known = replace(self._known, sharded_step=snapshot.step)
+    def saved(self, result: SaveResult) -> None:
+        self.step(result.step)
+        is_shard = True
+        match result:
+            case SaveCopied(copy=copy, sharded=is_shard, waited_s=waited_s):
+                self._saving_s += copy.stall_s + waited_s
+            case SnapshotCopied(copy=copy):
+                self._saving_s += copy.stall_s
+            case SnapshotSkipped(stall_s=stall_s):
+                self._saving_s += stall_s
+            case UrlSaved():
+                is_shard = False
+        if is_shard:
+            self._known = replace(self._known, sharded_step=result.step)
 
     def hear(self, message: Alive | OwnTime | Collectives) -> bool:
         """True if the controller should hear of it at once."""
@@ -101,7 +119,10 @@ class TrainerStatus:
 
 
 class StepBarrier:
-    """While every rank's is held, no rank passes a step; so a step above all of theirs is safe."""
+    """Holds the trainer at its next step boundary while the controller chooses a step to save at.
+
+    While all trainers are held, none passes a step, so every rank can still reach the chosen one.
+    """
 
     def __init__(self, settings: Checkpoints) -> None:
         self.passed: int | None = None
@@ -111,7 +132,7 @@ class StepBarrier:
         self._changed = threading.Condition()
 
     def hold(self) -> int | None:
-        """The last step that was passed."""
+        """Return the last step that the trainer has passed."""
         with self._changed:
             self._held = True
             return self.passed
@@ -122,15 +143,11 @@ class StepBarrier:
             self._held = False
             self._changed.notify_all()
 
-    def arrive(self, step: int) -> Verdict:
+    def arrive(self, step: int) -> Action:
         with self._changed:
             self._changed.wait_for(lambda: not self._held)
             self.passed = step
-            due = [order for order in self._orders if order.step <= step]
+            due = [order.action for order in self._orders if order.step <= step]
             self._orders = [order for order in self._orders if order.step > step]
-        if any(order.stop for order in due):
-            return "stop"
         is_multiple = any(step % interval == 0 for interval in self._intervals)
-        if is_multiple or any(order.upload for order in due):
-            return "save"
-        return "snapshot" if due else "go"
+        return max([*due, Action.SAVE if is_multiple else Action.TRAIN])

@@ -23,6 +23,7 @@ from relight.tasks.trainer import rendezvous, sources
 from relight.tasks.trainer.cache import KeptResults
 from relight.tasks.worker import log_capture, notices, preloading
 from relight.tasks.worker.checkpoints.restores import Restores
+from relight.tasks.worker.checkpoints.save_machine import AttemptBegan
 from relight.tasks.worker.checkpoints.saves import Saves
 from relight.tasks.worker.forks import Fork, ForkServers, outliving
 from relight.tasks.worker.outbox import Outbox
@@ -140,22 +141,16 @@ class Worker:
                 self.trainer.freeze()
             case m.Rescue() if self.trainer:
                 self.trainer.rescue(command)
-            case m.OfferSnapshot(step):
-                self._saves.offer_snapshot(step)
+            case m.Upload() | m.OfferSnapshot() | m.Hurry() | m.Abandon():
+                self._saves.handle(command)
             case m.UploadEnded() if self.trainer:
                 self.trainer.restores.upload_ended.set()
             case m.Imports():
                 self._learn(command)
-            case m.Upload():
-                self._saves.upload(command)
-            case m.Hurry():
-                self._saves.hurry()
             case m.StoreOutputs() if self._outputs:
                 self._outputs.after_attempt()
             case m.StoreOutputs():
                 self._outbox.put(m.OutputsStored())
-            case m.Abandon():
-                self._saves.abandon()
             case m.DumpStack(wake) if self.trainer:
                 self.trainer.dump_stack(wake)
             case m.Stop(grace_s):
@@ -235,7 +230,7 @@ class Worker:
             self._job.failure.stall_timeout_s,
         )
         restores = Restores(self._storage, self._scratch, launch.context.attempt)
-        self._saves.begin_attempt()
+        self._saves.handle(AttemptBegan())
         self._cached.begin_attempt()
         self.trainer, self._running = TrainerHandle(waiting, start, restores, self._services), True
         if self._outputs and launch.context.local_rank == 0:
@@ -250,7 +245,7 @@ class Worker:
     def _stop(self, grace_s: float) -> None:
         self._close_rendezvous()
         if not (self.trainer and self._running):
-            self._saves.after_offers(m.Stopped())
+            self._saves.announce(m.Stopped())
             return
         self._running = False
         if self.trainer.failure and self.trainer.failure.in_warm_start:

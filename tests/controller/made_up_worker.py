@@ -1,6 +1,8 @@
-"""A worker and its trainer as the controller hears them, for the simulation."""
+"""A worker and its trainer as the controller hears them, for the simulation.
 
-import itertools
+The real `SaveMachine` decides on the worker's saves. Buffers, hashing and uploads are made up.
+"""
+
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -11,26 +13,41 @@ from relight.schema.errors import Error
 from relight.schema.run import File
 from relight.tasks.controller import events as e
 from relight.tasks.protocol import messages as m
+from relight.tasks.protocol import trainer_messages as says
+from relight.tasks.worker.checkpoints import save_machine as machine
 from relight.training.session import Recovery
 
 IN_COLLECTIVE = 'Thread:\n  File "/torch/distributed/distributed_c10d.py", line 1 in all_reduce'
 IN_USERS_CODE = 'Thread:\n  File "train.py", line 1 in train'
+HOLDER = m.Holder("node", "", ("", 0), b"", {})
+STORAGE_ERROR = Error("StorageError", "denied", "storage")
 
 
 class Program(NamedTuple):
     steps: int
     step_s: float
     saves: str
-    """`State`: every rank, when asked. `own`: rank 0, at every other step. Or `never`."""
+    """`State`: every rank, when asked. `own`: rank 0, at every other step. `url`: the
+    same, to storage of its own. Or `never`."""
     notices_dead_peers: bool
     """As gloo does. With NCCL the survivors hang."""
     is_sharded: bool = False
+    saves_every_step: bool = False
+    """As with `every_steps: 1`, so that uploads queue up and the buffers run out."""
+    void_share: float = 0
+    """How often training changes the state during a copy in the background."""
 
     @classmethod
     def drawn(cls, chance):
-        saves = chance.choice(("State", "State", "State", "own", "never"))
-        steps, step_s = chance.randint(2, 6), chance.choice((0.4, 0.8))
-        return cls(steps, step_s, saves, chance.random() < 0.7, chance.random() < 0.3)
+        return cls(
+            steps=chance.randint(2, 6),
+            step_s=chance.choice((0.4, 0.8)),
+            saves=chance.choice(("State",) * 7 + ("own", "own", "url", "never")),
+            notices_dead_peers=chance.random() < 0.7,
+            is_sharded=chance.random() < 0.3,
+            saves_every_step=chance.random() < 0.12,
+            void_share=chance.choice((0, 0, 0.15)),
+        )
 
 
 class Worker:
@@ -41,7 +58,11 @@ class Worker:
         world.everyone.append(self)
         self.is_alive, self.is_lost, self.is_cut_off = True, False, False
         self.fails_uploads = False
-        self.uploads, self._serials = set(), itertools.count()
+        self.saves, self.uploads = machine.SaveMachine(), set()
+        """`uploads` has the buffers that are being uploaded."""
+        self.contents = {}
+        """The attempt and the step of the save that each buffer holds."""
+        self._running = {}
         self._up_at = self._down_at = self._said_at = self._called_at = 0
         self.assign(rank, attempt=0, from_step=0)
 
@@ -53,8 +74,8 @@ class Worker:
         self.passed = None
         self.offered, self.snapshots = [], []
         self.is_hung = self.is_known_to_save = False
-        self._is_held = self._is_frozen = self._is_stopping = self._has_called = False
-        self._orders, self._blocked, self._uploads_next = [], None, True
+        self._is_held = self._is_frozen = self._has_called = False
+        self._orders, self._blocked, self._action = [], None, m.Action.SAVE
 
     # The connection
 
@@ -106,6 +127,7 @@ class Worker:
             case ("launch", pending):
                 self.trainer, self._called_at, self._has_called = "running", world.now, True
                 self._restoring = pending
+                self._handle(machine.AttemptBegan())
                 if pending and world.chance.random() < 0.3:  # no peer can be reached
                     self._blocked = "restore"
                 else:
@@ -122,7 +144,7 @@ class Worker:
                 self._is_held = False
                 self._unblock("barrier", self._at_barrier)
             case m.Gathered():
-                self._unblock("gather", self._offer)
+                self._unblock("gather", self._save)
             case m.Freeze() if self.trainer != "none":
                 self._is_frozen, step = (
                     True,
@@ -130,22 +152,12 @@ class Worker:
                 )
                 records = dict.fromkeys((self.step - 1, self.step), b"record")
                 is_whole = step != self._from_step and not world.program.is_sharded
-                self.say(
-                    m.Frozen(records, step if is_whole else None, None, frozenset(self.snapshots))
-                )
-            case m.OfferSnapshot(step):
-                part = self._part(
-                    step, is_sharded=True, files=_files(self.rank), rescued_from="memory"
-                )
-                self.say(part if step in self.snapshots else m.NotRescued("its snapshot is gone"))
+                held = frozenset(self.saves.snapshots)
+                self._announce(m.Frozen(records, step if is_whole else None, None, held))
             case m.Rescue(records):
                 world.after(world.chance.random(), self._rescue, self._attempt, all(records))
-            case m.Upload():
-                self.uploads.add(command.serial)
-                world.after(world.chance.random() * world.storage_s, self._uploaded, command)
-            case m.Abandon():
-                self.uploads.clear()
-                self.say(m.Abandoned())
+            case m.Upload() | m.OfferSnapshot() | m.Hurry() | m.Abandon():
+                self._handle(command)
             case m.StoreOutputs():
                 world.after(world.chance.random() * world.storage_s, self.say, m.OutputsStored())
             case m.Stop():
@@ -153,7 +165,7 @@ class Worker:
                 self.trainer = "killed" if self.trainer == "failed" else self.trainer
                 is_stuck = self.is_hung and world.chance.random() < 0.1  # in the kernel
                 if not is_stuck:
-                    self.say(m.Stopped())
+                    self._announce(m.Stopped())
 
     def _beat(self, attempt):
         if self.is_alive and self.trainer == "running" and attempt == self._attempt:
@@ -165,7 +177,9 @@ class Worker:
         return m.Status(
             attempt=self._attempt,
             pace=_pace(self.step) if self.step > self._from_step else None,
-            quiet_s=0 if self._blocked == "restore" else self.world.now - self._called_at,
+            quiet_s=0
+            if self._blocked in ("restore", "buffer")
+            else self.world.now - self._called_at,
             called=self._has_called,
             uses_barrier=self.passed is not None,
             recovery=Recovery.MEMORY if self.world.program.saves == "State" else Recovery.STORAGE,
@@ -173,14 +187,59 @@ class Worker:
             sharded_step=self.offered[-1] if self.offered else -1,
         )
 
-    def _uploaded(self, order):
-        if order.serial in self.uploads:
-            self.uploads.remove(order.serial)
-            if self.fails_uploads:
-                self.say(m.Failed(Error("StorageError", "denied", "storage")))
-            else:
-                self.world.files.setdefault(order.folder, set()).update(order.names)
-                self.say(m.Uploaded(order.serial))
+    # What `saves.py` does for the machine on a real worker
+
+    def _handle(self, event):
+        """Return the buffer that the machine grants, if it does."""
+        world, granted, news = self.world, None, []
+        for command in self.saves.handle(event):
+            match command:
+                case machine.Grant(granted):
+                    world.promises.check_grant(self, granted)
+                    self.contents[granted] = None
+                case machine.Hash(buffer, extents):
+                    hashed = machine.Hashed(buffer, tuple(map(_file, extents)), HOLDER)
+                    world.after(world.chance.random() * world.hash_s, self._end_work, hashed)
+                case machine.StartUpload(buffer):
+                    self.uploads.add(buffer)
+                    self._running[buffer] = command
+                    world.after(world.chance.random() * world.storage_s, self._uploaded, command)
+                case machine.AbortUploads():
+                    for upload in self._running.values():
+                        world.after(world.chance.random() / 10, self._uploaded, upload, True)
+                case _:
+                    world.promises.check_news(self, command)
+                    news.append(command)
+        if news:
+            self.say(*news)
+        return granted
+
+    def _announce(self, news):
+        self._handle(machine.Announce(news))
+
+    def _uploaded(self, upload, is_aborted=False):
+        if upload.buffer not in self.uploads or self._running[upload.buffer] is not upload:
+            return
+        self.uploads.remove(upload.buffer)
+        del self._running[upload.buffer]
+        if is_aborted or self.fails_uploads:
+            self._end_work(machine.WorkFailed(upload.buffer, STORAGE_ERROR))
+        else:
+            self.world.promises.check_upload(upload.folder, self.contents[upload.buffer])
+            self.world.files.setdefault(upload.folder, set()).update(upload.extents)
+            self._end_work(machine.Stored(upload.buffer, 0))
+
+    def _end_work(self, result):
+        if self.is_alive and not self.is_cut_off:
+            self._handle(result)
+            self._unblock("buffer", self._save)
+
+    def _copy(self, ranks, waits=True):
+        """Fill a buffer with these ranks' files, if one is free."""
+        if (buffer := self._handle(says.Reserve(waits))) is None:
+            return None
+        self.contents[buffer] = self._attempt, self.step
+        return says.Copy(buffer, dict.fromkeys(["model", *(f"ranks/{r}" for r in ranks)]), 0.01)
 
     # The trainer
 
@@ -231,8 +290,8 @@ class Worker:
         self.step, self._called_at = self.begun, world.now
         if program.saves == "State":
             self._at_barrier()
-        elif program.saves == "own" and self.rank == 0 and self.step % 2 == 0:
-            self._offer()
+        elif program.saves != "never" and self.rank == 0 and self.step % 2 == 0:
+            self._save()
         else:
             self._go_on()
 
@@ -241,54 +300,77 @@ class Worker:
             self._blocked = "barrier"
             return
         is_first, self.passed = self.passed is None, self.step
-        due = [order for order in self._orders if order.step <= self.step]
+        due = [order.action for order in self._orders if order.step <= self.step]
         self._orders = [order for order in self._orders if order.step > self.step]
-        self._is_stopping = any(order.stop for order in due)
-        if self._is_stopping or is_first:
-            self.say(*[m.Stopping(parked=False)] * self._is_stopping)
-        is_last = self.step == self.world.program.steps
-        self._uploads_next = is_last or any(order.upload for order in due)
-        if due or is_last:
+        program = self.world.program
+        is_own = self.step == program.steps or program.saves_every_step
+        self._action = max([*due, m.Action.SAVE if is_own else m.Action.TRAIN])
+        if self._action == m.Action.SAVE_AND_STOP:
+            self._handle(m.SavingToStop())
+        elif is_first:
+            self.say()
+        if self._action > m.Action.TRAIN:
             self._blocked = "gather"
             self.say(m.Gathering(self.step, b""))
         else:
             self._go_on()
 
-    def _offer(self):
-        if not self._uploads_next:
-            self.snapshots = [*self.snapshots[-1:], self.step]
-            self.say(m.Snapshotted(0.01))
-            self._go_on()
-            return
-        self.offered.append(step := self.step)
-        is_sharded, files = self.world.program.saves == "State", _files(self.rank)
-        self.say(self._part(step, is_sharded, files))
-        if self._is_stopping:
+    def _save(self):
+        program, step, is_snapshot = (
+            self.world.program,
+            self.step,
+            self._action == m.Action.SNAPSHOT,
+        )
+        self._called_at = self.world.now
+        if program.saves == "url":
+            result = says.UrlSaved(step, f"s3://own/{step}", {})
+        elif not (copy := self._copy([self.rank], waits=not is_snapshot)):
+            if not is_snapshot:
+                self._blocked = "buffer"
+                return
+            result = says.SnapshotSkipped(step)
+        elif self._is_copy_void():
+            self._handle(says.Unreserve(copy.buffer))
+            result = says.SnapshotSkipped(step) if is_snapshot else says.SaveVoided(step)
+        elif is_snapshot:
+            self.snapshots.append(step)
+            result = says.SnapshotCopied(step, copy)
+        else:
+            result = says.SaveCopied(step, copy, {}, sharded=program.saves == "State")
+        if not is_snapshot:
+            self.offered.append(step)
+        self._handle(result)
+        if self._action == m.Action.SAVE_AND_STOP:
             self.trainer = "parked"
-            self.say(m.Stopping(parked=True))
+            self._announce(m.Parked())
         else:
             self._go_on()
 
-    def _part(self, step, is_sharded, files, rescued_from=None):
-        for_stop = self._is_stopping and not rescued_from
-        serial = next(self._serials)
-        return m.Offer(serial, step, 0, is_sharded, None, files, {}, 0.01, for_stop, rescued_from)
+    def _is_copy_void(self):
+        """`State` copies in the background, except for the last step and for a stop."""
+        world, program = self.world, self.world.program
+        is_last = self.step == program.steps or self._action == m.Action.SAVE_AND_STOP
+        if program.saves != "State" or is_last or world.chance.random() >= program.void_share:
+            return False
+        world.voided.add((self._attempt, self.step))
+        return True
 
     def _rescue(self, attempt, has_every_record):
-        if attempt != self._attempt:
+        if attempt != self._attempt or not self.is_alive or self.is_cut_off:
             return
         if self.trainer == "killed" or not has_every_record:
             self.say(m.NotRescued("it has died, or a record is missing"))
-            return
-        files = tuple({file for peer in self.world.workers for file in _files(peer.rank)})
-        self.say(self._part(self.step, False, files, "peer"))
+        elif copy := self._copy(range(len(self.world.workers))):
+            self._handle(says.RescueCopied(self.step, copy, {}))
+        else:
+            self.world.after(0.5, self._rescue, attempt, has_every_record)
 
     def _go_on(self):
         if self.step < self.world.program.steps:
             self._begin_step()
         else:
             self.trainer = "returned"
-            self.say(m.Returned())
+            self._announce(m.Returned())
 
     def _unblock(self, reason, then):
         if self._blocked == reason and self.trainer == "running":
@@ -297,8 +379,8 @@ class Worker:
 
 
 @cache
-def _files(rank):
-    return tuple(File(name=name, size_bytes=1, hash="0") for name in ("model", f"ranks/{rank}"))
+def _file(name):
+    return File(name=name, size_bytes=1, hash="0")
 
 
 @cache

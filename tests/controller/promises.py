@@ -1,5 +1,7 @@
 """What must hold in the simulation after each event, and at each attempt's end."""
 
+from functools import cache
+
 from relight.schema import bounds
 from relight.tasks.controller import events as e
 from relight.tasks.controller.states import (
@@ -15,15 +17,28 @@ from relight.tasks.controller.states import (
 from relight.tasks.protocol import messages as m
 
 STATES = Starting, Running, Stopping, Failing, Rescuing, Draining, Ended, Storing
-LONGEST_S = 300
+LONGEST_S = 500
+"""Slow storage may take a minute for each of six saves."""
 LOSE_SAVES = {"lose_worker", "partition", "fail_upload", "notice", "cancel", "lose_cluster", "hang"}
 CAUSES = {"kill": "exit", "raise": "exception", "lose_worker": "lost", "hang": "stall"}
+
+
+def state_of(attempt):
+    """The attempt's state, whichever of that state's waits it is in."""
+    return _among_states(type(attempt.state))
+
+
+@cache
+def _among_states(wait):
+    return next(state for state in STATES if issubclass(wait, state))
 
 
 class Promises:
     def __init__(self, world):
         self.world, self.writing = world, None
-        self._cancelled_at = None
+        self.seen = set()
+        """The kinds of news that the workers' save machines have sent."""
+        self._cancelled_at, self._contents = None, {}
 
     def begin_attempt(self):
         self._reached = self._launches = 0
@@ -33,7 +48,7 @@ class Promises:
 
     def check_state(self):
         world = self.world
-        reached = STATES.index(type(world.attempt.state))
+        reached = STATES.index(state_of(world.attempt))
         assert reached >= self._reached, "a state came back"
         self._reached = reached
         assert world.now - self._began_at < LONGEST_S, "an endless wait"
@@ -53,9 +68,11 @@ class Promises:
             case e.WriteCommit(commit):
                 assert not self.writing, "two commits at once may be written out of order"
                 self.writing, names = commit, {file.name for file in commit.files}
-                savers = range(world.size) if world.program.saves == "State" else [0]
-                assert names == {"model", *(f"ranks/{r}" for r in savers)}, "a part is missing"
-                assert names == world.files.get(commit.folder), "committed before it was stored"
+                if not commit.url:
+                    savers = range(world.size) if world.program.saves == "State" else [0]
+                    assert names == {"model", *(f"ranks/{r}" for r in savers)}, "a part is missing"
+                    assert names == world.files.get(commit.folder), "committed before it was stored"
+                    self.check_upload(commit.folder, (commit.attempt, commit.step))
                 for old in world.commits:
                     # A step's own save may become whole just as that step is rescued.
                     is_twin = (
@@ -71,6 +88,16 @@ class Promises:
 
     def check_release(self, worker, order):
         assert (worker.passed or -1) < order.step, "a rank has passed the agreed step"
+
+    def check_grant(self, worker, buffer):
+        assert buffer not in worker.uploads, "a buffer is refilled during its upload"
+
+    def check_upload(self, folder, contents):
+        assert self._contents.setdefault(folder, contents) == contents, "another step was stored"
+
+    def check_news(self, worker, news):
+        self.seen.add(type(news).__name__)
+        assert not (isinstance(news, m.Abandoned) and worker.uploads), "abandoned, yet uploading"
 
     def check_end(self):
         world, committed = self.world, [commit.step for commit in self.world.commits]
@@ -91,14 +118,18 @@ class Promises:
             return
         record, program = world.attempt.state.record, world.program
         if world.pending.is_idle and not world.pending.needs_sweep:
-            assert world.files.keys() == {c.folder for c in world.commits}, "files are left"
+            assert world.files.keys() == {c.folder for c in world.commits} - {None}, (
+                "files are left"
+            )
         assert (record.outcome == "failed") <= bool(record.error), "a failure with no cause"
         if record.error and record.error.kind == "controller":
             assert "fail_callback" in faults, f"a correct program was blamed: {record.error}"
         if record.outcome == "finished":
             assert all(worker.trainer == "returned" for worker in world.workers), "not finished"
-            ours = [c.step for c in world.commits if c.attempt == world.attempt.number]
-            assert ours == world.workers[0].offered, "a save was lost"
+            number = world.attempt.number
+            ours = [c.step for c in world.commits if c.attempt == number]
+            whole = [s for s in world.workers[0].offered if (number, s) not in world.voided]
+            assert ours == whole, "a save was lost"
             restored = world.run_so_far.attempts[-1].from_step
             assert world.saved_step >= restored, "finished with its restore point in no storage"
         if not faults - {"slow_storage"}:
@@ -115,7 +146,7 @@ class Promises:
             if fault in ("kill", "raise", "hang") and self._could_be_rescued():
                 assert world.saved_step == world.workers[0].step, "a crash cost a step"
             if fault in ("kill", "raise", "hang"):
-                held = set.intersection(*(set(worker.snapshots) for worker in world.workers))
+                held = set.intersection(*(set(worker.snapshots[-1:]) for worker in world.workers))
                 assert world.saved_step >= max(held, default=0), "a snapshot went unused"
 
     def _could_be_rescued(self):

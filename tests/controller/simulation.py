@@ -1,6 +1,6 @@
-"""Drives the real attempt state through made-up workers, storage and time, from a seed.
+"""Drives the real machines of an attempt and of its workers' saves, in a made-up world.
 
-Each schedule draws a program and a few faults, each of which strikes in some state. Messages
+Each seed draws a program and a few faults, each of which strikes in some state. Messages
 are late, cross one another, and are lost with their worker. `promises.py` is checked throughout.
 
     python -m tests.controller.simulation FIRST_SEED COUNT
@@ -22,11 +22,10 @@ from relight.schema.run import Run, now
 from relight.tasks.checkpointing.pending import PendingSaves
 from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e
-from relight.tasks.controller.attempt_state import AttemptState
 from relight.tasks.controller.cancel import Cancelled
-from relight.tasks.controller.states import Ended
+from relight.tasks.controller.states import AttemptMachine, Ended
 from tests.controller.made_up_worker import Program, Worker
-from tests.controller.promises import Promises
+from tests.controller.promises import Promises, state_of
 
 FAULTS = (
     *("kill", "raise", "hang", "lose_worker", "partition", "fail_upload", "slow_storage"),
@@ -49,22 +48,36 @@ def job_with(every_s, is_script, is_local):
     )
 
 
+class EagerSnapshots:
+    """The real save policy, except that a snapshot is due at nearly every step."""
+
+    interval_s = staticmethod(saving.interval_s)
+    carried_over_s = staticmethod(saving.carried_over_s)
+
+    def snapshot_interval_s(self, *_):
+        return 0.1
+
+
 class World:
     """All that the controller's loop, the cluster and storage are to the attempt's state."""
 
     def __init__(self, seed, faults=None, program=None, size=None):
         """`faults` holds (state, seconds after it is entered, fault)."""
         self.chance = chance = Random(seed)
-        self.now, self.size = 0.0, size or chance.randint(1, 3)
+        self.seed, self.now, self.size = seed, 0.0, size or chance.randint(1, 3)
         self.program = program or Program.drawn(chance)
         self.latency_s = chance.choice((0.01, 0.01, 0.1, 0.4))
         self.storage_s = chance.choice((0.05, 0.5, 2))
+        if self.program.saves_every_step:
+            self.storage_s *= 3
+        self.hash_s = chance.choice((0.01, 0.01, 0.6))
         self.job = job_with(chance.choice((None, 1)), chance.random() < 0.2, chance.random() < 0.3)
         self.run_so_far, self.records = RUN, []
-        self.pending, self._timer = PendingSaves(), SaveTimer(self.job.checkpoint, saving)
+        policy = EagerSnapshots() if faults is None and chance.random() < 0.7 else saving
+        self.pending, self._timer = PendingSaves(), SaveTimer(self.job.checkpoint, policy)
         self.workers, self.everyone, self.files, self.commits = [], [], {}, []
         self.cancel = self.cluster_down = self.larger_size = self.refusal = None
-        self.notices, self.struck, self.said = [], [], []
+        self.notices, self.struck, self.said, self.voided = [], [], [], set()
         self.promises = Promises(self)
         self._agenda, self._order, self._unhandled = [], itertools.count(), []
         self._faults = list(self._drawn_faults() if faults is None else faults)
@@ -96,7 +109,7 @@ class World:
         return newest.step if newest else 0
 
     def _attempt(self):
-        self.attempt = AttemptState(self.job, self.run_so_far, self.pending, self._timer)
+        self.attempt = AttemptMachine(self.job, self.run_so_far, self.pending, self._timer)
         self.promises.begin_attempt()
         try:
             self._run_until(lambda: isinstance(self.attempt.state, Ended))
@@ -218,14 +231,21 @@ class World:
         self.deliver(e.CommitWritten())
 
     def _drawn_faults(self):
-        chance = self.chance
-        for _ in range(chance.choice((0, 1, 1, 1, 2, 2, 3, 5))):
+        chance, program = self.chance, self.program
+        count = chance.choice((0, 1, 1, 1, 2, 2, 3, 5))
+        if count and chance.random() < 0.5:
+            # A crash in mid-training leads to a rescue, and a stop among many saves to a hurry.
+            faults = ("notice", "cancel") if program.saves_every_step else ("kill", "raise")
+            at_s = program.steps * program.step_s * chance.uniform(0.4, 1)
+            count -= 1
+            yield "Running", at_s, chance.choice(faults)
+        for _ in range(count):
             state = chance.choice(STATES) if chance.random() < 0.6 else "Running"
             yield state, chance.random() * (3 if state == "Running" else 0.3), chance.choice(FAULTS)
         yield "Storing", chance.random() * 0.3, chance.choice(FAULTS)  # which few schedules reach
 
     def _plan_faults(self):
-        if (state := type(self.attempt.state).__name__) != self._state:
+        if (state := state_of(self.attempt).__name__) != self._state:
             self._state = state
             for _, delay_s, fault in (each for each in self._faults if each[0] == state):
                 self.after(delay_s, self._strike, fault)
@@ -288,6 +308,8 @@ def simulate(seeds):
         seen.update(record.outcome for record in world.records)
         seen.update([type(world.refusal).__name__] if world.refusal else [])
         seen.update(f"rescued from {c.rescued_from}" for c in world.commits if c.rescued_from)
+        seen.update(world.promises.seen)
+        seen["commits"] += len(world.commits)
         seen["handed over"] += len(world.records) > 1 and world.records[0].pending_step is not None
     return seen
 

@@ -4,10 +4,10 @@ from relight.flows.policies import saving
 from relight.schema.attempt import Attempt
 from relight.schema.job.model import Job
 from relight.schema.run import Run, now
-from relight.tasks.checkpointing.pending import PendingSaves, Save
+from relight.tasks.checkpointing.pending import Assembler, PendingSaves
 from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e
-from relight.tasks.controller.attempt_state import AttemptState
+from relight.tasks.controller.states import AttemptMachine
 from relight.tasks.protocol import messages as m
 
 JOB = Job(entrypoint="train.py:train")
@@ -17,12 +17,13 @@ RUN = Run(run_id="run", term=0, attempts=(FIRST,))
 
 def second_attempt():
     """The worker `old` is uploading step 100. Gives a function that hands the attempt events."""
-    pending, save = PendingSaves(), Save(100, 1, "checkpoints/last", missing=set())
-    save.offers[0] = m.Offer(0, 100, 0, True, None, (), {}, 0, False)
-    save.holders = dict.fromkeys(("old", "gone"), m.Holder("node", "", ("", 0), b"", {}))
-    pending.saves["last"] = save
-    pending.expect_upload(save, "old", 0)
-    attempt = AttemptState(JOB, RUN, pending, SaveTimer(JOB.checkpoint, saving))
+    pending, holder = PendingSaves(), m.Holder("node", "", ("", 0), b"", {})
+    assembler = Assembler(pending, 0, 1, ("old", "gone"), send=lambda *_: None)
+    for rank in (0, 1):
+        part = m.Part(100, m.Purpose.ROUTINE, sharded=True)
+        assembler.offer(rank, m.FilesOffered(part, 0, (), holder))
+    pending.hear("gone", m.Uploaded(0))
+    attempt = AttemptMachine(JOB, RUN, pending, SaveTimer(JOB.checkpoint, saving))
 
     def hand(*events):
         return [command for event in (*events, e.Tick()) for command in attempt.handle(event, 0)]

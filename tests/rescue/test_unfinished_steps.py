@@ -8,10 +8,11 @@ import pytest
 
 from relight.flows.policies.failure import decide
 from relight.schema.policies import GiveUp
+from relight.storage.store import Store
 from relight.tasks.controller import rescue_plan
 from relight.tasks.protocol import trainer_messages as says
 from relight.tasks.protocol.messages import Frozen, NotRescued, Rescue, Status
-from relight.tasks.worker.checkpoints.rescue_relay import Rescues
+from relight.tasks.worker.checkpoints.rescue_relay import RescueRelay
 from relight.tasks.worker.checkpoints.saves import Saves
 from tests import plain_cluster
 from tests.project import Project
@@ -123,13 +124,14 @@ def test_a_snapshot_serves_when_rank_0_is_killed_where_a_peer_was_expected_to(tm
     assert (second.restored_from, second.from_step) == ("memory", copied)
 
 
-def test_a_survivor_that_refuses_leaves_the_only_free_buffers_snapshot_in_place():
+def test_a_survivor_that_refuses_leaves_the_only_free_buffers_snapshot_in_place(tmp_path):
     told, gone = [], threading.Event()
     trainer = SimpleNamespace(send=lambda *_: None, receive=lambda: says.Refused("it cannot"))
     saves = Saves("node", socket.create_server(("127.0.0.1", 0)), told.append)
+    saves.begin_run(Store(str(tmp_path)))
     saves.reserve(gone)  # as for an upload that takes long
     number, _ = saves.reserve(gone)
-    saves.keep(says.Snapshot(number, {}, None, 5, {}, True, 0, 0, upload=False))
-    Rescues(trainer, gone, saves, told.append).rescue(Rescue((b"record", None)))
+    saves.handle(says.SnapshotCopied(5, says.Copy(number, {}, 0)))
+    RescueRelay(trainer, gone, saves, told.append).rescue(Rescue((b"record", None)))
 
-    assert (told[-1], saves.snapshots()) == (NotRescued("it cannot"), {5})
+    assert (told[-1], saves.snapshot_steps()) == (NotRescued("it cannot"), {5})

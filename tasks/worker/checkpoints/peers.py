@@ -25,12 +25,12 @@ def serve(listener: socket.socket, paths: Callable[[], list[str]]) -> None:
 
 
 def read(holder: Holder, name: str) -> Iterator[bytes | None]:
-    """A file's parts. They fall short if the holder is gone, or has other contents by now."""
+    """Yield a file in pieces. It is cut short if the holder is gone or its buffer was refilled."""
     with suppress(OSError), socket.create_connection(holder.address, bounds.PEER_S) as peer:
         peer.sendall(REQUEST.pack(holder.stamp, *holder.extents[name]))
         with peer.makefile("rb") as stream:
             yield from iter(lambda: stream.read(PART_BYTES), b"")
-    yield b""  # an empty file is written too
+    yield b""  # Without a piece, an empty file would not be created.
 
 
 def _answer(peer: socket.socket, paths: list[str]) -> None:

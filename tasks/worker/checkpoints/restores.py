@@ -1,4 +1,4 @@
-"""The worker's side of a restore: checked files in a local folder that lasts for one attempt.
+"""The worker's side of a restore: it fetches and checks files, into a folder for one attempt.
 
 `State` needs this only for the files that no worker on its node has in memory.
 """
@@ -30,7 +30,7 @@ class Restores:
     def fetch(
         self, which: str, source: Source, names: Collection[str] | None, gone: threading.Event
     ) -> Path:
-        """Stops waiting for an upload once the trainer is `gone`."""
+        """Return a folder with the files. A wait for their upload ends if the trainer is `gone`."""
         folder = self._folder / which
         if source.folder is None:
             store, inner = self._storage.elsewhere(source.url), ""
@@ -74,7 +74,7 @@ class Restores:
         return files
 
     def _ask_peers(self, source: Source, files: Sequence[File], folder: Path) -> None:
-        """Storage has whatever they cannot give."""
+        """Fetch from the workers that hold the files. The caller gets the rest from storage."""
         for holder in (each for each in source.holders if each.stamp not in self._failed_peers):
             held = (f for f in files if f.name in holder.extents and not (folder / f.name).exists())
             contents = ((file, peers.read(holder, file.name)) for file in held)
