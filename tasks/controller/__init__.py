@@ -3,7 +3,8 @@
 `states` is one attempt as a state machine, which takes `events` and issues commands. The states
 share an `attempt_context`, which has what is known of the ranks in `rank_states`. They have the
 ranks agree on a step at the `step_barrier`, ask `diagnosis` which error caused the others, and ask
-`rescue_plan` what to save after a failure. None of these modules does I/O.
+`rescue_plan` what to save after a failure. `evaluation` is a second machine, which scores the
+checkpoints beside the attempts. None of these modules does I/O.
 
 `loop` feeds the machine and carries out its commands: it starts the trainers through `launch`, and
 has the `reporter` tell the user and the job's `callbacks`. `cancel` holds a request to stop, and

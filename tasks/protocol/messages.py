@@ -103,6 +103,8 @@ class Launch:
     """Whether a warm start has failed in this run, so that no worker may try another."""
     may_be_the_last: bool = False
     """The script would not be started again after a failed warm start, so it starts cold."""
+    replicas_differed_at: tuple[int, ...] = ()
+    """The steps at which a difference between replicas has ended earlier attempts."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,11 +40,11 @@ class Program(NamedTuple):
     @classmethod
     def drawn(cls, chance):
         return cls(
-            steps=chance.randint(2, 6),
+            steps=chance.choice((2, 3, 4, 5, 5, 6)),
             step_s=chance.choice((0.4, 0.8)),
             saves=chance.choice(("State",) * 7 + ("own", "own", "url", "never")),
             notices_dead_peers=chance.random() < 0.7,
-            is_sharded=chance.random() < 0.3,
+            is_sharded=chance.random() < 0.45,
             saves_every_step=chance.random() < 0.12,
             void_share=chance.choice((0, 0, 0.15)),
         )

@@ -1,4 +1,4 @@
-"""Drives the real machines of an attempt and of its workers' saves, in a made-up world.
+"""Drives the real machines of attempts, workers' saves and evaluations in a made-up world.
 
 Each seed draws a program and a few faults, each of which strikes in some state. Messages
 are late, cross one another, and are lost with their worker. `promises.py` is checked throughout.
@@ -24,6 +24,7 @@ from relight.tasks.checkpointing.save_timer import SaveTimer
 from relight.tasks.controller import events as e
 from relight.tasks.controller.cancel import Cancelled
 from relight.tasks.controller.states import AttemptMachine, Ended
+from tests.controller.made_up_evaluation import Evaluation
 from tests.controller.made_up_worker import Program, Worker
 from tests.controller.promises import Promises, state_of
 
@@ -85,6 +86,8 @@ class World:
         self._may_retry = self._draws_faults and chance.random() < 0.6
         self._state = None
         self._ready_at = 0
+        self._is_training_over = False
+        self.evaluation = Evaluation(self)
 
     def run(self):
         """One attempt, perhaps a second, and then the saves that they have left."""
@@ -100,6 +103,8 @@ class World:
             self.attempt.handle(e.RunEnding(), self.now)
             self._run_until(lambda: self.pending.is_idle)
         self.promises.check_end()
+        self._is_training_over = True
+        self.evaluation.finish()
         return self
 
     @property
@@ -123,17 +128,27 @@ class World:
             self._plan_faults()
             wake_at = max(self.attempt.wake_at, self.now) + self.chance.random() * self.latency_s
             if self._agenda and self._agenda[0][0] <= wake_at:
-                self.now, _, action, arguments = heapq.heappop(self._agenda)
-                action(*arguments)
+                self._do_next()
             else:
                 self.now = wake_at
                 self.deliver()
+
+    def run_agenda_until(self, is_done):
+        """Let time pass once training is over."""
+        while not is_done():
+            self._do_next()
+
+    def _do_next(self):
+        self.now, _, action, arguments = heapq.heappop(self._agenda)
+        action(*arguments)
 
     def after(self, seconds, action, *arguments):
         heapq.heappush(self._agenda, (self.now + seconds, next(self._order), action, arguments))
 
     def deliver(self, *events):
         """One turn of the controller's loop."""
+        if self._is_training_over:
+            return
         events = self.cancel, *events, *self.notices, self.cluster_down, e.Tick()
         self._unhandled += filter(None, events)
         while self._unhandled:
@@ -228,6 +243,7 @@ class World:
     def _written(self, commit):
         self.commits.append(commit)
         self.promises.writing = None
+        self.evaluation.committed(commit)
         self.deliver(e.CommitWritten())
 
     def _drawn_faults(self):
@@ -254,6 +270,9 @@ class World:
     def _strike(self, fault):
         chance = self.chance
         worker = chance.choice(self.workers) if self.workers else Worker(self, 0, "node-0")
+        self.evaluation.strike(fault)
+        if self._is_training_over:
+            return
         self.struck.append((self._state, fault, worker.rank))
         match fault:
             case "kill":
@@ -308,7 +327,7 @@ def simulate(seeds):
         seen.update(record.outcome for record in world.records)
         seen.update([type(world.refusal).__name__] if world.refusal else [])
         seen.update(f"rescued from {c.rescued_from}" for c in world.commits if c.rescued_from)
-        seen.update(world.promises.seen)
+        seen.update([*world.promises.seen, *world.evaluation.seen()])
         seen["commits"] += len(world.commits)
         seen["handed over"] += len(world.records) > 1 and world.records[0].pending_step is not None
     return seen

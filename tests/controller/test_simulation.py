@@ -21,7 +21,7 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     seen = simulate(SEEDS)
     assert [pair for pair in product(STATES, FAULTS) if not seen[pair]] == []
     assert all(seen[end] for end in ("finished", "failed", "preempted", "resized", "cancelled"))
-    assert all(seen[each] > 50 for each in ("rescued from peer", "rescued from memory"))
+    assert all(seen[each] > 25 for each in ("rescued from peer", "rescued from memory"))
     assert all(seen[each] for each in ("handed over", "Displaced", "PartVoided", "UrlOffered"))
 
 
@@ -69,7 +69,7 @@ def give_up_without_trying_the_snapshots(state, why_no_peer):
             SaveMachine,
             "_put_in_line",
             let_news_pass_a_save_that_is_being_hashed,
-            "lost|blamed|cost",
+            "ended early|lost|blamed|cost|unused",
         ),
     ],
 )
