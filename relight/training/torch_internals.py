@@ -4,8 +4,9 @@ Each has a contract test in `tests/training/test_torch_internals.py`: run those 
 upper bound on torch. Importing this file imports none of the three.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 COMPILED = "_orig_mod"
@@ -182,6 +183,82 @@ def version(tensor: Any) -> int:
     """Counts a tensor's changes in place, but not those through `.data` or by fused kernels."""
     count: int = tensor._version
     return count
+
+
+def flag_writes(tensor: Any) -> bool:
+    """Have `is_unwritten` hold until anything asks for write access. False if that cannot be done.
+
+    A lazy clone makes the storage copy-on-write. The clone is dropped at once, so the first write,
+    through any alias, copies nothing and only ends that state. Code that holds the address already
+    would escape it, as a NumPy view or a CUDA graph does.
+    """
+    import torch
+
+    if not tensor.is_cpu:
+        return False
+    storage = tensor.untyped_storage()
+    # A NumPy view makes the storage fixed in size, and holds it beside the tensor and `storage`.
+    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
+        return False
+    _unflag_before_resize()
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # the memory is shared or mapped, or belongs to NumPy
+        return False
+    return True
+
+
+def is_unwritten(tensor: Any) -> bool:
+    import torch
+
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _unflag_before_resize() -> None:
+    """torch fails an assertion at the first write to a storage that was resized while flagged."""
+    import torch
+
+    resize = torch.UntypedStorage.resize_
+
+    def resize_unflagged(storage: Any, size: int) -> Any:
+        if storage.device.type == "cpu":
+            with suppress(RuntimeError):  # the compiler's stand-ins have no address
+                storage.data_ptr()
+        return resize(storage, size)
+
+    torch.UntypedStorage.resize_ = resize_unflagged  # type: ignore[method-assign, assignment]
+
+
+def alias(tensor: Any, storages: dict[Any, Any]) -> Any:
+    """A tensor over the same memory, which is not flagged. `storages` keeps tied tensors tied."""
+    import torch
+
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+        return tensor
+    if (storage := tensor.untyped_storage()) not in storages:  # which keeps its memory alive
+        start = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()
+        borrow = torch._C._construct_storage_from_data_pointer
+        storages[storage] = borrow(start, tensor.device, storage.nbytes())
+    result = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    result.set_(storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+    if isinstance(tensor, torch.nn.Parameter):
+        result = torch.nn.Parameter(result, tensor.requires_grad)
+    vars(result).update(vars(tensor))
+    return result.requires_grad_(tensor.requires_grad)
+
+
+def has_load_hooks(holder: Any) -> bool:
+    """Whether a module or an optimizer runs hooks from outside torch when its state is loaded."""
+    hooks = []
+    for each in holder.modules() if is_constructed(holder) else [holder]:
+        hooks.append(getattr(each, "_load_from_state_dict", None))
+        for name in ("_load_state_dict", "_optimizer_load_state_dict"):
+            for when in ("pre", "post"):
+                hooks += getattr(each, f"{name}_{when}_hooks", {}).values()
+    modules = (getattr(getattr(hook, "hook", hook), "__module__", "") for hook in hooks if hook)
+    return not all(module.startswith("torch.") for module in modules)
 
 
 def may_skip_all_reduce(ddp: Any) -> bool:

@@ -1,13 +1,14 @@
-"""What is copied at a step boundary, and how a change to the rest is noticed."""
+"""What is copied at a step boundary."""
 
 import random
 
-import pytest
 import torch
 
 import relight
-from relight.training.state.fingerprints import checksum
-from relight.training.state.snapshots.boundaries import Guard, pack, unpack
+from relight.training.state.parts.factory import parts_of
+from relight.training.state.position import Position
+from relight.training.state.snapshots.boundaries import pack, unpack
+from relight.training.state.snapshots.saver import Saver
 from tests.training.ranks import attempt
 
 
@@ -22,27 +23,25 @@ def test_small_tensors_are_copied_and_large_ones_left_in_place():
     assert (copy["none"].shape, copy["n"].item()) == ((0,), 3)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda weight: weight.data.mul_(0.5),
-        lambda weight: weight.detach()[-1].zero_(),
-        lambda weight: setattr(weight, "data", weight.data.clone()),
-    ],
-    ids=["all of it, through .data", "a row, in place", "a new tensor"],
-)
-def test_the_cheap_signs_show_a_change(change):
-    (guard := Guard()).mark([weight := torch.nn.Parameter(torch.ones(200, 200))])
-    assert not guard.has_changed()
-    change(weight)
-    assert guard.has_changed()
+def test_any_size_of_tensor_can_be_copied():
+    data, left = pack([large := torch.rand(200, 200)], small_bytes=1 << 20)
+    assert not left and unpack(data, left)[0].equal(large)
+    large.resize_(300, 300)  # reading it through NumPy would have fixed its size
 
 
-def test_the_checksum_shows_an_edit_of_one_element_through_data():
-    (guard := Guard()).mark([weight := torch.nn.Parameter(torch.ones(200, 200))])
-    before = checksum(guard.tensors)
-    weight.data[150, 7] = 0.5
-    assert checksum(guard.tensors) != before
+def test_a_held_copy_is_saved_in_place_of_the_live_objects(tmp_path):
+    def train():
+        model = torch.nn.Linear(200, 200)
+        saver = Saver(parts_of({"model": model}), 0, None)
+        answers = iter([False, False, True])
+        assert saver.hold(lambda: next(answers)) is None
+        held, before = saver.hold(lambda: False), model.weight.detach().clone()
+        model.weight.data.fill_(float("nan"))
+        saver.save(1, Position(), None, False, True, False, held=held)
+        return before
+
+    before, _ = attempt(train, tmp_path)
+    assert relight.State.read(tmp_path / "1", "model")["weight"].equal(before)
 
 
 def test_with_a_seed_a_steps_draws_follow_from_the_seed_and_the_step_alone(tmp_path):

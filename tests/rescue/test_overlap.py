@@ -11,7 +11,7 @@ import relight
 from relight.schema.errors import Diverged
 from relight.training.session import VoidSnapshot, current
 from relight.training.state.fingerprints import fingerprint
-from relight.training.state.snapshots import overlap
+from relight.training.state.snapshots import overlap, watch
 from tests.rescue.program import Count
 from tests.training import ranks
 
@@ -106,20 +106,28 @@ def test_a_loop_that_swaps_its_weights_out_and_back_is_never_overlapped(train):
     assert train(swap)[0].overlapped == []
 
 
-def test_a_change_through_data_that_is_undone_before_the_copy_ends_still_voids_it():
-    weights = [torch.ones(overlap.GLANCE_BYTES // 4)]
-    watch = overlap.Watch(weights, overlap.Roles(), {})
+def test_a_change_of_one_element_that_is_undone_within_a_tensors_copy_still_voids_it():
+    view = (weight := torch.ones(watch.CHUNK_BYTES // 2)).numpy()
+    write = watch.checked_writer("model.pt", {"weight": weight}, [weight], VoidSnapshot())
 
-    def evaluate_with_averaged_weights(stream):
-        weights[0].data.fill_(2)
-        try:
-            stream.write(weights[0].numpy().data)
-        finally:
-            weights[0].data.fill_(1)
+    class Edited(ranks.Unseekable):
+        def write(self, chunk):
+            if len(chunk) == watch.CHUNK_BYTES:
+                view[-7] *= -1
+            return super().write(chunk)
 
+    write(ranks.Unseekable())
     with pytest.raises(VoidSnapshot):
-        watch.watching(evaluate_with_averaged_weights)(ranks.Unseekable())
-    assert not watch.has_changed()
+        write(Edited())
+    assert (view == 1).all()
+
+
+def test_two_tensors_that_have_traded_their_values_void_the_copy():
+    state = {"model": torch.zeros(100, 100), "average": torch.ones(100, 100)}
+    write = watch.checked_writer("model.pt", state, state.values(), VoidSnapshot())
+    state["model"].data.fill_(1), state["average"].data.fill_(0)
+    with pytest.raises(VoidSnapshot):
+        write(ranks.Unseekable())
 
 
 def test_a_save_that_the_program_asks_for_is_never_overlapped(train):

@@ -2,8 +2,8 @@
 
 `state` holds the class and its loop. It wraps each object in one of the `parts`, takes `snapshots`
 of those, and runs the `checks`. `manifest` decides which rank writes what from the ranks'
-`fingerprints`, and `formats` and `shards` make the files. After a restore, `replay` follows the
-program back to the place of the checkpoint.
+`fingerprints`, and `formats` and `shards` make the files. `checksums` proves a load. After a
+restore, `replay` follows the program back to the place of the checkpoint.
 
 `stored` opens a checkpoint of another run, and `trees` walks state dicts.
 """

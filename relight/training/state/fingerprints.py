@@ -1,86 +1,157 @@
-"""Hashes state dicts, to tell whether one has changed, or differs between ranks."""
+"""Hashes whole tensors and state dicts, to tell whether two are equal.
 
+Tensors are read without asking torch for write access, which a `Watch` would take for a change.
+"""
+
+import ctypes
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
 import xxhash
 
-Summaries = dict[int, Any]
-"""Of the tensors that have been read whole, by their ids. The caller keeps those alive."""
+ROW_WORDS = 4093
+"""Odd, so that flipping every sign in a row changes the row's sum."""
+
+Place = tuple[Any, ...]
+"""Says which bytes of memory a tensor covers, and in which order."""
+
+_known: ContextVar[dict[Place, tuple[int, Any]] | None] = ContextVar("known", default=None)
 
 
-def fingerprint(
-    state: Any,
-    *,
-    known: Summaries | None = None,
-    stand_in: Callable[[Any], Any] | None = None,
-) -> int:
+@contextmanager
+def hashing_once() -> Iterator[None]:
+    """Within this, the calling thread reads each tensor only once. No tensor may change."""
+    token = _known.set({})
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def fingerprint(state: Any, *, stand_in: Callable[[Any], Any] | None = None) -> int:
     """Hash all of a state, alike in any process. Of a sharded tensor, only this rank's piece.
 
     `stand_in` may give something to hash in place of a value, or else None.
     """
+    hasher = xxhash.xxh3_64()
+    if not stand_in:
+        with suppress(_HoldsSet):
+            _QuickPickler(hasher).dump(state)
+            return hasher.intdigest()
+        hasher.reset()
 
     def summary(value: Any) -> Any:
         if stand_in and (replaced := stand_in(value)) is not None:
             return replaced
-        return _summary(value, known)
+        return _summary(value)
 
-    digest = xxhash.xxh3_64()
-    pickler = pickle.Pickler(SimpleNamespace(write=digest.update))
+    pickler = pickle.Pickler(SimpleNamespace(write=hasher.update))
     pickler.fast = True  # no memo, which would tell one object from two equal ones
     pickler.persistent_id = summary  # type: ignore[method-assign]
     pickler.dump(state)
-    return digest.intdigest()
+    return hasher.intdigest()
 
 
 def checksum(tensors: Sequence[Any]) -> int:
-    """The tensors' bytes are added up on their own device, which a hash could not be."""
-    sums = []
-    for data in map(as_bytes, tensors):
-        is_aligned = len(data) % 4 == data.storage_offset() % 4 == 0
-        words = data.view(sys.modules["torch"].int32) if is_aligned else data
-        sums.append(words.sum(dtype=words.dtype))
-    return hash(tuple(total.item() for total in sums))
+    """One hash of the bytes of several dense tensors."""
+    return hash(tuple(map(digest, tensors)))
 
 
-def as_bytes(tensor: Any) -> Any:
-    flat = tensor.detach().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=sys.modules["torch"].contiguous_format)
-    return flat.view(sys.modules["torch"].uint8)
+def digest(tensor: Any) -> int:
+    """Hash a dense tensor's bytes. A GPU gives another value than the CPU does."""
+    known, place = _known.get(), place_of(tensor)
+    if known and place in known:
+        return known[place][0]
+    if tensor.is_cpu:
+        found = xxhash.xxh3_64_intdigest(bytes_of(tensor))
+    else:
+        torch, data = sys.modules["torch"], tensor.detach().reshape(-1).contiguous()
+        data = data.view(torch.uint8)
+        sums = sums_of(data.clone() if data.storage_offset() % 4 else data, torch.int32)
+        found = xxhash.xxh3_64_intdigest(bytes_of(torch.cat([s.view(torch.uint8) for s in sums])))
+    if known is not None:
+        known[place] = found, tensor  # kept alive, so that no other tensor takes its place
+    return found
 
 
-def _summary(value: Any, known: Summaries | None) -> Any:
+def sums_of(data: Any, int32: Any) -> list[Any]:
+    """Condense a tensor or an array of bytes on its own device, where no hash can run.
+
+    The words are laid out as a matrix. Each counts in a row's sum and in a column's, so the sums
+    also change when values trade places.
+    """
+    count = len(data) // (4 * ROW_WORDS)
+    if not (end := count * 4 * ROW_WORDS):
+        return [data]
+    rows = data[:end].view(int32).reshape(count, ROW_WORDS)
+    return [rows.sum(0, dtype=int32), rows.sum(1, dtype=int32), data[end:]]
+
+
+def bytes_of(tensor: Any) -> memoryview:
+    """A dense tensor's bytes, which are not copied if they lie in order on the CPU."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if not is_dense(tensor) or tensor.untyped_storage().nbytes() < tensor.nbytes:
+        raise TypeError("a tensor does not hold its values as plain bytes")
+    data: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr())
+    data.owner = tensor
+    return memoryview(data)
+
+
+def place_of(tensor: Any) -> Place:
+    is_in_order = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    order = None if is_in_order else (tensor.shape, tensor.stride())
+    return tensor.const_data_ptr(), tensor.nbytes, order
+
+
+def is_dense(value: Any) -> bool:
+    """Whether this is an ordinary tensor, which has memory of its own with one value an element."""
+    if not (torch := sys.modules.get("torch")) or not isinstance(value, torch.Tensor):
+        return False
+    is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or torch.nn.parameter.is_lazy(value) or value.layout != torch.strided:
+        return False
+    return not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+class _HoldsSet(Exception):
+    """A set's order differs from process to process, and only the slow pickler can sort it."""
+
+
+class _QuickPickler(pickle.Pickler):
+    """Runs no Python code for built-in values. In protocol 3 a set shows itself by its class."""
+
+    def __init__(self, hasher: Any) -> None:
+        super().__init__(SimpleNamespace(write=hasher.update), protocol=3)
+        self.fast = True
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is set or value is frozenset:
+            raise _HoldsSet
+        return NotImplemented if (found := _summary(value)) is None else (list, (found,))
+
+
+def _summary(value: Any) -> Any:
     """What to hash in place of the value, or None for its own pickle."""
-    if type(value) is set:
+    if type(value) in (set, frozenset):
         return sorted(map(repr, value))
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        if known is None:
-            return _tensor_summary(value)
-        if id(value) not in known:
-            known[id(value)] = _tensor_summary(value)
-        return known[id(value)]
-    return None
-
-
-def _tensor_summary(tensor: Any) -> Any:
-    import torch
-
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+        return value.dtype, value.shape, xxhash.xxh3_64_intdigest(value.ravel().view("u1").data)
+    if not (torch := sys.modules.get("torch")) or not isinstance(value, torch.Tensor):
+        return None
     from relight.training.state.shards import local
 
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if torch.nn.parameter.is_lazy(value) or value.is_meta:
         return "empty"
-    piece = local(tensor)
+    piece = local(value)
     if piece.is_quantized:
         piece = piece.dequantize()
     elif piece.layout != torch.strided:
         sparse = piece.to_sparse_coo().coalesce()
         return [sparse.indices(), sparse.values()]
-    flat = piece.reshape(-1).resolve_conj().cpu()
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    data = flat.view(torch.uint8).numpy().data
-    return str(piece.dtype), tuple(piece.shape), xxhash.xxh3_64_intdigest(data)
+    return (str(piece.dtype), tuple(piece.shape), digest(piece)) if is_dense(piece) else None

@@ -6,13 +6,13 @@ lowest rank that has it. `state.json` lists rank 0's. A rank that differs has a 
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from relight.schema.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
 from relight.training.session import Checkpoint, current, rank_file
-from relight.training.state import formats
-from relight.training.state.fingerprints import Summaries, fingerprint
+from relight.training.state import checksums, formats
+from relight.training.state.fingerprints import fingerprint, hashing_once
 from relight.training.state.parts.part import Entry, Part, Snapshot
 from relight.training.state.position import Position
 
@@ -33,17 +33,23 @@ class Fingerprints(NamedTuple):
     entry: int
 
     @classmethod
-    def of(cls, snapshot: Snapshot, known: Summaries) -> "Fingerprints":
+    def of(cls, snapshot: Snapshot) -> "Fingerprints":
         if current().context.world_size == 1:
             return cls(0, 0, 0)
         state = snapshot.state
         if snapshot.buffers:
             state = {key: value for key, value in state.items() if key not in snapshot.buffers}
         return cls(
-            fingerprint(state, known=known),
-            fingerprint(snapshot.buffers, known=known),
+            fingerprint(state),
+            fingerprint(snapshot.buffers),
             fingerprint(snapshot.entry),
         )
+
+
+def with_checksums(part: Part, snapshot: Snapshot) -> Snapshot:
+    """The snapshot, with the checksums that its load will be held to. It has its own buffers."""
+    found = checksums.of(part.checked_state() | snapshot.buffers)
+    return replace(snapshot, entry=snapshot.entry | {"checksums": found}) if found else snapshot
 
 
 def files_to_write(
@@ -110,8 +116,13 @@ class Manifest:
         self.data_sizes = frozenset[int](fields.get("data_sizes", ()))
 
     def load(self, part: Part) -> None:
+        entry = self.entries.get(part.name, {})
         try:
-            part.restore(self.checkpoint, self.entries.get(part.name, {}))
+            part.restore(self.checkpoint, entry)
+            if saved := entry.get("checksums"):
+                with hashing_once():
+                    live = checksums.of(part.checked_state())
+                checksums.verify(part.name, saved, live, part.target)
         except (RelightError, OSError, MemoryError):
             raise
         except Exception as problem:

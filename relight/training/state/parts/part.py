@@ -25,8 +25,6 @@ class Snapshot:
     """The items of a module's state that may differ by rank while the rest is equal."""
     shards: dict[str, Any] = field(default_factory=dict)
     """What goes into each file of this rank's pieces of sharded tensors."""
-    is_replicated: bool = False
-    """Whether DDP keeps the ranks' copies equal, so that a sample is enough to compare them."""
 
 
 class Part:
@@ -51,6 +49,10 @@ class Part:
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self.target.load_state_dict(read(self.name, checkpoint, entry))
+
+    def checked_state(self) -> dict[str, Any]:
+        """The live tensors that a load must leave with the very bytes that were saved."""
+        return {}
 
     def end_set_up(self) -> None:
         """Called before the program's first loop."""
@@ -86,6 +88,17 @@ class Part:
     def large_tensors(self) -> list[Any]:
         """The rest of its state, which only an update changes."""
         return []
+
+    def averaged_tensors(self) -> list[Any]:
+        """Those of `large_tensors` that every rank updates alike, as DDP averages the gradients."""
+        return []
+
+    def can_stand_in(self, at_boundary: Any) -> bool | None:
+        """Whether this rank's record serves for a rank that left none.
+
+        With None, it does if the last save found the ranks equal and `is_kept_equal` is set.
+        """
+        return None
 
     def rescued(self, at_boundary: Any) -> Snapshot:
         """Its state at a boundary, from what `at_boundary` gave then, on this or another rank."""

@@ -2,4 +2,5 @@
 
 The `saver` takes them at a step boundary, and `overlap` lets the copy run beside the next step.
 After a failure, `rescue` takes them as `boundaries` has kept them of the last finished step.
+Both copy tensors that training could change meanwhile, and `watch` proves that it has not.
 """

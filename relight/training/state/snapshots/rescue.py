@@ -24,13 +24,20 @@ from relight.training import cuda, generators
 from relight.training.session import NotRescued, Recovery, Rescuer, Writer, current, rank_file, warn
 from relight.training.state import formats
 from relight.training.state.checks.divergence import not_finite
-from relight.training.state.fingerprints import checksum
-from relight.training.state.manifest import GENERATORS, Fingerprints, Manifest, files_to_write
+from relight.training.state.fingerprints import checksum, hashing_once
+from relight.training.state.manifest import (
+    GENERATORS,
+    Fingerprints,
+    Manifest,
+    files_to_write,
+    with_checksums,
+)
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.position import Position
-from relight.training.state.snapshots.boundaries import Guard, pack, unpack
+from relight.training.state.snapshots.boundaries import pack, unpack
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.saver import ByRank, Request
+from relight.training.state.snapshots.watch import Watch, checked_writer
 
 MAX_RECORD_BYTES = 4 << 20
 MAX_SHARE = 0.02
@@ -44,20 +51,26 @@ class _Record(NamedTuple):
     generators: generators.Generators
     small: dict[str, bytes]
     large: dict[str, tuple[int, int]]
-    """What shows whether two ranks' large tensors are equal."""
+    """What shows whether two ranks' large tensors are equal: all, and those of `at_boundary`."""
+    number: int = 0
+    """How many boundaries the step has had before this one."""
+    has_first_tensors: bool = True
+    """Whether the large tensors are still those of the step's first boundary."""
 
 
 class Rescue(Rescuer):
     def __init__(self, parts: Sequence[Part], restored: Manifest | None) -> None:
         self._session, self._parts = current(), parts
-        self._guards = {part: Guard() for part in parts}
+        self._watches = {part: Watch() for part in parts}
         self._packed: dict[Part, list[Any]] = {}
-        self._checksums: dict[Part, int] = {}
         self._is_proven = False
         """Whether a step was seen to leave the large tensors alone until its update."""
         self._was_equal = restored.equal_on_all_ranks() if restored else {}
         """For each object, its state and its buffers: whether the last save had one copy."""
-        self._first: tuple[int, dict[str, bytes]] | None = None
+        self._first: tuple[int, _Record] | None = None
+        self._marked_step = restored.step if restored else 0
+        self._boundaries: list[_Record] = []
+        """The first boundary of the last step, and its last one if that is another."""
         self._last: dict[str, bytes] = {}
         self._seed: int | None = None
         self._step: int | None = None
@@ -65,32 +78,49 @@ class Rescue(Rescuer):
         self._is_updating = self._is_frozen = self._has_left_the_step = False
         self._changed = threading.Condition()
         self._costs_s, self._marked_at = deque[float](maxlen=SAMPLES), time.monotonic()
-        self._sees_updates = sum(part.watch_updates(self._before_update) for part in parts) > 0
+        optimizers = [part.target for part in parts if part.watch_updates(self._before_update)]
+        self._sees_updates = bool(optimizers)
+        for optimizer in optimizers:
+            optimizer.register_step_post_hook(lambda *_: self._after_update())
 
     def mark(self, step: int, position: Position, request: Request, seed: int | None) -> None:
-        """Note a step boundary. With a `seed`, the generators follow from it."""
+        """Note a step boundary. With a `seed`, the generators follow from it.
+
+        A step may have later boundaries too, as where the code that closes an epoch ends.
+        """
         self._wait_for_gpu()
+        is_first, self._marked_step = step != self._marked_step, step
         with self._changed:
             self._changed.wait_for(lambda: not self._is_frozen)
             is_settled = all(part.is_settled() for part in self._parts)
+            if is_first:
+                self._seed, self._boundaries = seed, []
             if is_settled and not self._refusal:
-                began, self._seed = time.thread_time(), seed
+                began = time.thread_time()
                 try:
-                    self._session.record_step(step, self._record(step, position, request))
-                    self._check_cost(time.thread_time() - began)
+                    self._add_boundary(step, position, request, seed)
+                    self._session.record_step(step, pickle.dumps(self._boundaries))
+                    if is_first:
+                        self._check_cost(time.thread_time() - began)
                 except NotRescued as refusal:
                     self._refuse(str(refusal))
             self._step, self._is_updating = step if is_settled else None, False
             self._has_left_the_step = False
             self._changed.notify_all()
-        if self._refusal or seed is None or self._session.context.world_size == 1:
+        if self._refusal or (is_first and seed is None) or self._session.context.world_size == 1:
             self._session.expect_recovery(Recovery.MEMORY)
+
+    def is_frozen(self) -> bool:
+        return self._is_frozen
 
     def note_comparison(self, by_rank: ByRank) -> None:
         """A save has shown which objects are equal on all ranks."""
         for name in by_rank[0]:
             states, buffers, _ = zip(*(theirs[name] for theirs in by_rank), strict=True)
             self._was_equal[name] = len(set(states)) == 1, len(set(buffers)) == 1
+        with self._changed:
+            for watch in self._watches.values() if len(by_rank) > 1 else ():
+                watch.rehash()
 
     def note_omission(self) -> None:
         """`State` lacks an object. Checkpoints may yet fall where that does no harm."""
@@ -127,58 +157,81 @@ class Rescue(Rescuer):
     def checksum(self) -> int | None:
         if self._session.context.world_size < 3 or not self._session.compares_replicas:
             return None
-        return checksum([tensor for guard in self._guards.values() for tensor in guard.tensors])
+        return checksum([tensor for watch in self._watches.values() for tensor in watch.tensors])
 
+    @hashing_once()
     def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
-        ours = pickle.loads(records[self._session.context.rank] or b"")
-        by_rank: list[_Record] = [
-            pickle.loads(record) if record else self._stand_in(rank, ours)
-            for rank, record in enumerate(records)
-        ]
+        by_rank = self._at_common_boundary(records)
+        ours = by_rank[self._session.context.rank]
         self._check_tensors(by_rank, ours)
         fingerprints = [{p.name: _fingerprints(p, each) for p in self._parts} for each in by_rank]
         step, ended = self._step or 0, any(record.request.last for record in by_rank)
+        hashed = [tensor for watch in self._watches.values() for tensor in watch.hashed]
+        changed = NotRescued("its tensors changed while they were copied")
         snapshots: dict[tuple[Part, bytes], Snapshot] = {}
         files: dict[str, Writer] = {}
         for rank, record in enumerate(by_rank):
             theirs = {}
             for part in self._parts:
                 if (key := (part, record.small[part.name])) not in snapshots:
-                    snapshots[key] = part.rescued(unpack(key[1], self._packed[part]))
+                    snapshot = part.rescued(unpack(key[1], self._packed[part]))
+                    snapshots[key] = with_checksums(part, snapshot)
                 theirs[part] = snapshots[key]
             contents = files_to_write(rank, theirs, fingerprints, step, ended, ours.position)
-            files |= {name: formats.writer(name, state) for name, state in contents.items()}
+            for name, state in contents.items():
+                formats.check(name, state)
+                files[name] = checked_writer(name, state, hashed, changed)
             files[rank_file(rank, GENERATORS)] = formats.json_writer(record.generators)
         metrics = reduce(merged, [each.request.metrics for each in reversed(by_rank)])
         # The main thread goes on while they are copied.
         return ending_with(self._check_unchanged, files), metrics
 
-    def _record(self, step: int, position: Position, request: Request) -> bytes:
+    def _at_common_boundary(self, records: Sequence[bytes | None]) -> list[_Record]:
+        """Each rank's record of the step's last boundary if all have one, or else of its first."""
+        by_rank: list[list[_Record]] = [pickle.loads(each) if each else [] for each in records]
+        ours = self._boundaries
+        if all(theirs and theirs[-1].number == ours[-1].number for theirs in by_rank):
+            return [theirs[-1] for theirs in by_rank]
+        if not ours[-1].has_first_tensors:
+            raise NotRescued("its tensors have changed since the last boundary that all ranks saw")
+        return [t[0] if t else self._stand_in(rank, ours[0]) for rank, t in enumerate(by_rank)]
+
+    def _add_boundary(
+        self, step: int, position: Position, request: Request, seed: int | None
+    ) -> None:
+        earlier, watches = self._boundaries, self._watches.values()
+        is_same = bool(earlier) and not any(watch.has_changed() for watch in watches)
+        places = [watch.places for watch in watches] if earlier else []
+        small, large = self._copy_objects()
+        self._set_flags()
+        self._last, drawn = small, _generators(seed, step, self._session.context.rank)
+        record = _Record(position, request, drawn, small, large)
+        if earlier:
+            is_same &= earlier[-1].has_first_tensors and places == [w.places for w in watches]
+            record = record._replace(number=earlier[-1].number + 1, has_first_tensors=is_same)
+        self._first, self._boundaries = self._first or (step, record), [*earlier[:1], record]
+
+    def _copy_objects(self) -> tuple[dict[str, bytes], dict[str, tuple[int, int]]]:
         small, large = {}, {}
-        for part, guard in self._guards.items():
+        for part, watch in self._watches.items():
             try:
-                small[part.name], self._packed[part] = pack(part.at_boundary())
-                guard.mark([*part.large_tensors(), *self._packed[part]])
+                small[part.name], packed = pack(part.at_boundary())
+                weights, self._packed[part] = part.large_tensors(), packed
+                is_alone = self._session.context.world_size == 1
+                equal = set(map(id, weights if is_alone else part.averaged_tensors()))
+                with hashing_once():
+                    watch.mark(weights, packed, equal)
+                    large[part.name] = watch.summary(), checksum(packed)
             except NotRescued:
                 raise
             except Exception as error:
                 raise NotRescued(f"{part.name} cannot be copied at each step: {error!r}") from error
-            if guard.tensors and not self._sees_updates:
+            if (weights or packed) and not self._sees_updates:
                 raise NotRescued(f"State has no optimizer, to tell when {part.name} changes")
-            if not self._is_proven:
-                self._checksums[part] = checksum(guard.tensors)
-            large[part.name] = guard.digest, self._checksums[part]
         if sum(map(len, small.values())) > MAX_RECORD_BYTES:
             name = max(small, key=lambda name: len(small[name]))
             raise NotRescued(f"{name} is too large to be copied at each step")
-        self._first, self._last = self._first or (step, small), small
-        drawn = self._generators(step, self._session.context.rank)
-        return pickle.dumps(_Record(position, request, drawn, small, large))
-
-    def _generators(self, step: int, rank: int) -> generators.Generators:
-        if self._seed is None:
-            return generators.capture()
-        return generators.seeded(generators.after_step(self._seed, step, rank))
+        return small, large
 
     def _check_cost(self, cost_s: float) -> None:
         step_s, self._marked_at = time.monotonic() - self._marked_at, time.monotonic()
@@ -201,6 +254,17 @@ class Rescue(Rescuer):
                 except NotRescued as refusal:
                     self._refuse(str(refusal))
             self._is_updating = True
+            for watch in self._watches.values():
+                watch.before_update()
+
+    def _after_update(self) -> None:
+        for watch in self._watches.values():
+            watch.after_update()
+        self._set_flags()
+
+    def _set_flags(self) -> None:
+        for watch in self._watches.values():
+            watch.set_flags()
 
     def _wait_for_gpu(self) -> None:
         """NCCL's collectives return at once. Without this wait, an update would be queued behind
@@ -210,16 +274,16 @@ class Rescue(Rescuer):
             cuda.wait_for_stream()
 
     def _check_unchanged(self) -> None:
-        for part, guard in self._guards.items():
-            is_changed = not self._is_proven and checksum(guard.tensors) != self._checksums[part]
-            if is_changed or guard.has_changed():
+        for part, watch in self._watches.items():
+            if watch.has_changed(trusts_flags=self._is_proven):
                 raise NotRescued(f"{part.name} changes before the optimizer's step")
 
     def _check_tensors(self, by_rank: Sequence[_Record], ours: _Record) -> None:
         self._check_unchanged()
-        for part, guard in self._guards.items():
+        for part in self._parts:
             differs = any(record.large[part.name] != ours.large[part.name] for record in by_rank)
-            if guard.tensors and (differs or not self._was_equal.get(part.name, [True])[0]):
+            was_equal = self._was_equal.get(part.name, [True])[0]
+            if differs or (part.large_tensors() and not was_equal):
                 raise NotRescued(f"{part.name} is each rank's own, and too large to record")
             if names := not_finite(dict(part.weights())):
                 raise NotRescued(f"{names[0]} is not finite")
@@ -229,21 +293,33 @@ class Rescue(Rescuer):
         missing = f"rank {rank} left no record of the step, and"
         if self._seed is None:
             raise NotRescued(f"{missing} its generators are unknown without steps(seed=...)")
-        assert self._step is not None and self._first
-        first_step, first = self._first
+        assert self._step is not None
         for part in self._parts:
-            is_equal, has_equal_buffers = self._was_equal.get(part.name, (False, False))
-            if part.has_buffers and not part.takes_buffers(rank):
-                is_constant = first_step < self._step and first[part.name] == ours.small[part.name]
-                is_equal &= has_equal_buffers and is_constant
-            if not (is_equal and part.is_kept_equal):
+            serves = part.can_stand_in(unpack(ours.small[part.name], self._packed[part]))
+            if not (self._is_known_equal(part, rank, ours) if serves is None else serves):
                 raise NotRescued(f"{missing} its {part.name} may differ from the others'")
-        return ours._replace(generators=self._generators(self._step, rank))
+        return ours._replace(generators=_generators(self._seed, self._step, rank))
+
+    def _is_known_equal(self, part: Part, rank: int, ours: _Record) -> bool:
+        assert self._step is not None and self._first
+        (first_step, first), name = self._first, part.name
+        is_equal, has_equal_buffers = self._was_equal.get(name, (False, False))
+        if part.has_buffers and not part.takes_buffers(rank):
+            is_constant = first_step < self._step and first.small[name] == ours.small[name]
+            is_equal &= has_equal_buffers and is_constant
+        is_equal &= first.large[name][1] == ours.large[name][1]
+        return is_equal and part.is_kept_equal and not self._watches[part].has_own_updates
 
     def _refuse(self, why: str, since: str = "snapshot") -> None:
         if not self._refusal:
-            self._refusal, self._guards, self._packed = why, {}, {}
+            self._refusal, self._watches, self._packed = why, {}, {}
             warn(f"a crash will cost the steps since the last {since}, as {why}.")
+
+
+def _generators(seed: int | None, step: int, rank: int) -> generators.Generators:
+    if seed is None:
+        return generators.capture()
+    return generators.seeded(generators.after_step(seed, step, rank))
 
 
 def _fingerprints(part: Part, record: _Record) -> Fingerprints:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from relight.training import generators
 from relight.training.session import Writer, current, rank_file
 from relight.training.state import formats
-from relight.training.state.checks import divergence
-from relight.training.state.fingerprints import Summaries
-from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_write
+from relight.training.state.checks import divergence, loadable
+from relight.training.state.fingerprints import Place, hashing_once, is_dense, place_of
+from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_write, with_checksums
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.position import Position
-from relight.training.state.snapshots.overlap import Overlap, Roles, ending_with
+from relight.training.state.snapshots import watch
+from relight.training.state.snapshots.overlap import Overlap, copied_but_for, ending_with
 from relight.training.state.trees import leaves
 
 if TYPE_CHECKING:
@@ -28,16 +29,52 @@ class Request(NamedTuple):
     last: bool
 
 
+class Held(NamedTuple):
+    """All that one rank has to save."""
+
+    snapshots: dict[Part, Snapshot]
+    generators: generators.Generators
+    weights: list[tuple[str, Any]]
+    """The tensors that must be finite, by name."""
+
+
 class Saver:
     def __init__(self, parts: Sequence[Part], last_saved: int, replicas: "Replicas | None") -> None:
         self.on_compared: Callable[[ByRank], None] = lambda by_rank: None
         self._session, self._parts, self.last_saved = current(), parts, last_saved
         self._overlap, self._replicas = Overlap(parts), replicas
+        self._is_proved = False
 
     def finish(self) -> None:
         """Wait for a copy that is under way. Raises `Diverged` if that was refused."""
         self._overlap.finish()
 
+    @hashing_once()
+    def hold(self, is_frozen: Callable[[], bool]) -> Held | None:
+        """A private copy for a later `save`, taken with no collective and no word to the worker.
+
+        It gives up once a rescue has frozen this trainer. The weights are copied to the CPU.
+        """
+        if is_frozen():
+            return None
+        live = self._live()
+        weights = [(name, _local(weight)) for name, weight in live.weights]
+        states = {part.name: vars(snapshot) for part, snapshot in live.snapshots.items()}
+        large = [states[part.name] for part in self._parts if part.is_large]
+        copies: dict[Place, Any] = {}
+        given = {}
+        for tensor in filter(is_dense, (leaf for _, leaf in leaves([large, weights]))):
+            if is_frozen():
+                return None
+            if (place := (place_of(tensor), tensor.dtype, tensor.shape)) not in copies:
+                copies[place] = tensor.detach().to("cpu", copy=True)
+            given[id(tensor)] = copies[place]
+        copied = copied_but_for(given, states)
+        snapshots = {part: Snapshot(**copied[part.name]) for part in self._parts}
+        held_weights = [(name, given[id(each)]) for name, each in weights if id(each) in given]
+        return Held(snapshots, live.generators, held_weights)
+
+    @hashing_once()
     def save(
         self,
         step: int,
@@ -46,42 +83,51 @@ class Saver:
         has_ended: bool,
         upload: bool,
         is_after_loop: bool,
+        held: Held | None = None,
     ) -> bool:
         """Every rank calls this. True if training has ended, on any rank.
 
         What the program has asked for is never overlapped, since a void copy would lose it.
+        `held` is saved in place of the live objects.
         """
         self.finish()
         session, rank, began = self._session, self._session.context.rank, time.monotonic()
         metrics, last = request or Request({}, False)
         overlaps = self._overlap.is_safe and session.may_overlap
-        snapshots, known = self._snapshots(), Summaries()
-        own = {part.name: Fingerprints.of(each, known) for part, each in snapshots.items()}
+        snapshots, drawn, named_weights = held or self._live()
+        for part, snapshot in snapshots.items():
+            formats.check(part.file, snapshot.state)
+        if not self._is_proved:
+            proving_since = time.monotonic()
+            loadable.prove(snapshots)
+            self._is_proved, began = True, began + time.monotonic() - proving_since
+        own = {part.name: Fingerprints.of(each) for part, each in snapshots.items()}
         # After the loop a program may do as it likes, such as load its best weights on rank 0.
-        replicas = None if is_after_loop else self._replicas
+        replicas = None if is_after_loop or held else self._replicas
         digest = replicas.digest() if replicas else None
         compared_s = time.monotonic() - began
-        answers = session.gather((last, own, overlaps, request is not None, digest))
+        answers = session.gather((last, own, overlaps, bool(request or held), digest))
         lasts, by_rank, overlapping, requests, digests = zip(*answers, strict=True)
         if replicas:
             replicas.compare(digests, step)
         if any(requests):
             overlaps, overlapping = False, ()
-        self.on_compared(by_rank)
+        if not held:
+            self.on_compared(by_rank)
         has_ended |= any(lasts)
         contents = files_to_write(rank, snapshots, by_rank, step, has_ended, position)
-        contents[rank_file(rank, GENERATORS)] = generators.capture()
-        files = {name: formats.unchecked_writer(name, state) for name, state in contents.items()}
-        roles, weights = _roles(snapshots), self._weights(step, contents)
+        contents[rank_file(rank, GENERATORS)] = drawn
+        files = {name: watch.writer(name, state) for name, state in contents.items()}
+        weights = named_weights, step, self.last_saved, bool(held) or self._is_writer(contents)
 
         def take(files: Mapping[str, Writer], cost_s: Callable[[], float]) -> None:
             session.snapshot(files, step, upload, lambda: compared_s + cost_s())
             self.last_saved = step if upload else self.last_saved
 
         if overlaps:
-            self._overlap.begin(contents, roles, known, divergence.check_alone(*weights), take)
+            self._overlap.begin(contents, divergence.check_alone(*weights), take)
             return has_ended
-        self._overlap.try_out(contents, roles, known)
+        self._overlap.try_out(contents)
         if upload and not any(overlapping):
             refuse_if_diverged = divergence.start_check(*weights)
             session.save(ending_with(refuse_if_diverged, files), step, metrics, sharded=True)
@@ -91,21 +137,17 @@ class Saver:
             take(ending_with(check, files), lambda: time.monotonic() - began)
         return has_ended
 
-    def _snapshots(self) -> dict[Part, Snapshot]:
-        snapshots = {part: part.snapshot() for part in self._parts}
-        for part, snapshot in snapshots.items():
-            formats.check(part.file, snapshot.state)
-        return snapshots
+    def _live(self) -> Held:
+        snapshots = {part: with_checksums(part, part.snapshot()) for part in self._parts}
+        weights = [weight for part in self._parts for weight in part.weights()]
+        return Held(snapshots, generators.capture(), weights)
 
-    def _weights(self, step: int, contents: Mapping[str, Any]) -> tuple[Any, int, int, bool]:
-        """What a check for divergence is given."""
+    def _is_writer(self, contents: Mapping[str, Any]) -> bool:
+        """Whether this rank saves whole weights, and so has to check them."""
         rank = self._session.context.rank
-        is_writer = any(rank_file(rank, p.file) in contents for p in self._parts if p.is_large)
-        weights = (weight for part in self._parts for weight in part.weights())
-        return weights, step, self.last_saved, is_writer or not rank
+        large = (part for part in self._parts if part.is_large)
+        return not rank or any(rank_file(rank, part.file) in contents for part in large)
 
 
-def _roles(snapshots: Mapping[Part, Snapshot]) -> Roles:
-    moments = [(each.state, each.shards) for part, each in snapshots.items() if part.is_optimizer]
-    buffers = [each.buffers for each in snapshots.values()]
-    return Roles(*({id(leaf) for _, leaf in leaves(tree)} for tree in (moments, buffers)))
+def _local(value: Any) -> Any:
+    return value.to_local() if hasattr(value, "to_local") else value

@@ -1,0 +1,55 @@
+"""Proves that a load has put the saved bytes into the live tensors."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from relight.schema.errors import CheckpointMismatch
+from relight.training import torch_internals
+from relight.training.session import not_exact
+from relight.training.state.fingerprints import digest, is_dense
+from relight.training.state.trees import dotted, leaves
+
+
+def of(state: Any) -> dict[str, str]:
+    """The form and the hash of each tensor in a state dict, or of this rank's piece of it."""
+    if not sys.modules.get("torch"):
+        return {}
+    from relight.training.state.shards import is_sharded, local
+
+    found = {}
+    for key, leaf in leaves(state):
+        offsets = list(torch_internals.local_chunk(leaf).offsets) if is_sharded(leaf) else ""
+        if is_dense(piece := local(leaf) if is_sharded(leaf) else leaf):
+            form = f"{piece.device.type} {piece.dtype} {list(piece.shape)}{offsets}"
+            found[dotted(key)] = f"{form}={digest(piece):016x}"
+    return found
+
+
+def verify(
+    name: str,
+    saved: Mapping[str, str],
+    live: Mapping[str, str],
+    holder: Any,
+    is_hooked: bool = False,
+) -> None:
+    """Raise if a tensor of the module or optimizer `holder` is not as it was saved.
+
+    A tensor that the program now keeps in another type, shape, shard or kind of device has other
+    bytes on purpose, and is passed over. `is_hooked` says that a framework has run load hooks.
+    """
+
+    def differs(key: str) -> bool:
+        was, now = saved[key], live.get(key)
+        return now is None or (now != was and now.partition("=")[0] == was.partition("=")[0])
+
+    if not (keys := list(filter(differs, saved))):
+        return
+    more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
+    problem = f"after {name} was loaded, its tensor {keys[0]}{more} differs from what was saved"
+    if not (is_hooked or torch_internals.has_load_hooks(holder)):
+        raise CheckpointMismatch(
+            f"The restore went wrong: {problem}. Look for a load_state_dict() that changes or "
+            "leaves out tensors, or for tensors that share memory now and did not before."
+        )
+    not_exact(f"{problem}. If a load hook has changed it, this resume is not exact.")
