@@ -1,4 +1,4 @@
-"""What a trial's run means to its sweep, and how the sweep ends. Pure functions."""
+"""Pure functions that score an ended trial, and decide whether its error stops the sweep."""
 
 import re
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ PLACEMENT_FIELDS = ("workers", "resources", "rank_resources", "evaluate")
 
 
 def ended(trial: Trial, run: Run, metric: str) -> Trial:
-    """Update a trial from its ended run. The score is of the checkpoint that it would promote."""
+    """Update a trial from its ended run. It is scored by the checkpoint that it would promote."""
     metrics = candidate(run)[1] if run.checkpoints and run.status == Status.FINISHED else {}
     metrics = by_name(run.metrics) | by_name(metrics)
     status = trial.status if trial.status == "PRUNED" else run.status
     error = run.error
-    if run.status == Status.FINISHED:  # even if the pruner's word came at its last step
+    if run.status == Status.FINISHED:  # It may have been pruned during its last step.
         status = Status.FINISHED
         if metric not in metrics:
             message = (
@@ -28,7 +28,7 @@ def ended(trial: Trial, run: Run, metric: str) -> Trial:
                 "and start a new sweep."
             )
             status, error = Status.ERRORED, Error("MetricMissing", message, "final")
-    if error and trial.number > FIRST_FEW:  # each has its traceback in its own run
+    if error and trial.number > FIRST_FEW:  # The trial's own run keeps the traceback.
         error = Error(error.type, error.message[:300], error.kind, error.rank)
     value = score(metrics, metric) if status in (Status.FINISHED, "PRUNED") else None
     facts = {"status": status, "step": run.step, "score": value, "error": error}
@@ -36,22 +36,22 @@ def ended(trial: Trial, run: Run, metric: str) -> Trial:
 
 
 def was_taken_over(trial: Trial, result: object) -> bool:
-    """Whether a trial that should still be running has stopped as its run got another owner."""
+    """Whether a trial that should still be running stopped because its run got a new owner."""
     error = result.error if isinstance(result, Run) else result
     is_replaced = isinstance(error, Error) and error.type == Replaced.__name__
     return is_replaced and trial.status == Status.RUNNING
 
 
 def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
-    """Find an error that the trials' values did not cause, so that the next would meet it too."""
-    trials = _still_telling(trials, settings)
+    """Find an error that no trial's parameters caused, and that later trials would meet too."""
+    trials = _still_relevant(trials, settings)
     outages = (trial.error for trial in trials if _met_outage(trial, settings))
     return next(outages, None) or _common_error(trials, settings)
 
 
 def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
     """List the trials that a resume takes up. An error that stopped the sweep may be fixed now."""
-    trials, over = _still_telling(trials, settings), ["PRUNED", Status.FINISHED]
+    trials, over = _still_relevant(trials, settings), ["PRUNED", Status.FINISHED]
     if not _common_error(trials, settings):
         over.append(Status.ERRORED)
     return [trial for trial in trials if trial.status not in over or _met_outage(trial, settings)]
@@ -60,12 +60,12 @@ def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
 def may_prune(step: int, length: int) -> bool:
     """Whether a trial may be pruned at this step.
 
-    Early values say little of the last, and stopping a trial at its end saves no time.
+    Early values say little about the final one, and stopping a trial at its end saves no time.
     """
     return length / 20 <= step < length
 
 
-def _still_telling(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
+def _still_relevant(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
     """Leave out the trials that failed with a value which has since been taken out of the space."""
     return [
         trial
@@ -77,7 +77,8 @@ def _still_telling(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
 def _met_outage(trial: Trial, settings: Sweep) -> bool:
     """Whether the cluster or the storage failed the trial.
 
-    Where trials differ in what they ask for, one that got no workers may have asked too much.
+    If trials ask for different resources, one that got no workers may have asked for too much.
+    That is not an outage.
     """
     asks_alike = not any(key.partition(".")[0] in PLACEMENT_FIELDS for key in settings.space)
     kinds: list[type[Exception]] = [ClusterLost, StorageError]

@@ -23,7 +23,8 @@ from relight.schema.job.sweep import LISTS, Kind, Sweep
 from relight.schema.run import Status, Trial
 
 REDUCTION = 3
-"""Each rung is this many times as far as the last, and one trial in this many passes it."""
+"""A rung is a step at which trials are compared. Each rung's step is this many times that of the
+rung before, and one trial in this many passes it."""
 MAX_RANDOM_TRIALS = 10
 MAX_REACH = 0.2
 """How far a proposal may go from the last value that worked towards the first that failed."""
@@ -40,7 +41,7 @@ class Search:
         self._random_trials = min(MAX_RANDOM_TRIALS, max(settings.count // 3, 3))
         self._worked: list[Params] = []
         self._failed: list[Params] = []
-        # Another seed at each resume, or it would propose its first trials again.
+        # Each resume needs a new seed, or the study would propose its first trials again.
         seed = xxhash.xxh32_intdigest(f"{sweep_id}/{len(trials)}".encode())
         self._random = random.Random(seed)
         with warnings.catch_warnings(action="ignore"):
@@ -57,7 +58,7 @@ class Search:
         self._points = settings.points_after([trial.params for trial in trials])
         self._open: dict[int, optuna.Trial] = {}
         for trial in trials:
-            # A value outside today's space is left out, so that its score is put down to no other.
+            # A value outside today's space is left out, so that no other value gets its score.
             known = {k: v for k, v in trial.params.items() if settings.allows(k, v)}
             self._ask(trial.number, known, {key: self._space[key] for key in known})
             for rung, value in sorted(trial.rungs.items()):
@@ -76,12 +77,12 @@ class Search:
         safer = self._short_of_failures(params)
         if number <= self._random_trials or safer == params:
             return params
-        self._study.tell(self._open[number], state=TrialState.FAIL)  # TPE ignores such a trial
+        self._study.tell(self._open[number], state=TrialState.FAIL)  # TPE ignores a failed trial.
         self._ask(number, safer, self._space)
         return safer
 
     def rung_at(self, step: int) -> int | None:
-        """The highest rung at or below this step. The lowest is at the sweep's first value."""
+        """Return the highest rung at or below this step. The first report sets the lowest rung."""
         rung = self._first_rung = self._first_rung or max(step, 1)
         while rung * REDUCTION <= step:
             rung *= REDUCTION
@@ -94,18 +95,18 @@ class Search:
         return self._open[number].should_prune()
 
     def tell(self, trial: Trial) -> None:
-        """Note how a trial has ended. One that may yet go on stays open."""
+        """Tell the study how a trial has ended. A trial that may still be resumed stays open."""
         if trial.status == Status.FINISHED and trial.score is not None:
             self._study.tell(self._open.pop(trial.number), trial.score)
             self._worked.append(trial.params)
         elif trial.status in ("PRUNED", Status.FINISHED, Status.ERRORED):
-            # TPE counts a pruned trial as a bad one. It would take the place of a failed one for
-            # unexplored, and go on proposing there.
+            # A failed trial is reported as pruned, which TPE counts as a bad result. TPE would
+            # otherwise treat its values as unexplored, and go on proposing them.
             self._study.tell(self._open.pop(trial.number), state=TrialState.PRUNED)
             (self._worked if trial.status == "PRUNED" else self._failed).append(trial.params)
 
     def _short_of_failures(self, params: Params) -> Params:
-        """Hold back a number that lies beyond all that worked, on a side where trials have failed.
+        """Pull a proposed number back if it lies past the values that worked, towards failures.
 
         The best learning rate often lies just below the one that diverges. TPE samples on both
         sides of its best trials, so there it would fail more often than random draws do. Only the
@@ -113,12 +114,12 @@ class Search:
         """
         sides = {key: self._sides(key) for key in params}
         explained = {key: len(above) + len(below) for key, (_, above, below) in sides.items()}
-        least = 2 if len(params) > 1 else 1  # one failure could be any parameter's
+        least = 2 if len(params) > 1 else 1  # Any parameter could explain a single failure.
         safer = dict(params)
         for key, (worked, above, below) in sides.items():
             if explained[key] == max(explained.values()) >= least:
                 kind, _ = self._settings.dimensions[key]
-                reach = self._random.uniform(0, MAX_REACH)  # so that parallel trials differ
+                reach = self._random.uniform(0, MAX_REACH)  # Parallel trials must differ.
                 if above:
                     safer[key] = min(safer[key], _towards(kind, max(worked), min(above), reach))
                 if below:
@@ -126,7 +127,7 @@ class Search:
         return safer
 
     def _sides(self, key: str) -> tuple[list[float], list[float], list[float]]:
-        """A number's values that worked, and those that failed above and below all of these."""
+        """Return a parameter's values that worked, and the failed values above and below them."""
         if self._settings.dimensions[key][0] in LISTS:
             return [], [], []
         worked, failed = (
@@ -161,7 +162,7 @@ def _towards(kind: Kind, worked: float, failed: float, reach: float) -> float:
 
 
 def _distribution(kind: Kind, values: list[Any]) -> BaseDistribution:
-    """Build Optuna's distribution. A list's is of positions, as Optuna takes only plain values."""
+    """Build Optuna's distribution. A list is drawn by index, as Optuna takes only plain values."""
     if kind in LISTS:
         return CategoricalDistribution(range(len(values)))
     if kind == "int":
