@@ -184,6 +184,7 @@ class Controller:
                     datasets,
                     starts_cold=is_cold,
                     may_be_the_last=is_last,
+                    replicas_differed_at=tuple(restarts.replicas_differed_at(run).values()),
                 )
                 self._cluster.carry_out(e.Send(launch, context.rank))
         saved_by = restore.commit.attempt if restore else None

@@ -29,6 +29,7 @@ PROGRAM = """
                 note(struck=True)
                 if config.get("flips"):
                     model.module.weight.data.view(torch.int32)[0, 2] ^= 1 << 3
+                model.module.weight.data += config.get("adds", 0)
 """
 SETTINGS = {"backend": "gloo", "checkpoint": {"every_steps": 5}}
 
@@ -52,6 +53,17 @@ def test_a_flipped_bit_is_found_by_the_next_checkpoint_and_its_node_is_blamed(pr
     assert (second.from_step, second.restored_from, run.status) == (10, "storage", "FINISHED")
     assert scaling.avoided_nodes(run, first.ended_at) == {first.error.node}
     assert_ends_as_unbroken(project, run, 3)
+
+
+@pytest.mark.slow
+def test_a_difference_that_comes_back_is_the_programs_and_costs_no_retry(project):
+    config, failure = {"at": [[0, 1], [0, 2]], "adds": 0.5}, {"max_failures": 0}
+    run = project.run(project.job(PROGRAM, workers=2, config=config, failure=failure, **SETTINGS))
+
+    first, second = run.attempts
+    assert (first.error.type, second.from_step, run.status) == ("ReplicasDiffer", 10, "FINISHED")
+    ours, theirs = (relight.State.read(run.checkpoints[-1], "model", rank=each) for each in (0, 1))
+    torch.testing.assert_close(ours["weight"], theirs["weight"] + 0.5)
 
 
 @pytest.mark.slow

@@ -87,6 +87,9 @@ def train(config):
         schedule.step()
         if "ema" in has:
             follow()
+        if "no_grad" in has:
+            with torch.no_grad():
+                model(torch.randn(4, 8))
         at("after")
         if step == 1:
             state.save()

@@ -104,3 +104,11 @@ def test_survivors_that_disagree_are_not_rescued(struck):
     (first, second), _ = struck(3, [["forward", 2, "kill"]], has=["flipped bit"], seed=1)
     assert "the surviving ranks' weights or optimizer state differ" in first.note
     assert second.from_step == 1
+
+
+@pytest.mark.slow
+def test_each_rank_keeps_its_own_buffers_where_ddp_skips_the_next_broadcast(struck):
+    faults = [["forward", 1, "kill"], ["update", 0, "kill"]]
+    attempts, _ = struck(2, faults, seed=7, has=["no_grad"])
+
+    assert attempts[1].restored_from == "peer" != attempts[2].restored_from
