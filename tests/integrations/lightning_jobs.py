@@ -146,6 +146,8 @@ class Outcome:
     trace: list
     end: dict
     warnings: list = field(default_factory=list)
+    problems: list = field(default_factory=list)
+    """What goes into the verdict on the resume."""
     saved: dict = field(default_factory=dict)
     """This rank's part of the last checkpoint, by file and key."""
 
@@ -194,6 +196,7 @@ def on_new_node(program, storage, **options):
     handler = logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("relight").addHandler(handler)
+    session.note_problem = (problems := []).append
     install(session)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # many times quicker on a busy machine
@@ -207,7 +210,7 @@ def on_new_node(program, storage, **options):
         install(None)
         torch.set_num_threads(threads)
         logging.getLogger("relight").removeHandler(handler)
-    outcome.warnings = said
+    outcome.warnings, outcome.problems = said, problems
     if session.saves:
         outcome.saved = contents(storage / str(session.saves[-1][0]), context.rank)
     return outcome
@@ -240,7 +243,7 @@ def assert_exact(unbroken, resumed):
     assert resumed
     for step, outcome in resumed.items():
         rest = unbroken.trace[len(unbroken.trace) - len(outcome.trace) :]
-        assert outcome.warnings == [], step
+        assert outcome.warnings == outcome.problems == [], step
         assert all(at >= step for at, *_ in outcome.trace), f"step {step} was not resumed"
         assert outcome.trace == rest, step
         assert outcome.end == unbroken.end, step

@@ -182,6 +182,23 @@ class Scoring(Model):
         return super().training_step(batch)
 
 
+class Exporting(Model):
+    """Starts from given weights, and exports rounded ones without its frozen layer."""
+
+    strict_loading = False
+
+    def __init__(self):
+        super().__init__()
+        self.network[0].requires_grad_(False)
+
+    def on_fit_start(self):
+        self.network[3].bias.data.fill_(1)
+
+    def on_save_checkpoint(self, checkpoint):
+        weights = checkpoint["state_dict"].items()
+        checkpoint["state_dict"] = {k: v.half() for k, v in weights if "network.0" not in k}
+
+
 class Head(Model):
     def configure_optimizers(self):
         return torch.optim.Adam(self.network[1:].parameters())
@@ -227,6 +244,7 @@ PROGRAMS = {
     "manual": {"model": Manual},
     "fine-tuning": {"callbacks": lambda: [Unfreezes()], "model": Head, "max_epochs": 3},
     "weight averaging": {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)]},
+    "exporting": {"model": Exporting},
 }
 
 
@@ -267,6 +285,7 @@ ON_RANKS = {
     },
     "drifting": {"model": partial(Model, eager_plateau, sync=False), "max_epochs": 5},
     "stream": {"loader": lambda: StatefulDataLoader(StatefulStream(), 2)},
+    "weight averaging": PROGRAMS["weight averaging"] | {"max_epochs": 3},
 }
 
 

@@ -106,18 +106,70 @@ def test_hyperparameters_of_any_class_are_kept_and_a_resume_unpickles_none(tmp_p
     assert type(served.hparams.tokenizer) is type(tokenizer)
 
 
-def test_a_state_that_needs_pickled_code_is_named_and_loads_only_if_allowed(tmp_path):
+def test_a_state_that_needs_pickled_code_is_refused_unless_that_is_allowed(tmp_path):
     class Recent(pl.Callback):
         def state_dict(self):
-            return {"losses": collections.deque([1.0])}
+            return {"losses": collections.UserList([1.0])}
 
     program = partial(fit, callbacks=lambda: [Recent()])
-    [warning] = on_new_node(program, tmp_path).warnings
-    assert "a deque at 'callbacks." in warning and "Recent.losses'" in warning
-    with pytest.raises(CheckpointMismatch, match=r"collections\.deque.*weights_only=False"):
+    with pytest.raises(relight.ControllerError, match=r"UserList at 'callbacks.*Recent\.losses'"):
+        on_new_node(program, tmp_path)
+    assert saved_steps(tmp_path) == []
+    on_new_node(partial(program, unpickle=True), tmp_path)
+    with pytest.raises(CheckpointMismatch, match=r"collections\.UserList.*weights_only=False"):
         on_new_node(program, tmp_path)
     allowed = on_new_node(partial(program, unpickle=True, max_epochs=3), tmp_path)
     assert (allowed.trace[0][0], allowed.warnings) == (8, [])
+
+
+def rewrite(file, change):
+    change(state := torch.load(file, weights_only=False))
+    torch.save(state, file)
+
+
+DAMAGE = {
+    "network.3.bias": lambda state: state["state_dict"]["network.3.bias"].add_(1),
+    "network.1.running_var": lambda state: state["state_dict"]["network.1.running_var"].add_(1),
+    "state.2.exp_avg": lambda state: state["optimizer_states"][0]["state"][2]["exp_avg"].add_(1),
+}
+
+
+class WithoutMetric(Model):
+    """A metric has a load hook of its own, which might have changed the tensor on purpose."""
+
+    def __init__(self):
+        super().__init__()
+        del self.error
+
+    def training_step(self, batch):
+        self.log("loss", loss := self.network(batch).square().mean())
+        return loss
+
+
+@pytest.mark.parametrize("tensor", DAMAGE)
+def test_a_tensor_that_is_not_restored_as_it_was_saved_is_named(tmp_path, tensor):
+    program = partial(fit, model=WithoutMetric, max_epochs=1)
+    on_new_node(program, tmp_path, stop_at=2)
+    rewrite(tmp_path / "2/checkpoint.ckpt", DAMAGE[tensor])
+    with pytest.raises(CheckpointMismatch, match=f"tensor {tensor} differs"):
+        on_new_node(program, tmp_path)
+
+    rewrite(tmp_path / "2/ranks/0/resume.pt", lambda own: own.pop("checksums"))
+    assert on_new_node(program, tmp_path).end["place"] == (4, 1)
+
+
+def test_weights_in_double_precision_are_not_rounded_by_a_resume(tmp_path):
+    unbroken, later = resumes(partial(fit, precision="64-true"), tmp_path, [2])
+    assert (later[3].end, later[3].problems) == (unbroken.end, [])
+
+
+def test_a_load_hook_that_changes_a_weight_is_a_problem_and_no_error(tmp_path):
+    class Changing(WithoutMetric):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["network.3.bias"] = torch.zeros(1)
+
+    [problem] = resumed(tmp_path, partial(fit, model=Changing, max_epochs=1)).problems
+    assert "network.3.bias differs" in problem
 
 
 @pytest.mark.parametrize("schedule", [plateau, one_cycle])
@@ -182,7 +234,7 @@ INEXACT = {
 def test_a_resume_that_cannot_be_exact_says_why(tmp_path, monkeypatch, message):
     monkeypatch.setattr(fetcher, "MAX_REREAD_BATCHES", 1 if "leaves out" in message else 9)
     outcome = resumed(tmp_path, partial(fit, **INEXACT[message]), stop_at=6)
-    assert message in outcome.warnings[0]
+    assert message in outcome.warnings[0] and message in outcome.problems[0]
     assert (outcome.trace[0][0], outcome.end["place"]) == (6, (8, 2))
 
 
@@ -197,7 +249,7 @@ def test_models_that_were_kept_on_a_lost_disk_are_named(tmp_path):
         return [ModelCheckpoint(monitor="val_distance", save_top_k=3)]
 
     program = partial(fit, callbacks=keeping, enable_checkpointing=True)
-    [warning] = resumed(tmp_path, program, stop_at=8).warnings
+    [warning] = resumed(tmp_path, program, stop_at=8).problems
     assert "step=8.ckpt" in warning and "step=4.ckpt" not in warning
 
 
@@ -281,7 +333,7 @@ class Counting(Model):
 
 
 def test_attributes_that_training_changed_and_nothing_saved_are_named(tmp_path):
-    [warning] = resumed(tmp_path, partial(fit, model=Counting)).warnings
+    [warning] = resumed(tmp_path, partial(fit, model=Counting)).problems
     assert "changed Counting.batches, Counting.outputs, which no checkpoint holds" in warning
 
 

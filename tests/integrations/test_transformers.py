@@ -1,5 +1,6 @@
 """A Trainer that is resumed from any checkpoint ends as one that was never stopped."""
 
+import collections
 import itertools
 import shutil
 from dataclasses import replace
@@ -11,17 +12,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file, save, save_file
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from relight.integrations.transformers import internals, train, weights
-from relight.schema.errors import ControllerError
+from relight.schema.errors import CheckpointMismatch, ControllerError
 from relight.training.calls import context
 from relight.training.session import Context
 from relight.training.state.checks.differences import differences
 from tests.integrations.transformers_jobs import Decay, Job, Net, Rows, Stream, only_step, run
-from tests.training.ranks import Unseekable, attempt, on_ranks, saved_steps
+from tests.training.ranks import FolderSession, Unseekable, attempt, on_ranks, saved_steps
 
 pytestmark = pytest.mark.slow
 
@@ -369,11 +370,68 @@ class CountsItsPasses(Stream):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_exact_is_named(tmp_path, caplog, job, changes, words):
+def test_what_cannot_be_exact_is_named(tmp_path, caplog, monkeypatch, job, changes, words):
+    monkeypatch.setattr(FolderSession, "note_problem", (problems := []).append)
     run(job, tmp_path, stop_at=7)
+    assert problems == []
     assert run(replace(job, arguments=changes), tmp_path)[0]["step"] == 8
-    assert warnings(caplog)
-    assert all(words in warning for warning in warnings(caplog))
+    assert problems
+    assert all(words in text for text in problems + warnings(caplog))
+
+
+class SavesOnlyItsHead(Trainer):
+    """As PEFT saves only adapters."""
+
+    def _issue_warnings_after_load(self, load_result):
+        """The Trainer's would need a `PreTrainedModel`."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        weights = self.model.state_dict().items()
+        super()._save(output_dir, {key: each for key, each in weights if "layers.0" not in key})
+
+
+def with_frozen_base():
+    (model := Net()).layers[0].requires_grad_(False)
+    return model
+
+
+def test_a_weight_that_a_save_leaves_out_is_an_error_only_if_it_is_trained(tmp_path):
+    job = Job({"max_steps": 2}, kind=SavesOnlyItsHead)
+    run(job, tmp_path / "trained", stop_at=1)
+    with pytest.raises(CheckpointMismatch, match=r"tensor layers\.0\.weight \(and 1 more\) differs"):
+        run(job, tmp_path / "trained")
+
+    run(job := replace(job, model=with_frozen_base), tmp_path / "frozen", stop_at=1)
+    assert run(job, tmp_path / "frozen")[0] == run(job, tmp_path / "whole")[0]
+
+
+@pytest.mark.parametrize("tensor", ["mean", "state.1.exp_avg"])
+def test_a_tensor_that_is_not_restored_as_it_was_saved_is_named(tmp_path, tensor):
+    run(job := Job({"max_steps": 2}), tmp_path, stop_at=1)
+    if tensor == "mean":
+        file = tmp_path / "1/model.safetensors"
+        save_file({k: v + (k == tensor) for k, v in load_file(file).items()}, file)
+    else:
+        state = torch.load(file := tmp_path / "1/optimizer.pt")
+        state["state"][1]["exp_avg"] += 1
+        torch.save(state, file)
+    with pytest.raises(CheckpointMismatch, match=f"tensor {tensor} differs"):
+        run(job, tmp_path)
+
+    own = torch.load(file := tmp_path / "1/relight/ranks/0/state.pt")
+    del own["replica"], own["problems"]  # as earlier releases wrote it
+    torch.save(own, file)
+    assert run(job, tmp_path)[0]["step"] == 2
+
+
+def test_a_schedule_that_could_not_be_loaded_from_the_trainers_file_is_refused(tmp_path):
+    class Remembers(AddsAFile):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            super().create_scheduler(num_training_steps, optimizer).rates = collections.deque([1])
+
+    with pytest.raises(ControllerError, match=r"scheduler\.pt holds a deque at 'rates'"):
+        run(Job({"max_steps": 1}, kind=Remembers), tmp_path)
+    assert saved_steps(tmp_path) == []
 
 
 def test_checkpoints_pass_both_ways_between_relight_and_a_plain_trainer(tmp_path, caplog):
@@ -433,6 +491,7 @@ def test_the_trainer_has_the_private_names_and_is_left_as_it_was(tmp_path):
     attempt(partial(train, trainer), tmp_path)
 
     private = {*internals.SAVING_METHODS, *internals.LOOP_METHODS, internals.LOAD_OPTIMIZER}
+    private |= {internals.LOAD_MODEL}
     assert private <= vars(Trainer).keys()
     assert not vars(Trainer).keys() & {
         name for name, each in vars(trainer).items() if callable(each)

@@ -6,8 +6,9 @@ there (`loops`). Beside Lightning's file, each rank stores what that file lacks 
 
 The `fetcher` finds the place in the data again, with `loaders` and `randomness`. A checkpoint is
 written by `files`, and adds each rank's own state (`ranks`), running metrics (`logged`), changes to
-the model and optimizers (`set_up`) and the best models (`kept_models`). `reports` passes on what is
-logged. `attributes` and `inexact` warn of what a resume loses.
+the model and optimizers (`set_up`) and the best models (`kept_models`). `weights` keeps and
+verifies the live model, and `reports` passes on what is logged. `attributes` and `inexact` warn of
+what a resume loses.
 
 Lightning has no public way to do this, so these modules subclass its private loops, fetcher and
 checkpoint connector. That is why the `lightning` extra names one minor version.
@@ -25,7 +26,7 @@ from relight.integrations.lightning.checkpoints import Checkpoints
 from relight.integrations.lightning.loops import FitLoop
 from relight.integrations.lightning.reports import Reports
 from relight.training import calls
-from relight.training.session import Session, current, warn
+from relight.training.session import Session, current, not_exact, warn
 
 __all__ = ["Trainer"]
 
@@ -94,7 +95,8 @@ def _refuse_if_sharded(strategy: object) -> None:
 def _warn_of_second_fit() -> None:
     global _fitted_in
     if _fitted_in is current():
-        warn(
+        say = not_exact if calls.restore() else warn
+        say(
             "this is the run's second fit, so a resume will not be exact: every fit would go on "
             "from the newest checkpoint. Give each fit a run of its own."
         )

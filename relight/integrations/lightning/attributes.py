@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 
-from relight.training.session import warn
+from relight.training.session import not_exact
 from relight.training.state.fingerprints import fingerprint
 
 LIGHTNINGS_OWN = frozenset(vars(pl.LightningModule()))
@@ -37,7 +37,7 @@ def changed(trainer: pl.Trainer, at_start: Summaries) -> Summaries:
 def warn_if_lost(trainer: pl.Trainer, saved: Summaries) -> None:
     now = summaries(trainer)
     if lost := [name for name, value in saved.items() if now.get(name) != value]:
-        warn(
+        not_exact(
             f"training had changed {', '.join(lost)}, which no checkpoint holds. If later steps "
             "depend on that, this resume is not exact: keep it in a buffer, or through "
             "on_save_checkpoint and on_load_checkpoint, or in a callback's state_dict."

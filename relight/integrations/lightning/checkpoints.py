@@ -5,7 +5,6 @@ resume needs, and `best/` the best models of the user's `ModelCheckpoint` callba
 """
 
 import copy
-import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,12 +16,14 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 
-from relight.integrations.lightning import files, kept_models, ranks
+from relight.integrations import restores
+from relight.integrations.lightning import files, kept_models, ranks, weights
 from relight.integrations.lightning.inexact import warn
 from relight.integrations.lightning.set_up import SetUp
 from relight.integrations.numbers import NumberChecks
 from relight.training.folders import gathered, save_folders
 from relight.training.session import Checkpoint, Writer, current, rank_file
+from relight.training.state.fingerprints import hashing_once
 from relight.training.state.trees import dotted
 
 FILE = "checkpoint.ckpt"
@@ -42,7 +43,7 @@ class Checkpoints(_CheckpointConnector):
         """What the loop has yet to restore."""
         self.set_up = SetUp()
         self._checks: NumberChecks | None = None
-        self._has_warned = False
+        self._is_proved = False
         self._checkpoint: Checkpoint | None = None
         self._file: Path | None = None
         self._own: dict[str, Any] = {}
@@ -60,25 +61,34 @@ class Checkpoints(_CheckpointConnector):
     def save(self, progress: Progress, metrics: dict[str, Any]) -> None:
         """Save a checkpoint. Every rank calls this."""
         trainer = self.trainer
-        self.checks.before_save(trainer.global_step)
         state = self.dump_checkpoint(weights_only=False)
         is_one_file = _is_one_torch_file(trainer.strategy)
+        with hashing_once():
+            self.checks.before_save(trainer.global_step)
+            live = weights.add_live(trainer.lightning_module, state)
+            checksums = restores.checksums_of(live, trainer.optimizers)
+            entries = ranks.own_entries(trainer, state, checksums) if is_one_file else {}
         own = {
             "progress": progress,
-            "entries": ranks.own_entries(trainer, state) if is_one_file else {},
+            "entries": entries,
+            # Without entries of its own, a rank will be given rank 0's tensors.
+            "checksums": checksums if is_one_file or trainer.is_global_zero else {},
             "set_up": self.set_up.capture(),
             "kept_models": kept_models.capture(trainer),
         }
-        writers = {rank_file(trainer.global_rank, OWN_FILE): files.writer(own)}
+        states = {rank_file(trainer.global_rank, OWN_FILE): own}
+        if is_one_file and trainer.is_global_zero:
+            states[FILE] = state
+        if not (self._is_proved or self.may_unpickle):
+            files.prove_readable(states)
+            self._is_proved = True
+        writers = {name: files.writer(each) for name, each in states.items()}
         if trainer.is_global_zero:
             writers |= kept_models.best_files(trainer)
-        if not is_one_file:
+        if is_one_file:
+            current().save(writers, trainer.global_step, metrics, sharded=True)
+        else:
             self._save_through_folder(state, writers, metrics)
-            return
-        if trainer.is_global_zero:
-            self._warn_if_unloadable(state)
-            writers[FILE] = files.writer(state)
-        current().save(writers, trainer.global_step, metrics, sharded=True)
 
     def resume_from(self, checkpoint: Checkpoint) -> Path:
         """Fetch this rank's files, and give the path that Lightning is to load."""
@@ -117,9 +127,8 @@ class Checkpoints(_CheckpointConnector):
         self.set_up.change_schedulers(loaded["lr_schedulers"], saved)
         super().restore_optimizers_and_schedulers()
         self.set_up.change_optimizers(saved)
-        if any(key[0] == "state_dict" for key in self._own["entries"]):
-            # DDP has since been built, and has given every rank the tensors of rank 0.
-            self.trainer.strategy.load_model_state_dict(loaded, strict=False)
+        # Popped, so that the restore that follows an epoch's hooks hashes nothing again.
+        weights.settle(self.trainer, loaded, self._own["entries"], self._own.pop("checksums", {}))
 
     @property
     def has_dataset_places(self) -> bool:
@@ -157,7 +166,9 @@ class Checkpoints(_CheckpointConnector):
         rank, world_size = current().context.rank, current().context.world_size
         saved_ranks = sum(name.endswith(f"/{OWN_FILE}") for name in checkpoint.files)
         is_resized = rank == 0 and saved_ranks not in (1, world_size)
-        if is_resized and (own := [key for key in read(1)["entries"] if key[0] != "state_dict"]):
+        if is_resized and (
+            own := [key for key in read(1)["entries"] if key[0] not in ranks.WEIGHTS]
+        ):
             warn(
                 f"{', '.join(map(dotted, own))} differed by rank, and the number of workers has "
                 "changed. Ranks that stay keep theirs, and a new rank gets rank 0's."
@@ -167,18 +178,6 @@ class Checkpoints(_CheckpointConnector):
         rank_0s = read(0)
         rank_0s["progress"]["generators"] = None
         return rank_0s
-
-    def _warn_if_unloadable(self, state: dict[str, Any]) -> None:
-        if self.may_unpickle or self._has_warned:
-            return
-        needed = {key: value for key, value in state.items() if key not in files.HYPERPARAMETERS}
-        if found := files.unloadable(needed):
-            self._has_warned = True
-            logging.getLogger("relight").warning(
-                "relight: the checkpoint holds %s, which a resume will refuse to load. Keep plain "
-                "data and tensors there, or allow pickled code with fit(..., weights_only=False).",
-                found,
-            )
 
     def _save_through_folder(
         self, state: dict[str, Any], writers: dict[str, Writer], metrics: dict[str, Any]

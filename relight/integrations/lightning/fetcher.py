@@ -14,10 +14,11 @@ from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from relight.integrations.lightning import files, loaders, randomness
+from relight.integrations.lightning import loaders, randomness
 from relight.integrations.lightning.inexact import digest, warn
 from relight.integrations.lightning.randomness import CpuStates
 from relight.training import calls, session
+from relight.training.state import formats
 
 MAX_REREAD_BATCHES = 10_000
 """Beyond this, a stateful loader is told its place even if its state leaves something out."""
@@ -77,7 +78,7 @@ class Fetcher(_PrefetchDataFetcher):
         self._start["first_batch_idx"] = self._batches_done
 
     def place(self) -> Place:
-        is_kept = not files.unloadable(self.batches)
+        is_kept = not any(formats.unloadable(self.batches))
         return {
             "start": self._start,
             "length": self.length,

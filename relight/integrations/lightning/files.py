@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 from relight.schema.errors import CheckpointMismatch
 from relight.training.session import Writer
 from relight.training.state import formats
-from relight.training.state.trees import Key, dotted, mapped
+from relight.training.state.checks import loadable
+from relight.training.state.trees import Key, mapped
 
 HYPERPARAMETERS = (
     "hyper_parameters",
@@ -20,19 +22,23 @@ HYPERPARAMETERS = (
     "datamodule_hparams_type",
 )
 """These may hold objects of any class, and a resume has no use for them."""
+LIVE = "relight_live_state"
+"""Holds the model's tensors for which a hook has put others, or none, into `state_dict`."""
 
 
 def writer(state: dict[str, Any]) -> Writer:
-    opaque = {
-        key: _NestedPickle(state[key]) for key in HYPERPARAMETERS if unloadable(state.get(key))
-    }
-    return functools.partial(formats.torch_save, state | opaque)
+    return functools.partial(formats.torch_save, _with_nested_pickles(state))
 
 
-def unloadable(state: Any) -> str | None:
-    """Names the first value that only pickled code could bring back."""
-    found = formats.unloadable(state)
-    return next((f"a {type(value).__name__} at {dotted(key)!r}" for key, value in found), None)
+def prove_readable(states: Mapping[str, dict[str, Any]]) -> None:
+    """End the attempt unless `load` could read these files without running pickled code."""
+    with torch.serialization.safe_globals([(_skip_nested_pickle, "pickle.loads")]):
+        loadable.prove_readable(
+            {name: _with_nested_pickles(state) for name, state in states.items()},
+            "Keep plain data and tensors there, or allow pickled code with "
+            "fit(..., weights_only=False).",
+            lambda _, state: functools.partial(formats.torch_save, state),
+        )
 
 
 def load(file: Path, may_unpickle: bool) -> dict[str, Any]:
@@ -53,8 +59,13 @@ def load(file: Path, may_unpickle: bool) -> dict[str, Any]:
 
 def _copied(key: Key, leaf: Any) -> Any:
     """Copy a tensor out of the mapped file, unless it is a weight, which loading copies anyway."""
-    is_view = type(leaf) is torch.Tensor and key[0] != "state_dict"
+    is_view = type(leaf) is torch.Tensor and key[0] not in ("state_dict", LIVE)
     return leaf.detach().clone() if is_view else leaf
+
+
+def _with_nested_pickles(state: dict[str, Any]) -> dict[str, Any]:
+    opaque = (key for key in HYPERPARAMETERS if any(formats.unloadable(state.get(key))))
+    return state | {key: _NestedPickle(state[key]) for key in opaque}
 
 
 @dataclass

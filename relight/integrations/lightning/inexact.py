@@ -3,14 +3,15 @@
 import logging
 from typing import Any
 
-from relight.training import session
+from relight.integrations.restores import not_exact_on_this_rank
+from relight.training.session import not_exact
 from relight.training.state.fingerprints import fingerprint
 
 
 def warn(problem: str, *, by_rank: bool = False) -> None:
-    """Warn that the resume is not exact: on rank 0, or with `by_rank` on any rank."""
-    if by_rank or session.current().context.rank == 0:
-        logging.getLogger("relight").warning("relight: this resume is not exact: %s", problem)
+    """Say that the resume is not exact. `by_rank` is for what only this rank may see."""
+    say = not_exact_on_this_rank if by_rank else not_exact
+    say(f"this resume is not exact: {problem}")
 
 
 def digest(value: Any) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from relight.training.session import Checkpoint, Writer, warn
+from relight.training.session import Checkpoint, Writer, not_exact
 
 UNSAVED = (
     "current_score",
@@ -78,7 +78,7 @@ def warn_of_lost_files(trainer: pl.Trainer) -> None:
     for callback in _callbacks(trainer):
         paths = _paths(callback.state_dict())
         if lost := [path for path in paths if "://" not in path and not os.path.exists(path)]:
-            warn(
+            not_exact(
                 f"ModelCheckpoint(monitor={callback.monitor!r}) names {', '.join(lost)}, which an "
                 "earlier attempt wrote to a disk that is gone. The run's checkpoints keep only the "
                 "best file by a monitored metric: give it a dirpath that outlasts the node."

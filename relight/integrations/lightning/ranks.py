@@ -8,20 +8,22 @@ import lightning.pytorch as pl
 
 from relight.integrations.lightning import files
 from relight.integrations.lightning.inexact import digest
+from relight.integrations.restores import MODEL, Checksums
 from relight.training.folders import gathered
 from relight.training.state.trees import Key
 
-REPLICA = ("state_dict", "optimizer_states")
-SAMPLES = 64
+WEIGHTS = ("state_dict", files.LIVE)
 
 
-def own_entries(trainer: pl.Trainer, state: dict[str, Any]) -> dict[Key, Any]:
+def own_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> dict[Key, Any]:
     """The entries of `state` that differ from rank 0's. Every rank calls this."""
     if trainer.world_size == 1:
         return {}
-    digests = {key: digest(_at(state, key)) for key in _small_entries(trainer, state)}
+    digests = {key: digest(_at(state, key)) for key in _small_entries(trainer, state, live)}
     # Replicas drift apart if a scheduler monitors a metric that the ranks do not share.
-    digests |= {(key,): digest(_sampled_weights(trainer)) for key in REPLICA}
+    weights = [live[MODEL].get(key) for key, _ in trainer.lightning_module.named_parameters()]
+    digests |= {(key,): digest(weights) for key in WEIGHTS if key in state}
+    digests[("optimizer_states",)] = digest(live | {MODEL: weights})
     rank_0s = gathered(digests)[0]
     return {key: _at(state, key) for key in digests if digests[key] != rank_0s.get(key)}
 
@@ -31,24 +33,18 @@ def put_entries(state: dict[str, Any], entries: dict[Key, Any]) -> None:
         _at(state, key[:-1])[key[-1]] = value
 
 
-def _small_entries(trainer: pl.Trainer, state: dict[str, Any]) -> list[Key]:
-    left_out = (*REPLICA, *files.HYPERPARAMETERS, "callbacks", "loops", "current_model_state")
-    buffers = dict(trainer.lightning_module.named_buffers())
+def _small_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> list[Key]:
+    left_out = (*WEIGHTS, *files.HYPERPARAMETERS, "optimizer_states", "callbacks", "loops")
+    left_out += ("current_model_state",)  # where `WeightAveraging` keeps the live weights
+    parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
+    others = live[MODEL].keys() - parameters.keys()
     optimizers = enumerate(state["optimizer_states"])
     return [
         *((key,) for key in state if key not in left_out),
         *(("callbacks", key) for key in state["callbacks"]),
-        *(("state_dict", key) for key in buffers if key in state["state_dict"]),
+        *((at, key) for at in WEIGHTS for key in state.get(at, ()) if key in others),
         *(("optimizer_states", index, "param_groups") for index, each in optimizers if each),
     ]
-
-
-def _sampled_weights(trainer: pl.Trainer) -> list[Any]:
-    """Some elements of the last trained weight of each parameter group."""
-    groups = (group["params"] for each in trainer.optimizers for group in each.param_groups)
-    trained = ([weight for weight in group if weight.requires_grad] for group in groups)
-    flat = (weights[-1].flatten() for weights in trained if weights)
-    return [weight[:: len(weight) // SAMPLES + 1] for weight in flat]
 
 
 def _at(state: Any, key: Key) -> Any:

@@ -12,7 +12,8 @@ from relight.integrations.lightning import attributes
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.gradients import GradientsPart
 from relight.training.state.parts.modes import Modes
-from relight.training.state.parts.optimizers import OptimizerPart, base_rates, with_rates
+from relight.training.state.parts.optimizers import OptimizerPart
+from relight.training.state.parts.schedules import base_rates, with_rates
 from relight.training.state.parts.torch_objects import TorchObjects
 
 

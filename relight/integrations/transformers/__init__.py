@@ -18,7 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from relight.integrations.transformers import fallback, internals
 from relight.integrations.transformers.checkpointer import Checkpointer
 from relight.training import calls
-from relight.training.session import current, warn
+from relight.training.session import current, not_exact, warn
 
 
 def train(trainer: Trainer, **options: Any) -> TrainOutput:
@@ -30,7 +30,8 @@ def train(trainer: Trainer, **options: Any) -> TrainOutput:
     if checkpoint := calls.restore():
         options["resume_from_checkpoint"] = str(checkpoint.path)
     if obstacle := internals.obstacle(trainer):
-        warn(
+        say = not_exact if checkpoint else warn
+        say(
             f"{obstacle}. Until then a resume may lose the callbacks' state, the best model and "
             "the place in the data, and saves are slower."
         )

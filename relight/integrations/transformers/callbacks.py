@@ -9,8 +9,6 @@ from typing import Any
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from relight.training.session import warn
-
 
 def named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """The callbacks by their classes' names, with a number from the second of a class on."""
@@ -40,7 +38,8 @@ class Callbacks:
             name: copy.deepcopy(each.state().get("args", {})) for name, each in self._exportable()
         }
         """What each callback was built with."""
-        self._warned_of: set[str] = set()
+        self.problems: dict[str, str] = {}
+        """For each callback, what `state_dict` has found that a resume would lose."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._state(name, each) for name, each in self._exportable()}
@@ -64,10 +63,8 @@ class Callbacks:
             key: value for key, value in state.get("args", {}).items() if value != first.get(key)
         }
         rest = {key: value for key, value in state.items() if key not in ("args", "attributes")}
-        lost = [key for key in moved | rest if not hasattr(callback, key)]
-        if lost and name not in self._warned_of:
-            self._warned_of.add(name)
-            warn(
+        if lost := [key for key in moved | rest if not hasattr(callback, key)]:
+            self.problems[name] = (
                 f"a resume will lose {', '.join(lost)} of the callback {name}. "
                 'Have its state() list what changes under "attributes".'
             )

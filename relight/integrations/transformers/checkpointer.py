@@ -5,6 +5,7 @@ to the step is over by then: its logs, its evaluation, the Trainer's own save an
 epoch. So a resume has nothing to make up for, and always starts in the same spot.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,15 +16,16 @@ from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME
 
 from relight.integrations.numbers import NumberChecks
-from relight.integrations.transformers import callbacks, internals, output_dir, settings
-from relight.integrations.transformers.files import TrainerFiles, load_optimizer
+from relight.integrations.transformers import callbacks, files, internals, output_dir, settings
 from relight.integrations.transformers.model import ModelExtras
 from relight.integrations.transformers.omissions import Omissions
 from relight.integrations.transformers.reader import Reader
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
-from relight.training.session import Checkpoint, current, rank_file, warn
+from relight.training.session import Checkpoint, current, not_exact, rank_file, warn
 from relight.training.state import formats
+from relight.training.state.checks import loadable
+from relight.training.state.fingerprints import hashing_once
 
 RUN_FILE = f"{output_dir.ADDED}run.json"
 Method = Callable[..., Any]
@@ -43,6 +45,9 @@ class Checkpointer(Reporter):
         self._epochs = self._first_step = self._began_at = 0
         self._is_due = self._has_epoch_ended = False
         self._omissions: Omissions | None = None
+        self._problems: list[str] = []
+        """What a resume from this attempt's checkpoints will lose."""
+        self._is_proved = False
         self._trainer_saved_at: int | None = None
         self._until_first_epoch = ExitStack()
 
@@ -56,9 +61,12 @@ class Checkpointer(Reporter):
             internals.AFTER_STEP_OR_EPOCH: self._after_step_or_epoch,
             "log": self._log,
         }
-        has_optimizer = self._checkpoint and OPTIMIZER_NAME in self._checkpoint.files
-        if has_optimizer and not internals.overrides(self._trainer, internals.LOAD_OPTIMIZER):
-            hooks[internals.LOAD_OPTIMIZER] = lambda _, at: load_optimizer(self._trainer, Path(at))
+        if self._checkpoint:
+            has_optimizer = OPTIMIZER_NAME in self._checkpoint.files
+            is_ours = has_optimizer and not internals.overrides(
+                self._trainer, internals.LOAD_OPTIMIZER
+            )
+            hooks[internals.LOAD_OPTIMIZER] = functools.partial(self._load_optimizer, is_ours)
         for name, hook in hooks.items():
             undo.enter_context(internals.hooked(self._trainer, name, hook))
         undo.enter_context(self._until_first_epoch)
@@ -95,11 +103,20 @@ class Checkpointer(Reporter):
         self._settings = settings.of(self._trainer)  # before the checkpoint's replace them
         return scheduler
 
+    def _load_optimizer(self, is_ours: bool, load: Method, folder: str) -> None:
+        """This is the Trainer's last load. No callback has changed the model yet."""
+        if is_ours:
+            files.load_optimizer(self._trainer, Path(folder))
+        else:
+            load(folder)
+        # Popped, since `auto_find_batch_size` comes here again without loading the model again.
+        files.restore_replica(self._trainer, self._saved_rank.pop("replica", {}))
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_train_begin(args, state, control)
         self._first_step = self._began_at = state.global_step
         self._omissions = None
-        self._files = TrainerFiles(self._trainer)
+        self._files = files.TrainerFiles(self._trainer)
         self._checks = NumberChecks(self._trainer.model_wrapped, [self._trainer.optimizer])
         self._reader.begin_training()
         self._model.settle_buckets()
@@ -114,6 +131,8 @@ class Checkpointer(Reporter):
             output_dir.restore(self._trainer, self._checkpoint, run["best"], run["in_output_dir"])
             internals.restore_running_sums(self._trainer, self._saved_rank["sums"])
             self._restore_what_callbacks_touch()
+            for problem in self._saved_rank.get("problems", ()):
+                not_exact(f"step {state.global_step} was saved with this warning: {problem}")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._until_first_epoch.close()
@@ -181,17 +200,24 @@ class Checkpointer(Reporter):
     def _save(self, *, is_last: bool) -> None:
         trainer, rank = self._trainer, calls.context().rank
         step, self._is_due = trainer.state.global_step, False
-        self._checks.before_save(step)
-        if self._omissions:
-            self._omissions.warn()
+        with hashing_once():
+            self._checks.before_save(step)
+            replica = self._files.replica()
         reader = self._reader.state_dict(between_steps=is_last)
-        own = {
+        own: dict[str, Any] = {
             "callbacks": self._callbacks.state_dict(),
             "callback_arguments": self._callbacks.arguments,
             "model": self._model.state_dict(),
+            "replica": replica,
             "sums": internals.running_sums(trainer),
         }
+        own["problems"] = self._warn_of_problems()
         own_file, place_file = _files_of(rank)
+        if not self._is_proved:
+            loadable.prove_readable({own_file: own})
+            if rank == 0:
+                self._files.prove_readable()
+            self._is_proved = True
         added = {own_file: formats.writer(own_file, own), place_file: formats.json_writer(reader)}
         has_folder = self._trainer_saved_at == step
         if rank == 0:
@@ -208,6 +234,15 @@ class Checkpointer(Reporter):
         metrics, _ = calls.checked(self.metrics, step)
         self._files.save(added, metrics, has_folder=has_folder)
 
+    def _warn_of_problems(self) -> list[str]:
+        """Warn once of each thing that a resume will lose, and give all of them."""
+        omitted = self._omissions.problems() if self._omissions else ()
+        for problem in (*omitted, *self._callbacks.problems.values()):
+            if problem not in self._problems:
+                self._problems.append(problem)
+                warn(problem)
+        return self._problems
+
 
 def _files_of(rank: int) -> tuple[str, str]:
     # The place is JSON because torch would take tens of milliseconds over its generators' lists.
@@ -220,13 +255,13 @@ def _read(checkpoint: Checkpoint | None) -> tuple[dict[str, Any], dict[str, Any]
     if checkpoint is None:
         return {}, {}, None
     if RUN_FILE not in checkpoint.files:
-        warn(
+        not_exact(
             f"the checkpoint at step {checkpoint.step} holds only what the Trainer saves, so this "
             "resume may lose the callbacks' state, the best model and a stream's place, and it "
             "ignores a changed learning rate. Later checkpoints will be exact."
         )
         return {}, {}, None
-    files = _files_of(calls.context().rank)
-    own_file, place_file = files if files[0] in checkpoint.files else _files_of(0)
+    names = _files_of(calls.context().rank)
+    own_file, place_file = names if names[0] in checkpoint.files else _files_of(0)
     run, place = (json.loads((checkpoint.path / f).read_bytes()) for f in (RUN_FILE, place_file))
     return run, formats.load(checkpoint.path / own_file), place

@@ -10,14 +10,19 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from relight.integrations import restores
+from relight.integrations.restores import MODEL
 from relight.integrations.transformers import callbacks, internals, output_dir, weights
 from relight.training.folders import gathered, save_folders
 from relight.training.session import Writer, current
 from relight.training.state import formats
+from relight.training.state.checks import loadable
+from relight.training.state.fingerprints import hashing_once
 from relight.training.state.parts import wrappers
 
 ASIDE = "relight-saving"
@@ -54,6 +59,37 @@ class TrainerFiles:
         save_folders(folder, step=step, metrics=metrics, remove=True, more=others | added)
         shutil.rmtree(aside, ignore_errors=True)
 
+    def prove_readable(self) -> None:
+        """End the attempt unless `load_optimizer` could read what a save writes. For rank 0."""
+        trainer = self._trainer
+        if self._from_memory:
+            loadable.prove_readable(_states(trainer))
+        elif _is_replicated(trainer) and not internals.overrides(trainer, internals.SAVE_OPTIMIZER):
+            loadable.prove_readable(
+                _states(trainer),
+                "The Trainer writes this file itself, so keep only tensors, arrays, numbers and "
+                "texts there, in plain dicts, lists and tuples.",
+                lambda _, state: functools.partial(torch.save, state),
+            )
+
+    def replica(self) -> dict[str, Any]:
+        """This rank's checksums, and the tensors that differ from rank 0's. All ranks call this."""
+        trainer: Any = self._trainer
+        if not _is_replicated(trainer):
+            return {}
+        # A model that saves itself may leave out what is not trained, as PEFT's do.
+        trained = {key: each for key, each in _weights(trainer.model).items() if each.requires_grad}
+        tensors = trainer.model.state_dict() if self._from_memory else trained
+        live = restores.checksums_of(tensors, [trainer.optimizer])
+        rank_0s = gathered(live)[0]
+        own = (key for key, value in live[MODEL].items() if value != rank_0s[MODEL].get(key))
+        has_own_optimizer = any(live[name] != rank_0s[name] for name in live.keys() - {MODEL})
+        return {
+            "checksums": live,
+            "tensors": {key: tensors[key].detach() for key in own},
+            "optimizer": trainer.optimizer.state_dict() if has_own_optimizer else None,
+        }
+
     def _in_memory(self) -> dict[str, Writer]:
         trainer: Any = self._trainer
         rank = f"_{trainer.args.process_index}" if trainer.args.world_size > 1 else ""
@@ -63,14 +99,7 @@ class TrainerFiles:
         }
         if not self._is_first:
             return files
-        objects = {
-            OPTIMIZER_NAME: trainer.optimizer,
-            SCHEDULER_NAME: trainer.lr_scheduler,
-            SCALER_NAME: trainer.accelerator.scaler,
-        }
-        for name, target in objects.items():
-            if target is not None:
-                files[name] = formats.writer(name, target.state_dict())
+        files |= {name: formats.writer(name, state) for name, state in _states(trainer).items()}
         return files | self._constant | {SAFE_WEIGHTS_NAME: weights.writer(trainer.model)}
 
 
@@ -78,6 +107,46 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
     """Load what the Trainer saves but refuses to load, such as a schedule's NumPy values."""
     trainer.optimizer.load_state_dict(formats.load(folder / OPTIMIZER_NAME))
     trainer.lr_scheduler.load_state_dict(formats.load(folder / SCHEDULER_NAME))
+
+
+def restore_replica(trainer: Any, saved: dict[str, Any]) -> None:
+    """Put a rank's own tensors over rank 0's, and compare the result with its checksums."""
+    if not (saved and _is_replicated(trainer)):
+        return
+    state = trainer.model.state_dict() | _weights(trainer.model)
+    tensors = {key: each for key, each in state.items() if key in saved["checksums"][MODEL]}
+    for key in saved["tensors"].keys() & tensors.keys():
+        tensors[key].detach().copy_(saved["tensors"][key])
+    if saved["optimizer"]:
+        trainer.optimizer.load_state_dict(saved["optimizer"])
+    with hashing_once():
+        live = restores.checksums_of(tensors, [trainer.optimizer])
+    is_hooked = internals.overrides(trainer, internals.LOAD_MODEL)
+    optimizers = [wrappers.unprepared(trainer.optimizer)]
+    restores.verify(saved["checksums"], live, trainer.model, optimizers, is_hooked)
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    """The parameters, by names that stay the same whether or not the model is compiled."""
+    return {wrappers.plain_key(key): each for key, each in model.named_parameters()}
+
+
+def _states(trainer: Any) -> dict[str, Any]:
+    objects = {
+        OPTIMIZER_NAME: trainer.optimizer,
+        SCHEDULER_NAME: trainer.lr_scheduler,
+        SCALER_NAME: trainer.accelerator.scaler,
+    }
+    return {name: target.state_dict() for name, target in objects.items() if target is not None}
+
+
+def _is_replicated(trainer: Any) -> bool:
+    """Whether each rank holds the whole model and optimizer, and loads rank 0's."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return False
+    modules = trainer.model_wrapped.modules()
+    is_ddp = any(isinstance(each, DistributedDataParallel) for each in modules)
+    return is_ddp or trainer.args.world_size == 1
 
 
 def _is_ordinary(trainer: Any) -> bool:

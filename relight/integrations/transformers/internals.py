@@ -20,6 +20,8 @@ from transformers.trainer_utils import has_length
 AFTER_STEP_OR_EPOCH = "_maybe_log_save_evaluate"
 LOAD_GENERATORS = "_load_rng_state"
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
+SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+LOAD_MODEL = "_load_from_checkpoint"
 CHOOSE_PLACE = "_init_training_state"
 """Returns the epoch to start in and the batches to skip."""
 
@@ -28,7 +30,7 @@ SAVING_METHODS = (
     "save_model",
     "_save",
     "_save_checkpoint",
-    "_save_optimizer_and_scheduler",
+    SAVE_OPTIMIZER,
     "_save_rng_state",
     "_save_scaler",
 )

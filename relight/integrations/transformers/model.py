@@ -6,8 +6,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
-from relight.training.calls import context
-from relight.training.session import warn
+from relight.training.calls import context, restore
+from relight.training.session import not_exact, warn
 from relight.training.state.parts import wrappers
 
 
@@ -21,7 +21,8 @@ class ModelExtras:
         wrappers.settle_buckets(self._trainer.model_wrapped)
         is_static = any(ddp.static_graph for ddp in self._replicas())
         if is_static and context().world_size > 2:
-            warn(
+            say = not_exact if restore() else warn
+            say(
                 "with ddp_static_graph at three or more workers, the model resumes "
                 "within rounding and not bit for bit."
             )

@@ -1,4 +1,4 @@
-"""Warns of state that a resume will lose: attributes that nothing saves."""
+"""Finds state that a resume will lose: attributes that nothing saves."""
 
 import dataclasses
 import inspect
@@ -6,7 +6,7 @@ import numbers
 import re
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,6 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from relight.integrations.transformers.callbacks import named
-from relight.training.session import warn
 
 SAMPLE = 16
 """How many items of a container or a tensor are looked at."""
@@ -38,13 +37,13 @@ class Omissions:
         }
         self._before = {name: self._glimpses(*each) for name, each in self._watched.items()}
 
-    def warn(self) -> None:
-        """Warn once of each object that has changed."""
+    def problems(self) -> Iterator[str]:
+        """Name each object that has changed, once."""
         for name, before in list(self._before.items()):
             now = self._glimpses(*self._watched[name])
             if changed := [key for key in now if now[key] != before.get(key)]:
                 del self._before[name]
-                warn(
+                yield (
                     f"a resume will lose {', '.join(changed)} of {name}. If training depends on "
                     "that, keep it in a callback that is an ExportableState."
                 )

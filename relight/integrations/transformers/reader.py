@@ -21,10 +21,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
+from relight.integrations.restores import not_exact_on_this_rank
 from relight.integrations.transformers import internals, weights
 from relight.training import calls, generators
 from relight.training.generators import Generators
-from relight.training.session import warn
+from relight.training.session import not_exact
 
 
 @dataclass
@@ -119,11 +120,10 @@ class Reader:
         self._in_hand = result[0]
         self._is_exhausted = not self._in_hand
         if expected and expected != _digest(self._in_hand):
-            logging.getLogger("relight").warning(  # on any rank, as only this one may see it
-                "relight: %s will not go on as in an unbroken run: read again, it gave other "
+            not_exact_on_this_rank(
+                f"{self._name} will not go on as in an unbroken run: read again, it gave other "
                 "batches. Either the data has changed, or it, its sampler or the collator keeps "
-                "state: derive that from the epoch in set_epoch(), or use the global generators.",
-                self._name,
+                "state: derive that from the epoch in set_epoch(), or use the global generators."
             )
         return result
 
@@ -181,7 +181,7 @@ class Reader:
         return iterator
 
     def _warn(self, cause: str, verb: str = "will") -> None:
-        warn(f"{self._name} {verb} not go on as in an unbroken run: {cause}.")
+        not_exact(f"{self._name} {verb} not go on as in an unbroken run: {cause}.")
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 from transformers import Trainer
 
 from relight.training.session import warn
-from relight.training.state.parts.optimizers import apply_changed_settings, base_rates, with_rates
+from relight.training.state.parts.optimizers import apply_changed_settings
+from relight.training.state.parts.schedules import base_rates, with_rates
 from relight.training.state.trees import leaves
 
 Settings = dict[str, Any]

@@ -167,7 +167,7 @@ def _everyday_class(module: str, name: str) -> type | None:
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     is_everyday = isinstance(found, type) and (
         issubclass(found, enum.Enum | PurePath)
-        or _is_record(found)
+        or is_record(found)
         or found in (*NAMESPACES, *_ml_dtypes())
     )
     return found if is_everyday else None
@@ -178,7 +178,7 @@ def _is_everyday(kind: type) -> bool:
 
 
 @functools.cache
-def _is_record(kind: type) -> bool:
+def is_record(kind: type) -> bool:
     """Whether this is a named tuple or a dataclass that adds no code of its own to pickling."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     is_dataclass = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
@@ -194,7 +194,7 @@ def _builder(kind: type) -> type:
     def new(_: type, *items: Any) -> Any:
         return tuple.__new__(kind, items) if issubclass(kind, tuple) else object.__new__(kind)
 
-    return type(kind.__name__, (), {"__new__": new}) if _is_record(kind) else kind
+    return type(kind.__name__, (), {"__new__": new}) if is_record(kind) else kind
 
 
 def _ml_dtypes() -> list[type]:

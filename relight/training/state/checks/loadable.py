@@ -5,17 +5,17 @@ element of each tensor, so the cost does not grow with the model's bytes.
 """
 
 import copy
-import dataclasses
 import io
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from relight.schema.errors import clip
 from relight.training.session import Writer, current
 from relight.training.state import formats
 from relight.training.state.parts.part import Part, Snapshot
-from relight.training.state.trees import Key, dotted, leaves, mapped
+from relight.training.state.trees import DICTS, Key, dotted, mapped
 
 MakeWriter = Callable[[str, Any], Writer]
 
@@ -41,19 +41,24 @@ def prove_readable(
     """End the attempt unless each of these states can be loaded from what `writer` writes."""
     for name, state in files.items():
         small = mapped(state, _shrunk)
-        if problem := _problem(name, small, writer):
-            culprits = (
-                f"a {type(leaf).__name__} at {dotted(key)!r}"
-                for key, leaf in leaves(small)
-                if _problem(name, leaf, writer)
-            )
+        if problem := _problem(name, writer, small):
+            key, value = _culprit(small, (), partial(_problem, name, writer))
             current().mistake(
-                f"{name} holds {next(culprits, 'a key')}, which a resume could not load "
-                f"({problem}). {advice}"
+                f"{name} holds a {type(value).__name__} at {dotted(key)!r}, which a resume could "
+                f"not load ({problem}). {advice}"
             )
 
 
-def _problem(name: str, state: Any, writer: MakeWriter) -> str | None:
+def _culprit(value: Any, key: Key, problem: Callable[[Any], str | None]) -> tuple[Key, Any]:
+    """The innermost value that has a problem, within one that has."""
+    items = enumerate(value) if type(value) in formats.COLLECTIONS else ()
+    for name, item in value.items() if type(value) in DICTS else items:
+        if problem(item):
+            return _culprit(item, (*key, name), problem)
+    return key, value
+
+
+def _problem(name: str, writer: MakeWriter, state: Any) -> str | None:
     try:
         writer(name, state)(stream := io.BytesIO())  # type: ignore[arg-type]
         formats.loads(name, stream.getbuffer())
@@ -67,9 +72,9 @@ def _shrunk(key: Key, leaf: Any) -> Any:
     """A dense tensor or an array with one element and the same type. Anything else as it is."""
     if (numpy := sys.modules.get("numpy")) and type(leaf) is numpy.ndarray:
         return leaf if leaf.dtype.hasobject else leaf.flat[:1]
-    if isinstance(leaf, tuple) and hasattr(leaf, "_fields"):
+    is_record = formats.is_record(type(leaf)) or type(leaf) in formats.NAMESPACES
+    if is_record and isinstance(leaf, tuple):
         return tuple.__new__(type(leaf), mapped(tuple(leaf), _shrunk))
-    is_record = dataclasses.is_dataclass(type(leaf)) or type(leaf) in formats.NAMESPACES
     if is_record and hasattr(leaf, "__dict__"):
         vars(record := copy.copy(leaf)).update(mapped(vars(leaf), _shrunk))
         return record
