@@ -12,15 +12,16 @@ import pytest
 ROOT = Path(__file__).parents[1]
 HOMES = {
     "relight/python_internals.py",
+    "relight/integrations/lightning/internals.py",
     "relight/integrations/ray_train.py",
+    "relight/integrations/transformers/internals.py",
     "storage/backends/s3_connections.py",
     "storage/backends/s3_keys.py",
     "tasks/cluster/data/ray_data_internals.py",
     "tasks/embedded/ray_internals.py",
     "tasks/prefect_ui/prefect_internals.py",
 }
-NOT_READ = ("relight/training/", "relight/integrations/lightning/")
-NOT_READ += ("relight/integrations/transformers/",)
+NOT_READ = "relight/training/"
 ELSEWHERE = {
     ("tasks/trainer/rendezvous.py", "dist.destroy_process_group"),
     ("tasks/worker/preloading.py", "torch._dynamo"),  # only imported early, if it exists
@@ -78,7 +79,7 @@ def test_private_names_and_patches_stand_only_in_their_librarys_file():
     folders = (ROOT / folder for folder in ("relight", "flows", "tasks", "storage"))
     files = {str(file.relative_to(ROOT)) for folder in folders for file in folder.rglob("*.py")}
     read = {name for name in files - HOMES if not name.startswith(NOT_READ)}
-    sources = {name: nodes_of((ROOT / name).read_text()) for name in read}
+    sources = {name: nodes_of((ROOT / name).read_text()) for name in files - HOMES}
     inherited = set().union(*map(defined_in, sources.values()))
     found = {(name, each) for name in read for each in findings(sources[name], inherited)}
     assert files >= HOMES and found == ELSEWHERE

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -398,7 +399,9 @@ def with_frozen_base():
 def test_a_weight_that_a_save_leaves_out_is_an_error_only_if_it_is_trained(tmp_path):
     job = Job({"max_steps": 2}, kind=SavesOnlyItsHead)
     run(job, tmp_path / "trained", stop_at=1)
-    with pytest.raises(CheckpointMismatch, match=r"tensor layers\.0\.weight \(and 1 more\) differs"):
+    with pytest.raises(
+        CheckpointMismatch, match=r"tensor layers\.0\.weight \(and 1 more\) differs"
+    ):
         run(job, tmp_path / "trained")
 
     run(job := replace(job, model=with_frozen_base), tmp_path / "frozen", stop_at=1)
@@ -497,6 +500,30 @@ def test_the_trainer_has_the_private_names_and_is_left_as_it_was(tmp_path):
         name for name, each in vars(trainer).items() if callable(each)
     }
     assert trainer.callback_handler.callbacks == callbacks
+
+
+def test_a_resuming_trainer_calls_the_hooked_methods_in_the_order_that_relight_expects(tmp_path):
+    (job := Job({"max_steps": 2, "save_strategy": "steps", "save_steps": 1}))(
+        tmp_path, Trainer.train
+    )
+    order = [internals.LOAD_MODEL, internals.PLAN, internals.CHOOSE_PLACE]
+    order += [internals.CREATE_SCHEDULER, internals.LOAD_OPTIMIZER, internals.READ_BATCHES]
+    order += [internals.LOAD_GENERATORS, internals.AFTER_STEP_OR_EPOCH, internals.LOG]
+    trainer, results = job.trainer(tmp_path), {}
+
+    def note(name, method, *arguments, **options):
+        results.setdefault(name, result := method(*arguments, **options))
+        return result
+
+    with ExitStack() as hooks:
+        for name in order:
+            hooks.enter_context(internals.hooked(trainer, name, partial(note, name)))
+        trainer.train(str(tmp_path / "checkpoint-1"))
+    assert list(results) == order
+    epochs, steps_per_epoch, *_, max_steps = results[internals.PLAN]
+    assert (epochs, steps_per_epoch, max_steps) == (1, 5, 2)
+    assert results[internals.CHOOSE_PLACE] == (0, 1)
+    assert internals.running_sums(trainer).keys() == set(internals.RUNNING_SUMS)
 
 
 class OwnLoop(Trainer):

@@ -10,8 +10,7 @@ the model and optimizers (`set_up`) and the best models (`kept_models`). `weight
 verifies the live model, and `reports` passes on what is logged. `attributes` and `inexact` warn of
 what a resume loses.
 
-Lightning has no public way to do this, so these modules subclass its private loops, fetcher and
-checkpoint connector. That is why the `lightning` extra names one minor version.
+Lightning has no public way to do this. `internals` holds all use of its private parts.
 """
 
 import re
@@ -19,9 +18,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import ParallelStrategy
 
+from relight.integrations.lightning import internals
 from relight.integrations.lightning.checkpoints import Checkpoints
 from relight.integrations.lightning.loops import FitLoop
 from relight.integrations.lightning.reports import Reports
@@ -54,7 +53,8 @@ class Trainer(pl.Trainer):
             # Lightning counts replicas as devices times nodes, which uneven nodes would break.
             self.strategy.parallel_devices = [device] * context.world_size
         self.callbacks.append(reports := Reports())
-        self._checkpoint_connector = self._checkpoints = Checkpoints(self)
+        self._checkpoints = Checkpoints(self)
+        self._checkpoints.install()
         self.fit_loop = FitLoop(self, self._checkpoints, reports)
 
     def fit(
@@ -68,18 +68,12 @@ class Trainer(pl.Trainer):
     ) -> None:
         """Train, or resume. A `ckpt_path` serves only until the run has its own checkpoint."""
         self._checkpoints.begin_fit(may_unpickle=weights_only is False)
-        if not self._is_tuning:
+        if not any(map(internals.is_tuning, self.callbacks)):
             _warn_of_second_fit()
             self.callbacks.insert(0, self._checkpoints.set_up)
             if self.global_step == 0 and (checkpoint := calls.restore()):
                 ckpt_path = self._checkpoints.resume_from(checkpoint)
         super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
-
-    @property
-    def _is_tuning(self) -> bool:
-        """Whether a `Tuner` has called `fit`, for a trial that trains nothing."""
-        finders = BatchSizeFinder | LearningRateFinder
-        return any(isinstance(each, finders) and each._early_exit for each in self.callbacks)
 
 
 def _refuse_if_sharded(strategy: object) -> None:

@@ -13,11 +13,10 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 
 from relight.integrations import restores
-from relight.integrations.lightning import files, kept_models, ranks, weights
+from relight.integrations.lightning import files, internals, kept_models, ranks, weights
 from relight.integrations.lightning.inexact import warn
 from relight.integrations.lightning.set_up import SetUp
 from relight.integrations.numbers import NumberChecks
@@ -35,7 +34,7 @@ Progress = dict[str, Any]
 """Where one rank's training loop stands."""
 
 
-class Checkpoints(_CheckpointConnector):
+class Checkpoints(internals.Connector):
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.may_unpickle = False
@@ -123,7 +122,7 @@ class Checkpoints(_CheckpointConnector):
         if self.progress is None:
             super().restore_optimizers_and_schedulers()
             return
-        loaded, saved = self._loaded_checkpoint, self._own["set_up"]
+        loaded, saved = self.loaded, self._own["set_up"]
         self.set_up.change_schedulers(loaded["lr_schedulers"], saved)
         super().restore_optimizers_and_schedulers()
         self.set_up.change_optimizers(saved)
@@ -147,13 +146,13 @@ class Checkpoints(_CheckpointConnector):
         trainer = self.trainer
         if not _is_one_torch_file(trainer.strategy):
             super().resume_start(file, weights_only=not self.may_unpickle)
-            return self._loaded_checkpoint
+            return self.loaded
         loaded, _ = migrate_checkpoint(files.load(file, self.may_unpickle))
         for holder in (trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
             # For `on_load_checkpoint` hooks that read hyperparameters which were not unpickled.
             if holder is not None and loaded.get(holder.CHECKPOINT_HYPER_PARAMS_KEY, {}) is None:
                 loaded[holder.CHECKPOINT_HYPER_PARAMS_KEY] = holder.hparams
-        self._ckpt_path, self._loaded_checkpoint = file, loaded
+        self.set_loaded(file, loaded)
         return loaded
 
     def _read_own(self, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -10,11 +10,9 @@ from typing import Any, TypedDict
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from relight.integrations.lightning import loaders, randomness
+from relight.integrations.lightning import internals, loaders, randomness
 from relight.integrations.lightning.inexact import digest, warn
 from relight.integrations.lightning.randomness import CpuStates
 from relight.training import calls, session
@@ -49,7 +47,7 @@ class Place(TypedDict):
     workers_draw: bool
 
 
-class Fetcher(_PrefetchDataFetcher):
+class Fetcher(internals.PrefetchingFetcher):
     """Fetches training batches. While it `is_held`, it waits to be told where to go on."""
 
     def __init__(self, trainer: pl.Trainer, is_held: bool) -> None:
@@ -64,7 +62,8 @@ class Fetcher(_PrefetchDataFetcher):
 
     def __iter__(self) -> "Fetcher":
         if self._is_held:
-            self._measure()
+            internals.measure(self.combined_loader)  # Lightning needs the epoch's length now
+            self.reset()
             return self
         if self._has_jumped:
             self._has_jumped = False
@@ -83,7 +82,7 @@ class Fetcher(_PrefetchDataFetcher):
             "start": self._start,
             "length": self.length,
             "world_size": self._trainer.world_size,
-            "states": self.combined_loader._state_dicts(),
+            "states": [each.state_dict() for each in filter(loaders.is_stateful, self._loaders)],
             # A view would be saved with all of the tensor that it looks into.
             "read_ahead": (
                 apply_to_collection(self.batches, torch.Tensor, torch.clone) if is_kept else None
@@ -127,13 +126,6 @@ class Fetcher(_PrefetchDataFetcher):
     def _batches_done(self) -> int:
         return self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
-    def _measure(self) -> None:
-        """Have Lightning learn the epoch's length, with no loader started."""
-        combined = self.combined_loader
-        kind = _SUPPORTED_MODES[combined._mode]["iterator"]
-        combined._iterator = kind(combined.flattened, combined.limits)
-        self.reset()
-
     def _open(self) -> None:
         self._start = {
             "is_before_hooks": not self._start,
@@ -143,14 +135,14 @@ class Fetcher(_PrefetchDataFetcher):
         }
         self._forked = None
         with self._workers.starting_workers(self._loaders):
-            _DataFetcher.__iter__(self)
+            internals.DataFetcher.__iter__(self)
         self.iterator = iter(self._read, None)
 
     def _read_ahead(self) -> None:
         """Prefetch one batch of a stream, as Lightning does to know which is the last."""
         if self.length is None and not self.batches:
             with contextlib.suppress(StopIteration):
-                self.batches.append(_DataFetcher.__next__(self))
+                self.batches.append(internals.DataFetcher.__next__(self))
 
     def _read(self) -> Any:
         is_first = "first_batch" not in self._start
@@ -204,7 +196,8 @@ class Fetcher(_PrefetchDataFetcher):
         return True
 
     def _jump(self, place: Place) -> None:
-        self.combined_loader._load_state_dicts(place["states"])
+        for loader, state in zip(self._loaders, place["states"], strict=True):
+            loader.load_state_dict(state)
         self._has_jumped = True
         self._open()
         self.batches = place["read_ahead"] or []

@@ -11,21 +11,16 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from relight.integrations.lightning import internals
 from relight.training.session import Checkpoint, Writer, not_exact
 
-UNSAVED = (
-    "current_score",
-    "_last_global_step_saved",
-    "_last_checkpoint_saved",
-    "_defer_save_until_validation",
-)
-"""What a `ModelCheckpoint` remembers and does not load from its state."""
 FOLDER = "<dirpath>"
 
 
 def capture(trainer: pl.Trainer) -> dict[str, Any]:
+    unsaved = internals.UNSAVED_OF_MODEL_CHECKPOINT
     return {
-        each.state_key: _moved({key: getattr(each, key) for key in UNSAVED}, each.dirpath, FOLDER)
+        each.state_key: _moved({key: getattr(each, key) for key in unsaved}, each.dirpath, FOLDER)
         for each in _callbacks(trainer)
     }
 
@@ -59,7 +54,7 @@ def bring_files(
         state, best = loaded["callbacks"].get(callback.state_key), _stored_name(number)
         if not state or "://" in str(callback.dirpath):
             continue
-        saved_at = saved[callback.state_key]["_last_global_step_saved"]
+        saved_at = saved[callback.state_key][internals.LAST_STEP_SAVED]
         is_current = saved_at == checkpoint.step and newest.is_file()
         for old in _paths(state):
             new = Path(_moved(old, state["dirpath"], callback.dirpath))

@@ -4,13 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from lightning.pytorch.utilities.combined_loader import (
-    CombinedLoader,
-    _shutdown_workers_and_reset_iterator,
-)
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from relight.integrations.lightning import randomness
+from relight.integrations.lightning import internals, randomness
 from relight.training import generators, torch_internals
 
 LIBRARIES = ("torch.", "torchdata.", "lightning.")
@@ -69,9 +66,7 @@ def skip_indices(combined: CombinedLoader, count: int) -> int:
         return 0
     # The workers already have the next indices, whose batches must be read.
     skipped = max(count - loader.num_workers * (loader.prefetch_factor or 0), 0)
-    [iterator] = combined._iterator.iterators  # type: ignore[union-attr]
-    for _ in range(skipped):
-        iterator._next_index()  # type: ignore[union-attr]
+    internals.skip_indices(combined, skipped)
     return skipped
 
 
@@ -89,7 +84,7 @@ def forget_loaded_states(loaders: Sequence[Any]) -> None:
     for loader in filter(_is_hugging_face, loaders):
         loader.dataset.load_state_dict({})
         if _has_persistent_workers(loader):
-            _shutdown_workers_and_reset_iterator(loader)
+            CombinedLoader(loader).reset()  # ends the workers
             with generators.preserved():
                 iter(loader)
 
@@ -104,7 +99,7 @@ def _left_out(loader: Any, workers_draw: bool) -> str | None:
         return None
     if loader.num_workers and workers_draw:
         return "the random generators of its workers"
-    if _is_hugging_face(loader) and _has_shuffle_buffer(loader.dataset._ex_iterable):  # type: ignore[attr-defined]
+    if _is_hugging_face(loader) and max(torch_internals.shuffle_buffers(loader.dataset)) > 1:
         return "the shuffle buffer of its dataset"
     if isinstance(loader.dataset, IterableDataset):
         return None if is_stateful(loader.dataset) else "its dataset, which has no state_dict"
@@ -131,10 +126,3 @@ def _has_persistent_workers(loader: Any) -> bool:
 def _is_hugging_face(loader: object) -> bool:
     stream = getattr(sys.modules.get("datasets"), "IterableDataset", ())
     return isinstance(getattr(loader, "dataset", None), stream)
-
-
-def _has_shuffle_buffer(examples: Any) -> bool:
-    sources = getattr(examples, "ex_iterables", None) or [getattr(examples, "ex_iterable", None)]
-    return type(examples).__name__ == "BufferShuffledExamplesIterable" or any(
-        _has_shuffle_buffer(source) for source in sources if source is not None
-    )

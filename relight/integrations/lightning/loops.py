@@ -10,13 +10,10 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
-from lightning.pytorch.loops.fit_loop import _FitLoop
-from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
-from relight.integrations.lightning import kept_models, loaders, logged, randomness
+from relight.integrations.lightning import internals, kept_models, loaders, logged, randomness
 from relight.integrations.lightning.checkpoints import Checkpoints, Progress
 from relight.integrations.lightning.fetcher import Fetcher
 from relight.integrations.lightning.inexact import warn
@@ -24,7 +21,7 @@ from relight.integrations.lightning.reports import Reports
 from relight.training import calls, generators
 
 
-class EpochLoop(_TrainingEpochLoop):
+class EpochLoop(internals.EpochLoop):
     """Calls `end_batch` after a batch and its validation, and says whether it may save."""
 
     def __init__(self, trainer: pl.Trainer, end_batch: Callable[[bool], None]) -> None:
@@ -38,7 +35,7 @@ class EpochLoop(_TrainingEpochLoop):
         if not self.is_resumed:
             super().reset()
 
-    def on_run_start(self, data_fetcher: _DataFetcher) -> None:
+    def on_run_start(self, data_fetcher: internals.DataFetcher) -> None:
         if not self.is_resumed:
             super().on_run_start(data_fetcher)
             if isinstance(data_fetcher, Fetcher):
@@ -46,7 +43,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.is_resumed = False
         self._step_before = self.global_step
 
-    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
+    def on_advance_end(self, data_fetcher: internals.DataFetcher) -> None:
         super().on_advance_end(data_fetcher)
         has_stepped, self._step_before = self.global_step != self._step_before, self.global_step
         self._end_batch(has_stepped and not self.done)
@@ -54,29 +51,24 @@ class EpochLoop(_TrainingEpochLoop):
     @property
     def is_cut_short(self) -> bool:
         """Whether `max_steps` has ended the epoch before its last batch."""
-        return 0 <= self.max_steps <= self.global_step and not self._num_ready_batches_reached()
+        batches = self.batch_progress
+        is_last = (
+            batches.is_last_batch or batches.current.ready == self.trainer.num_training_batches
+        )
+        return 0 <= self.max_steps <= self.global_step and not is_last
 
 
-class FitLoop(_FitLoop):
+class FitLoop(internals.FitLoop):
     epoch_loop: EpochLoop
 
     def __init__(self, trainer: pl.Trainer, checkpoints: Checkpoints, reports: Reports) -> None:
         self._checkpoints, self._reports = checkpoints, reports
         epoch_loop = EpochLoop(trainer, self._end_batch)
-        super().__init__(trainer, trainer.min_epochs, trainer.max_epochs)
+        super().__init__(
+            trainer, lambda: Fetcher(trainer, is_held=checkpoints.progress is not None)
+        )
         self.epoch_loop = epoch_loop
         self._loaders_built_with: generators.Generators | None = None
-
-    @property
-    def _data_fetcher(self) -> _DataFetcher | None:
-        return self._fetcher
-
-    @_data_fetcher.setter
-    def _data_fetcher(self, fetcher: _DataFetcher | None) -> None:
-        """The fetcher. A property is the only hook, as Lightning makes and starts it in one go."""
-        if type(fetcher) is _PrefetchDataFetcher:
-            fetcher = Fetcher(self.trainer, is_held=self._checkpoints.progress is not None)
-        self._fetcher = fetcher
 
     @property
     def skip(self) -> bool:
@@ -91,14 +83,14 @@ class FitLoop(_FitLoop):
 
     def setup_data(self) -> None:
         # A reload that is due must wait until the generators are restored.
-        is_due = self._should_reload_train_dl and self._checkpoints.progress is None
-        if self._combined_loader is None or is_due:
+        is_due = self.is_reload_due and self._checkpoints.progress is None
+        if not self.has_train_loaders or is_due:
             self._loaders_built_with = generators.capture()
             super().setup_data()
 
     def run(self) -> None:
         if progress := self._checkpoints.progress:
-            self._forget_restart()
+            self.forget_restart()
             self._rebuild_loaders(progress)
             if progress["is_cut_short"] and not self.epoch_loop.is_cut_short:
                 self._reopen_epoch(progress)
@@ -107,8 +99,8 @@ class FitLoop(_FitLoop):
     def on_run_start(self) -> None:
         super().on_run_start()
         if (progress := self._checkpoints.progress) and not progress["is_mid_epoch"]:
-            if isinstance(self._fetcher, Fetcher) and progress["data"]:
-                self._fetcher.go_on_after_epoch(progress["data"])
+            if isinstance(self.fetcher, Fetcher) and progress["data"]:
+                self.fetcher.go_on_after_epoch(progress["data"])
             self._restore(progress)
 
     def on_run_end(self) -> None:
@@ -132,7 +124,7 @@ class FitLoop(_FitLoop):
     def _end_batch(self, is_between_steps: bool) -> None:
         # In an epoch that a `ckpt_path` began, Lightning would not step a plateau scheduler,
         # though a resume from this batch would.
-        self._restarting = False
+        self.end_own_restart()
         if self._is_saving:
             self._checkpoints.set_up.end_batch()
             if is_between_steps and self._is_due():
@@ -157,21 +149,20 @@ class FitLoop(_FitLoop):
         )
 
     def _save(self, *, is_mid_epoch: bool) -> None:
-        trainer, val_loop = self.trainer, self.epoch_loop.val_loop
-        validation = val_loop._combined_loader
+        trainer, validation = self.trainer, self.val_loaders
         scores = self._reports.scores(trainer)
         progress = {
             "is_mid_epoch": is_mid_epoch,
             "is_cut_short": self.epoch_loop.is_cut_short,
             "should_stop": trainer.should_stop,
             "validated_step": self._reports.validated_step,
-            "train_loaders_epoch": self._last_train_dl_reload_epoch,
+            "train_loaders_epoch": self.train_loaders_epoch,
             "train_loaders_generators": (
                 self._loaders_built_with if trainer.reload_dataloaders_every_n_epochs else None  # type: ignore[attr-defined]
             ),
-            "val_loaders_epoch": val_loop._last_val_dl_reload_epoch,
-            "val_loaders": None if validation is None else loaders.capture(validation.flattened),
-            "data": self._fetcher.place() if isinstance(self._fetcher, Fetcher) else None,
+            "val_loaders_epoch": self.val_loaders_epoch,
+            "val_loaders": None if validation is None else loaders.capture(validation),
+            "data": self.fetcher.place() if isinstance(self.fetcher, Fetcher) else None,
             "module_generators": randomness.capture_own(trainer.lightning_module, depth=1),
             # After a validation, DDP leaves out one broadcast of the buffers.
             "broadcasts_next": getattr(trainer.model, "require_forward_param_sync", True),
@@ -182,7 +173,7 @@ class FitLoop(_FitLoop):
 
     def _enter_epoch(self, progress: Progress) -> None:
         """Go to the saved place within the epoch."""
-        fetcher, place = self._fetcher, progress["data"]
+        fetcher, place = self.fetcher, progress["data"]
         if not isinstance(fetcher, Fetcher) or place is None:
             warn(
                 "a training_step that takes `dataloader_iter` starts this epoch's data again. "
@@ -203,7 +194,7 @@ class FitLoop(_FitLoop):
         super().on_advance_start()
         if _has_epoch_start_hook(self.trainer):
             self._checkpoints.restore_again()
-            self._forget_restart()
+            self.forget_restart()
         self.epoch_progress.load_state_dict(counts)
 
     def _restore(self, progress: Progress) -> None:
@@ -220,16 +211,11 @@ class FitLoop(_FitLoop):
         else:  # a new rank, which must not repeat another rank's draws
             generators.seed(f"{trainer.global_step}/{trainer.global_rank}")
 
-    def _forget_restart(self) -> None:
-        self._combined_loader_states_to_load = []
-        for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
-            loop.on_iteration_done()
-
     def _rebuild_loaders(self, progress: Progress) -> None:
         """Ask for the loaders as in the epoch in which they were last asked for."""
         trainer, val_loop = self.trainer, self.epoch_loop.val_loop
         if progress["train_loaders_generators"]:
-            self._combined_loader = None
+            self.forget_train_loaders()
             generators.restore(progress["train_loaders_generators"])
         with self._in_epoch(progress["train_loaders_epoch"]):
             self.setup_data()
@@ -238,9 +224,9 @@ class FitLoop(_FitLoop):
             with self._in_epoch(progress["val_loaders_epoch"]):
                 val_loop.setup_data()
             trainer.training = True
-            val_loop._last_val_dl_reload_epoch = progress["val_loaders_epoch"]
-            if val_loop._combined_loader is not None:
-                loaders.restore(val_loop._combined_loader.flattened, progress["val_loaders"])
+            self.val_loaders_epoch = progress["val_loaders_epoch"]
+            if self.val_loaders is not None:
+                loaders.restore(self.val_loaders, progress["val_loaders"])
 
     @contextlib.contextmanager
     def _in_epoch(self, epoch: float) -> Iterator[None]:

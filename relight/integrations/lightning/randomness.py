@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from relight.integrations.lightning.inexact import digest
+from relight.integrations.lightning.internals import BACK_REFERENCES
 from relight.training.state.parts.adapters import adapted
 
 CpuStates = tuple[Any, Any, torch.Tensor]
@@ -21,7 +22,6 @@ SEARCH_DEPTH = 7
 """Reaches `loaders[0].dataset.dataset.transform.transforms[0].generator`."""
 MAX_ITEMS = 64
 """A longer list or dict holds data, not transforms, and is not searched."""
-NOT_SEARCHED = ("_iterator", "trainer", "_trainer")
 
 
 def cpu_states() -> CpuStates:
@@ -74,7 +74,7 @@ def _reachable(root: Any, depth: int) -> Iterator[tuple[str, Any]]:
         if type(value) in (list, tuple, dict) and len(value) <= MAX_ITEMS:
             children = value if isinstance(value, dict) else dict(enumerate(value))
         for name, child in list(children.items()) if levels else ():
-            if id(child) not in seen and name not in NOT_SEARCHED:
+            if id(child) not in seen and name not in BACK_REFERENCES:
                 seen.add(id(child))
                 queue.append((f"{path}.{name}", child, levels - 1))
 

@@ -53,13 +53,13 @@ class Checkpointer(Reporter):
 
     def attach(self, undo: ExitStack) -> None:
         hooks: dict[str, Method] = {
-            "set_initial_training_values": self._plan,
+            internals.PLAN: self._plan,
             internals.CHOOSE_PLACE: self._choose_place,
-            "create_scheduler": self._note_settings,
+            internals.CREATE_SCHEDULER: self._note_settings,
             internals.LOAD_GENERATORS: self._load_generators,
-            "get_batch_samples": self._read_batches,
+            internals.READ_BATCHES: self._read_batches,
             internals.AFTER_STEP_OR_EPOCH: self._after_step_or_epoch,
-            "log": self._log,
+            internals.LOG: self._log,
         }
         if self._checkpoint:
             has_optimizer = OPTIMIZER_NAME in self._checkpoint.files

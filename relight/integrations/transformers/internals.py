@@ -17,14 +17,21 @@ from packaging.version import Version
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
+# The methods that relight hooks.
+PLAN = "set_initial_training_values"
+"""Returns the epochs and the steps in each first, and `max_steps` last."""
+CREATE_SCHEDULER = "create_scheduler"
+READ_BATCHES = "get_batch_samples"
+LOG = "log"
 AFTER_STEP_OR_EPOCH = "_maybe_log_save_evaluate"
 LOAD_GENERATORS = "_load_rng_state"
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
-SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
-LOAD_MODEL = "_load_from_checkpoint"
 CHOOSE_PLACE = "_init_training_state"
 """Returns the epoch to start in and the batches to skip."""
 
+# The methods that a subclass may have overridden.
+LOAD_MODEL = "_load_from_checkpoint"
+SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 LOOP_METHODS = ("_inner_training_loop", "_run_epoch")
 SAVING_METHODS = (
     "save_model",
