@@ -285,7 +285,7 @@ ON_RANKS = {
     },
     "drifting": {"model": partial(Model, eager_plateau, sync=False), "max_epochs": 5},
     "stream": {"loader": lambda: StatefulDataLoader(StatefulStream(), 2)},
-    "weight averaging": PROGRAMS["weight averaging"] | {"max_epochs": 3},
+    "weight averaging": PROGRAMS["weight averaging"],
 }
 
 

@@ -2,5 +2,6 @@
 
 `exactness` and `omissions` warn where a resume will not be exact. Before a save, `divergence`
 refuses weights that are not finite, and `replicas` those that differ between DDP's ranks.
-`differences` compares two checkpoints for `relight check`.
+`loadable` reads an attempt's first save back. `differences` compares two checkpoints for
+`relight check`.
 """
