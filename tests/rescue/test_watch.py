@@ -10,6 +10,7 @@ from torch import nn
 import relight
 from relight.training import torch_internals
 from relight.training.session import NotRescued, Recovery, current
+from relight.training.state import formats
 from relight.training.state.fingerprints import fingerprint, sums_of
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.position import Position
@@ -106,6 +107,22 @@ def test_a_kernel_that_asks_for_write_access_only_to_read_costs_no_rescue(tmp_pa
         assert loop.rescued() == 1
 
     attempt(train, tmp_path)
+
+
+def test_an_earlier_state_of_the_same_optimizer_hides_no_update(tmp_path):
+    def train():
+        (loop := Loop(nn.Linear(200, 200))).run(2)
+        loop.rescue = Rescue(loop.parts, None)
+        loop.run(2)
+        assert not loop.rescue._watches[loop.parts[0]].hashed
+
+    attempt(train, tmp_path)
+
+
+@pytest.mark.parametrize("size", [100, 3 << 20])
+def test_restored_tensors_can_be_flagged_so_that_no_step_hashes_them(size):
+    watch.writer("moment.pt", torch.ones(size))(stream := io.BytesIO())
+    assert torch_internals.flag_writes(formats.loads("moment.pt", stream.getbuffer()))
 
 
 def test_weights_that_share_a_storage_are_each_seen_to_change():

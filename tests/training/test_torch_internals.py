@@ -174,3 +174,22 @@ class TestStreams:
     def test_the_reported_state_can_be_set(self, dataset):
         torch_internals.set_reported_state(dataset, {"epoch": 7})
         assert dataset.state_dict() == {"epoch": 7}
+
+
+def test_a_flag_ends_at_a_write_through_any_alias_and_is_refused_beside_a_numpy_view():
+    tensor = torch.ones(8)
+    assert torch_internals.flag_writes(tensor)
+    torch_internals.alias(tensor, {}).numpy(), tensor.sum()
+    assert torch_internals.is_unwritten(tensor)
+    view = tensor.numpy()
+    assert not torch_internals.is_unwritten(tensor) and not torch_internals.flag_writes(tensor)
+    del view
+    assert torch_internals.flag_writes(tensor)
+
+
+def test_load_hooks_are_found_unless_they_are_torchs_own():
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    for holder in (module, torch.optim.SGD(module.parameters())):
+        assert not torch_internals.has_load_hooks(holder)
+        holder.register_load_state_dict_pre_hook(lambda *_: None)
+        assert torch_internals.has_load_hooks(holder)

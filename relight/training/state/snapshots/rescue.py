@@ -59,8 +59,12 @@ class _Record(NamedTuple):
 
 
 class Rescue(Rescuer):
+    _count = 0
+    """How many were made. Only the newest sets flags, or an older one would hide writes from it."""
+
     def __init__(self, parts: Sequence[Part], restored: Manifest | None) -> None:
         self._session, self._parts = current(), parts
+        self._number = Rescue._count = Rescue._count + 1
         self._watches = {part: Watch() for part in parts}
         self._packed: dict[Part, list[Any]] = {}
         self._is_proven = False
@@ -263,7 +267,7 @@ class Rescue(Rescuer):
         self._set_flags()
 
     def _set_flags(self) -> None:
-        for watch in self._watches.values():
+        for watch in self._watches.values() if self._number == Rescue._count else ():
             watch.set_flags()
 
     def _wait_for_gpu(self) -> None:

@@ -76,13 +76,13 @@ class Watch:
             each = earlier.pop(place, None) or _Watched(tensor, place)
             each.tensor = tensor
             is_own = each.is_updated and id(tensor) not in equal
-            self.has_own_updates |= is_own and each.is_flagged
+            self.has_own_updates |= is_own
             if each.is_edited or each.may_be_written() or is_own:
                 each.digest, each.is_current = digest(tensor), True
             elif each.is_updated:
                 each.is_current = False
             each.is_edited = each.is_updated = False
-            each.is_flagged = index < len(weights)
+            each.is_flagged = index < len(weights)  # `set_flags` makes it so, where it can
             self._watched.append(each)
 
     def before_update(self) -> None:
