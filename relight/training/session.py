@@ -229,6 +229,14 @@ class Session:
     def note_problem(self, problem: str) -> None:
         """Record a reason why this attempt's resume is not exact."""
 
+    @cached_property
+    def changes(self) -> set[str]:
+        """The messages that `changed_on_purpose` has been given."""
+        return set()
+
+    def note_change(self) -> None:
+        """Record that this attempt trains with other settings than its checkpoint has."""
+
     def heartbeat(self) -> None:
         pass
 
@@ -268,6 +276,14 @@ def not_exact(problem: str) -> None:
     """Warn that this attempt's resume is not exact, and put the reason into its verdict."""
     warn(problem)
     current().note_problem(problem)
+
+
+def changed_on_purpose(message: str) -> None:
+    """Warn, once, of a setting that the user has changed, so repeated losses may differ."""
+    if message not in (session := current()).changes:
+        session.changes.add(message)
+        warn(message)
+        session.note_change()
 
 
 def map_file(path: Path) -> memoryview:

@@ -16,7 +16,7 @@ from relight.storage.runlog.log import Log
 from relight.tasks.controller.best_metric import missing_metric
 from relight.tasks.controller.callbacks import Callbacks
 from relight.tasks.controller.verification import Verifier
-from relight.tasks.protocol.messages import News, NotExact, Output
+from relight.tasks.protocol.messages import News, NotExact, Output, SettingsChanged
 
 
 class Watcher:
@@ -174,8 +174,11 @@ class Reporter:
 
     def pass_on(self, batch: Sequence[News]) -> None:
         """Store and show what a trainer has printed and reported, and verify its resume by that."""
-        for found in (news for news in batch if isinstance(news, NotExact)):
-            self._verifier.add_problem(found.attempt, found.problem)
+        for found in batch:
+            if isinstance(found, NotExact):
+                self._verifier.add_problem(found.attempt, found.problem)
+            elif isinstance(found, SettingsChanged):
+                self._verifier.stop_comparing(found.attempt)
         for output in (news for news in batch if isinstance(news, Output)):
             self.journal.add_lines(output.lines)
             self.journal.add_points(output.points)

@@ -135,6 +135,10 @@ class Verifier:
         if is_current and has_room and problem not in self._problems:
             self._problems.append(problem)
 
+    def stop_comparing(self, attempt: int) -> None:
+        if self._attempt and self._attempt.number == attempt:
+            self._comparison = Comparison((), 0)
+
     def add_error(self, error: errors.Error) -> None:
         """Take in the error that has ended the attempt. A restore that failed is not exact."""
         if self._attempt and (

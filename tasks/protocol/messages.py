@@ -293,6 +293,13 @@ class NotExact:
 
 
 @dataclass(frozen=True, slots=True)
+class SettingsChanged:
+    """The user has changed a setting since the checkpoint, so repeated steps may differ."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
 class Held:
     passed: int | None
 
@@ -478,6 +485,7 @@ News = (
     | Status
     | Output
     | NotExact
+    | SettingsChanged
     | Held
     | Gathering
     | SavingToStop

@@ -15,7 +15,7 @@ from relight.schema.errors import ControllerError, Error
 from relight.tasks.protocol import buffers
 from relight.tasks.protocol import trainer_messages as say
 from relight.tasks.protocol.channel import Channel
-from relight.tasks.protocol.messages import Action, Failed, Source
+from relight.tasks.protocol.messages import Action, Failed, SettingsChanged, Source
 from relight.tasks.trainer.cache import Cache
 from relight.tasks.trainer.cache_keys import NotKept
 from relight.tasks.trainer.rescue_thread import RescueThread
@@ -204,6 +204,9 @@ class TrainerSession(Session):
         if problem not in self._problems and len(self._problems) < bounds.MAX_PROBLEMS:
             self._problems.add(problem)
             self._worker.send(say.Problem(problem))
+
+    def note_change(self) -> None:
+        self._worker.send(SettingsChanged(self.context.attempt))
 
     def heartbeat(self) -> None:
         self._worker.send(say.Alive())

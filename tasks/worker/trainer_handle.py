@@ -31,6 +31,7 @@ from relight.tasks.protocol.messages import (
     Rescue,
     Returned,
     SavingToStop,
+    SettingsChanged,
     Stack,
     Stopped,
 )
@@ -240,6 +241,8 @@ class TrainerHandle:
             case says.Alive() | says.OwnTime() | says.Collectives():
                 if self.status.hear(message):
                     self._outbox.hurry()
+            case SettingsChanged():
+                self._outbox.put(message)
             case Imports():
                 self._has_imported = True
                 self._on_imported(message)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from relight.schema.attempt import Resume
 from relight.schema.trend import Trends
 from relight.tasks.prefect_ui import artifacts
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.plain
 
 TRAIN = """
     import random
-    from relight.training.session import not_exact
+    from relight.training.session import changed_on_purpose, not_exact
 
     def train():
         start, attempt = resumed(), relight.context().attempt
@@ -19,6 +20,9 @@ TRAIN = """
             not_exact("rank 1 has lost " + os.environ["MY_PASSWORD"])
             not_exact("rank 1 has lost " + os.environ["MY_PASSWORD"])
             die()
+        if flag("changes"):
+            changed_on_purpose("lr has changed")
+            changed_on_purpose("lr has changed")
         if relight.context().rank == 1:
             return
         for step in range(start + 1, 9):
@@ -57,3 +61,9 @@ def test_verdicts_outlive_trainers_and_controllers_and_reach_every_screen(projec
     assert "<div>rank 1 has lost ***</div>" in (project.folder / "report.html").read_text()
     page = artifacts.summary(project.read(), None, Trends())
     assert "| exact, with 3 repeated steps compared |" in page and "| 3 | rank 1 has lost" in page
+
+    project.raise_flag("changes")
+    project.cli("resume", project.run_id, "--from-step", 3, "--job", "job.yaml")
+    assert project.read().attempts[-1].resume == Resume(exact=True, steps_compared=0)
+    assert project.lines(rank=0).count("relight: lr has changed") == 1
+    assert len({attempt.job_version for attempt in project.read().attempts}) == 1
