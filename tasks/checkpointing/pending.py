@@ -17,7 +17,7 @@ from enum import Enum, auto
 from functools import reduce
 
 from relight.schema.attempt import RescuedFrom
-from relight.schema.errors import ControllerError
+from relight.schema.errors import ControllerError, Error
 from relight.schema.metrics import merged
 from relight.schema.run import Commit, File
 from relight.storage import paths
@@ -141,9 +141,12 @@ class PendingSaves:
                 save.uploading.discard(worker)
                 if save.state is not SaveState.DROPPED:
                     save.state = SaveState.GIVEN_UP
-            case m.Failed(error) if error.kind in ("storage", "bug"):
-                self.lose(worker)
-            case m.Lost() | m.Abandoned():
+            case m.UploadFailed(serial):
+                self._uploads.pop((worker, serial), None)
+            case m.Failed(Error(kind="storage")):
+                # The worker's other uploads go on, so they stay listed until each has ended.
+                self.drop(lambda save: worker in save.uploading)
+            case m.Lost() | m.Abandoned() | m.Failed(Error(kind="bug")):
                 self.lose(worker)
 
     def lose(self, worker: str) -> bool:

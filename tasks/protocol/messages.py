@@ -159,7 +159,7 @@ class OfferSnapshot:
 
 @dataclass(frozen=True, slots=True)
 class Upload:
-    """Upload these files of an offered save. Answered with `Uploaded`, `Displaced` or `Failed`."""
+    """Upload an offer's files. Answered with `Uploaded`, `UploadFailed` or `Displaced`."""
 
     serial: int
     folder: str
@@ -419,6 +419,13 @@ class Uploaded:
 
 
 @dataclass(frozen=True, slots=True)
+class UploadFailed:
+    """This upload has ended without storing its files. The `Failed` before it has the error."""
+
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
 class Displaced:
     """A queued upload was dropped after `Hurry`, so that a newer save could have its buffer."""
 
@@ -496,6 +503,7 @@ News = (
     | Snapshotted
     | Imports
     | Uploaded
+    | UploadFailed
     | Displaced
     | OutputsStored
     | Abandoned

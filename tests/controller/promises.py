@@ -127,7 +127,9 @@ class Promises:
         if record.outcome == "finished":
             assert all(worker.trainer == "returned" for worker in world.workers), "not finished"
             number = world.attempt.number
-            ours = [c.step for c in world.commits if c.attempt == number]
+            # A cancel may leave the last commit to Storing, after which `check_end` looks for it.
+            commits = [*world.commits, *filter(None, [self.writing])]
+            ours = [c.step for c in commits if c.attempt == number]
             whole = [s for s in world.workers[0].offered if (number, s) not in world.voided]
             assert ours == whole, "a save was lost"
             restored = world.run_so_far.attempts[-1].from_step

@@ -2,6 +2,7 @@
 
 from relight.flows.policies import saving
 from relight.schema.attempt import Attempt
+from relight.schema.errors import Error
 from relight.schema.job.model import Job
 from relight.schema.run import Run, now
 from relight.tasks.checkpointing.pending import Assembler, PendingSaves
@@ -67,3 +68,17 @@ def test_a_commit_is_written_before_a_command_that_may_end_the_run():
     commands = hand(e.WorkerNews("old", [m.Uploaded(0)]))
 
     assert list(map(type, commands)) == [e.WriteCommit, e.Connect]
+
+
+def test_the_upload_behind_one_that_failed_is_spared_by_the_sweep_and_needs_another():
+    pending, holder = PendingSaves(), m.Holder("node", "", ("", 0), b"", {})
+    assembler = Assembler(pending, 0, 1, ["worker"], send=lambda *_: None)
+    _, second = (
+        assembler.offer(0, m.FilesOffered(m.Part(step, m.Purpose.ROUTINE), step, (), holder))
+        for step in (1, 2)
+    )
+    pending.hear("worker", m.Failed(Error("StorageError", "denied", "storage")))
+    pending.hear("worker", m.UploadFailed(1))
+
+    assert pending.is_idle
+    assert pending.begin_sweep() == {second.folder} and pending.needs_sweep

@@ -299,8 +299,8 @@ class SaveMachine:
             case Copied(), WorkFailed(error=error):
                 self._line[0] = m.Failed(error)
                 self._advance_line()
-            case _, WorkFailed(error=error):
-                self._commands.append(m.Failed(error))
+            case Uploading(serial), WorkFailed(error=error):
+                self._commands += m.Failed(error), m.UploadFailed(serial)
         self.buffers[result.buffer] = Free()
         if was_last_to_abort:
             self._commands.append(m.Abandoned())
