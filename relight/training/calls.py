@@ -24,6 +24,8 @@ def report(metrics: Mapping[str, Any], *, step: int) -> None:
     """Record metrics, from any rank at any time. Never waits, not even for the GPU."""
     session, readback = current(), Readback()
     values, step = checked(metrics, step, readback)
+    if session.repeats_code:
+        return  # the first attempt has reported this, of the right weights
     if readback.has_begun:
         readback.then(lambda: session.report(plain_metrics(values), step))
     else:

@@ -2,10 +2,12 @@
 
 import hashlib
 import importlib
+import itertools
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 Generators = dict[str, Any]
@@ -78,6 +80,60 @@ def preserved() -> Iterator[None]:
         random.setstate(states[0])
         numpy.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+class SideStream:
+    """Within this, the CPU's global generators draw from a stream of their own.
+
+    Each is seeded from its own state, so a library that the program has seeded stays repeatable.
+    """
+
+    def __init__(self) -> None:
+        self._accessors: list[Any] = [(random.getstate, random.setstate, random.seed)]
+        if numpy := sys.modules.get("numpy"):
+            self._accessors += [(numpy.random.get_state, numpy.random.set_state, numpy.random.seed)]
+        if torch := sys.modules.get("torch"):
+            cpu = torch.default_generator
+            self._accessors += [(cpu.get_state, cpu.set_state, cpu.manual_seed)]
+        self._others = [get() for get, _, _ in self._accessors]
+        for (_, _, seed_with), state in zip(self._accessors, capture().values(), strict=False):
+            seed_with(_number(str(state), "side stream"))
+        self._swap()
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        for index, (get, put, _) in enumerate(self._accessors):
+            state, self._others[index] = self._others[index], get()
+            put(state)
+
+
+def held_by(value: Any, depth: int = 6) -> list[Any]:
+    """The generators among an object's attributes, such as those of a dataset's transforms."""
+    if isinstance(value, _kinds()):
+        return [value]
+    if not depth or isinstance(value, type | ModuleType):
+        return []
+    inner = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    found = (held_by(each, depth - 1) for each in itertools.islice(inner, 100))
+    return list(itertools.chain(*found))
+
+
+def reseed(generator: Any, key: str) -> None:
+    number = _number(key, "own")
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = type(generator.bit_generator)(number).state
+    else:
+        getattr(generator, "manual_seed", generator.seed)(number)
+
+
+def _kinds() -> tuple[type, ...]:
+    numpy, torch = importlib.import_module("numpy.random"), importlib.import_module("torch")
+    return random.Random, numpy.Generator, numpy.RandomState, torch.Generator
 
 
 def _number(key: str, library: str) -> int:

@@ -124,8 +124,14 @@ class Session:
     """
 
     context = Context()
-    has_nothing_left = False
-    """Whether the last `State.steps` loop was empty, as the checkpoint had all of its steps."""
+    is_resuming = False
+    """Whether a resumed loop has not finished a step yet, so that its variables may be unbound."""
+    has_storage = True
+    has_datasets = False
+    has_trained = False
+    """Whether a `State` has begun its loop."""
+    repeats_code = False
+    """Whether the code above an inner loop is running again, on weights of a later step."""
     data_sizes: frozenset[int] = frozenset()
     """The size of each `Sampler` that this rank has made."""
     steps_per_epoch = 0
@@ -159,19 +165,6 @@ class Session:
     ) -> None:
         """Have the writers fill a snapshot. Never returns from the save that a stop asked for."""
 
-    def defer_save(self, save: Callable[[], object]) -> None:
-        """Have `save` take its copy now, which becomes a checkpoint only if the program ends well.
-
-        A session that cannot hold a copy back does not call `save`.
-        """
-
-    def drop_deferred_save(self) -> None:
-        pass
-
-    def finish_deferred_save(self) -> bool:
-        """Make a checkpoint of the deferred copy. Returns whether there was one."""
-        return False
-
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]
     ) -> None:
@@ -189,6 +182,9 @@ class Session:
 
     def begin_step(self, step: int) -> None:
         """Say that this rank takes no more saves of earlier steps."""
+
+    def end_epoch(self, step: int) -> None:
+        """Called once the code below an epoch's inner loop has run, and its save is taken."""
 
     def offer_rescue(self, rescuer: Rescuer) -> None:
         pass
@@ -261,6 +257,7 @@ def current() -> Session:
     if _current is None:
         _current = Session()
         _current.context = context = _from_torchrun()
+        _current.has_storage = False
         who = "this is one worker with" if context.world_size == 1 else "these workers take"
         warn(f"not started by `relight run`, so {who} no checkpoints.")
     return _current

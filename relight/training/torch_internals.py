@@ -5,6 +5,7 @@ upper bound on torch. Importing this file imports none of the three.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
@@ -13,9 +14,15 @@ COMPILED = "_orig_mod"
 """The attribute in which a compiled module holds the original. It shows in state dict keys."""
 
 
-def is_constructed(module: Any) -> bool:
-    """Whether `Module.__init__` has run, without which the module's methods raise."""
-    return hasattr(module, "_modules")
+def own_buffers(module: Any) -> tuple[dict[str, Any], set[str]]:
+    """The live dict of a module's own buffers, and the names of those that are not persistent."""
+    return module._buffers, module._non_persistent_buffers_set
+
+
+def base_of(value: Any) -> Any:
+    """The tensor or the NumPy array of which this is a view, or None."""
+    kind = type(value).__name__
+    return value._base if kind == "Tensor" else value.base if kind == "ndarray" else None
 
 
 def has_step_hooks(optimizer: Any) -> bool:
@@ -26,11 +33,6 @@ def has_step_hooks(optimizer: Any) -> bool:
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     """The schedulers that a `SequentialLR` or `ChainedScheduler` holds. Other objects have none."""
     return getattr(scheduler, "_schedulers", ())
-
-
-def has_scaled(scaler: Any) -> bool:
-    """Whether a `GradScaler` has scaled a loss yet."""
-    return getattr(scaler, "_scale", None) is not None
 
 
 def rebuild_buckets(ddp: Any, backward: Callable[[], object]) -> None:
@@ -107,11 +109,35 @@ class LoaderPass(NamedTuple):
     batches_yielded: int
 
 
-def loader_iterator_class() -> type:
-    """The base class of what `iter(DataLoader(...))` returns."""
+LOADER_BOOKKEEPING = frozenset({"_iterator", "_IterableDataset_len_called"})
+"""The attributes that a `DataLoader` changes by itself."""
+
+_batch_listeners: list[weakref.WeakMethod[Any]] = []
+
+
+def on_loader_batch(listener: Callable[[Any], None]) -> None:
+    """From now on, call this with a `DataLoader`'s iterator whenever that is asked for a batch."""
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-    return _BaseDataLoaderIter
+    if not _batch_listeners:
+        take = _BaseDataLoaderIter.__next__
+
+        @functools.wraps(take)
+        def take_and_tell(iterator: Any) -> Any:
+            if listening := _batch_listeners[0]():
+                listening(iterator)
+            return take(iterator)
+
+        _BaseDataLoaderIter.__next__ = take_and_tell  # type: ignore[method-assign, assignment]
+    _batch_listeners[:] = [weakref.WeakMethod(listener)]
+
+
+def iterates_plainly(loader: Any) -> bool:
+    """Whether this `DataLoader` reads as torch's own does, though it may be of a subclass."""
+    from torch.utils.data import DataLoader
+
+    methods = "__iter__", "_get_iterator"
+    return all(getattr(type(loader), name) is getattr(DataLoader, name) for name in methods)
 
 
 def loader_pass(iterator: Any) -> LoaderPass:
@@ -133,12 +159,6 @@ def current_iterator(loader: Any) -> Any:
     Of a plain `DataLoader`, this is the one that keeps its persistent workers alive, if any.
     """
     return loader._iterator
-
-
-def reattach_iterator(loader: Any, iterator: Any) -> None:
-    """Make this the current iterator again, and undo `load_state_dict` and `around_next_iter`."""
-    loader._iterator, loader.next_iter_state = iterator, None
-    del loader._get_iterator
 
 
 def around_next_iter(loader: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -252,7 +272,7 @@ def alias(tensor: Any, storages: dict[Any, Any]) -> Any:
 def has_load_hooks(holder: Any) -> bool:
     """Whether a module or an optimizer runs hooks from outside torch when its state is loaded."""
     hooks = []
-    for each in holder.modules() if is_constructed(holder) else [holder]:
+    for each in holder.modules() if hasattr(holder, "_modules") else [holder]:
         hooks.append(getattr(each, "_load_from_state_dict", None))
         for name in ("_load_state_dict", "_optimizer_load_state_dict"):
             for when in ("pre", "post"):

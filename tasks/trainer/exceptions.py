@@ -49,8 +49,8 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
 def after_empty_loop(error: Error) -> Error:
     """A variable that only the loop's body sets is unbound, and would be so at every retry."""
     hint = (
-        "The loop before this line had nothing left to do: its steps are in the checkpoint, which "
-        "is whole. Give the variable a value before the loop, and resume the run."
+        "Only an earlier step has bound it, and State keeps such a variable only if it is small. "
+        "The checkpoint is whole: give the variable a value before the loop, and resume the run."
     )
     return replace(error, message=f"{error.message}. {hint}", kind="final")
 

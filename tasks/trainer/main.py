@@ -93,7 +93,7 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
         if entry.function is None:  # a script has no end to its loading
             loading = isinstance(exception, ImportError | SyntaxError)
         error = exceptions.describe(exception, loading=loading)
-        if isinstance(exception, NameError) and session.current().has_nothing_left:
+        if isinstance(exception, NameError) and session.current().is_resuming:
             error = exceptions.after_empty_loop(error)
         exiting.flush_files()
         if error.kind != "collective":  # its peer's restart does not wait for a mere consequence

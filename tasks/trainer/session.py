@@ -67,9 +67,8 @@ class TrainerSession(Session):
             self._datasets = launch.datasets(
                 self, self._meet_to_read, lambda error: worker.send(Failed(error))
             )
+        self.has_datasets = bool(self._datasets.names)
         self._peers_s = 0.0
-        self._is_deferring = False
-        self._deferred: say.SaveCopied | None = None
 
     def report(self, metrics: dict[str, Any], step: int) -> None:
         self.step = max(self.step, step)
@@ -95,29 +94,8 @@ class TrainerSession(Session):
         self._datasets.saved(step, sharded)
         copy = say.Copy(number, extents, time.monotonic() - began - self._peers_s)
         snapshot = say.SaveCopied(step, copy, metrics, sharded, waited_s=began - asked_at)
-        if self._is_deferring:
-            self._deferred = snapshot
-        else:
-            self._worker.send(snapshot)
-            self._park_if_stopping()
-
-    def defer_save(self, save: Callable[[], object]) -> None:
-        self._is_deferring = True
-        try:
-            save()
-        finally:
-            self._is_deferring = False
-
-    def drop_deferred_save(self) -> None:
-        deferred, self._deferred = self._deferred, None
-        if deferred:
-            self._worker.send(say.Unreserve(deferred.copy.buffer))
-
-    def finish_deferred_save(self) -> bool:
-        deferred, self._deferred = self._deferred, None
-        if deferred:
-            self._worker.send(deferred)
-        return deferred is not None
+        self._worker.send(snapshot)
+        self._park_if_stopping()
 
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]

@@ -39,7 +39,7 @@ def endless_loader(
         Batches(sampler, dataset, collate),
         sampler=_Parts(after, sampler.micro_batches),
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         # Without one, iter() draws from the global generator and shifts dropout after a resume.
         generator=torch.Generator(),
         **options,
@@ -89,5 +89,5 @@ def _emptied(batch: Any) -> Any:
     return getattr(batch, "_make", type(batch))(map(_emptied, batch))
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch

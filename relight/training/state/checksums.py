@@ -26,24 +26,26 @@ def of(state: Any) -> dict[str, str]:
     return found
 
 
-def verify(
-    name: str,
-    saved: Mapping[str, str],
-    live: Mapping[str, str],
-    holder: Any,
-    is_hooked: bool = False,
-) -> None:
-    """Raise if a tensor of the module or optimizer `holder` is not as it was saved.
+def differing(saved: Mapping[str, str], live: Mapping[str, str]) -> list[str]:
+    """The tensors that are not as they were saved.
 
     A tensor that the program now keeps in another type, shape, shard or kind of device has other
-    bytes on purpose, and is passed over. `is_hooked` says that a framework has run load hooks.
+    bytes on purpose, and is passed over.
     """
 
     def differs(key: str) -> bool:
         was, now = saved[key], live.get(key)
         return now is None or (now != was and now.partition("=")[0] == was.partition("=")[0])
 
-    if not (keys := list(filter(differs, saved))):
+    return list(filter(differs, saved))
+
+
+def verify(name: str, saved: Mapping[str, str], live: Mapping[str, str], holder: Any, is_hooked: bool = False) -> None:
+    """Raise if a tensor of the module or optimizer `holder` is not as it was saved.
+
+    `is_hooked` says that a framework has run load hooks.
+    """
+    if not (keys := differing(saved, live)):
         return
     more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
     problem = f"after {name} was loaded, its tensor {keys[0]}{more} differs from what was saved"

@@ -111,7 +111,7 @@ class Manifest:
         self.names = sorted(name for name in self.entries if name.isidentifier())
         """Of the objects that were given to `State`, which adds their gradients itself."""
         self.ended: bool = fields["ended"]
-        self.position = Position(**fields.get("position", {}))
+        self.position = Position.from_json(fields.get("position", {}))
         self.world_size: int | None = fields.get("world_size")
         self.data_sizes = frozenset[int](fields.get("data_sizes", ()))
 

@@ -1,19 +1,14 @@
 """Says so where `State` can see that a resume is not exact, and what to do about it."""
 
-from __future__ import annotations
-
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from relight.schema.wording import ranks_named
-from relight.training.session import current, warn
+from relight.training.session import current, not_exact
 from relight.training.state.manifest import Manifest
 from relight.training.state.parts.part import Part
-
-if TYPE_CHECKING:
-    from relight.training.state.checks.omissions import Omissions
+from relight.training.state.variables.variable import Origin, Variable
+from relight.training.state.variables.variables import Variables
 
 
 class Exactness:
@@ -22,50 +17,56 @@ class Exactness:
     def __init__(self, parts: Sequence[Part], restored: Manifest | None) -> None:
         self._parts, self._restored = parts, restored
         self._totals: set[int] = set()
-        self._steps_begun = self._steps_done = 0
-        self._has_named_loop_end = False
-        self._omissions: Omissions | None = None
+        self._has_begun = self._has_named_loop_end = False
+        self._counters: dict[Variable, int] = {}
+        """The variables that may count a loop's batches, each with its value had it begun again."""
+        self._steps_to_watch = 0
         if restored:
             self._check_resize(restored)
 
-    @property
-    def has_omissions(self) -> bool:
-        """Whether training changes an object that `State` was not given. Only rank 0 looks."""
-        return bool(self._omissions and self._omissions.said)
-
     def enter_loop(self, total: int) -> None:
+        """A `steps` loop begins outside `epochs`."""
         self._totals.add(total)
         if self._restored and total > self._restored.step and not self._has_named_loop_end:
             self._check_loop_end(self._restored)
 
+    def go_on(self, variables: Variables, steps_done: int) -> None:
+        """The resumed loop goes on after this many steps. `enumerate` around it begins again."""
+        with variables.reading():
+            changed = variables.tracker.changed if variables.tracker and steps_done else ()
+            numbers = {each: each.value for each in changed if type(each.value) is int}
+        self._steps_to_watch = 1 if steps_done > 1 else 2
+        self._counters = {
+            each: value - steps_done + 1
+            for each, value in numbers.items()
+            if each.origin is Origin.TRAINING and value in (steps_done - 1, steps_done)
+        }
+
     def begin_step(self) -> None:
-        self._steps_begun += 1
-        if self._steps_begun == 1:
+        if not self._has_begun:
+            self._has_begun = True
             self._check_data_sizes()
 
-    def end_step(self, is_saved: bool) -> None:
-        self._steps_done += 1
-        if current().context.rank == 0 and sys.modules.get("torch"):
-            from relight.training.state.checks.omissions import Omissions
-
-            self._omissions = self._omissions or Omissions(self._parts)
-            if is_saved or self._steps_done == 2:  # an epoch's iterator may not live until a save
-                self._omissions.check()
-
-    def end_program(self) -> None:
-        restored, reached = self._restored, max(self._totals, default=0)
-        if restored and not restored.ended and 0 < reached <= restored.position.loop_start:
-            warn(
-                f"the program ended after its loop up to step {reached}, short of the checkpoint "
-                f"at step {restored.step}. If it left the epochs with `break`, the resume is not "
-                "exact: finished epochs are empty loops. Stop early with state.save(last=True)."
+    def end_step(self, variables: Variables) -> None:
+        if not self._counters:
+            return
+        with variables.reading():
+            same = [
+                (k, v) for k, v in self._counters.items() if type(k.value) is int and k.value == v
+            ]
+        self._steps_to_watch -= 1
+        self._counters = {each: value + 1 for each, value in same if self._steps_to_watch}
+        for each, _ in () if self._steps_to_watch else same:
+            not_exact(
+                f"{each.label} has begun to count again in the middle of the loop, as `enumerate` "
+                "does after a resume. If training depends on it, use the step in its place."
             )
 
     def _check_resize(self, restored: Manifest) -> None:
         before, now = restored.world_size, current().context.world_size
         for part in self._parts if before not in (None, now) else ():
             if not part.survives_resize(restored.entries.get(part.name, {})):
-                warn(
+                not_exact(
                     f"{part.name} is each rank's own, and the run has gone from {before} to {now} "
                     "workers, so the resume is not exact. Ranks that stay keep theirs, and a new "
                     "rank gets rank 0's."
@@ -79,16 +80,16 @@ class Exactness:
         if step in self._totals:
             self._has_named_loop_end = True
             for name in (part.name for part in self._parts if not part.is_resumed()):
-                warn(
+                not_exact(
                     f"{name} was saved at the end of the loop up to step {step}, and its next pass "
                     f"goes on from there. If each loop should begin a new pass, the resume is not "
-                    f"exact: call iter({name}) before each loop."
+                    f"exact: read it with state.batches({name}) within state.epochs(n)."
                 )
         elif position.loop_start or len(self._totals) > 1:  # and not one loop that was made longer
             self._has_named_loop_end = True
-            warn(
+            not_exact(
                 f"the resume from step {step} left out the code after that step's loop, such as "
-                "scheduler.step(), so it may not be exact. Start the loop over the epochs at 0."
+                "scheduler.step(), so it may not be exact. Loop over state.epochs(n)."
             )
 
     def _check_data_sizes(self) -> None:
@@ -103,7 +104,7 @@ class Exactness:
                 "which the Sampler splits itself."
             )
         if (restored := self._restored) and _differ(restored.data_sizes, session.data_sizes):
-            warn(
+            not_exact(
                 f"the Sampler's size was {_listed(restored.data_sizes)} at step {restored.step}, "
                 f"and is now {_listed(session.data_sizes)}: the run goes on with other samples."
             )

@@ -1,10 +1,19 @@
-"""Gives `state_dict` and `load_state_dict` to everyday objects that lack them."""
+"""Gives `state_dict` and `load_state_dict` to everyday objects that lack them.
 
+Those are random generators, tensors and plain data. Each is restored in place, since the program
+holds it by names that `State` cannot bind.
+"""
+
+import dataclasses
 import random
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from relight.training.state import formats
+from relight.training.state.trees import DICTS
 
 
 @dataclass(frozen=True)
@@ -30,3 +39,80 @@ def adapted(target: Any) -> Any:
         if isinstance(target, torch.Tensor):
             return Adapter(target, target.detach, lambda saved: target.detach().copy_(saved))
     return target
+
+
+def given(target: Any) -> Any:
+    """What `State` saves for an object that it is given. Plain data is restored in place."""
+    kind = type(target)
+    if hasattr(target, "state_dict"):
+        return target
+    if kind in formats.NAMESPACES or dataclasses.is_dataclass(kind):
+        return Adapter(target, lambda: _fields(target), lambda saved: _set_fields(target, saved))
+    if kind in (*DICTS, list, deque, set) or is_array(target):
+        return Adapter(target, lambda: target, lambda saved: _must_fit(target, saved))
+    return adapted(target)
+
+
+def new_generator(kind: type, state: Any) -> Any:
+    """A random generator of this class that can take the state."""
+    numpy = sys.modules.get("numpy.random")
+    if numpy and kind is numpy.Generator:
+        return kind(getattr(numpy, state["bit_generator"])())
+    return kind()
+
+
+def is_array(value: Any) -> bool:
+    return (numpy := sys.modules.get("numpy")) is not None and type(value) is numpy.ndarray
+
+
+def put_in_place(live: Any, saved: Any) -> bool:
+    """Give a mutable value the contents of `saved`. Returns False if the two do not fit."""
+    kind = type(live)
+    if formats.is_plain_tensor(live) or is_array(live):
+        form = live.shape, live.dtype
+        if (getattr(saved, "shape", None), getattr(saved, "dtype", None)) != form:
+            return False
+        (live if is_array(live) else live.detach())[...] = saved
+    elif kind is not type(saved):
+        return False
+    elif issubclass(kind, Mapping):
+        merged = {key: _reused(live.get(key), value) for key, value in saved.items()}
+        live.clear()
+        for key, value in merged.items():  # a Counter's update() would add
+            live[key] = value
+    elif kind in (list, deque, set, bytearray):
+        is_aligned = kind is list and len(live) == len(saved)
+        items = list(map(_reused, live, saved)) if is_aligned else saved
+        live.clear()
+        (live.update if kind is set else live.extend)(items)
+    elif kind in formats.NAMESPACES or dataclasses.is_dataclass(kind):
+        _set_fields(live, _fields(saved))
+    else:
+        return False
+    return True
+
+
+def _reused(live: Any, saved: Any) -> Any:
+    """What to put into a container in place of `live`, which is itself reused if it can be.
+
+    A tensor is reused only if an optimizer may hold it. Any other may be a view of the data, or
+    stand in the container twice.
+    """
+    is_trained = formats.is_plain_tensor(live) and live.requires_grad and live.is_leaf
+    return live if (is_trained or type(live) in DICTS) and put_in_place(live, saved) else saved
+
+
+def _must_fit(live: Any, saved: Any) -> None:
+    if not put_in_place(live, saved):
+        raise ValueError(f"it was saved as a {type(saved).__name__} of another kind or shape")
+
+
+def _fields(holder: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(holder):
+        return {each.name: getattr(holder, each.name) for each in dataclasses.fields(holder)}
+    return dict(vars(holder))
+
+
+def _set_fields(holder: Any, saved: Mapping[str, Any]) -> None:
+    for name, value in saved.items():
+        object.__setattr__(holder, name, _reused(getattr(holder, name, None), value))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relight.training.session import current
-from relight.training.state.parts.adapters import adapted
+from relight.training.state.parts.adapters import given
 from relight.training.state.parts.part import Part
 from relight.training.state.parts.samplers import SamplersPart
 from relight.training.state.parts.streams import stream_part
@@ -14,15 +14,21 @@ SAVED_IN_PART = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpee
 """Their `state_dict` needs a collective first, or leaves out what other ranks hold."""
 
 
-def parts_of(objects: Mapping[str, Any]) -> list[Part]:
-    objects = {name: adapted(target) for name, target in objects.items()}
+def check_given(objects: Mapping[str, Any]) -> None:
     for name, target in objects.items():
         if not name.isidentifier():
             raise ValueError(f"State's names become file names: {name!r} should be an identifier.")
         for method in ("state_dict", "load_state_dict"):
-            if not callable(getattr(target, method, None)):
-                kind = type(target).__name__
-                raise TypeError(f"State cannot keep {name}: {kind} has no {method}().")
+            if not callable(getattr(given(target), method, None)):
+                raise TypeError(
+                    f"State cannot keep {name}: {type(target).__name__} has no {method}(). Leave "
+                    "out a number or a text, since State keeps the loop's variables by itself."
+                )
+
+
+def parts_of(objects: Mapping[str, Any]) -> list[Part]:
+    objects = {name: given(target) for name, target in objects.items()}
+    for name, target in objects.items():
         _refuse_if_partial(name, target)
     if not sys.modules.get("torch"):
         return [*(stream_part(*each) or Part(*each) for each in objects.items()), SamplersPart()]

@@ -51,6 +51,9 @@ class GradientsPart(TensorPart):
             self._is_carried = is_unused or self._is_kept is not False
         self._last_seen = seen
 
+    def end_epoch(self) -> None:
+        """Nothing is noted, or the last step's gradients would seem to have lasted through two."""
+
     def snapshot(self) -> Snapshot:
         saved = super().snapshot()
         return Snapshot(saved.state or None, {"kept": self._is_kept}, shards=saved.shards)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from relight.training.session import Checkpoint, NotRescued, rank_file, warn
+from relight.training.session import Checkpoint, NotRescued, rank_file
 from relight.training.state import formats, shards
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.modes import Modes
@@ -57,11 +57,6 @@ class ModulePart(TensorPart):
         self._modes.restore()
         for ddp, broadcasts in zip(self._sharers, self._broadcasts, strict=False):
             ddp.require_forward_param_sync = broadcasts
-        if self._modes.changed.get(".training") is False:
-            warn(
-                f"{self.name} goes on in eval(), as it was when it was saved. If each step does "
-                "not call train(), call it after evaluating."
-            )
 
     def survives_resize(self, entry: Entry) -> bool:
         has_own_buffers = entry.get("buffers_by_rank") and not self._shares_buffers

@@ -60,8 +60,17 @@ class Part:
     def end_step(self) -> None:
         """Called after each step."""
 
+    def end_epoch(self) -> None:
+        """Called after the code below an epoch's inner loop."""
+        self.end_step()
+
     def resume(self) -> None:
         """Called where the resumed program reaches the loop of its checkpoint."""
+
+    def withdraw_place(self) -> None:
+        """Called at a resume between two epochs. A new pass must not go on with the last one."""
+        if self.is_iterable:
+            iter(self.target)
 
     def is_resumed(self) -> bool:
         """False for a loader whose restored place no iterator has taken up yet."""

@@ -1,7 +1,7 @@
 """Resumes torchdata's `StatefulDataLoader` and Hugging Face's `IterableDataset` in mid-epoch.
 
-Both keep a loaded state for their next iterator. A resumed epoch loop makes an iterator for each
-epoch that it skips, so the place is offered to each, and withdrawn at the loop of the checkpoint.
+Both keep a loaded state for their next iterator. After a resume between two epochs that state is
+withdrawn, since a new pass begins there.
 """
 
 import copy
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relight.training import generators, torch_internals
-from relight.training.session import Checkpoint, warn
+from relight.training.session import Checkpoint, not_exact, warn
 from relight.training.state.parts.part import Entry, Part, Snapshot, read
 
 
@@ -22,7 +22,6 @@ class StreamPart(Part):
     def __init__(self, name: str, target: Any, dataset: Any) -> None:
         super().__init__(name, target)
         self._dataset = dataset if _is_instance(dataset, "datasets", "IterableDataset") else None
-        self._is_restored = False
         if self._dataset is not None:
             _use_places_once()
             if max(torch_internals.shuffle_buffers(dataset)) > 1:
@@ -40,14 +39,11 @@ class StreamPart(Part):
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self._load(_with_places(read(self.name, checkpoint, entry)))
-        if self._is_restored:
-            return
-        self._is_restored = True
         if self._dataset is not None and "epoch" in entry:
             self._dataset.set_epoch(entry["epoch"])
         length = operator.length_hint(self.target)
         if entry.get("length", length) != length:
-            warn(
+            not_exact(
                 f"{self.name} has {length} batches, and had {entry['length']} at step "
                 f"{checkpoint.step}: it goes on with other samples than an unbroken run."
             )
@@ -61,20 +57,15 @@ class LoaderPart(StreamPart):
 
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target, target.dataset)
-        self._detached: Any = None
 
-    def resume(self) -> None:
-        if torch_internals.current_iterator(self.target) is None and self._detached is not None:
-            torch_internals.reattach_iterator(self.target, self._detached)
-        self._detached = None
+    def withdraw_place(self) -> None:
+        if not self.is_resumed():
+            iter(self.target)
 
     def is_resumed(self) -> bool:
         return self.target.next_iter_state is None
 
     def _load(self, state: Any) -> None:
-        iterator = torch_internals.current_iterator(self.target)
-        if iterator is not None and self._is_restored:
-            self._detached = iterator  # the program may use it for all of its epochs
         self.target.load_state_dict(state)
         # A new iterator draws a seed, which the unbroken run drew before the checkpoint.
         torch_internals.around_next_iter(self.target, generators.preserved)
@@ -84,17 +75,15 @@ class DatasetPart(StreamPart):
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target, target)
         self._place: _Place | None = None
-        self._was_taken = False
-
-    def resume(self) -> None:
-        if self._place and self._was_taken:
-            self._place.is_taken = True
 
     def is_resumed(self) -> bool:
         return not self._place or self._place.is_taken
 
+    def withdraw_place(self) -> None:
+        if self._place is not None:
+            self._place.is_taken = True
+
     def _load(self, state: Any) -> None:
-        self._was_taken |= bool(self._place and self._place.is_taken)
         self._place = state
         self.target.load_state_dict(state)
         # For a save that comes before the next row.

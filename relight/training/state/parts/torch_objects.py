@@ -1,9 +1,11 @@
-"""Chooses the kind of part for each torch object."""
+"""Chooses the kind of part for each torch object, and finds those that were left out."""
 
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 
+from relight.training import torch_internals
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.neighbours import Neighbours
@@ -28,3 +30,35 @@ class TorchObjects(Neighbours):
             case torch.amp.GradScaler():
                 return ScalerPart(name, target)
         return HolderPart(name, target, self)
+
+
+def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, Any]:
+    """The variables that training is sure to change, and that `State` was not given.
+
+    Those are optimizers, schedulers and scalers, and the modules whose weights an optimizer has.
+    """
+    kinds = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+    first_names = {id(each): name for name, each in reversed(variables.items())}
+    found = {
+        name: each
+        for name, each in variables.items()
+        if issubclass(type(each), (*kinds, torch.nn.Module)) and first_names[id(each)] == name
+    }
+    optimizers = [each for each in found.values() if isinstance(each, torch.optim.Optimizer)]
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    trained = {id(weight) for group in groups for weight in group["params"] if weight not in given}
+    wanted = {
+        name: each
+        for name, each in found.items()
+        if each not in given
+        and (isinstance(each, kinds) or any(id(weight) in trained for weight in each.parameters()))
+    }
+    inner = {id(part) for each in found.values() for part in _parts_of(each) if part is not each}
+    return {name: each for name, each in wanted.items() if id(each) not in inner}
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """The objects whose state is a part of this one's."""
+    if isinstance(value, torch.nn.Module):
+        return list(value.modules())
+    return [wrappers.unprepared(value), *torch_internals.inner_schedulers(value)]

@@ -1,0 +1,79 @@
+"""One pass of `State.batches` over a `DataLoader` or any other iterable.
+
+A resume begins the pass again, with the generators as they were at its start, and skips the batches
+that are done. That leads to the same place only if the pass does not depend on what training draws
+meanwhile, so after its first batch it has random generators of its own.
+"""
+
+import collections
+import itertools
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from relight.training import generators
+
+
+class Pass(Protocol):
+    length: int | None
+    samples_per_batch: int
+    """Over all ranks that share the data. 0 if that is unknown."""
+    order: int
+    """A hash of the indices that have been given or skipped. 0 if those are unknown."""
+
+    def skip(self, count: int) -> None:
+        """Begin the pass, and go past this many batches."""
+
+    def __next__(self) -> Any: ...
+
+
+def pass_over(source: Iterable[Any]) -> Pass:
+    if sys.modules.get("torch.utils.data"):
+        from relight.training.data import loader_passes
+
+        if loader_passes.has_indices(source):
+            return loader_passes.IndexedPass(source)
+        source = loader_passes.with_fresh_workers(source)
+    return PlainPass(source, is_isolated=not isinstance(source, Sequence))
+
+
+class PlainPass:
+    """Reads what it skips."""
+
+    samples_per_batch = order = 0
+
+    def __init__(self, source: Iterable[Any], *, is_isolated: bool) -> None:
+        self._source, self._is_isolated = source, is_isolated
+        self._iterator: Iterator[Any] = iter(())
+        self.length = length_of(source)
+
+    def skip(self, count: int) -> None:
+        self._iterator = iter(self._source)
+        if self._is_isolated:
+            self._iterator = isolated(self._iterator)
+        collections.deque(itertools.islice(self._iterator, count), maxlen=0)
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+
+def isolated(iterator: Iterator[Any]) -> Iterator[Any]:
+    """The first item is drawn as in a plain loop, which is where most shuffles happen."""
+    yield from itertools.islice(iterator, 1)
+    own = generators.SideStream()
+
+    def take() -> Any:
+        with own:
+            return next(iterator, own)
+
+    while (taken := [take()])[0] is not own:
+        yield taken.pop()  # no reference stays behind, to keep a batch alive
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        length = operator.length_hint(source, -1) if hasattr(source, "__len__") else -1
+    except OverflowError:
+        return None
+    return length if length >= 0 else None

@@ -1,0 +1,47 @@
+"""Tells which objects the program has changed since they were loaded."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from relight.training import torch_internals
+from relight.training.session import NotRescued
+from relight.training.state import checksums
+from relight.training.state.fingerprints import fingerprint, is_dense, place_of
+from relight.training.state.manifest import Manifest
+from relight.training.state.parts.part import Part
+
+
+class Changes:
+    """Weights are flagged and not hashed, so they are read only if something may have written."""
+
+    def __init__(self, parts: Sequence[Part], manifest: Manifest) -> None:
+        self._checksums = {part: manifest.entries[part.name].get("checksums") for part in parts}
+        self._flagged = {part: self._flag(part) for part in parts}
+        self._signs = {part: self._sign(part) for part in parts}
+
+    def parts(self) -> list[Part]:
+        return [part for part in self._signs if self._has_changed(part)]
+
+    def _flag(self, part: Part) -> list[Any]:
+        with suppress(NotRescued):  # sharded tensors are hashed
+            weights = filter(is_dense, part.large_tensors() if self._checksums[part] else ())
+            return [each for each in weights if torch_internals.flag_writes(each)]
+        return []
+
+    def _sign(self, part: Part) -> int | None:
+        """A hash of all of the part's state but its flagged tensors."""
+        if not (places := set(map(place_of, self._flagged[part]))):
+            return part.fingerprint()
+
+        def stand_in(value: Any) -> str | None:
+            return "flagged" if is_dense(value) and place_of(value) in places else None
+
+        return fingerprint(part.target.state_dict(), stand_in=stand_in)
+
+    def _has_changed(self, part: Part) -> bool:
+        if self._sign(part) != self._signs[part]:
+            return True
+        if all(map(torch_internals.is_unwritten, self._flagged[part])):
+            return False
+        return bool(checksums.differing(self._checksums[part], checksums.of(part.checked_state())))

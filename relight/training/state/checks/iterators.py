@@ -1,0 +1,117 @@
+"""Names the iterators that a loop reads by itself, and that a resume would start again."""
+
+import inspect
+import operator
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from relight.training import torch_internals
+from relight.training.state.parts.part import Part
+from relight.training.state.variables import scopes
+from relight.training.state.variables.tracker import Tracker
+from relight.training.state.variables.variable import Change, Variable
+
+ADVICE = "Read it with `for step, batch in state.batches(...)`."
+PLAIN_LOADER = f"State does not keep the place of a DataLoader, whose epoch starts again. {ADVICE}"
+
+
+class Iterators:
+    """Hears of each batch that a `DataLoader` gives, and looks at iterators in variables."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.feeds_training = False
+        """Whether one pass of a plain `DataLoader` has been read in more than one step."""
+        self._given = [getattr(part.target, "adapted", part.target) for part in parts]
+        self._loaders = weakref.WeakKeyDictionary[Any, int]()
+        """Each pass that has been read from, and how far it had come at the last boundary."""
+        self._suspects: list[tuple[Variable, int]] = []
+        self._is_own_read = False
+        self._boundaries = 0
+
+    def begin(self, tracker: Tracker | None) -> None:
+        """A loop begins, so these are the variables that it may read from."""
+        if sys.modules.get("torch.utils.data"):
+            torch_internals.on_loader_batch(self._note_batch)
+        found = (each for each in tracker or () if hasattr(type(each.start), "__next__"))
+        self._suspects = [
+            (each, _left(each.start)) for each in found if self._is_unkept(each.start)
+        ]
+
+    def excuse(self, source: Any) -> None:
+        """`State.batches` keeps the place in this one."""
+        self._suspects = [each for each in self._suspects if each[0].start is not source]
+
+    @contextmanager
+    def reading_for_state(self) -> Iterator[None]:
+        self._is_own_read = True
+        try:
+            yield
+        finally:
+            self._is_own_read = False
+
+    def problems(self) -> list[str]:
+        """Why a resume from this boundary would read other data. Called once at each boundary."""
+        self._boundaries += 1
+        found = [
+            f"State does not keep the place of {each.label}, which starts again. {ADVICE}"
+            for each, left in self._suspects
+            if each.change is Change.NONE and _has_moved(each.start, left)
+        ]
+        is_in_mid_pass = False
+        for iterator, before in list(self._loaders.items()) if self._loaders else ():
+            now = self._loaders[iterator] = torch_internals.batches_yielded(iterator) or 0
+            if not self._resumes(iterator):
+                self.feeds_training |= 0 < before < now
+                is_in_mid_pass = True
+        # After one step, a loader that feeds training looks like one that was only sampled.
+        is_lost = is_in_mid_pass and (self.feeds_training or self._boundaries == 1)
+        return [*found, PLAIN_LOADER] if is_lost else found
+
+    def _note_batch(self, iterator: Any) -> None:
+        if not self._is_own_read:
+            self._loaders.setdefault(iterator, 0)
+
+    def _resumes(self, iterator: Any) -> bool:
+        """Whether a resumed program would read on from where this loader's iterator stands."""
+        dataset, sampler, workers, batches_yielded = torch_internals.loader_pass(iterator)
+        is_whole = batches_yielded == operator.length_hint(iterator, -1)
+        is_kept = self._is_kept(sampler) or (self._is_kept(dataset) and not workers)
+        return is_whole or is_kept or _is_ours(dataset) or hasattr(iterator, "state_dict")
+
+    def _is_unkept(self, iterator: Any) -> bool:
+        if not inspect.isgenerator(iterator):
+            return not (self._is_kept(iterator) or scopes.does_io(iterator))
+        return not any(self._is_kept(each) or _is_ours(each) for each in _read_by(iterator))
+
+    def _is_kept(self, value: Any) -> bool:
+        return any(value is each for each in self._given)
+
+
+def is_read_by_generator(source: Any, tracker: Tracker | None) -> bool:
+    """Whether the set-up has made a generator over this source, which thus spans the epochs."""
+    generators = (each.start for each in tracker or () if inspect.isgenerator(each.start))
+    return any(source is used for each in generators for used in _read_by(each))
+
+
+def _read_by(generator: Any) -> list[Any]:
+    used = [*generator.gi_frame.f_locals.values()] if generator.gi_frame else []
+    return used + [each.dataset for each in used if scopes.is_loader(each)]
+
+
+def _is_ours(value: Any) -> bool:
+    """Whether this is a `State`, a `Sampler` or the like, which knows the step."""
+    return scopes.origin_of(type(value).__module__) == "relight"
+
+
+def _left(iterator: Any) -> int:
+    """How many items a built-in iterator has left, or -1."""
+    return operator.length_hint(iterator, -1) if type(iterator).__module__ == "builtins" else -1
+
+
+def _has_moved(iterator: Any, left: int) -> bool:
+    if inspect.isgenerator(iterator):
+        return inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
+    return _left(iterator) != left

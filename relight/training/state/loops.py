@@ -1,0 +1,372 @@
+"""The loops that `State` offers: `steps`, `batches` and `epochs`, and `advance` for any other.
+
+This follows where the program stands. `Progress` does the work at each boundary, and after a
+restore `Resume` loads what is due as the program comes back to its place.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from types import FrameType
+from typing import Any
+
+from relight.training.session import current, warn
+from relight.training.state.checks.exactness import Exactness
+from relight.training.state.checks.iterators import is_read_by_generator
+from relight.training.state.parts.part import Part
+from relight.training.state.place import PlacePart
+from relight.training.state.position import Kind, Position
+from relight.training.state.progress import Progress
+from relight.training.state.reader import Reader
+from relight.training.state.resume import USE_EPOCHS, Resume
+from relight.training.state.variables.variables import Variables
+
+
+class Phase(Enum):
+    SET_UP = auto()
+    OWN_LOOP = auto()
+    IN_LOOP = auto()
+    """In a step of `steps` or `batches`."""
+    IN_EPOCH = auto()
+    """Above or below an epoch's inner loop."""
+    AFTER_LOOP = auto()
+
+
+class Loops:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        progress: Progress,
+        variables: Variables,
+        place: PlacePart,
+        resume: Resume | None,
+        exactness: Exactness,
+    ) -> None:
+        self._session, self._parts, self._progress = current(), parts, progress
+        self._variables, self._place, self._resume = variables, place, resume
+        self._exactness, self._reader = exactness, Reader(parts, progress, variables, place)
+        self._phase = Phase.SET_UP
+        self._loop: object = None
+        """Stands for the loop that is running. An iterator that has another one is stale."""
+        self._epochs = 0
+        self._epoch: int | None = None
+        self._starts: list[int] = []
+        """The steps at which this epoch's loops began."""
+        self._has_had_epochs = self._has_advised = False
+
+    def steps(self, total: int, seed: int | None, frame: FrameType) -> Iterator[int]:
+        progress = self._progress
+        total = self._session.sampling.last_step(total, warn)
+        if not self._enter("steps", total, seed, frame):
+            return
+        self._arrive(has_steps=progress.step < total and not progress.ended)
+        self._expect(total)
+        loop = self._begin_loop()
+        while progress.step < total and not progress.ended:
+            self._begin_step()
+            try:
+                yield progress.step + 1
+            except GeneratorExit:
+                self._leave_loop(loop)
+                raise
+            if progress.step + 1 == total and self._epoch is None:
+                progress.ask_for_save({})
+            self._end_step(loop, is_last=progress.step + 1 == total)
+        self._end_loop()
+
+    def batches(
+        self, source: Iterable[Any], seed: int | None, frame: FrameType
+    ) -> Iterator[tuple[int, Any]]:
+        progress, reader = self._progress, self._reader
+        if not self._enter("batches", 0, seed, frame):
+            return
+        reader.open(source, self._pending(), self._arrive, is_in_epochs=self._epoch is not None)
+        self._expect(progress.step + (reader.left or 0))
+        loop = self._begin_loop()
+        progress.iterators.excuse(source)
+        while not progress.ended and (taken := reader.take()):
+            self._begin_step()
+            try:
+                yield progress.step + 1, taken.pop()
+            except GeneratorExit:
+                self._leave_loop(loop)
+                raise
+            if reader.left == 0 and self._epoch is None:
+                progress.ask_for_save({})
+            self._end_step(loop, is_last=reader.left == 0)
+        if self._epoch is None and not progress.is_surely_saved:
+            progress.save_now()
+        self._end_loop()
+
+    def epochs(self, count: int, frame: FrameType) -> Iterator[int]:
+        if self._has_had_epochs or self._phase is Phase.OWN_LOOP:
+            self._session.mistake(
+                "a State has one loop of `epochs`, and no `advance` beside it. Make each phase of "
+                "training a range of its epochs, with `state.batches` or `state.steps` inside."
+            )
+        self._enter_outermost(frame)
+        self._has_had_epochs, self._epochs, progress = True, count, self._progress
+        for epoch in self._epochs_to_do(count):
+            if progress.ended and not self._pending():
+                break
+            self._begin_epoch(epoch)
+            try:
+                yield epoch
+            except GeneratorExit:
+                self._leave_epochs()
+                raise
+            self._end_epoch(epoch)
+        self._epoch = None
+        self._end_outermost()
+
+    def advance(self) -> None:
+        if self._epoch is not None:
+            self._session.mistake(
+                "within `state.epochs`, a resume needs to see where the inner loop begins. Use "
+                "`state.batches` or `state.steps` there, in place of `advance`."
+            )
+        if self._phase is Phase.SET_UP:
+            self._end_set_up(sees_start=False)
+            self._phase, self._progress.position = Phase.OWN_LOOP, Position()
+            if self._resume:
+                self._resume.name_lost_variables()
+            self._resume = None
+            self._progress.begin_loop()
+        elif self._phase is Phase.AFTER_LOOP:
+            self._phase, self._progress.position = Phase.OWN_LOOP, Position()
+        self._end_step(self._loop)
+        self._begin_step()
+
+    def note_question(self) -> None:
+        """The program has asked for the step, as a loop of its own does at its start."""
+        is_own = not self._resume or self._resume.position.kind == "own loop"
+        is_early = self._phase is Phase.SET_UP and is_own
+        if is_early and self._variables.look_before_own_loop() and self._resume:
+            self._resume.put_back_waiting()
+
+    def save(self, metrics: dict[str, Any], last: bool) -> None:
+        progress = self._progress
+        if self._phase is Phase.AFTER_LOOP and sys.exception() and progress.has_left_loop:
+            return  # the step that raised is done again
+        if self._phase is Phase.AFTER_LOOP:
+            progress.save_left_loop(only_if_asked=True)
+            saves = progress.position.saves_after_loop + 1
+            progress.position = replace(progress.position, saves_after_loop=saves)
+        if not (self._resume and self._resume.passes_save()):
+            progress.ask_for_save(metrics, last)
+            if self._phase is Phase.AFTER_LOOP:
+                progress.save_now(is_after_loop=True)
+
+    def end_program(self) -> None:
+        progress = self._progress
+        self._leave_loop(self._loop)
+        self._leave_epochs()
+        if self._phase in (Phase.SET_UP, Phase.OWN_LOOP):
+            is_ending = bool(progress.request and progress.request.last)
+            progress.leave_step(otherwise=is_ending)
+            self._variables.leave_loop()
+            progress.note_left_loop()
+        progress.save_left_loop(only_if_asked=False)
+        progress.finish()
+        self._variables.release()
+
+    # Entering and leaving `steps` and `batches`
+
+    def _enter(self, kind: Kind, total: int, seed: int | None, frame: FrameType) -> bool:
+        """Note the start of a loop. False if a resume passes over it."""
+        self._leave_loop(self._loop)  # the program may still hold the last loop's iterator
+        self._progress.seed = seed
+        if self._epoch is not None:
+            return self._enter_inner(kind, total, frame)
+        progress, pending, is_first = self._progress, self._pending(), self._phase is Phase.SET_UP
+        if pending:
+            pending.check_loop(kind, total)
+        elif self._resume and 0 < progress.position.loop_end < progress.step:
+            # Format 1 has no position, so only now is it plain that it is from a later loop.
+            self._resume.refuse_finished_loop()
+        if kind == "steps":
+            self._exactness.enter_loop(total)
+        if not (is_first or self._has_advised):
+            self._has_advised = True
+            warn(f"a resume from this loop on will stop at the loops before it. {USE_EPOCHS}.")
+        self._enter_outermost(frame)
+        was = progress.position
+        # A resume, a higher total or a `break` begins no new loop.
+        goes_on = progress.step < was.loop_end or (is_first and not _skips_to(total, was, progress))
+        if goes_on and was.kind in (kind, "own loop"):
+            progress.position = replace(was, kind=kind, loop_end=total, saves_after_loop=0)
+        else:
+            earlier = was.earlier_loops + 1 if was.kind == kind else 0
+            follows = was.follows_epochs or was.epoch is not None
+            position = Position(kind, progress.step, total, earlier_loops=earlier)
+            progress.position = replace(position, follows_epochs=follows)
+        return True
+
+    def _enter_inner(self, kind: Kind, total: int, frame: FrameType) -> bool:
+        progress, pending = self._progress, self._pending()
+        if pending and len(self._starts) < len(starts := pending.position.earlier_starts):
+            self._starts.append(progress.step)
+            progress.step = [*starts, pending.position.loop_start][len(self._starts)]
+            return False
+        self._variables.enter_inner_loop(frame)
+        start, batches = progress.step, progress.position.batches
+        if pending:
+            pending.check_inner_loop(kind, total)
+            start, progress.step, progress.request = pending.position.loop_start, pending.step, None
+            self._session.repeats_code = False
+        elif self._resume:
+            self._resume.put_back_waiting()
+        progress.position = Position(kind, start, total, batches, self._epoch, tuple(self._starts))
+        self._starts.append(start)
+        return True
+
+    def _arrive(self, has_steps: bool = True) -> None:
+        progress = self._progress
+        if (pending := self._pending()) and self._epoch is not None:
+            pending.arrive_in_epoch(has_steps=has_steps)
+        elif pending:
+            is_next = pending.position.is_in_loop and (
+                progress.position.loop_start != pending.position.loop_start
+            )
+            pending.arrive(has_steps=has_steps, is_next_loop=is_next)
+        elif progress.request and progress.step and self._epoch is not None:
+            progress.save_now()  # it was asked for above the loop, of these weights
+        if self._resume:
+            self._resume.name_lost_variables()
+            self._session.is_resuming = True
+            self._exactness.go_on(self._variables, progress.step - progress.position.loop_start)
+
+    def _begin_loop(self) -> object:
+        self._phase, self._loop = Phase.IN_LOOP, object()
+        self._progress.begin_loop()
+        return self._loop
+
+    def _begin_step(self) -> None:
+        self._progress.begin_step()
+        self._exactness.begin_step()
+
+    def _end_step(self, loop: object, *, is_last: bool = False) -> None:
+        if loop is not self._loop:
+            self._session.mistake(
+                "one loop of State was begun inside another. Only `state.epochs` holds other "
+                "loops, so read the data for validation with a plain `for`."
+            )
+        self._resume, self._session.is_resuming = None, False
+        self._exactness.end_step(self._variables)
+        self._progress.end_step(is_last=is_last)
+
+    def _leave_loop(self, loop: object) -> None:
+        """The iterator was dropped within a step: by `break`, by `return` or by an exception."""
+        if self._phase is not Phase.IN_LOOP or loop is not self._loop:
+            return
+        progress = self._progress
+        progress.leave_step(otherwise=True)
+        if self._epoch is None:
+            if progress.step == progress.position.loop_end:  # `zip` has run out of data just then
+                progress.ask_for_save({})
+            progress.hold()
+        self._end_loop()
+
+    def _end_loop(self) -> None:
+        self._loop = None
+        self._reader.close()
+        if self._epoch is None:
+            self._end_outermost()
+        else:
+            self._phase = Phase.IN_EPOCH
+            self._variables.leave_inner_loop()
+
+    def _expect(self, loop_end: int) -> None:
+        later_epochs = 0 if self._epoch is None else self._epochs - self._epoch - 1
+        length = loop_end - self._progress.position.loop_start
+        self._session.expect(loop_end + max(length, 0) * later_epochs)
+
+    # Epochs
+
+    def _epochs_to_do(self, count: int) -> range:
+        if not (pending := self._pending()):
+            self._progress.position = Position("between epochs", epoch=0)
+            return range(count)
+        self._progress.position = position = pending.first_epoch()
+        first = position.epoch or 0
+        self._reader.take_up_iterator(position)
+        if position.is_in_loop and first < count:
+            pending.rewind_to_epoch_start()
+            return range(first, count)
+        to_do = range(first, 0 if position.kind == "left the epochs" else count)
+        pending.arrive(has_steps=bool(to_do) and not self._progress.ended)
+        self._session.is_resuming = True
+        self._progress.position = replace(position, saves_after_loop=0)
+        for part in self._parts:
+            if not is_read_by_generator(part.target, self._variables.tracker):
+                part.withdraw_place()
+        return to_do
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._phase, self._epoch, self._starts = Phase.IN_EPOCH, epoch, []
+        if pending := self._pending():
+            position = pending.position
+            self._progress.step = [*position.earlier_starts, position.loop_start][0]
+            self._session.repeats_code = True
+        else:
+            self._place.mark("epoch")
+        self._variables.begin_training()
+
+    def _end_epoch(self, epoch: int) -> None:
+        self._leave_loop(self._loop)
+        if self._pending():
+            self._session.mistake(
+                f"the checkpoint is from a loop within epoch {epoch}, which the program has "
+                "not entered. Put the code or settings back as they were, and resume the run."
+            )
+        if self._resume:
+            self._resume.pass_remaining_saves()
+        self._between_epochs("between epochs", epoch + 1)
+        self._progress.end_epoch(is_last=epoch + 1 == self._epochs or self._progress.ended)
+
+    def _leave_epochs(self) -> None:
+        if self._epoch is not None:
+            self._leave_loop(self._loop)
+            self._between_epochs("left the epochs", self._epoch + 1)
+            if not self._pending():
+                self._progress.hold_last_epoch()
+            self._epoch, self._session.repeats_code = None, False
+            self._end_outermost()
+
+    def _between_epochs(self, kind: Kind, next_epoch: int) -> None:
+        self._place.marks.pop("epoch", None)
+        batches = self._reader.end_epoch()
+        self._progress.position = Position(kind, self._progress.step, 0, batches, next_epoch)
+
+    # What all loops share
+
+    def _enter_outermost(self, frame: FrameType) -> None:
+        self._leave_loop(self._loop)
+        if self._resume:
+            self._resume.pass_remaining_saves()
+        self._progress.save_left_loop(only_if_asked=True)
+        if self._phase is Phase.SET_UP:
+            self._end_set_up(sees_start=True)
+        else:
+            self._place.marks.clear()
+        self._variables.enter_loop(frame)
+
+    def _end_outermost(self) -> None:
+        self._phase = Phase.AFTER_LOOP
+        self._variables.leave_loop()
+        self._place.mark("after", only_generators=True)
+
+    def _end_set_up(self, *, sees_start: bool) -> None:
+        self._session.has_trained = True
+        for part in self._parts if sees_start else ():
+            part.end_set_up()
+
+    def _pending(self) -> Resume | None:
+        """The resume, as long as the program has not come back to the place of its checkpoint."""
+        return self._resume if self._resume and not self._resume.has_arrived else None
+
+
+def _skips_to(total: int, saved: Position, progress: Progress) -> bool:
+    """Whether the resumed program has itself skipped the loop that its checkpoint ends."""
+    return saved.loop_start > 0 and progress.step == saved.loop_end < total

@@ -1,0 +1,257 @@
+"""Counts the steps, and does what is due at each boundary: the record, a snapshot or a save."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from relight.schema.metrics import merged
+from relight.training import generators
+from relight.training.session import current, warn
+from relight.training.state.checks.iterators import PLAIN_LOADER, Iterators
+from relight.training.state.manifest import Manifest
+from relight.training.state.open_step import OpenStep
+from relight.training.state.parts.part import Part
+from relight.training.state.place import PlacePart
+from relight.training.state.position import Position
+from relight.training.state.snapshots.rescue import Rescue
+from relight.training.state.snapshots.saver import Held, Request, Saver
+from relight.training.state.variables.variables import Variables
+
+if TYPE_CHECKING:
+    from relight.training.state.checks.replicas import Replicas
+
+NO_REQUEST = Request({}, False)
+
+
+class _Left(NamedTuple):
+    """A loop that was left early, and whose last step may still have to be saved."""
+
+    request: Request | None
+    is_needed: bool
+    copy: Held | None
+
+
+class Progress:
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        parts: Sequence[Part],
+        variables: Variables,
+        place: PlacePart,
+        restored: Manifest | None,
+    ) -> None:
+        self.step, self.ended = (restored.step, restored.ended) if restored else (0, False)
+        self.position = restored.position if restored else Position()
+        self.seed: int | None = None
+        self.request: Request | None = None
+        """What the program has asked of the next save."""
+        self.iterators = Iterators(parts)
+        self._session, self._parts = current(), parts
+        self._variables, self._place = variables, place
+        self._replicas = _replicas_of(objects, restored)
+        self._saver = Saver(parts, self.step, self._replicas)
+        self._rescue = Rescue(parts, restored) if self._session.rescues else None
+        if self._rescue:
+            self._saver.on_compared = self._rescue.note_comparison
+            self._session.offer_rescue(self._rescue)
+        self._open_step = OpenStep(
+            parts, self._rescue.has_changed if self._rescue else lambda: None
+        )
+        self._last_boundary = self._loop_began_at = self.step
+        """A step that the program has left early is counted, but has had no boundary."""
+        self._ordered_step = self._requested_step = self.step
+        """The last step that was to be saved, and the last whose save could not come out void."""
+        self._scored_step = self.step if restored and restored.checkpoint.metrics else -1
+        """The last step that this rank saved with metrics, which a later save of it would lack."""
+        self._left: _Left | None = None
+        self._said: set[str] = set()
+
+    @property
+    def is_surely_saved(self) -> bool:
+        return self._requested_step == self.step
+
+    @property
+    def has_left_loop(self) -> bool:
+        return self._left is not None
+
+    def ask_for_save(self, metrics: dict[str, Any], last: bool = False) -> None:
+        earlier = self.request or NO_REQUEST
+        self.request = Request(merged(earlier.metrics, metrics), earlier.last or last)
+
+    def begin_loop(self) -> None:
+        self._loop_began_at = self.step
+        self._variables.begin_training()
+        self.iterators.begin(self._variables.tracker)
+
+    def begin_step(self) -> None:
+        self._open_step.begin()
+        self._session.begin_step(self.step + 1)
+        if self.seed is not None:
+            generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
+
+    def end_step(self, *, is_last: bool = False) -> None:
+        """Every rank calls this. The code after a loop's last step may read its temporaries."""
+        self._saver.finish()
+        self._count_step()
+        self._place.is_last_step = is_last = is_last or (self.request or NO_REQUEST).last
+        with self._variables.at_boundary(keeps_temporaries=is_last):
+            self._variables.look_after_step(self.step, is_first=self._is_first_step(self.step))
+            self._pass_boundary(self.seed)
+
+    def end_epoch(self, *, is_last: bool) -> None:
+        """The code below an epoch's inner loop has run. It would run again after a resume from
+        the epoch's last step, so a checkpoint of that step is replaced.
+        """
+        self._saver.finish()
+        for each in self._parts:
+            each.end_epoch()
+        if (is_last or self._ordered_step == self.step) and self.step and not self._is_scored():
+            self.ask_for_save({})
+        self._place.is_last_step = True
+        with self._variables.at_boundary(keeps_temporaries=True):
+            self._variables.look_after_epoch()
+            self._pass_boundary(None)
+        self._session.end_epoch(self.step)
+
+    def leave_step(self, *, otherwise: bool) -> bool:
+        """The program has left the loop within a step. Returns whether that step counts."""
+        if self._rescue:
+            self._rescue.leave_step()
+        with self._variables.at_boundary(keeps_temporaries=False):
+            step = self.step + 1
+            self._variables.look_after_step(
+                step, is_first=self._is_first_step(step), is_whole=False
+            )
+            counts = self._open_step.has_trained(otherwise)
+        if counts:
+            self._count_step()
+        self._open_step.end()
+        return counts
+
+    def hold(self) -> None:
+        """Copy the objects as a loop is left, before the code after it can change them.
+
+        A `break` cannot be told from an exception here, so nothing is sent and no rank is waited
+        for. The copy is saved once the program has shown that it goes on.
+        """
+        self._hold(is_needed=bool(self.request) or self._saver.last_saved != self.step)
+
+    def hold_last_epoch(self) -> None:
+        """The same as the epochs are left, which even a step that is saved must be made to say."""
+        for each in self._parts:
+            each.end_epoch()
+        with self._variables.reading():
+            self._variables.look_after_epoch()
+        self._hold(is_needed=True)
+
+    def note_left_loop(self) -> None:
+        """The program has ended within a loop of its own, so the live objects serve."""
+        is_needed = bool(self.request) or self._saver.last_saved != self.step
+        self._left, self.request = _Left(self.request, is_needed, None), None
+
+    def save_left_loop(self, *, only_if_asked: bool) -> None:
+        """Save the last step of a loop that was left early, if need be. Every rank calls this."""
+        if not (left := self._left):
+            return
+        self._left = None
+        self._saver.finish()
+        is_needed = not only_if_asked and (left.is_needed or self._saver.last_saved != self.step)
+        # A later save of a step replaces the one before, with its metrics or the program's files.
+        is_kept = self.step and self.step in (self._scored_step, self._session.own_save_step)
+        is_kept = is_kept or self._session.own_save_step > self.step
+        answers = self._session.gather((self.step, bool(left.request), is_needed, is_kept))
+        steps, asked, needed, kept = zip(*answers, strict=True)
+        self.step = max(steps)
+        if any(asked) or (any(needed) and not any(kept)):
+            self.request, later = left.request or NO_REQUEST, self.request
+            self.save(is_after_loop=True, copy=left.copy)
+            self.request = later
+
+    def save_now(self, *, is_after_loop: bool = False) -> None:
+        """Save where no step ends: above an inner loop, or after the loop."""
+        self.ask_for_save({})
+        with self._variables.at_boundary(keeps_temporaries=True):
+            self._variables.look_closely()
+            self.save(is_after_loop=is_after_loop)
+
+    def save(self, *, upload: bool = True, is_after_loop: bool, copy: Held | None = None) -> None:
+        request, self.request = self.request, None
+        if upload:
+            self._variables.announce()
+        self.ended = self._saver.save(
+            self.step, self.position, request, self.ended, upload, is_after_loop, copy
+        )
+        self._ordered_step = self.step if upload else self._ordered_step
+        self._requested_step = self.step if request else self._requested_step
+        self._scored_step = self.step if request and request.metrics else self._scored_step
+
+    def finish(self) -> None:
+        self._saver.finish()
+
+    def _hold(self, *, is_needed: bool) -> None:
+        request, self.request, copy = self.request, None, None
+        is_frozen = self._rescue.is_frozen if self._rescue else lambda: False
+        if is_needed and self._session.has_storage and not is_frozen():
+            # Python would ignore an error here. The save meets it again, on the live objects.
+            with suppress(Exception), self._variables.at_boundary(keeps_temporaries=True):
+                self._variables.look_closely()
+                copy = self._saver.hold(is_frozen)
+        self._left = _Left(request, is_needed, copy)
+
+    def _is_scored(self) -> bool:
+        """Whether any rank has saved this step with metrics. Every rank calls this."""
+        return self.is_surely_saved and any(self._session.gather(self._scored_step == self.step))
+
+    def _is_first_step(self, step: int) -> bool:
+        return step == self._loop_began_at + 1
+
+    def _count_step(self) -> None:
+        self._open_step.end()
+        self.step += 1
+        if self.seed is not None:
+            generators.seed(generators.after_step(self.seed, self.step, self._session.context.rank))
+        for each in self._parts:
+            each.end_step()
+
+    def _pass_boundary(self, seed: int | None) -> None:
+        is_new, self._last_boundary = self.step != self._last_boundary, self.step
+        self._note_problems()
+        self._record(seed)
+        if is_new and self._replicas:
+            self._replicas.end_step()
+        is_saved = (is_new and self._session.should_save(self.step)) or bool(self.request)
+        if is_saved or (is_new and self._session.is_snapshot_due()):
+            if self._variables.look_closely():
+                self._record(seed)
+            self.save(upload=is_saved, is_after_loop=False)
+
+    def _record(self, seed: int | None) -> None:
+        if self._rescue and self.step:
+            self._rescue.mark(self.step, self.position, self.request or NO_REQUEST, seed)
+
+    def _note_problems(self) -> None:
+        problems = self.iterators.problems()
+        self._place.notes.pop("problems", None)
+        self._place.notes |= {"problems": problems} if problems else {}
+        for problem in problems:
+            if problem not in self._said and (
+                problem != PLAIN_LOADER or self.iterators.feeds_training
+            ):
+                self._said.add(problem)
+                warn(f"a resume will not be exact: {problem}")
+        if self._rescue and self.iterators.feeds_training:
+            self._rescue.note_omission()
+
+
+def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> Replicas | None:
+    if not sys.modules.get("torch"):
+        return None
+    from relight.training.state.checks.replicas import Replicas
+
+    was_equal = restored.equal_on_all_ranks() if restored else {}
+    return Replicas(
+        objects, [name for name in was_equal if was_equal[name][0]] if was_equal else None
+    )

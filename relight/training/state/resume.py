@@ -1,0 +1,214 @@
+"""Brings a resumed program back to the place of its checkpoint.
+
+`State` loads its objects as soon as it is made, so that the set-up can use them. The generators and
+the loop's variables follow where the program enters the loop. In the middle of an epoch, the code
+above the inner loop runs again first, and whatever it has changed is then loaded once more.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from relight.training import generators
+from relight.training.session import current, not_exact, rank_file
+from relight.training.state.checks.changes import Changes
+from relight.training.state.manifest import GENERATORS, Manifest
+from relight.training.state.parts.part import Part, read
+from relight.training.state.place import PlacePart
+from relight.training.state.position import Kind, Position
+from relight.training.state.variables.collecting import Saved
+from relight.training.state.variables.variable import Change, Origin
+from relight.training.state.variables.variables import ADDED, Variables, why_lost
+
+USE_EPOCHS = "Loop over the epochs with `for epoch in state.epochs(n)` in place of `range(n)`"
+SKIP_LOOPS = "skip the finished loops yourself, by `state.step`"
+
+
+class Resume:
+    def __init__(
+        self, manifest: Manifest, objects: Sequence[Part], variables: Variables, place: PlacePart
+    ) -> None:
+        self.step, self.position, self.has_arrived = manifest.step, manifest.position, False
+        self._manifest, self._objects = manifest, objects
+        self._variables, self._place = variables, place
+        self._waiting: Saved = {}
+        """The variables whose place the program has not made yet."""
+        self._saves_to_pass = 0
+        self._is_from_plain_loops = False
+        for part in [*objects, place]:
+            if (
+                part.name.startswith(ADDED)
+                and part.name.removesuffix(".grad") not in manifest.entries
+            ):
+                if not part.name.endswith(".grad"):
+                    not_exact(f"the checkpoint holds nothing of {part.name.removeprefix(ADDED)}.")
+            else:
+                manifest.load(part)
+        self._loaded = [part for part in objects if part.name in manifest.entries]
+        self._changes = Changes(self._loaded, manifest)
+        for problem in place.notes.pop("problems", ()):
+            not_exact(problem)
+        if self.position.kind == "own loop":  # its start cannot be seen
+            for part in objects:
+                part.resume()
+            self._put_back_variables()
+            self._restore_generators()
+
+    # A loop that is in no other
+
+    def check_loop(self, kind: Kind, total: int) -> None:
+        """Stop the run if the checkpoint is from a later loop than the one that begins."""
+        position = self.position
+        if position.epoch is not None and position.is_in_loop:
+            self._stop("was taken within `state.epochs`, which the program has not entered")
+        if kind == "steps":
+            is_later = 0 < total <= position.loop_start
+        else:
+            is_later = bool(
+                position.earlier_loops if position.kind == kind else position.loop_start
+            )
+        if is_later:
+            self.refuse_finished_loop()
+
+    def refuse_finished_loop(self) -> NoReturn:
+        self._stop(
+            "is from a later loop than this one, and the code between the loops would run again on "
+            f"its weights. {USE_EPOCHS}, or {SKIP_LOOPS}"
+        )
+
+    def arrive(self, *, has_steps: bool = True, is_next_loop: bool = False) -> None:
+        """The program has entered its loop. `is_next_loop` if it has skipped the checkpoint's."""
+        self.has_arrived = True
+        if changed := [part.name for part in self._changes.parts()]:
+            not_exact(
+                f"{', '.join(changed)} changed between the restore of step {self.step} and the "
+                "loop, and that is kept. If it is set-up that the checkpoint includes, the resume "
+                "is not exact: do it before State is made, or only `if state.step == 0`."
+            )
+        if not (is_next_loop or self.position.kind == "own loop"):
+            self._put_back_variables()
+        self._go_on(has_steps=has_steps)
+
+    def name_lost_variables(self) -> None:
+        """Called where training goes on, when the program has bound all that it will by itself."""
+        self._waiting = self._variables.put_back(self._waiting)
+        for label, kind in self._place.take_restored("lost").items():
+            variable = self._variables.find(label)
+            if not (
+                variable and variable.origin is Origin.EPOCH and variable.change is Change.NONE
+            ):
+                not_exact(why_lost(label, kind))
+
+    def put_back_waiting(self) -> None:
+        self._waiting = self._variables.put_back(self._waiting)
+
+    # Epochs
+
+    def first_epoch(self) -> Position:
+        """The position with its epoch, which a program without `state.epochs` did not record."""
+        position, length = self.position, current().steps_per_epoch
+        if position.follows_epochs:
+            self._stop("is from a loop after the epochs. Skip the epochs yourself, by `state.step`")
+        if position.epoch is None:
+            if position.kind == "own loop" and not length:
+                self._stop(f"does not say which epoch was under way. Use `range`, and {SKIP_LOOPS}")
+            elif position.kind == "own loop":
+                epoch = (self.step - 1) // length
+                position = Position(
+                    "steps", epoch * length, (epoch + 1) * length, earlier_loops=epoch
+                )
+            self.position = replace(position, epoch=position.earlier_loops, earlier_loops=0)
+            self._is_from_plain_loops = True
+        return self.position
+
+    def rewind_to_epoch_start(self) -> None:
+        self._variables.put_back(self._read("loop.large_variables", only_carried=True))
+        self._place.rewind_to("epoch")
+
+    def check_inner_loop(self, kind: Kind, total: int) -> None:
+        is_other = (
+            kind == "steps" and self.position.kind == "steps" and total != self.position.loop_end
+        )
+        if self._is_from_plain_loops and is_other:
+            self._stop(
+                f"does not say which epoch was under way, and epoch {self.position.epoch} does not "
+                f"end at step {self.position.loop_end} as its loop did. "
+                f"Use `range`, and {SKIP_LOOPS}"
+            )
+
+    def arrive_in_epoch(self, *, has_steps: bool) -> None:
+        """The code above the inner loop has run again, so undo what it did."""
+        self.has_arrived = True
+        self._reload(self._changes.parts())
+        self._put_back_variables()
+        self._go_on(has_steps=has_steps)
+
+    # The code after the loop
+
+    def passes_save(self) -> bool:
+        """Whether this `save` after the loop was taken before the resume.
+
+        The code up to the last of them runs again, on objects that it may have changed already.
+        """
+        if not self._saves_to_pass:
+            return False
+        self._saves_to_pass -= 1
+        if not self._saves_to_pass:
+            self._pass_last_save()
+        return True
+
+    def pass_remaining_saves(self) -> None:
+        if self._saves_to_pass:
+            self._saves_to_pass = 0
+            self._pass_last_save()
+
+    def _pass_last_save(self) -> None:
+        changed = self._changes.parts()
+        if names := [part.name for part in changed if part.has_buffers]:
+            not_exact(
+                f"the code after the loop has changed {', '.join(names)} again. State has undone "
+                "that, but not in what this code has reported or written."
+            )
+        self._reload(changed)
+        self._restore_generators()
+
+    def _go_on(self, *, has_steps: bool) -> None:
+        for part in self._objects:
+            part.resume()
+        self._restore_generators()
+        if not has_steps and (saves := self.position.saves_after_loop):
+            self._saves_to_pass = saves
+            self._changes = Changes(self._loaded, self._manifest)
+            self._place.rewind_to("after")
+
+    def _reload(self, changed: Sequence[Part]) -> None:
+        """Load the changed objects and all small ones, whose settings may depend on each other.
+
+        The program may hold an iterator already, from which loading would detach a loader.
+        """
+        is_rewound = "epoch" in self._place.marks
+        for part in self._loaded if changed or is_rewound else ():
+            if part in changed or not (part.is_large or part.is_iterable):
+                self._manifest.load(part)
+
+    def _put_back_variables(self) -> None:
+        saved = self._read("loop.variables") | self._read("loop.large_variables")
+        self._waiting = self._variables.put_back(saved | self._place.take_restored("temporaries"))
+
+    def _read(self, name: str, *, only_carried: bool = False) -> Saved:
+        saved: Saved = (
+            read(name, self._manifest.checkpoint, self._manifest.entries.get(name, {})) or {}
+        )
+        return {k: v for k, v in saved.items() if not (only_carried and v["origin"] == "EPOCH")}
+
+    def _restore_generators(self) -> None:
+        manifest, rank = self._manifest, current().context.rank
+        if (file := rank_file(rank, GENERATORS)) in manifest.checkpoint.files:
+            generators.restore(manifest.read_json(file))
+        else:
+            # A new rank. Its start-up seed would replay the run's first draws, and a copy of
+            # another rank's state would repeat that rank's.
+            generators.seed(f"{manifest.read_json(rank_file(0, GENERATORS))}/{self.step}/{rank}")
+
+    def _stop(self, why: str) -> NoReturn:
+        current().mistake(f"The checkpoint at step {self.step} {why}. Then resume the run.")

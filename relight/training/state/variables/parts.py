@@ -1,0 +1,105 @@
+"""The two parts that hold a loop's variables in a checkpoint.
+
+The small ones often differ by rank, and are copied at each step. The large ones are apart from
+them so that they are stored once where all ranks have the same.
+"""
+
+from typing import Any
+
+from relight.training.session import Checkpoint, NotRescued
+from relight.training.state import formats
+from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.snapshots.boundaries import pack, unpack
+from relight.training.state.variables import values
+from relight.training.state.variables.collecting import Saved
+from relight.training.state.variables.variables import Variables
+
+
+class LoopsOwnPart(Part):
+    """A part that `State` makes itself, and that is put back where the program enters its loop."""
+
+    def __init__(self, name: str, variables: Variables) -> None:
+        super().__init__(name, variables)
+        self._variables = variables
+
+    def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        pass
+
+    def withdraw_place(self) -> None:
+        pass
+
+    def fingerprint(self) -> None:
+        return None
+
+    def _snapshot_of(self, state: Any) -> Snapshot:
+        """For a rescue, whose records were packed without a look at every item."""
+        for key, value in formats.unloadable(state):
+            raise NotRescued(f"{key[0]} holds a {type(value).__name__}, which cannot be stored")
+        return Snapshot(state or None)
+
+
+class SmallVariablesPart(LoopsOwnPart):
+    is_kept_equal = True
+
+    def __init__(self, variables: Variables) -> None:
+        super().__init__("loop.variables", variables)
+        self._as_saved: Any = None
+
+    def snapshot(self) -> Snapshot:
+        saved = self._variables.collection(is_strict=True).small
+        self._as_saved = _packed(saved)
+        return Snapshot(saved or None)
+
+    def at_boundary(self) -> Any:
+        return _packed(self._variables.collection().small)
+
+    def rescued(self, at_boundary: Any) -> Snapshot:
+        return self._snapshot_of(at_boundary and unpack(*at_boundary))
+
+    def can_stand_in(self, at_boundary: Any) -> bool | None:
+        """Only variables that the last save found equal, and that have not changed since."""
+        if not at_boundary:
+            return True
+        return None if self._as_saved and at_boundary[0] == self._as_saved[0] else False
+
+
+class LargeVariablesPart(LoopsOwnPart):
+    def __init__(self, variables: Variables) -> None:
+        super().__init__("loop.large_variables", variables)
+        self._weights: dict[str, list[Any]] = {}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._variables.collection(is_strict=True).large or None)
+
+    def at_boundary(self) -> Any:
+        """A copy of weights is left in place, as the model's own are."""
+        self._weights, saved = {}, dict[str, Any]()
+        for label, entry in self._variables.collection().large.items():
+            size = values.measure(entry["value"])
+            if size and not size.has_tensors and size.size_bytes > values.SMALL_BYTES:
+                raise NotRescued(f"{label} is too large to be copied at each step")
+            if isinstance(entry["value"], dict):
+                saved[label], self._weights[label] = pack(entry)
+            else:
+                saved[label] = entry
+        return saved
+
+    def large_tensors(self) -> list[Any]:
+        return [tensor for tensors in self._weights.values() for tensor in tensors]
+
+    def rescued(self, at_boundary: Any) -> Snapshot:
+        tracker = self._variables.tracker
+        for variable in tracker.unnoticed_changes() if tracker else ():
+            raise NotRescued(f"{variable.label} has changed in place since the last snapshot")
+        saved: Saved = {
+            label: unpack(each, self._weights[label]) if isinstance(each, bytes) else each
+            for label, each in at_boundary.items()
+        }
+        return self._snapshot_of(saved)
+
+    def can_stand_in(self, at_boundary: Any) -> bool | None:
+        return not at_boundary
+
+
+def _packed(saved: Saved) -> tuple[bytes, list[Any]] | None:
+    return pack(saved, values.SMALL_BYTES) if saved else None

@@ -1,0 +1,145 @@
+"""Puts saved variables back into the resumed program."""
+
+import copy
+import functools
+import sys
+from typing import Any
+
+from relight.schema.errors import CheckpointMismatch
+from relight.training.session import not_exact, warn
+from relight.training.state.fingerprints import fingerprint
+from relight.training.state.parts import adapters
+from relight.training.state.trees import DICTS
+from relight.training.state.variables import values
+from relight.training.state.variables.collecting import WEIGHT, Saved, model_for
+from relight.training.state.variables.tracker import Tracker
+from relight.training.state.variables.values import UNBOUND
+from relight.training.state.variables.variable import Change, Origin, Variable
+
+
+class Restorer:
+    """Serves one resume, which may put variables back at an epoch's start and again within it."""
+
+    def __init__(self, tracker: Tracker, *, is_resized: bool) -> None:
+        self._tracker, self._is_resized = tracker, is_resized
+        self._placed: dict[int, Any] = {}
+        """The objects that an earlier call has bound. The program may have passed them on since."""
+        self._used: set[int] = set()
+        self._named: set[str] = set()
+
+    def put_back(self, saved: Saved) -> Saved:
+        """Returns the variables that the program has not bound yet, or whose holders it has not."""
+        self._used, waiting = set(), {}
+        # An alias comes last, when the variable that it follows has its value.
+        for label, entry in sorted(saved.items(), key=lambda item: item[1]["form"] == "same"):
+            name, key = entry["place"]
+            scope = self._tracker.scopes.get(name)
+            if not scope or (entry["origin"] == "SET_UP" and not self._tracker.knows(scope, key)):
+                waiting[label] = entry
+            elif self._is_due(variable := self._tracker.find(scope, key), entry):
+                try:
+                    self._put_back(variable, entry)
+                except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as problem:
+                    raise CheckpointMismatch(
+                        f"The loop's variable {label} does not fit what the checkpoint holds of "
+                        f"it: {problem!r:.500}. Put the code or settings back as they were, or "
+                        "give the variable another name, so that it starts afresh."
+                    ) from problem
+        return waiting
+
+    def _is_due(self, variable: Variable, entry: dict[str, Any]) -> bool:
+        if variable.start_hash not in (None, entry.get("start_hash", variable.start_hash)):
+            return False  # the first step has already worked on it
+        was, now = entry.get("setting"), variable.setting
+        is_remade = entry["origin"] == "EPOCH" and entry["change"] == "NONE"
+        if is_remade and self._is_resized and values.is_number(variable.value):
+            return False  # it may be the rank, or a batch size that follows the number of workers
+        if None in (was, now) or was == now or variable.origin.name != entry["origin"]:
+            return True
+        if variable.label not in self._named and variable.value != entry["value"]:
+            self._named.add(variable.label)
+            warn(
+                f"{variable.label} has changed: it starts as {now} in place of {was}. The new "
+                f"value wins over the checkpoint's, which is {entry['value']!r:.60}."
+            )
+        return False
+
+    def _put_back(self, variable: Variable, entry: dict[str, Any]) -> None:
+        live, change = variable.value, Change[entry["change"]]
+        is_reused = change is not Change.REBOUND or id(live) in self._placed
+        value = self._value(entry, live, is_reused and id(live) not in self._used, variable.label)
+        self._used.add(id(value))
+        if value is not live:
+            variable.scope.bind(variable.key, value)
+            self._placed[id(value)], change = value, Change.REBOUND
+        elif change is Change.NONE and variable.origin is Origin.EPOCH:
+            variable.watch(live, is_hashed=True)
+            return
+        variable.is_clock = False
+        is_start = value is variable.start and change is Change.IN_PLACE
+        self._tracker.note_change(variable, Change.IN_PLACE if is_start else Change.REBOUND)
+
+    def _value(self, entry: dict[str, Any], live: Any, is_reused: bool, label: str) -> Any:
+        saved = self._with_weights(entry["value"])
+        match entry["form"]:
+            case "unbound":
+                return UNBOUND
+            case "same":
+                return self._tracker.scopes[saved[0]].bound[saved[1]]
+            case "hash":
+                if fingerprint(live) != saved:
+                    not_exact(
+                        f"the code above the inner loop has made another {label} than at this "
+                        "epoch's start, and it is too large to be stored unasked. If it depends "
+                        f"on the model, compute it below the loop or hand it to State."
+                    )
+                return live
+            case "state":
+                return self._loaded(entry, saved, live, is_reused)
+            case "fields":
+                kind = _class_named(entry["class"], live)
+                made = live if is_reused and type(live) is kind else object.__new__(kind)
+                for name, value in saved.items():
+                    object.__setattr__(made, name, value)
+                return made
+        if entry["change"] == "NONE":  # it may be a view of the data, which must not be written to
+            is_equal = values.measure(live) and fingerprint(live) == fingerprint(saved)
+            return live if is_equal else saved
+        if is_reused and adapters.put_in_place(live, saved):
+            return live
+        return saved.requires_grad_() if entry.get("requires_grad") else saved
+
+    def _loaded(self, entry: dict[str, Any], state: Any, live: Any, is_reused: bool) -> Any:
+        is_module = "training" in entry
+        if is_module and not is_reused:
+            live = copy.deepcopy(model_for(entry["class"], self._tracker))
+        elif not is_module and not (is_reused or type(live) is _class_named(entry["class"], live)):
+            live = adapters.new_generator(_class_named(entry["class"], live), state)
+        values.stateful(live).load_state_dict(state)
+        if is_module:
+            for module, is_training in zip(live.modules(), entry["training"], strict=True):
+                module.training = is_training
+            for weight, is_trained in zip(live.parameters(), entry["requires_grad"], strict=True):
+                weight.requires_grad_(is_trained)
+        return live
+
+    def _with_weights(self, saved: Any) -> Any:
+        """Put the live parameters in where a variable shared their memory."""
+        if type(saved) is list and len(saved) == 3 and type(saved[0]) is str and saved[0] == WEIGHT:
+            weight = self._tracker.owned.weights[saved[1]]
+            return weight if saved[2] else weight.detach()
+        if type(saved) in DICTS:
+            for key, value in saved.items():
+                saved[key] = self._with_weights(value)
+        elif type(saved) in (list, tuple) and not all(type(v) in values.SCALARS for v in saved):
+            return type(saved)(map(self._with_weights, saved))
+        return saved
+
+
+def _class_named(name: str, example: Any) -> type:
+    """Find a class without importing anything. One that a function defines needs an example."""
+    module, _, path = name.partition(":")
+    if (type(example).__module__, type(example).__qualname__) == (module, path):
+        return type(example)
+    found: type = functools.reduce(getattr, path.split("."), sys.modules[module])
+    return found

@@ -1,0 +1,311 @@
+"""Finds the places in which a loop's variables live.
+
+A scope is anything that binds names to values: a function's frame, a module's globals, an object's
+attributes, a torch module's buffers that are not persistent, or a dict with texts as keys.
+"""
+
+import ctypes
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from relight.training import torch_internals
+from relight.training.state import formats
+from relight.training.state.variables import values
+from relight.training.state.variables.values import UNBOUND
+
+MAX_ITEMS = 200
+"""A longer container is data, and is not searched for objects."""
+MAX_OBJECTS = 1000
+"""How many objects of a library are searched for a file or a thread, before giving up."""
+INPUT_AND_OUTPUT = frozenset(
+    {"_io", "_queue", "_thread", "asyncio", "concurrent", "io", "logging", "mmap", "queue"}
+    | {"multiprocessing", "socket", "sqlite3", "ssl", "subprocess", "tempfile", "threading"}
+)
+"""The standard modules whose objects stand for something outside the program."""
+
+
+class Scope:
+    """Binds names through a dict that the program itself uses."""
+
+    has_temporaries = True
+    """Whether a name that each step binds anew is only that step's own, and need not be kept."""
+
+    def __init__(self, name: str, bound: dict[Any, Any], ignored: Collection[str] = ()) -> None:
+        self.name, self.bound, self._ignored = name, bound, ignored
+
+    def is_variable(self, key: Any) -> bool:
+        return key not in self._ignored
+
+    def label(self, key: Any) -> str:
+        """What the user would call the variable."""
+        return f"{self.name}{key}"
+
+    def has_outgrown(self, new_keys: list[Any]) -> bool:
+        """Whether these keys make it a container of data, to be kept whole."""
+        return False
+
+    def bind(self, key: Any, value: Any) -> None:
+        if value is UNBOUND:
+            self.bound.pop(key, None)
+        else:
+            self.bound[key] = value
+
+
+class Items(Scope):
+    """The items of a dict, so that a change to one does not undo an edit to another."""
+
+    has_temporaries = False
+
+    def label(self, key: Any) -> str:
+        return f"{self.name.removesuffix('[]')}[{key!r}]"
+
+    def has_outgrown(self, new_keys: list[Any]) -> bool:
+        return len(self.bound) > MAX_ITEMS or any(type(key) not in (str, int) for key in new_keys)
+
+
+class Buffers(Scope):
+    """The buffers of one torch module that its state dict leaves out."""
+
+    has_temporaries = False
+
+    def __init__(self, name: str, module: Any) -> None:
+        buffers, self._transient = torch_internals.own_buffers(module)
+        super().__init__(f"{name}[buffers]", buffers)
+        self._prefix, self._module = name, module
+
+    def is_variable(self, key: Any) -> bool:
+        return key in self._transient
+
+    def label(self, key: Any) -> str:
+        return f"{self._prefix}{key}"
+
+    def bind(self, key: Any, value: Any) -> None:
+        self._module.register_buffer(key, None if value is UNBOUND else value, persistent=False)
+
+
+class Mirror(Scope):
+    """A scope with no dict of its own. `bound` is a copy, which is good until `release`."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        super().__init__(name, {})
+        self.source = source
+
+    def refresh(self) -> None:
+        self.bound.clear()
+        self.bound.update(self._read())
+
+    def release(self) -> None:
+        """Let go of the values, which the next step may want to free."""
+        self.bound.clear()
+
+    def bind(self, key: Any, value: Any) -> None:
+        if value is not UNBOUND:
+            super().bind(key, value)
+            self._write(key, value)
+
+    def _read(self) -> dict[str, Any]:
+        return values.fields_of(self.source) or {}
+
+    def _write(self, key: str, value: Any) -> None:
+        object.__setattr__(self.source, key, value)
+
+
+class Closure(Mirror):
+    """The variables that a function shares with the one that made it."""
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return {name: cell.cell_contents for name, cell in self._cells().items()}
+        except ValueError:  # one of them is not bound yet
+            return {}
+
+    def _write(self, key: str, value: Any) -> None:
+        self._cells()[key].cell_contents = value
+
+    def _cells(self) -> dict[str, Any]:
+        return dict(zip(self.source.__code__.co_freevars, self.source.__closure__, strict=True))
+
+
+class Elements(Mirror, Items):
+    """The items of a short list that holds more than plain data."""
+
+    def _read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.source))
+
+    def _write(self, key: Any, value: Any) -> None:
+        self.source[key : key + 1] = [value]
+
+
+class Locals(Mirror):
+    """A function's local variables."""
+
+    def _read(self) -> dict[str, Any]:
+        found = dict(shown := self.source.f_locals)
+        # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
+        # A fourth reference means that the program holds it too, from `locals()`.
+        if type(shown) is dict and sys.getrefcount(shown) <= 3:
+            shown.clear()
+        return found
+
+    def _write(self, key: str, value: Any) -> None:
+        if key in (code := self.source.f_code).co_varnames + code.co_cellvars + code.co_freevars:
+            self.source.f_locals[key] = value
+            if sys.version_info < (3, 13):
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.source), 0)
+                self._read()
+
+
+def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameType]:
+    """The frames of a loop that began in `frame`, outermost first.
+
+    They reach up to the `outer` loop's frame, which is left out. Without one they reach through any
+    generators, since the function that uses a generator is the one that runs the loop.
+    """
+    frames: list[FrameType] = []
+    caller: FrameType | None = frame
+    while caller and caller is not outer:
+        frames.insert(0, caller)
+        if not outer and not caller.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+        caller = caller.f_back
+    return frames if caller else frames_from(frame) if outer else frames
+
+
+def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scope]:
+    """The scopes that a value holds directly. With `is_trusted`, whoever has written its class."""
+    kind = type(value)
+    if values.is_module(value):
+        yield from _of_module(label, value)
+    elif kind is FunctionType:
+        if value.__closure__ and origin_of(value.__module__) == "user":
+            yield Closure(f"{label}.", value)
+    elif issubclass(kind, dict):
+        is_plain = kind.__setitem__ is dict.__setitem__ or origin_of(kind.__module__) == "user"
+        if is_plain and 0 < len(value) <= MAX_ITEMS and all(type(key) is str for key in value):
+            yield Items(f"{label}[]", value)
+    elif kind in (list, tuple):
+        if len(value) <= MAX_ITEMS and not values.measure(value):
+            yield Elements(f"{label}[]", value)
+    elif (is_trusted or is_searched(value)) and (fields := values.fields_of(value)) is not None:
+        ignored, name = torch_internals.LOADER_BOOKKEEPING if is_loader(value) else (), f"{label}."
+        yield Scope(name, fields, ignored) if kind.__dictoffset__ else Mirror(name, value)
+
+
+def _of_module(label: str, root: Any) -> Iterator[Scope]:
+    from relight.training.state.parts.wrappers import plain_key, replicated, unwrapped
+
+    wrappers = replicated(root)
+    for path, module in unwrapped(root).named_modules():
+        if unwrapped(module) is module and module not in wrappers:
+            name = plain_key(f"{label}.{path}." if path else f"{label}.")
+            yield Scope(name, vars(module), _attributes_of_every_module())
+            yield Buffers(name, module)
+
+
+@functools.cache
+def _attributes_of_every_module() -> frozenset[str]:
+    return frozenset(vars(sys.modules["torch"].nn.Module()))
+
+
+def is_loader(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.utils.data"), "DataLoader", ()))
+
+
+def is_searched(value: Any) -> bool:
+    """Whether the attributes of an object are variables.
+
+    Those of a library's object are, unless it deals with the world outside, as a logger or a
+    progress bar does. Its counters would then describe files and threads that a resume lacks.
+    """
+    if issubclass(type(value), type | ModuleType):
+        return False
+    origin = origin_of(type(value).__module__)
+    if origin == "user" or type(value) in formats.NAMESPACES or is_loader(value):
+        return True
+    return origin == "library" and not does_io(value)
+
+
+def does_io(value: Any) -> bool:
+    """Whether the object holds a file, a thread or the like, or is too large to tell."""
+    seen, left = set(), [value]
+    while left and len(seen) < MAX_OBJECTS:
+        kind = type(each := left.pop())
+        if kind in values.SCALARS or id(each) in seen or issubclass(kind, type | ModuleType):
+            continue
+        seen.add(id(each))
+        if str(kind.__module__).partition(".")[0] in INPUT_AND_OUTPUT:
+            return True
+        if not (kind is FunctionType or values.is_module(each)):
+            left += _contents(each)
+    return bool(left)
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if issubclass(type(value), dict | list | tuple):
+        items = dict.values(value) if issubclass(type(value), dict) else value
+        return items if len(items) <= MAX_ITEMS else ()
+    return (values.fields_of(value) or {}).values()
+
+
+@functools.cache
+def origin_of(module: str | None) -> str:
+    """Who has written a module: Python, relight, a library or the user."""
+    package, _, rest = str(module).partition(".")
+    if package in sys.stdlib_module_names:
+        return "python"
+    if package == "relight" and not rest.startswith("examples"):
+        return "relight"
+    file = str(getattr(sys.modules.get(str(module)), "__file__", ""))
+    return "library" if "/site-packages/" in file or "/dist-packages/" in file else "user"
+
+
+class Owned:
+    """The objects that `State` saves through their state dicts, and that are thus no variables."""
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self.modules: dict[str, Any] = {}
+        self.weights: dict[str, Any] = {}
+        """The parameters of those modules, by name."""
+        self._weak = weakref.WeakValueDictionary[int, Any]()
+        self._given = list(objects.values())
+        for name, target in objects.items():
+            self._add(name, target, depth=4)
+        dense = {name: each for name, each in self.weights.items() if formats.is_plain_tensor(each)}
+        self._by_storage = {id(each.untyped_storage()): name for name, each in dense.items()}
+
+    def __contains__(self, value: object) -> bool:
+        if id(value) in self._weak or any(value is each for each in self._given):
+            return True
+        # A wrapper such as DDP, around a module that was given without it.
+        weights = list(value.parameters()) if values.is_module(value) else []
+        return bool(weights) and all(id(each) in self._weak for each in weights)
+
+    def weight_in(self, tensor: Any) -> str | None:
+        """The name of the parameter whose memory this tensor is, as in a module's state dict."""
+        if tensor.layout != sys.modules["torch"].strided:
+            return None
+        name = self._by_storage.get(id(tensor.untyped_storage()))
+        return name if name and tensor.is_set_to(self.weights[name]) else None
+
+    def _add(self, name: str, value: Any, depth: int) -> None:
+        kind, torch = type(value), sys.modules.get("torch")
+        if kind in values.SCALARS or issubclass(kind, type | ModuleType) or id(value) in self._weak:
+            return
+        if kind.__weakrefoffset__:
+            self._weak[id(value)] = value
+        if values.is_module(value):
+            self.modules[name] = value
+            self.weights |= {f"{name}.{key}": each for key, each in value.named_parameters()}
+            self._weak.update({id(each): each for each in (*value.modules(), *value.parameters())})
+        elif torch and issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+            self._weak.update({id(each): each for each in torch_internals.inner_schedulers(value)})
+        elif torch and issubclass(kind, torch.optim.Optimizer):
+            self._add(name, getattr(value, "optimizer", None), 0)  # if it wraps another
+        elif depth:
+            for index, inner in enumerate(_contents(value)):
+                self._add(f"{name}.{index}", inner, depth - 1)

@@ -1,0 +1,299 @@
+"""Watches all of a loop's variables, and notices which of them training changes.
+
+After each step it compares every binding with the one before, and glances at what is small. That
+costs the same whatever the variables hold. Only a save hashes the values that seem unchanged, so a
+dataset is read then, but never copied.
+"""
+
+import inspect
+import itertools
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from relight.training.state.fingerprints import hashing_once
+from relight.training.state.variables import scopes, values
+from relight.training.state.variables.scopes import Locals, Mirror, Owned, Scope
+from relight.training.state.variables.values import UNBOUND, stateful
+from relight.training.state.variables.variable import Change, Origin, Variable
+
+MAX_DEPTH = 12
+"""How many objects deep a variable may lie."""
+
+
+class Tracker:
+    def __init__(self, objects: dict[str, Any], frames: list[FrameType], settings: set[float]):
+        """Find the variables of these frames, and of the modules among `State`'s `objects`."""
+        self.owned, self.settings = Owned(objects), settings
+        self.scopes: dict[str, Scope] = {}
+        self._variables: dict[Scope, dict[Any, Variable]] = {}
+        self._known: dict[int, Variable] = {}
+        """The variable that was first found to hold each object, by the object's id."""
+        self._holders: dict[Scope, Variable] = {}
+        self._sizes: dict[Scope, int] = {}
+        """How many names each scope had when it was last searched for new ones."""
+        self._inner_frames: list[Scope] = []
+        self._index: _Index | None = None
+        self._looked_at = time.monotonic()
+        modules = (scopes.within(*each) for each in self.owned.modules.items())
+        self._search([*itertools.chain(*modules), *self._scopes_of(frames)], Origin.SET_UP)
+        self._release()
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (each for found in self._variables.values() for each in found.values())
+
+    @property
+    def changed(self) -> list[Variable]:
+        """The variables that a resumed program's set-up would not give their present values."""
+        return self._indexed().changed
+
+    def find(self, scope: Scope, key: Any) -> Variable:
+        """The variable with this key. If the key is not bound yet, it counts as training's."""
+        if key not in self._variables[scope]:
+            self._variables[scope][key] = Variable(scope, key, Origin.TRAINING)
+            self._variables[scope][key].watch(UNBOUND, is_hashed=False)
+            self._index = None
+        return self._variables[scope][key]
+
+    def knows(self, scope: Scope, key: Any) -> bool:
+        """Whether the set-up has bound this key."""
+        return key in self._variables[scope] and self._variables[scope][key].was_set_up
+
+    def modules(self) -> list[Any]:
+        """The torch modules that the set-up has made."""
+        found = (each.start for each in self if each.origin is Origin.SET_UP)
+        return [*self.owned.modules.values(), *filter(values.is_module, found)]
+
+    def holder_of(self, value: Any) -> Variable | None:
+        """The variable that was first found to hold this object, if it still holds it."""
+        holder = self._known.get(id(value))
+        return holder if holder and holder.start is value else None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """The variables' values can be read only within this."""
+        for mirror in self._indexed().mirrors:
+            mirror.refresh()
+        try:
+            yield
+        finally:
+            self._release()
+
+    def take_hashes(self, *, of_large: bool = True) -> None:
+        """Hash the values that have no hash yet, as what later ones are compared with."""
+        with hashing_once():
+            for each in self:
+                if each.change is Change.NONE and (of_large or not each.is_large()):
+                    each.take_hash()
+
+    def look(self, origin: Origin) -> list[Variable]:
+        """Notice what the code since the last look has changed. `origin` says which code it was.
+
+        Returns the variables that it has bound.
+        """
+        index = self._indexed()
+        rebound = [each for each in index.active if not each.is_bound_to(each.value)]
+        now = list(map(dict.get, index.dicts, index.keys, itertools.repeat(UNBOUND)))
+        if not all(map(operator.is_, now, index.starts)):
+            rebound += itertools.compress(index.quiet, map(operator.is_not, now, index.starts))
+        has_deleted = any(each.value is UNBOUND for each in rebound)
+        if has_deleted or list(map(len, index.bound)) != index.sizes:
+            rebound += self._new_variables(everywhere=has_deleted)
+        for each in index.glanced:
+            if each.value is each.start and each.looks_changed():
+                self.note_change(each, Change.IN_PLACE)
+        self._note_bindings(rebound, origin)
+        return rebound
+
+    def adopt_new(self, start_hash: Callable[[Any], int | None]) -> bool:
+        """Take the names that are new, and that get a hash, for the set-up's. True if any is."""
+        self._new_variables(everywhere=False)
+        new = [each for each in self if each.start is UNBOUND and each.value is not UNBOUND]
+        for each in new:
+            each.start_hash = start_hash(each.value)
+            if each.start_hash is not None or not values.measure(each.value):
+                each.origin, each.was_set_up, self._index = Origin.SET_UP, True, None
+                self._adopt(each, each.value, is_searched=True)
+                self._search(each.inner, Origin.SET_UP, depth=1)
+        self.take_hashes(of_large=False)
+        return bool(new)
+
+    def look_closely(self, *, only_objects: bool = False) -> bool:
+        """Hash all that seems unchanged. Returns whether anything has changed after all."""
+        found = self.unnoticed_changes(only_objects=only_objects)
+        for each in found:
+            self.note_change(each, Change.IN_PLACE)
+        return bool(found)
+
+    def unnoticed_changes(self, *, only_objects: bool = False) -> list[Variable]:
+        quiet = (each for each in self._indexed().quiet if each.change is Change.NONE)
+        chosen = (each for each in quiet if not only_objects or values.stateful(each.start))
+        return [each for each in chosen if each.has_other_contents()]
+
+    def note_change(self, variable: Variable, change: Change) -> None:
+        if variable.change is not change:
+            self._index = None
+            if change is Change.REBOUND or values.measure(variable.value):
+                self._forget_scopes(variable)  # the whole value is kept from now on
+        variable.note_change(change)
+
+    def enter_frames(self, frames: list[FrameType]) -> None:
+        """Add the functions between the epochs and their inner loop."""
+        found = self._scopes_of(frames, are_inner=True)
+        self._inner_frames = [each for each in found if isinstance(each, Locals)]
+        self._search([each for each in found if each not in self._inner_frames], Origin.SET_UP)
+        for scope in self._inner_frames:
+            self._register(scope)
+
+    def leave_frames(self) -> None:
+        """Forget those functions, whose variables end with them."""
+        while self._inner_frames:
+            self._forget(self._inner_frames.pop())
+
+    def end_epoch(self) -> None:
+        """What the code above the inner loop has bound is now carried into the next epoch."""
+        for each in self.changed:
+            if each.origin is Origin.EPOCH:
+                each.origin = Origin.SET_UP if each.was_set_up else Origin.TRAINING
+                self.note_change(each, Change.REBOUND)
+
+    def _scopes_of(self, frames: list[FrameType], *, are_inner: bool = False) -> list[Scope]:
+        found: list[Scope] = []
+        seen = [scope.bound for scope in self.scopes.values()]
+        for depth, frame in enumerate(frames):
+            prefix = f"{frame.f_code.co_name}()." if depth or are_inner else ""
+            if is_function := frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                found.append(Locals(prefix, frame))
+            if not any(frame.f_globals is each for each in seen):
+                seen.append(frame.f_globals)
+                name = f"{prefix}global " if is_function else prefix
+                found.append(Scope(name, frame.f_globals, _DUNDERS))
+        return found
+
+    def _search(self, found: Iterable[Scope], origin: Origin, depth: int = 0) -> None:
+        """Add the variables of these scopes, and of the objects in them, nearest first."""
+        left = deque((scope, depth) for scope in found)
+        while left:
+            scope, depth = left.popleft()
+            self._register(scope)
+            self._sizes[scope] = len(scope.bound)
+            for key, value in list(scope.bound.items()):
+                if scope.is_variable(key):
+                    each = self._variables[scope][key] = Variable(scope, key, origin)
+                    self._adopt(each, value, is_searched=depth < MAX_DEPTH)
+                    left += ((inner, depth + 1) for inner in each.inner)
+
+    def _adopt(self, variable: Variable, value: Any, *, is_searched: bool) -> None:
+        """Watch a value that the set-up or an epoch's code has bound."""
+        is_setting = type(value) in (int, float) and value in self.settings
+        variable.setting = value if is_setting else None
+        is_self = variable.key == "self" and isinstance(variable.scope, Locals)
+        is_own = type(value) not in values.SCALARS and not self.holder_of(value)
+        if is_own:
+            self._known[id(value)] = variable
+            is_own = value not in self.owned
+        if is_own and is_searched and (is_self or values.is_module(value) or not stateful(value)):
+            variable.inner = list(scopes.within(variable.label, value, is_trusted=is_self))
+            self._holders |= dict.fromkeys(variable.inner, variable)
+        is_whole = not variable.inner or values.is_module(value)
+        variable.watch(value, is_hashed=is_own and is_whole)
+
+    def _new_variables(self, *, everywhere: bool) -> list[Variable]:
+        found = []
+        for scope, known in list(self._variables.items()):
+            if scope in self._sizes and (everywhere or len(scope.bound) != self._sizes[scope]):
+                self._sizes[scope] = len(scope.bound)
+                keys = [key for key in scope.bound if key not in known and scope.is_variable(key)]
+                if keys and scope.has_outgrown(keys):
+                    self.note_change(holder := self._holders[scope], Change.IN_PLACE)
+                    self._forget_scopes(holder)
+                else:
+                    found += [self.find(scope, key) for key in keys]
+        if self._index:
+            self._index.sizes = list(self._sizes.values())
+        return found
+
+    def _note_bindings(self, rebound: list[Variable], origin: Origin) -> None:
+        age_s, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
+        flags, made = [], []
+        for each in rebound:
+            if each.scope not in self._variables:  # the object that held it was rebound too
+                continue
+            value, each.is_made_once = each.value, False
+            if each.is_clock is not False and origin is not Origin.SET_UP:
+                each.is_clock = values.is_clock_reading(value, age_s + 0.01)
+            if each.change is Change.NONE and each.origin is not Origin.EPOCH:
+                if each.start is None or each.start is UNBOUND:
+                    made.append(each)
+                elif type(value) is bool:
+                    flags.append(each)
+            if origin is Origin.TRAINING or value is UNBOUND:
+                self.note_change(each, Change.REBOUND)
+            else:
+                self._forget_scopes(each)
+                each.origin, each.start, self._index = origin, None, None
+                self._adopt(each, value, is_searched=not values.measure(value))
+                self._search(each.inner, Origin.SET_UP, depth=1)
+        for flag in flags:
+            flag.guards = made
+        for each in made if flags else ():
+            each.is_made_once = True
+
+    def _register(self, scope: Scope) -> None:
+        self.scopes[scope.name], self._variables[scope], self._index = scope, {}, None
+        self._sizes[scope] = 0
+        if isinstance(scope, Mirror):
+            scope.refresh()
+
+    def _forget_scopes(self, variable: Variable) -> None:
+        while variable.inner:
+            self._forget(variable.inner.pop())
+
+    def _forget(self, scope: Scope) -> None:
+        self._index = None
+        self.scopes.pop(scope.name, None)
+        self._sizes.pop(scope, None)
+        self._holders.pop(scope, None)
+        for each in self._variables.pop(scope, {}).values():
+            self._forget_scopes(each)
+            if self._known.get(id(each.start)) is each:
+                del self._known[id(each.start)]
+            each.watch(UNBOUND, is_hashed=False)
+
+    def _indexed(self) -> "_Index":
+        self._index = self._index or _Index(self._variables, self._sizes)
+        return self._index
+
+    def _release(self) -> None:
+        for mirror in self._indexed().mirrors:
+            mirror.release()
+
+
+class _Index:
+    """The variables in flat lists, over which a look can run at the speed of C."""
+
+    def __init__(self, by_scope: dict[Scope, dict[Any, Variable]], sizes: dict[Scope, int]) -> None:
+        every = [each for found in by_scope.values() for each in found.values()]
+        self.quiet = [each for each in every if each.change is Change.NONE]
+        self.active = [each for each in every if each.change is not Change.NONE]
+        self.changed = [each for each in every if _differs_from_set_up(each)]
+        self.glanced = [each for each in self.quiet if each.glance]
+        self.dicts = [each.scope.bound for each in self.quiet]
+        self.keys = [each.key for each in self.quiet]
+        self.starts = [each.start for each in self.quiet]
+        self.mirrors = [scope for scope in by_scope if isinstance(scope, Mirror)]
+        self.bound = [scope.bound for scope in by_scope]
+        self.sizes = list(sizes.values())
+
+
+def _differs_from_set_up(variable: Variable) -> bool:
+    return variable.change is not Change.NONE or variable.origin is Origin.EPOCH
+
+
+_DUNDERS = frozenset(
+    {"__annotations__", "__builtins__", "__loader__", "__spec__", "__warningregistry__"}
+)

@@ -1,0 +1,171 @@
+"""Tells what kind of value a variable holds, and whether that value may have changed."""
+
+import io
+import itertools
+import pickle
+import sys
+import time
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from relight.training import torch_internals
+from relight.training.state import formats
+from relight.training.state.parts.adapters import adapted, is_array
+from relight.training.state.trees import DICTS
+
+UNBOUND: Any = type("Unbound", (), {})()
+"""The value of a name that is not bound."""
+NUMBERS = frozenset({bool, int, float, complex})
+SCALARS = NUMBERS | {type(None), str, bytes}
+SMALL_BYTES = 1 << 20
+"""This much can be copied at each step."""
+GLANCE_ITEMS = 100
+"""A container with more items is not read at each step."""
+ITEMS_MEASURED = 16
+MAX_DEPTH = 8
+DAY_S = 86_400
+
+
+@dataclass(slots=True)
+class Measure:
+    """An estimate from a value's first items. It decides only how the value is watched."""
+
+    size_bytes: float = 0
+    items: float = 0
+    has_text: bool = False
+    has_tensors: bool = False
+
+
+def measure(value: Any) -> Measure | None:
+    """Measure plain data: numbers, texts, tensors, arrays and containers of these. Else None."""
+    found = Measure()
+    return found if _add(value, found, 1, MAX_DEPTH) else None
+
+
+def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
+    kind = type(value)
+    total.items += times
+    if kind in SCALARS:
+        is_text = kind is str or kind is bytes
+        total.size_bytes += times * (len(value) if is_text else 9)
+        total.has_text |= is_text
+    elif formats.is_plain_tensor(value) or is_array(value):
+        is_tensor = not is_array(value)
+        total.size_bytes += times * (value.numel() * value.itemsize if is_tensor else value.nbytes)
+        total.has_tensors |= is_tensor
+        return not (value.is_meta if is_tensor else value.dtype.hasobject)
+    elif (items := _items(value)) is not None:
+        first = list(itertools.islice(items, ITEMS_MEASURED))
+        times *= len(items) / max(len(first), 1)
+        return depth > 0 and all(_add(item, total, times, depth - 1) for item in first)
+    else:
+        return not any(formats.unloadable(value))
+    return True
+
+
+def _items(value: Any) -> Any:
+    if type(value) in DICTS:
+        return value.values()
+    is_named_tuple = issubclass(type(value), tuple) and hasattr(value, "_fields")
+    return value if type(value) in formats.COLLECTIONS or is_named_tuple else None
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.nn.Module)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value cannot change in place. A file that is mapped to memory counts too."""
+    if type(value) is tuple:
+        return len(value) <= GLANCE_ITEMS and all(map(is_constant, value))
+    if is_array(value):
+        base = value.base
+        return hasattr(base, "filename") or not (value.flags.writeable or is_array(base))
+    return type(value) in SCALARS
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a single number, of Python, NumPy or torch."""
+    if formats.is_plain_tensor(value):
+        return bool(value.numel() == 1)
+    numpy = sys.modules.get("numpy")
+    is_numpys = numpy is not None and issubclass(type(value), numpy.number | numpy.bool_)
+    return type(value) in NUMBERS or is_numpys
+
+
+def is_clock_reading(value: Any, age_s: float) -> bool:
+    """Whether this is the time of day, or what a monotonic clock read within the last `age_s`."""
+    if type(value) is int and value > 1e9:
+        value /= 1e9  # nanoseconds
+    if type(value) is not float:
+        return False
+    return abs(value - time.time()) < DAY_S or 0 <= time.monotonic() - value <= age_s
+
+
+def stateful(value: Any) -> Any:
+    """The value, or an adapter for it, if it has a state dict that can be read at any time."""
+    kind = type(value)
+    if kind in SCALARS or formats.is_plain_tensor(value):
+        return None
+    # By its class, since any attribute of a proxy or a mock seems to exist.
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        # Asking a loader for its state would start its workers.
+        return value if is_module(value) or not issubclass(kind, Iterable) else None
+    return adapter if (adapter := adapted(value)) is not value else None
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The attributes of an ordinary object, or None if it has neither a dict nor slots."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        if not (slots := getattr(type(value), "__slots__", None)) or isinstance(slots, str):
+            return None
+        return {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return found if type(found) is dict else None
+
+
+def glance(value: Any) -> Any:
+    """Signs of a change in place that are cheap enough to read at each step.
+
+    They let a change be noticed early. Only a whole hash shows that there has been none.
+    """
+    if formats.is_plain_tensor(value):
+        return torch_internals.version(value)
+    if is_array(value):
+        return value.tobytes() if value.nbytes <= 4096 else None
+    pickler = _Glancer(stream := io.BytesIO())
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+class _Glancer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if formats.is_plain_tensor(value):
+            # The few bytes of a generator's state are read, but never a GPU's.
+            is_read = value.is_cpu and value.dtype.itemsize == 1 and value.numel() <= 8192
+            return tuple, (value.tolist() if is_read else [glance(value), value.shape],)
+        return (tuple, ([glance(value)],)) if is_array(value) else NotImplemented
+
+
+class Identity:
+    """Recognises an object later on, without keeping its tensors alive."""
+
+    def __init__(self, value: Any) -> None:
+        self._id, self._held, self._reference = id(value), None, None
+        inner = value
+        # Python reuses addresses at once, so a container is also known by its first item.
+        for _ in range(MAX_DEPTH):
+            if not (items := _items(inner)):
+                break
+            inner = next(iter(items))
+        if type(inner) in SCALARS:
+            self._held = value
+        elif type(inner).__weakrefoffset__:
+            self._reference = weakref.ref(inner)
+
+    def matches(self, value: Any) -> bool:
+        return id(value) == self._id and (not self._reference or self._reference() is not None)

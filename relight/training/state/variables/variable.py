@@ -1,0 +1,131 @@
+"""Follows one variable from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from relight.training.state.fingerprints import fingerprint
+from relight.training.state.variables import values
+from relight.training.state.variables.scopes import Scope
+from relight.training.state.variables.values import Identity
+
+
+class Origin(Enum):
+    """Which code has bound a variable. A resume runs the first two again."""
+
+    SET_UP = auto()
+    """The code before the loop."""
+    EPOCH = auto()
+    """The code above this epoch's inner loop."""
+    TRAINING = auto()
+    """A step, or the code below an inner loop. The variable was not bound before the loop."""
+
+
+class Change(Enum):
+    """What training has done to a variable since the set-up or the epoch's code bound it."""
+
+    NONE = auto()
+    IN_PLACE = auto()
+    REBOUND = auto()
+
+
+class Variable:
+    def __init__(self, scope: Scope, key: Any, origin: Origin) -> None:
+        self.scope, self.key, self.label = scope, key, scope.label(key)
+        self.origin, self.change = origin, Change.NONE
+        self.was_set_up = origin is Origin.SET_UP
+        """Whether the name was bound before the loop, whatever has bound it since."""
+        self.start: Any = None
+        """The object that was bound. It is let go of once the name is bound to another."""
+        self.start_type: type = type(None)
+        self.setting: float | None = None
+        """The number that it started as, if that number is one of the program's settings."""
+        self.inner: list[Scope] = []
+        """The scopes within the object that was bound."""
+        self.is_clock: bool | None = None
+        """Whether every new value has been a clock's reading. None until there has been one."""
+        self.is_temporary = False
+        """Whether step after step binds it anew, as with a batch or a loss."""
+        self.bound_in_step = -1
+        self.is_made_once = False
+        """Whether it was first bound just as a flag flipped, and has not been bound since."""
+        self.guards: list[Variable] = []
+        """For a flag, the variables that were first bound as it flipped."""
+        self.start_hash: int | None = None
+        """Only for a variable that a loop of one's own binds after `State` is made."""
+        self.glance: Callable[[], Any] | None = None
+        self._read: Callable[[], Any] | None = None
+        self._glanced: Any = None
+        self.hash: int | None = None
+        """Of the value as it was bound, while that is taken to be unchanged."""
+        self._identity = Identity(None)
+
+    @property
+    def value(self) -> Any:
+        return self.scope.bound.get(self.key, values.UNBOUND)
+
+    def watch(self, value: Any, *, is_hashed: bool) -> None:
+        """Take this as the value that a resumed program would bind by itself.
+
+        Unless it `is_hashed`, only a new binding counts as a change.
+        """
+        self.start, self.start_type, self.change = value, type(value), Change.NONE
+        self.glance = self._read = self.hash = None
+        if not is_hashed or values.is_constant(value):
+            return
+        if keeper := values.stateful(value):
+            self._read = keeper.state_dict
+        elif values.measure(value):
+            self._read = lambda: value
+        if (size := values.measure(self._contents())) is None:
+            return
+        if values.is_module(value):
+            tensors = [*value.parameters(), *value.buffers()]
+            self.glance = lambda: list(map(values.glance, tensors))
+        elif size.items <= values.GLANCE_ITEMS or (keeper and size.size_bytes < 8192):
+            self.glance = lambda: values.glance(self._contents())
+        elif not keeper:
+            self.glance = lambda: len(value)
+        self._glanced = self.glance() if self.glance else None
+
+    def is_large(self) -> bool:
+        size = values.measure(self._contents())
+        return size is not None and size.size_bytes > values.SMALL_BYTES
+
+    def take_hash(self) -> None:
+        if self._read and self.hash is None:
+            self.hash = self._hash_now()
+
+    def looks_changed(self) -> bool:
+        """Whether a glance shows a change in place, which the whole hash confirms."""
+        if not self.glance or self.glance() == self._glanced:
+            return False
+        self.glance = None  # or a buffer that DDP overwrites would be hashed at each step
+        return self.hash is None or self.has_other_contents()
+
+    def has_other_contents(self) -> bool:
+        return self.hash is not None and self._hash_now() != self.hash
+
+    def is_bound_to(self, value: Any) -> bool:
+        is_rebound = self.change is Change.REBOUND
+        return self._identity.matches(value) if is_rebound else value is self.start
+
+    def note_change(self, change: Change) -> None:
+        self.change = change
+        self.glance = self._read = self.hash = None
+        if change is Change.REBOUND:
+            self.start, self._identity = None, Identity(self.value)
+
+    def _contents(self) -> Any:
+        try:
+            return self._read() if self._read else values.UNBOUND
+        except Exception:  # an object that was never fitted may have no state to give
+            return None
+
+    def _hash_now(self) -> int:
+        try:
+            return fingerprint(self._contents())
+        except Exception:  # it has been given something that cannot be pickled
+            return 0

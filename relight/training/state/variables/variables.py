@@ -1,0 +1,238 @@
+"""`Variables`, through which `State` follows, saves and restores a loop's variables."""
+
+import copy
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+from relight.training.session import warn
+from relight.training.state.fingerprints import fingerprint
+from relight.training.state.variables import scopes, values
+from relight.training.state.variables.collecting import Collection, Saved, collect
+from relight.training.state.variables.restoring import Restorer
+from relight.training.state.variables.tracker import Tracker
+from relight.training.state.variables.variable import Change, Origin, Variable
+
+ADDED = "variable."
+"""Begins the name of an object that `State` has taken by itself."""
+NAMES_SHOWN = 12
+MAX_EARLY_LOOKS = 10
+EARLY_BYTES = 64 << 10
+
+
+class Variables:
+    """Tracks the frame that has made `State`, until a loop begins and names its own."""
+
+    def __init__(self, objects: dict[str, Any], frame: FrameType, *, is_resized: bool) -> None:
+        self._objects, self._is_resized, self._frame = objects, is_resized, frame
+        self._settings: set[float] = set()
+        self._collection: Collection | None = None
+        self._is_strict = self._keeps_temporaries = False
+        self._earlier: dict[str, tuple[Origin, Any]] = {}
+        """What an earlier loop knew of each variable: its origin and, if unchanged, its state."""
+        self._said: set[str] = set()
+        self._added: list[str] | None = []
+        self._early_looks = 0
+        self._track([frame])
+        # Nothing has been restored yet, so these numbers come from the job or from the code.
+        starts = [*(each.start for each in self._every()), *frame.f_code.co_consts]
+        self._settings |= {each for each in starts if type(each) in (int, float)}
+        for each in self._every():
+            each.setting = each.start if type(each.start) in (int, float) else None
+
+    def trained_objects(self) -> dict[str, Any]:
+        """The optimizers, schedulers, scalers and trained modules that `State` was not given."""
+        if not (self.tracker and sys.modules.get("torch")):
+            return {}
+        from relight.training.state.parts.torch_objects import left_out
+
+        held = {each.label: each.start for each in self._every()}
+        found = left_out(held, self.tracker.owned)
+        return {ADDED + re.sub(r"\W+", "_", label).strip("_"): found[label] for label in found}
+
+    def add_objects(self, objects: dict[str, Any]) -> None:
+        if objects:
+            self._objects = self._objects | objects
+            self._added = [name.removeprefix(ADDED) for name in objects]
+            self._track([self._frame])
+        if self.tracker:
+            self.tracker.take_hashes(of_large=False)  # the rest waits for the loop
+
+    def enter_loop(self, frame: FrameType) -> None:
+        """A loop that is in no other begins. `begin_training` follows, after any restore."""
+        self._track(scopes.frames_from(frame))
+        self._frame, self._collection = scopes.frames_from(frame)[0], None
+        if self._earlier:
+            self._carry_over()
+
+    def enter_inner_loop(self, frame: FrameType) -> None:
+        if self.tracker:
+            self.tracker.enter_frames(scopes.frames_from(frame, self._frame))
+            with self.reading():
+                self.tracker.look(Origin.EPOCH)
+
+    def begin_training(self) -> None:
+        if self.tracker:
+            self.tracker.take_hashes()
+
+    def look_before_own_loop(self) -> bool:
+        """Take in what a loop of one's own has bound since `State` was made. True if it has.
+
+        Its start cannot be seen, so this is called whenever the program asks for the step. That may
+        be within the first step, which a variable's `start_hash` shows.
+        """
+        self._early_looks += 1
+        if not self.tracker or self._early_looks > MAX_EARLY_LOOKS:
+            return False
+        with self.reading():
+            return self.tracker.adopt_new(_is_small_data)
+
+    def leave_inner_loop(self) -> None:
+        if self.tracker:
+            self.tracker.leave_frames()
+
+    def leave_loop(self) -> None:
+        """Let go of the program's values. A later save gets the variables as they are now."""
+        if not self.tracker:
+            return
+        with self.at_boundary(keeps_temporaries=True):
+            self.tracker.look(Origin.TRAINING)
+            found = self.collection(is_strict=True)
+            small, temporaries = copy.deepcopy((found.small, found.temporaries))
+        self._earlier = {
+            each.label: (each.origin, _state_of(each) if each.change is Change.NONE else None)
+            for each in self._every()
+            if each.label not in found.lost and not each.is_clock
+        }
+        self.release()
+        self._collection = Collection(small, found.large, temporaries, found.lost)
+
+    def release(self) -> None:
+        self.tracker = self._restorer = None
+        self._frame = None  # type: ignore[assignment]
+
+    def reading(self) -> Any:
+        return self.tracker.reading() if self.tracker else nullcontext()
+
+    @contextmanager
+    def at_boundary(self, *, keeps_temporaries: bool) -> Iterator[None]:
+        """Within this the variables can be looked at and collected."""
+        self._keeps_temporaries = keeps_temporaries
+        try:
+            with self.reading():
+                yield
+        finally:
+            self._collection = None if self.tracker else self._collection
+
+    def look_after_step(self, step: int, *, is_first: bool, is_whole: bool = True) -> None:
+        """Notice what a step has changed, and which variables are only its own."""
+        if not self.tracker:
+            return
+        for each in self.tracker.look(Origin.TRAINING):
+            each.is_temporary = is_first or each.bound_in_step >= step - 1
+            each.bound_in_step = step
+        for each in self.tracker.changed if is_whole else ():
+            each.is_temporary &= each.bound_in_step == step
+        if is_first:  # an average that is kept through `.data` shows in no glance
+            self.tracker.look_closely(only_objects=True)
+
+    def look_after_epoch(self) -> None:
+        if self.tracker:
+            for each in self.tracker.look(Origin.TRAINING):
+                each.is_temporary = False
+            self.tracker.end_epoch()
+
+    def look_closely(self) -> bool:
+        """Hash all that seems unchanged, before a save. Returns whether anything has changed."""
+        if not (self.tracker and self.tracker.look_closely()):
+            return False
+        self._collection = None
+        return True
+
+    def collection(self, *, is_strict: bool = False) -> Collection:
+        if self.tracker and (not self._collection or is_strict > self._is_strict):
+            keeps, self._is_strict = self._keeps_temporaries, is_strict
+            self._collection = collect(self.tracker, keeps_temporaries=keeps, is_strict=is_strict)
+        return self._collection or Collection()
+
+    def put_back(self, saved: Saved) -> Saved:
+        """Returns those that the program has not bound yet."""
+        if not (self._restorer and saved):
+            return saved
+        with self.reading():
+            return self._restorer.put_back(saved)
+
+    def announce(self) -> None:
+        """Say at the first save what was added, and name each variable that cannot be stored."""
+        found = self.collection(is_strict=True)
+        if self._added is not None:
+            kept = (found.small | found.large).items()
+            names = (name for name, entry in kept if _is_worth_naming(entry))
+            if added := list(dict.fromkeys([*self._added, *sorted(names)])):
+                rest = f" and {len(added) - NAMES_SHOWN} more" if len(added) > NAMES_SHOWN else ""
+                warn(f"State also keeps {', '.join(added[:NAMES_SHOWN])}{rest}.")
+            self._added = None
+        remade = {each.label for each in self._every() if each.origin is Origin.EPOCH}
+        for label in sorted(found.lost.keys() - self._said - remade):
+            self._said.add(label)
+            warn(f"a resume may not be exact: {why_lost(label, found.lost[label])}")
+
+    def find(self, label: str) -> Variable | None:
+        return next((each for each in self._every() if each.label == label), None)
+
+    def set_up_label(self, value: Any) -> str | None:
+        """The name of the variable that has held this object since before the loop."""
+        holder = self.tracker.holder_of(value) if self.tracker else None
+        return holder.label if holder and holder.origin is Origin.SET_UP else None
+
+    def _carry_over(self) -> None:
+        """What an earlier loop has changed, or the code since, is not as the set-up binds it."""
+        assert self.tracker
+        self.tracker.take_hashes()
+        with self.reading():
+            for each in list(self.tracker):
+                origin, was = self._earlier.get(each.label, (Origin.SET_UP, _state_of(each)))
+                if each.scope.name in self.tracker.scopes and (
+                    was is None or was != _state_of(each)
+                ):
+                    each.origin, each.was_set_up = origin, origin is Origin.SET_UP
+                    each.is_temporary = origin is Origin.TRAINING
+                    is_mutable = each.was_set_up and each.hash is not None
+                    self.tracker.note_change(
+                        each, Change.IN_PLACE if is_mutable else Change.REBOUND
+                    )
+
+    def _every(self) -> Iterator[Variable]:
+        return iter(self.tracker or ())
+
+    def _track(self, frames: list[FrameType]) -> None:
+        tracker = Tracker(self._objects, frames, self._settings)
+        self.tracker: Tracker | None = tracker
+        self._restorer: Restorer | None = Restorer(tracker, is_resized=self._is_resized)
+
+
+def why_lost(label: str, kind: str) -> str:
+    return (
+        f"training changes {label}, and State cannot store its {kind}. Make it once before the "
+        "loop, and keep what changes in numbers and tensors or in an object with state_dict()."
+    )
+
+
+def _state_of(variable: Variable) -> Any:
+    """What shows whether an unchanged variable of one loop is still the same in the next."""
+    return variable.hash, repr(variable.start) if type(variable.start) in values.NUMBERS else None
+
+
+def _is_worth_naming(entry: dict[str, Any]) -> bool:
+    is_changed = entry["change"] != "NONE"
+    return entry["origin"] != "TRAINING" and is_changed
+
+
+def _is_small_data(value: Any) -> int | None:
+    """The hash of a value that is small and has no history of operations. Else None."""
+    size = values.measure(value)
+    is_small = size and size.size_bytes <= EARLY_BYTES and not getattr(value, "grad_fn", None)
+    return fingerprint(value) if is_small else None
