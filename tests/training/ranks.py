@@ -1,6 +1,5 @@
 """Runs a training function on forked ranks, with a folder in place of the runtime."""
 
-import gc
 import io
 import json
 import multiprocessing
@@ -15,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from relight.training.session import Checkpoint, Context, Session, install
+from relight.training.session import Checkpoint, Context, Session, current, install
 
 # A fresh server, since pytest's own process may hold threads that a fork would not survive.
 FORKS = multiprocessing.get_context("forkserver")
@@ -55,6 +54,8 @@ class FolderSession(Session):
     saves: list[tuple[int, dict]] = field(default_factory=list)
     reports: list[tuple[int, dict]] = field(default_factory=list)
     fetched: set[str] = field(default_factory=set)
+    problems: list[str] = field(default_factory=list)
+    notes: list[tuple[str, Any]] = field(default_factory=list)
     expected: int | None = None
 
     def __post_init__(self) -> None:
@@ -62,6 +63,9 @@ class FolderSession(Session):
 
     def report(self, metrics, step):
         self.reports.append((step, metrics))
+
+    def note_problem(self, problem):
+        self.problems.append(problem)
 
     def expect(self, total_steps):
         self.expected = total_steps
@@ -108,6 +112,15 @@ class FolderSession(Session):
         return Checkpoint(self.from_step, metrics, str(source), names, fetch)
 
 
+def note(name, value):
+    """Note what this attempt did. A list in a variable would be restored with the others."""
+    current().notes.append((name, value))
+
+
+def notes(session, name):
+    return [value for each, value in session.notes if each == name]
+
+
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(file.stem) for file in folder.glob("*.metrics"))
 
@@ -115,7 +128,6 @@ def saved_steps(folder: Path) -> list[int]:
 def attempt(function: Callable[[], Any], folder: Path, **options: Any) -> tuple[Any, FolderSession]:
     """One attempt in this process. Gives what the function returned, or None if it was stopped."""
     install(session := FolderSession(folder, **options))
-    gc.freeze()  # as in a trainer, where State meets no objects of other programs
     try:
         result = function()
         session.end()
@@ -125,7 +137,6 @@ def attempt(function: Callable[[], Any], folder: Path, **options: Any) -> tuple[
     finally:
         session.on_return = None  # or a loader's workers would wait for the garbage collector
         install(None)
-        gc.unfreeze()
 
 
 def on_ranks(function: Callable[[], Any], folder: Path, workers: int, **options: Any) -> list[Any]:

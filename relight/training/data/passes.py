@@ -60,15 +60,12 @@ class PlainPass:
 
 def isolated(iterator: Iterator[Any]) -> Iterator[Any]:
     """The first item is drawn as in a plain loop, which is where most shuffles happen."""
-    yield from itertools.islice(iterator, 1)
+    taken = list(itertools.islice(iterator, 1))
     own = generators.SideStream()
-
-    def take() -> Any:
-        with own:
-            return next(iterator, own)
-
-    while (taken := [take()])[0] is not own:
+    while taken:
         yield taken.pop()  # no reference stays behind, to keep a batch alive
+        with own:
+            taken = list(itertools.islice(iterator, 1))
 
 
 def length_of(source: Any) -> int | None:

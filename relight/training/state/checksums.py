@@ -40,7 +40,13 @@ def differing(saved: Mapping[str, str], live: Mapping[str, str]) -> list[str]:
     return list(filter(differs, saved))
 
 
-def verify(name: str, saved: Mapping[str, str], live: Mapping[str, str], holder: Any, is_hooked: bool = False) -> None:
+def verify(
+    name: str,
+    saved: Mapping[str, str],
+    live: Mapping[str, str],
+    holder: Any,
+    is_hooked: bool = False,
+) -> None:
     """Raise if a tensor of the module or optimizer `holder` is not as it was saved.
 
     `is_hooked` says that a framework has run load hooks.

@@ -128,7 +128,7 @@ def unloadable(
         for name, item in (value if kind in DICTS else vars(value)).items():
             yield from unloadable(name, (*key, name), within)
             yield from unloadable(item, (*key, name), within)
-    elif kind in COLLECTIONS or (isinstance(value, tuple) and _is_everyday(kind)):
+    elif kind in COLLECTIONS or (isinstance(value, tuple) and is_everyday(kind)):
         within = (*within, id(value))
         for index, item in enumerate(value):
             yield from unloadable(item, (*key, index), within)
@@ -136,7 +136,7 @@ def unloadable(
         yield key, value
     elif isinstance(value, enum.Enum):
         yield from unloadable(value.value, key, within)
-    elif is_plain_tensor(value) or (dataclasses.is_dataclass(kind) and _is_everyday(kind)):
+    elif is_plain_tensor(value) or (dataclasses.is_dataclass(kind) and is_everyday(kind)):
         yield from unloadable(object.__getstate__(value), key, (*within, id(value)))
 
 
@@ -159,6 +159,11 @@ def _copied(storage: Any) -> Any:
     return copy.copy_(storage)
 
 
+def is_everyday(kind: type) -> bool:
+    """Whether a file may name this class."""
+    return _everyday_class(kind.__module__, kind.__qualname__) is kind
+
+
 def _everyday_class(module: str, name: str) -> type | None:
     """A class whose instances are mere values. Only `ml_dtypes` is ever imported to find it."""
     if module == "ml_dtypes":
@@ -171,10 +176,6 @@ def _everyday_class(module: str, name: str) -> type | None:
         or found in (*NAMESPACES, *_ml_dtypes())
     )
     return found if is_everyday else None
-
-
-def _is_everyday(kind: type) -> bool:
-    return _everyday_class(kind.__module__, kind.__qualname__) is kind
 
 
 @functools.cache
@@ -208,7 +209,7 @@ def _is_data(leaf: object) -> bool:
     kind = type(leaf)
     if type(leaf) is int:
         return leaf.bit_length() <= MAX_INT_BITS or suffix() == ".pkl"
-    if kind in PLAIN or is_plain_tensor(leaf) or _is_everyday(kind):
+    if kind in PLAIN or is_plain_tensor(leaf) or is_everyday(kind):
         return True
     if (numpy := sys.modules.get("numpy")) and (
         kind is numpy.ndarray or isinstance(leaf, numpy.generic)

@@ -74,7 +74,7 @@ def train(kind="shuffled", epochs=3, patience=9):
         relight.report({"lr": optimizer.param_groups[0]["lr"]}, step=state.step)
         if kind == "distributed":
             loader.sampler.set_epoch(epoch)
-        for step, batch in state.batches(loader or shuffled()):
+        for step, batch in state.batches(shuffled() if loader is None else loader):
             (loss := scale * model(batch).square().mean()).backward()
             if step % 3 == 0:
                 optimizer.step()

@@ -166,7 +166,7 @@ def test_data_that_training_does_not_change_is_not_stored_but_one_changed_elemen
             activations = data * step
             if step == 3:
                 rows[777_777] = data.data[555_555] = 1
-        return activations
+        return activations, batch
 
     attempt(train, tmp_path, every=1)
     assert saved_variables(tmp_path / "2").keys() == {"mixed['place']", "batch"}
@@ -181,7 +181,7 @@ def test_a_steps_tensors_are_not_kept_alive(tmp_path):
         for step in relight.State().steps(4):
             if step > 1:
                 references = [weakref.ref(carried), weakref.ref(own), weakref.ref(listed[0])]  # noqa: F821
-                del carried, own, listed
+                del carried, own, listed  # noqa: F821
                 note("alive", [each() is not None for each in references])
             carried, own, listed = torch.ones(9), torch.ones(9), [torch.ones(9)]  # noqa: F841
 
@@ -331,7 +331,6 @@ for is_script in (True, False):
     "python", [sys.executable, *os.environ.get("RELIGHT_TEST_PYTHONS", "").split()]
 )
 def test_in_a_function_and_at_a_scripts_top_level_on_each_python(tmp_path, python):
-    program = PROGRAM.replace("class Temporary: pass", "Temporary = type('T', (), {'f': len})")
     root = Path(__file__).parents[3]
-    output = subprocess.check_output([python, "-c", program, tmp_path], cwd=root, text=True)
+    output = subprocess.check_output([python, "-c", PROGRAM, tmp_path], cwd=root, text=True)
     assert output == "(10, 4)\n" * 2

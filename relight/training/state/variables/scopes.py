@@ -20,6 +20,7 @@ from relight.training.state.variables.values import UNBOUND
 
 MAX_ITEMS = 200
 """A longer container is data, and is not searched for objects."""
+FEW_ITEMS = 16
 MAX_OBJECTS = 1000
 """How many objects of a library are searched for a file or a thread, before giving up."""
 INPUT_AND_OUTPUT = frozenset(
@@ -46,7 +47,7 @@ class Scope:
         return f"{self.name}{key}"
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
-        """Whether these keys make it a container of data, to be kept whole."""
+        """Whether its new size makes it a container of data, to be kept whole."""
         return False
 
     def bind(self, key: Any, value: Any) -> None:
@@ -65,7 +66,9 @@ class Items(Scope):
         return f"{self.name.removesuffix('[]')}[{key!r}]"
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
-        return len(self.bound) > MAX_ITEMS or any(type(key) not in (str, int) for key in new_keys)
+        is_long = len(self.bound) > FEW_ITEMS and values.measure(self.bound)
+        has_odd_keys = any(type(key) is not str for key in new_keys)
+        return bool(new_keys and is_long) or has_odd_keys or len(self.bound) > MAX_ITEMS
 
 
 class Buffers(Scope):
@@ -132,7 +135,10 @@ class Closure(Mirror):
 
 
 class Elements(Mirror, Items):
-    """The items of a short list that holds more than plain data."""
+    """The items of a short list or tuple that holds more than numbers and texts."""
+
+    def has_outgrown(self, new_keys: list[Any]) -> bool:
+        return not new_keys or len(self.source) > MAX_ITEMS or bool(values.measure(self.source))
 
     def _read(self) -> dict[Any, Any]:
         return dict(enumerate(self.source))
@@ -179,6 +185,8 @@ def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameT
 def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scope]:
     """The scopes that a value holds directly. With `is_trusted`, whoever has written its class."""
     kind = type(value)
+    if formats.is_plain_tensor(value):
+        return
     if values.is_module(value):
         yield from _of_module(label, value)
     elif kind is FunctionType:
@@ -189,7 +197,9 @@ def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scop
         if is_plain and 0 < len(value) <= MAX_ITEMS and all(type(key) is str for key in value):
             yield Items(f"{label}[]", value)
     elif kind in (list, tuple):
-        if len(value) <= MAX_ITEMS and not values.measure(value):
+        # Another variable may hold one of the items too, which must then be restored in place.
+        is_short = len(value) <= FEW_ITEMS and not values.is_constant(tuple(value))
+        if is_short or (len(value) <= MAX_ITEMS and not values.measure(value)):
             yield Elements(f"{label}[]", value)
     elif (is_trusted or is_searched(value)) and (fields := values.fields_of(value)) is not None:
         ignored, name = torch_internals.LOADER_BOOKKEEPING if is_loader(value) else (), f"{label}."

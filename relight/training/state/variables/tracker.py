@@ -205,10 +205,11 @@ class Tracker:
     def _new_variables(self, *, everywhere: bool) -> list[Variable]:
         found = []
         for scope, known in list(self._variables.items()):
-            if scope in self._sizes and (everywhere or len(scope.bound) != self._sizes[scope]):
+            is_resized = len(scope.bound) != self._sizes.get(scope)
+            if scope in self._sizes and (everywhere or is_resized):
                 self._sizes[scope] = len(scope.bound)
                 keys = [key for key in scope.bound if key not in known and scope.is_variable(key)]
-                if keys and scope.has_outgrown(keys):
+                if is_resized and scope.has_outgrown(keys):
                     self.note_change(holder := self._holders[scope], Change.IN_PLACE)
                     self._forget_scopes(holder)
                 else:

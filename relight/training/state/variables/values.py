@@ -1,5 +1,6 @@
 """Tells what kind of value a variable holds, and whether that value may have changed."""
 
+import dataclasses
 import io
 import itertools
 import pickle
@@ -68,6 +69,8 @@ def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
 def _items(value: Any) -> Any:
     if type(value) in DICTS:
         return value.values()
+    if type(value) in formats.NAMESPACES or dataclasses.is_dataclass(type(value)):
+        return (fields_of(value) or {}).values() if formats.is_everyday(type(value)) else None
     is_named_tuple = issubclass(type(value), tuple) and hasattr(value, "_fields")
     return value if type(value) in formats.COLLECTIONS or is_named_tuple else None
 
