@@ -29,6 +29,7 @@ MODULES = {
     "controller": "controller",
     "rows": "rows",
     "replicas": "replicas",
+    "variables": "variables",
 }
 """In this order, those that share a cluster follow one another."""
 PROGRAMS = {

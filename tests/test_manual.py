@@ -68,7 +68,7 @@ def finish(project, code, **fields):
 def test_each_block_of_python_has_a_test_below():
     counts = {page.stem: len(found) for page in PAGES if (found := blocks(page, "python"))}
     assert counts == {
-        **dict.fromkeys(["README", "evaluation", "operations", "lightning", "trackers", "tune"], 1),
+        **dict.fromkeys(["README", "evaluation", "loop", "operations", "lightning", "trackers", "tune"], 1),
         "data": 2,
         "accelerate": 1,
         "training": 7,
@@ -94,27 +94,48 @@ def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
 @pytest.mark.plain
 def test_the_training_page(project):
     whole, early, own, serve, serve_sharded, cached, accumulate = shown("docs/training.md")
-    code = source(
-        LOOP,
-        whole.replace("def train(", "def first("),
-        """
+    start = """
         def train(config):
-            first(config)
             model, optimizer, sampler, state, batches = set_up(micro_batches=4)
             total, evaluate = 8, lambda model: 0.0
-            train_step, converged = lambda step: step, lambda loss: loss == 510
-        """,
-        inside(accumulate + early + "note(ended_at=state.step)\nstate.ended = False\n" + own),
-    )
-    run = finish(project, code, backend="gloo", config={"lr": 0.1, "steps": 4})
+            train_step, converged = lambda step: step, lambda loss: loss == 10
+    """
+    for step, code in [(4, [whole]), (8, [start, inside(accumulate)]), (10, [start, inside(own)]),
+                       (500, [start, inside(early)])]:
+        project.run_id += "x"
+        run = finish(project, source(LOOP, *code), backend="gloo", config={"lr": 0.1, "steps": 4})
+        assert run.step == step
 
-    assert (project.notes("ended_at")[0]["ended_at"], run.step) == (500, 510)
     names = {"folder": Path(run.checkpoints[-1].url)}
     exec(source(TORCH, "model = Net()", "", serve + serve_sharded), names)
     assert names["weights"]["weight"].equal(names["model"].weight)
     np.save(project.folder / "train.npy", [1, 2])
     exec(cached, names := {"relight": relight, "np": np})
     assert names["load"](project.folder).tolist() == [1, 2]
+
+
+def test_the_loop_page(tmp_path):
+    set_up = """
+        import math
+        torch.manual_seed(0)
+        model, loader = Net(), torch.utils.data.DataLoader(data, 256, shuffle=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=3)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.2)
+        evaluate = lambda model: cross_entropy(model(data[:][0]), data[:][1]).item()
+
+        def train_step(inputs, targets):
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(inputs), targets)).backward()
+            optimizer.step()
+            return loss
+    """
+    code = source("import torch\ntorch.manual_seed(0)", TORCH, set_up, *shown("docs/loop.md"))
+    whole = attempt(lambda: exec(code, {}), tmp_path / "unbroken")[1].saves
+    first = attempt(lambda: exec(code, {}), tmp_path / "broken", stop_at=5)[1].saves
+    second = attempt(lambda: exec(code, {}), tmp_path / "broken")[1].saves
+
+    assert first[-1] == (5, {}) and 3 < len(whole) < 20
+    assert first[:-1] + second == whole
 
 
 @pytest.mark.slow

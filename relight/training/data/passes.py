@@ -8,8 +8,7 @@ meanwhile, so after its first batch it has random generators of its own.
 import collections
 import itertools
 import operator
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from relight.training import generators
@@ -26,16 +25,6 @@ class Pass(Protocol):
         """Begin the pass, and go past this many batches."""
 
     def __next__(self) -> Any: ...
-
-
-def pass_over(source: Iterable[Any]) -> Pass:
-    if sys.modules.get("torch.utils.data"):
-        from relight.training.data import loader_passes
-
-        if loader_passes.has_indices(source):
-            return loader_passes.IndexedPass(source)
-        source = loader_passes.with_fresh_workers(source)
-    return PlainPass(source, is_isolated=not isinstance(source, Sequence))
 
 
 class PlainPass:

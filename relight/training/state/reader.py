@@ -1,10 +1,11 @@
 """Reads the data for `State.batches`, and keeps the place in it."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from relight.training.data.passes import Pass, PlainPass, pass_over
+from relight.training.data.passes import Pass, PlainPass
 from relight.training.session import current, not_exact
 from relight.training.state.parts.part import Part
 from relight.training.state.place import PlacePart
@@ -147,3 +148,15 @@ class Reader:
         self._place.marks.pop("pass", None)
         for name in NOTES:
             self._place.notes.pop(name, None)
+
+
+def pass_over(source: Iterable[Any]) -> Pass:
+    if sys.modules.get("torch.utils.data"):
+        from relight.training.data import loader_passes
+
+        if loader_passes.has_indices(source):
+            return loader_passes.IndexedPass(source)
+        source = loader_passes.with_fresh_workers(source)
+    return PlainPass(source, is_isolated=not isinstance(source, Sequence))
+
+

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import relight
+from relight.schema.errors import ControllerError
 from tests.training.ranks import attempt, on_ranks, saved_steps
 
 
@@ -124,8 +125,9 @@ def test_a_save_in_a_finally_does_not_count_a_step_that_raised(tmp_path):
     assert saved_steps(tmp_path) == []
 
 
-def test_a_state_is_saved_before_another_takes_its_place(tmp_path):
-    attempt(lambda: (train(advance), relight.State()), tmp_path)
+def test_a_second_state_is_refused_once_the_first_is_saved(tmp_path):
+    with pytest.raises(ControllerError, match="second State would resume from the first"):
+        attempt(lambda: (train(advance), relight.State()), tmp_path)
     assert saved_steps(tmp_path) == [5]
 
 

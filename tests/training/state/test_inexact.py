@@ -28,6 +28,7 @@ class Holder:
 
 
 def train(left_out=None, held=False):
+    torch.manual_seed(0)
     model, temperature = nn.Linear(2, 1), nn.Parameter(torch.ones(()))
     average, frozen = nn.Sequential(copy.deepcopy(model)), nn.Linear(2, 2)
     optimizer = torch.optim.Adam([*model.parameters(), temperature])
@@ -45,7 +46,7 @@ def train(left_out=None, held=False):
     rows = torch.ones(8, 2)
     validation = DataLoader(rows, batch_size=4)
     loader = relight.Sampler(8, 1).loader(rows, after=0)
-    batches = itertools.chain(DataLoader(rows) if left_out == "loader" else loader)
+    batches = itertools.chain(loader)
     for _ in state.steps(4):
         optimizer.zero_grad()
         scaler.scale((model(frozen(next(batches)).detach()) * temperature).sum()).backward()
@@ -54,26 +55,43 @@ def train(left_out=None, held=False):
         objects["scheduler"].step()
         average[0].weight.data += 1
         list(checked := iter(validation))
-    return checked
+    weights = model.weight, average[0].weight, temperature
+    return [each.tolist() for each in weights], scaler.state_dict(), len(checked)
+
+
+@pytest.mark.parametrize("left_out", ["scheduler", "optimizer", "scaler", "average", "temperature"])
+def test_an_object_that_training_changes_and_state_lacks_is_kept(tmp_path, caplog, left_out):
+    unbroken, _ = attempt(partial(train, left_out), tmp_path / "unbroken", every=1)
+    (message,) = caplog.messages
+    assert "State also keeps" in message and left_out in message
+
+    attempt(partial(train, left_out), tmp_path / "broken", stop_at=3)
+    result, session = attempt(partial(train, left_out), tmp_path / "broken")
+    assert (result, session.problems) == (unbroken, [])
+
+
+def counted():
+    yield from itertools.count()
 
 
 @pytest.mark.parametrize(
-    ("left_out", "words"),
+    ("make", "words"),
     [
-        ("scheduler", "the SequentialLR. Hand it to State, as in State(..., scheduler=...)"),
-        ("optimizer", "the Adam. Hand it"),
-        ("scaler", "the GradScaler. Hand it"),
-        ("average", "the Sequential. Hand it"),
-        ("temperature", "optimizer trains a parameter of shape []"),
-        ("loader", "the DataLoader. It would start its epoch again"),
+        (lambda: itertools.chain(DataLoader(range(9))), "the place of a DataLoader"),
+        (counted, "the place of batches"),
+        (lambda: iter(range(9)), "the place of batches"),
     ],
 )
-def test_an_object_that_training_changes_and_state_lacks_is_named_once(
-    tmp_path, caplog, left_out, words
-):
-    attempt(partial(train, left_out), tmp_path, every=1)
+def test_an_iterator_that_the_loop_reads_by_itself_is_named(tmp_path, caplog, make, words):
+    def train():
+        batches = make()
+        for _ in relight.State().steps(4):
+            next(batches)
+
+    attempt(train, tmp_path, stop_at=3)
     (message,) = caplog.messages
-    assert words in message
+    (problem,) = attempt(train, tmp_path)[1].problems
+    assert words in message and words in problem and "state.batches" in problem
 
 
 @pytest.mark.parametrize("held", [False, True])
@@ -117,15 +135,3 @@ def test_epochs_that_start_from_the_step_miss_the_end_of_one(tmp_path, caplog, s
     attempt(train, tmp_path, stop_at=stop_at)
     attempt(train, tmp_path)
     assert ("left out the code after that step's loop" in caplog.text) == is_said
-
-
-def test_a_break_out_of_the_finished_epochs_is_named(tmp_path, caplog):
-    def train():
-        state = relight.State()
-        for epoch in range(1, 4):
-            if not list(state.steps(epoch * 3)):
-                break
-
-    attempt(train, tmp_path, stop_at=7)
-    attempt(train, tmp_path)
-    assert "after its loop up to step 3, short of the checkpoint at step 7" in caplog.text

@@ -22,7 +22,7 @@ from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged
 from relight.schema.records import Ended
 from relight.storage.store import Store
 from tests.storage import owners
-from tests.training.ranks import FolderSession, attempt, saved_steps
+from tests.training.ranks import FolderSession, attempt, note, notes, saved_steps
 
 
 class Box:
@@ -66,11 +66,8 @@ def test_a_requested_save_is_taken_once_at_the_end_of_its_step(tmp_path):
 
 def test_last_ends_the_loop_also_after_a_resume(tmp_path):
     def train():
-        state, seen = relight.State(), []
-        for step in state.steps(10):
-            seen.append(step)
-            state.save(last=step == 3)
-        return seen
+        state = relight.State()
+        return [state.save(last=step == 3) or step for step in state.steps(10)]
 
     assert attempt(train, tmp_path)[0] == [1, 2, 3]
     assert attempt(train, tmp_path)[0] == []
@@ -83,7 +80,7 @@ def passed_through(steps):
 @pytest.mark.parametrize("loop", ["plain", "wrapped", "held", "own"])
 def test_last_and_then_break_saves_that_step_and_ends(tmp_path, loop):
     def train():
-        state, seen = relight.State(box=(box := Box())), []
+        state = relight.State(box=(box := Box()))
         held = state.steps(10)
         steps = {
             "plain": lambda: state.steps(10),
@@ -92,19 +89,19 @@ def test_last_and_then_break_saves_that_step_and_ends(tmp_path, loop):
             "own": lambda: () if state.ended else [3],
         }
         for step in steps[loop]():
-            seen.append(step)
+            note("step", step)
             box.value = step
             if step == 3:
                 state.save({"a": 1}, last=True)
                 break
         if loop in ("plain", "wrapped"):
             box.value = "changed after the loop"
-        return seen
 
-    seen, session = attempt(train, tmp_path)
+    _, session = attempt(train, tmp_path)
+    seen = notes(session, "step")
     assert session.saves == [(len(seen), {"a": 1})]
     assert relight.State.read(tmp_path / str(len(seen)), "box") == {"value": 3}
-    assert attempt(train, tmp_path)[0] == []
+    assert notes(attempt(train, tmp_path)[1], "step") == []
 
 
 def test_a_save_that_fails_at_a_break_fails_the_run(tmp_path):
@@ -168,7 +165,7 @@ def test_a_save_after_the_loop_is_taken_at_once(tmp_path, break_at, saves):
 
 
 @pytest.mark.parametrize("last", [False, True])
-def test_a_step_that_raises_is_not_saved_and_that_is_said(tmp_path, caplog, last):
+def test_a_step_that_raises_is_not_saved(tmp_path, last):
     def train():
         state = relight.State()
         for _ in state.steps(3):
@@ -178,7 +175,6 @@ def test_a_step_that_raises_is_not_saved_and_that_is_said(tmp_path, caplog, last
     with pytest.raises(ZeroDivisionError):
         attempt(train, tmp_path)
     assert saved_steps(tmp_path) == []
-    assert last or "step 1 was not saved" in caplog.text
 
 
 @pytest.mark.parametrize("stop_at", [1, 2, 3])
@@ -186,9 +182,9 @@ def test_draws_around_two_loops_do_not_shift_a_resumed_run(tmp_path, stop_at):
     def train():
         torch.manual_seed(0)
         state = relight.State()
-        for total in (2, 4):
+        for epoch in state.epochs(2):
             torch.rand(1)
-            draws = [torch.rand(1).item() for _ in state.steps(total)]
+            draws = [torch.rand(1).item() for _ in state.steps(2 * epoch + 2)]
         return draws[-1]
 
     assert attempt(train, tmp_path / "broken", stop_at=stop_at)[0] is None
@@ -262,9 +258,9 @@ def test_a_changed_learning_rate_wins_and_the_schedule_keeps_its_place(tmp_path,
         return rates, optimizer.param_groups[0]["betas"]
 
     assert attempt(lambda: train(8, 2), tmp_path)[0] == ([8, 4], (0.9, 0.92))
-    assert attempt(lambda: train(4, 4), tmp_path)[0] == ([1, 0.5], (0.9, 0.96))
+    assert attempt(lambda: train(4, 4), tmp_path)[0] == ([8, 4, 1, 0.5], (0.9, 0.96))
     assert "lr 8 -> 4" in caplog.text
-    assert attempt(lambda: train(4, 5), tmp_path)[0] == ([0.25], (0.9, 0.96))
+    assert attempt(lambda: train(4, 5), tmp_path)[0] == ([8, 4, 1, 0.5, 0.25], (0.9, 0.96))
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])

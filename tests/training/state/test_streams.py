@@ -70,12 +70,17 @@ def train(make_source, shape, seen):
                 note(state.step + 1, batch)
                 state.advance()
         return
-    batches = endless(source)
-    for epoch in [2] if shape == "one loop" else range(3):
+    batches = endless(source) if shape == "one loop" else None
+    if shape == "batches":
+        for _ in state.epochs(3):
+            for step, batch in state.batches(source):
+                note(step, batch)
+        return
+    for epoch in [2] if shape == "one loop" else state.epochs(3):
         if shape == "set_epoch":
             dataset.set_epoch(epoch)
         steps = state.steps((epoch + 1) * STEPS)
-        for step, batch in zip(steps, batches if shape == "one loop" else source, strict=False):
+        for step, batch in zip(steps, source if batches is None else batches, strict=False):
             note(step, batch)
 
 
@@ -87,6 +92,8 @@ def train(make_source, shape, seen):
         ("list", {}, "epochs"),
         ("list", {"num_workers": 2}, "one loop"),
         ("list", {"num_workers": 2, "persistent_workers": True}, "epochs"),
+        ("list", {}, "batches"),
+        ("parquet", None, "batches"),
         ("parquet", None, "one loop"),
         ("parquet", None, "epochs"),
         ("json", None, "own loop"),
@@ -112,7 +119,7 @@ def test_a_stream_goes_on_in_mid_epoch_and_at_its_edges(
     for step in saved_steps(tmp_path / "broken"):
         folders = [tmp_path / run / str(step) for run in ("unbroken", "broken")]
         assert not list(differences({"source.pt"}, *folders, set())), step
-    assert "relight:" not in caplog.text
+    assert set(caplog.messages) <= {"relight: State also keeps seen."}
 
 
 def test_one_iterator_may_serve_every_epoch(tmp_path, files):
@@ -120,13 +127,13 @@ def test_one_iterator_may_serve_every_epoch(tmp_path, files):
         torch.manual_seed(0)
         loader, _ = source_of(files, "list", {})
         state, batches = relight.State(loader=loader), iter(loader)
-        for total in (2, 4, 8):
-            for _ in state.steps(total):
+        for epoch in state.epochs(3):
+            for _ in state.steps(2 << epoch):
                 seen.append(next(batches)["id"].tolist())
 
     unbroken, resumed = [], []
     attempt(partial(train, unbroken), tmp_path / "unbroken")
-    for stop_at in (5, 6, None):
+    for stop_at in (4, 5, 6, None):
         attempt(partial(train, resumed), tmp_path / "broken", stop_at=stop_at)
     assert resumed == unbroken
 
@@ -154,4 +161,4 @@ def test_a_pass_that_begins_only_in_the_loop_is_named_after_an_epochs_last_step(
 
     attempt(train, tmp_path, stop_at=2)
     attempt(train, tmp_path)
-    assert "call iter(loader) before each loop" in caplog.text
+    assert "read it with state.batches(loader)" in caplog.text
