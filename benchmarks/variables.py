@@ -45,7 +45,7 @@ def variables(sitting: Sitting) -> Iterator[Figure]:
             added[label].append((with_them - without) * 1e3)
     yield Figure("what variables add to a step", "ms", added).within(0, 0.2).at_most(1.2, "no data")
 
-    state = {index: each for index, each in enumerate(data[1].chunk(64))}
+    state = dict(enumerate(data[1].chunk(64)))
     calls = {"its check": lambda: checksums.of(state), "one hash": lambda: fingerprint(data[1])}
     samples = {k: timeit.repeat(v, number=1, repeat=sitting.repeats) for k, v in calls.items()}
     yield Figure(f"a restore of {size_mb} MB", "s", samples).at_most(1.1, "one hash")

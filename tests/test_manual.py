@@ -68,7 +68,8 @@ def finish(project, code, **fields):
 def test_each_block_of_python_has_a_test_below():
     counts = {page.stem: len(found) for page in PAGES if (found := blocks(page, "python"))}
     assert counts == {
-        **dict.fromkeys(["README", "evaluation", "loop", "operations", "lightning", "trackers", "tune"], 1),
+        **dict.fromkeys(["README", "evaluation", "operations", "lightning", "trackers", "tune"], 1),
+        "loop": 1,
         "data": 2,
         "accelerate": 1,
         "training": 7,
@@ -100,8 +101,12 @@ def test_the_training_page(project):
             total, evaluate = 8, lambda model: 0.0
             train_step, converged = lambda step: step, lambda loss: loss == 10
     """
-    for step, code in [(4, [whole]), (8, [start, inside(accumulate)]), (10, [start, inside(own)]),
-                       (500, [start, inside(early)])]:
+    for step, code in [
+        (4, [whole]),
+        (8, [start, inside(accumulate)]),
+        (10, [start, inside(own)]),
+        (500, [start, inside(early)]),
+    ]:
         project.run_id += "x"
         run = finish(project, source(LOOP, *code), backend="gloo", config={"lr": 0.1, "steps": 4})
         assert run.step == step

@@ -5,9 +5,9 @@ import random
 import torch
 
 import relight
+from relight.training.state.packing import pack, unpack
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.position import Position
-from relight.training.state.snapshots.boundaries import pack, unpack
 from relight.training.state.snapshots.saver import Saver
 from tests.training.ranks import attempt
 

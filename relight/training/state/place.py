@@ -13,8 +13,8 @@ from typing import Any
 from relight.training import generators
 from relight.training.session import Checkpoint
 from relight.training.state import formats
+from relight.training.state.packing import pack, unpack
 from relight.training.state.parts.part import Entry, Part, Snapshot, read
-from relight.training.state.snapshots.boundaries import pack, unpack
 from relight.training.state.variables import values
 from relight.training.state.variables.parts import LoopsOwnPart
 from relight.training.state.variables.variables import Variables

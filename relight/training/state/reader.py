@@ -158,5 +158,3 @@ def pass_over(source: Iterable[Any]) -> Pass:
             return loader_passes.IndexedPass(source)
         source = loader_passes.with_fresh_workers(source)
     return PlainPass(source, is_isolated=not isinstance(source, Sequence))
-
-

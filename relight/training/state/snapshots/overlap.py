@@ -15,8 +15,8 @@ from relight.storage.threads import spawn
 from relight.training import contention, cuda, torch_internals
 from relight.training.session import VoidSnapshot, Writer, current
 from relight.training.state.fingerprints import checksum, is_dense
+from relight.training.state.packing import SMALL_BYTES
 from relight.training.state.parts.part import Part
-from relight.training.state.snapshots.boundaries import SMALL_BYTES
 from relight.training.state.snapshots.watch import checked_writer
 from relight.training.state.trees import leaves
 

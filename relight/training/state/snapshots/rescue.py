@@ -32,9 +32,9 @@ from relight.training.state.manifest import (
     files_to_write,
     with_checksums,
 )
+from relight.training.state.packing import pack, unpack
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.position import Position
-from relight.training.state.snapshots.boundaries import pack, unpack
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.saver import ByRank, Request
 from relight.training.state.snapshots.watch import Watch, checked_writer

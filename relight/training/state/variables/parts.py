@@ -8,8 +8,8 @@ from typing import Any
 
 from relight.training.session import Checkpoint, NotRescued
 from relight.training.state import formats
+from relight.training.state.packing import pack, unpack
 from relight.training.state.parts.part import Entry, Part, Snapshot
-from relight.training.state.snapshots.boundaries import pack, unpack
 from relight.training.state.variables import values
 from relight.training.state.variables.collecting import Saved
 from relight.training.state.variables.variables import Variables
