@@ -1,40 +1,58 @@
-"""`relight check`: trains a job unbroken and again with kills, and compares the checkpoints."""
+"""`relight check`: trains a job unbroken and again with kills, and judges the difference."""
 
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+from relight.flows.starting.comparing import Finding, Result, compare
 from relight.flows.starting.launch import launch
 from relight.schema.bounds import MAX_STEP
 from relight.schema.job.model import Job
 from relight.schema.job.sections import Checkpoints, Workers
-from relight.schema.run import Commit, Run, Status
+from relight.schema.metrics import by_name
+from relight.schema.run import Run, Status
+from relight.schema.wording import first_few
+from relight.storage.journal import read_points
 from relight.storage.store import Store
 from relight.tasks.controller.reporter import Watcher
-from relight.tasks.trainer.checked_session import Plan, PlannedFault
-from relight.training.state.checks.differences import Difference, differences
+from relight.tasks.files.check_folder import CheckFolder
+from relight.tasks.trainer.checked_session import EPOCH_END, Plan, PlannedFault, saves_around
+from relight.training.state.checks.differences import Difference
 from relight.training.state.manifest import MANIFEST
-from relight.training.state.stored import opened
 
-MAX_KILLS = 5
+MAX_SPREAD_KILLS = 5
+DOUBLINGS = 6
+"""How often a quick job's length is doubled, in the hope of reaching the job's own end."""
 
 
 @dataclass(frozen=True)
 class Exact:
     resumed_from: Sequence[int]
-    compared: Sequence[int]
-    rescued: Sequence[int] = ()
+    rescued: Sequence[int]
+    last_step: int
+    is_own_end: bool
+    epoch_end: int | None
+    """The last step of the first epoch, if the runs went past it."""
+    excused: Sequence[Difference]
 
 
 @dataclass(frozen=True)
 class Differs:
-    step: int
-    differences: Sequence[Difference]
+    findings: Sequence[Finding]
     resumed_from: int | None
     """None if two unbroken runs differ: the code is not deterministic."""
+
+
+@dataclass(frozen=True)
+class Warned:
+    """Nothing that was compared differs, but the run's own verdict on a resume names problems."""
+
+    resumed_from: int
+    problems: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -54,56 +72,92 @@ class TooFewCheckpoints:
     steps: Sequence[int]
 
 
-Verdict = Exact | Differs | Failed | StartedOver | TooFewCheckpoints
+Verdict = Exact | Differs | Warned | Failed | StartedOver | TooFewCheckpoints
 
 
 def check(job: Job, steps: int, name: str, watcher: Watcher, say: Callable[[str], None]) -> Verdict:
     """Judge whether the job resumes exactly. Its runs, named after `name`, stay in its storage."""
+    job = job.anchored(Path.cwd())
 
-    def train(suffix: str, plan: Plan) -> Run:
-        run = launch(_planned(job, plan), f"{name}-{suffix}", watcher=watcher)
+    def train(suffix: str, plan: Plan) -> Result:
+        planned = _planned(folder.prepare(), plan)
+        if plan.limit:
+            say(f"Each run has its own copy of {job.working_dir}. {folder.describe_gaps()}")
+        run = launch(planned, f"{name}-{suffix}", watcher=watcher)
         if run is None or run.status == Status.ABORTED:
             raise KeyboardInterrupt
-        return run
+        is_cut = any(attempt.from_step >= plan.last_step for attempt in run.attempts)
+        last_step = plan.last_step if is_cut and not plan.limit else run.step
+        reports = {
+            (point.step, point.rank, metric): value
+            for point in read_points(Store(job.storage, job.storage_options).at(run.run_id))
+            for metric, value in by_name(point.metrics).items()
+            if point.step <= last_step or not is_cut
+        }
+        return Result(run, last_step, reports, *folder.collect(run, say))
 
-    plan = Plan(steps, sorted({min(2, steps - 1), steps // 3 + 1, 2 * steps // 3 + 1, steps}))
-    say(f"Training {steps} steps, unbroken.")
-    if failed := _failure(unbroken := train("unbroken", plan)):
+    with tempfile.TemporaryDirectory(prefix="relight-check-") as scratch:
+        folder = CheckFolder(job, Path(scratch))
+        try:
+            return _judge(job, steps, train, say)
+        finally:
+            if changed := folder.changed_originals():
+                say(f"Warning: these changed in your own folder meanwhile: {first_few(changed)}.")
+
+
+def _judge(
+    job: Job, steps: int, train: Callable[[str, Plan], Result], say: Callable[[str], None]
+) -> Verdict:
+    saves = {min(2, steps - 1), steps // 3 + 1, 2 * steps // 3 + 1}
+    saves |= {steps << doubling for doubling in range(DOUBLINGS + 1)}
+    say(f"Training {steps} steps unbroken, and further if that is quick.")
+    unbroken = train("unbroken", Plan(steps, sorted(saves), limit=max(saves)))
+    if failed := _failure(unbroken.run):
         return failed
-    if len(saved := sorted(_by_step(unbroken))) < 2:
+    if len(saved := sorted(unbroken.commits)) < 2:
         return TooFewCheckpoints(saved)
 
-    kills = _spread(saved[:-1], MAX_KILLS)
-    say(f"Training again, with a kill after steps {', '.join(map(str, kills))}.")
-    killed = train("killed", Plan(saved[-1], plan.saves, kills))
-    if problem := _failure(killed) or _start_over(killed):
-        return problem
-    resumed_from = [step for attempt in killed.attempts if (step := attempt.from_step) in kills]
-    found, rescued = _first_difference(job, unbroken, killed), []
+    epoch_end, is_own_end = _epoch_end(unbroken), len(unbroken.run.attempts) == 1
+    early = [step for step in saved if step < unbroken.last_step]
+    kills = _spread(early, MAX_SPREAD_KILLS)
+    if epoch_end:
+        saves |= saves_around(epoch_end) & {*saved}
+        kills |= {*[step for step in early if step >= epoch_end][:2]} | {2 * epoch_end} & {*early}
+    # One more save stops a run that misses the end at which the unbroken one stopped by itself.
+    last_step = unbroken.last_step + is_own_end
+    plan = Plan(last_step, sorted({*saves, unbroken.last_step + 1}))
+    broken = {"killed": plan._replace(kills=sorted(kills))}
+    faults = [step + 2 for step in sorted(kills) if step + 2 < saved[-1] and step + 1 not in saved]
+    if faults and job.checkpoint.rescue and _uses_state(unbroken.run):
+        broken["rescued"] = plan._replace(faults=faults)
 
-    faults = [step + 2 for step in kills if step + 2 < saved[-1] and step + 1 not in saved]
-    if not found and faults and job.checkpoint.rescue and _uses_state(unbroken):
-        say(f"Training again, with a failure in steps {', '.join(map(str, faults))}.")
-        struck = train("rescued", Plan(saved[-1], plan.saves, faults=faults))
-        if failed := _failure(struck):
-            return failed
-        rescued = [
-            a.from_step for a in struck.attempts[1 : len(faults) + 1] if a.restored_from == "peer"
-        ]
-        if found := _first_difference(job, unbroken, struck):
-            resumed_from = [attempt.from_step for attempt in struck.attempts]
-    if not found:
-        return Exact(resumed_from, saved, rescued)
-
-    step, files = found
-    if step <= kills[0]:
-        return Differs(step, files, None)
-    say(f"Step {step} differs. Training unbroken once more, to see if the kills are why.")
-    if failed := _failure(again := train("again", plan)):
-        return failed
-    if found := _first_difference(job, unbroken, again):
-        return Differs(*found, None)
-    return Differs(step, files, max((each for each in resumed_from if each < step), default=0))
+    noise: list[Finding] | None = None
+    excused, rescued = list[Difference](), list[int]()
+    for suffix, each in broken.items():
+        what = "a kill after" if each.kills else "a failure in"
+        say(f"Training again, with {what} steps {first_few(each.kills or each.faults)}.")
+        run = (result := train(suffix, each)).run
+        if problem := _failure(run) or _start_over(run):
+            return problem
+        found = compare(job, unbroken, result)
+        if noise is None and not all(finding.is_excused for finding in found):
+            say("Something differs. Training unbroken once more, to see if the kills are why.")
+            if failed := _failure((again := train("again", plan)).run):
+                return failed
+            noise = compare(job, unbroken, again)
+            if unsteady := [f for f in noise if not (f.subject or f.is_excused)]:
+                return Differs(unsteady, None)
+        subjects = {finding.subject for finding in noise or () if finding.subject}
+        resumes = [attempt for attempt in run.attempts[1:] if attempt.from_step < last_step]
+        if real := [f for f in found if not (f.is_excused or f.subject in subjects)]:
+            earlier = (a.from_step for a in resumes if a.from_step < real[0].step)
+            return Differs(real, max(earlier, default=resumes[0].from_step if resumes else 0))
+        for attempt in resumes:
+            if attempt.resume and attempt.resume.problems:
+                return Warned(attempt.from_step, attempt.resume.problems)
+        excused += [finding.difference for finding in found]
+        rescued += [attempt.from_step for attempt in resumes if attempt.restored_from == "peer"]
+    return Exact(sorted(kills), rescued, unbroken.last_step, is_own_end, epoch_end, excused)
 
 
 @contextmanager
@@ -140,9 +194,18 @@ def _planned(job: Job, plan: Plan) -> Job:
     )
 
 
-def _spread(steps: Sequence[int], count: int) -> list[int]:
+def _spread(steps: Sequence[int], count: int) -> set[int]:
     """Choose at most `count` evenly spaced steps, with the first and the last."""
-    return sorted({steps[round(at * (len(steps) - 1) / (count - 1))] for at in range(count)})
+    return {steps[round(at * (len(steps) - 1) / (count - 1))] for at in range(count)}
+
+
+def _epoch_end(unbroken: Result) -> int | None:
+    """Find where the first epoch ended: by the trainers' mark, or else by the metric `epoch`."""
+    reports = sorted(unbroken.reports.items())
+    ends = [step for (step, _, name), _ in reports if name == EPOCH_END]
+    epochs = [(at[0], n) for at, n in reports if at[2] == "epoch" and type(n) in (int, float)]
+    ends += [step for (_, one), (step, two) in pairwise(epochs) if two // 1 > one // 1]
+    return ends[0] if ends and ends[0] < max(unbroken.commits) else None
 
 
 def _failure(run: Run) -> Failed | None:
@@ -170,31 +233,3 @@ def _start_over(run: Run) -> StartedOver | None:
         if commit.step < (from_step := run.attempts[commit.attempt - 1].from_step):
             return StartedOver(from_step, commit.step)
     return None
-
-
-def _by_step(run: Run) -> dict[int, Commit]:
-    """Each step's last checkpoint, of those whose files relight holds."""
-    return {commit.step: commit for commit in run.checkpoints if commit.folder}
-
-
-def _first_difference(job: Job, one: Run, other: Run) -> tuple[int, list[Difference]] | None:
-    ours, theirs = _by_step(one), _by_step(other)
-    for step in sorted(ours):
-        if step not in theirs:
-            return step, [Difference("", "", "only one of the runs saved this step")]
-        if found := _compare(job, ours[step], theirs[step]):
-            return step, found
-    return None
-
-
-def _compare(job: Job, one: Commit, other: Commit) -> list[Difference]:
-    names = {file.name for file in (*one.files, *other.files)}
-    equal = {file.name for file in set(one.files) & set(other.files)}
-
-    @contextmanager
-    def fetched(commit: Commit) -> Iterator[Path]:
-        with opened(commit, job.storage_options) as checkpoint:
-            yield checkpoint.fetch(names - equal)
-
-    with fetched(one) as ours, fetched(other) as theirs:
-        return list(differences(names, ours, theirs, equal))

@@ -1,6 +1,6 @@
 """Words that messages in every layer need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 
@@ -32,6 +32,11 @@ def listed(wanted: str, known: Iterable[str]) -> str:
     shown = get_close_matches(wanted[:100], names, NAMES_SHOWN, cutoff=0)
     more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
     return ", ".join(shown) + more or "none"
+
+
+def first_few(items: Sequence[object]) -> str:
+    more = f" and {len(items) - NAMES_SHOWN:,} more" if len(items) > NAMES_SHOWN else ""
+    return ", ".join(map(str, items[:NAMES_SHOWN])) + more
 
 
 def duration(seconds: float) -> str:

@@ -8,7 +8,7 @@ trial ends, the mirror is taken away and only what the trial wrote remains.
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +44,10 @@ def code_for(run: Run, job: Job, code: Code, held: ExitStack) -> Code:
         (home.parent / ".gitignore").write_text("*\n")
         _clear(home)  # an owner that was killed has left its mirror
         held.callback(_end, home)
-        folder = _mirror(root.resolve(), home, Rules(Path(job.storage).resolve()))
+        rules = Rules(Path(job.storage).resolve())
+        folder = mirror(
+            root.resolve(), home, rules, lambda at: not (at.is_symlink() or is_foreign(at, rules))
+        )
     except OSError as error:
         raise RelightError(f"Cannot make the trial's working folder in {home}: {error}") from None
     return replace(code, bundle=replace(code.bundle, folder=str(folder)))
@@ -69,11 +72,11 @@ def _home(run: Run, root: Path) -> Path:
     return root / TRIALS / f"{run.run_id}-{run.created_at:%Y%m%d-%H%M%S}"
 
 
-def _mirror(root: Path, home: Path, rules: Rules) -> Path:
+def mirror(root: Path, home: Path, rules: Rules, may_enter: Callable[[Path], bool]) -> Path:
     """Add what the trial's folder lacks, and return that folder."""
     above = root.parents[:LEVELS_UP]
     top = above[-1] if above else root
-    folders, files, links = _plan(root, rules)
+    folders, files, links = plan(root, may_enter)
     for parent in above:
         with suppress(PermissionError):
             links += [path for path in parent.iterdir() if not root.is_relative_to(path)]
@@ -103,7 +106,9 @@ def _mirror(root: Path, home: Path, rules: Rules) -> Path:
     return home / root.relative_to(top)
 
 
-def _plan(root: Path, rules: Rules) -> tuple[dict[Path, None], list[Path], list[Path]]:
+def plan(
+    root: Path, may_enter: Callable[[Path], bool]
+) -> tuple[dict[Path, None], list[Path], list[Path]]:
     """The folders to make, the files, and the entries to link. The nearest folders come first."""
     folders, files, links = dict[Path, None](), list[Path](), list[Path]()
     waiting, room = [root], MAX_ENTRIES
@@ -124,7 +129,7 @@ def _plan(root: Path, rules: Rules) -> tuple[dict[Path, None], list[Path], list[
         for path in (Path(e) for e in entries if e.name not in (TRIALS, "__pycache__")):
             if os.path.isfile(path) and os.access(path, os.R_OK):
                 files.append(path)
-            elif os.path.isdir(path) and not path.is_symlink() and not _is_foreign(path, rules):
+            elif os.path.isdir(path) and may_enter(path):
                 waiting.append(path)
             else:
                 links.append(path)
@@ -144,7 +149,7 @@ def _small(files: list[Path]) -> Iterator[Path]:
             yield file
 
 
-def _is_foreign(folder: Path, rules: Rules) -> bool:
+def is_foreign(folder: Path, rules: Rules) -> bool:
     """Whether it is the storage, a repository's own folder or a Python environment."""
     with suppress(OSError):
         return rules.keeps_back(folder) is not None
@@ -158,7 +163,7 @@ def _is_watched(path: Path, root: Path, rules: Rules) -> bool:
     if os.path.isfile(path) and os.access(path, os.R_OK):
         with path.open("rb", buffering=0) as file:
             return not has_a_writer(file.fileno())  # such as the sweep's own `nohup.out`
-    return not (path.is_symlink() or _is_foreign(path, rules))
+    return not (path.is_symlink() or is_foreign(path, rules))
 
 
 def _summary(path: Path) -> str:

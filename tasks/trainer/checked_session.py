@@ -3,16 +3,22 @@
 import json
 import os
 import signal
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from relight.tasks.protocol.channel import Channel
 from relight.tasks.protocol.trainer_messages import Start
+from relight.tasks.trainer import exiting
 from relight.tasks.trainer.session import TrainerSession
 from relight.training.session import Writer
 
 VARIABLE = "RELIGHT_CHECK"
 """Holds the plan, as JSON."""
+EPOCH_END = "relight check: epoch end"
+"""The metric by which the first run tells the check where its first epoch ended."""
+QUICK_S = 15
 
 
 class Plan(NamedTuple):
@@ -23,9 +29,16 @@ class Plan(NamedTuple):
     """The steps of the checkpoints to resume from."""
     faults: Sequence[int] = ()
     """For each attempt, the step in which rank 0 raises before its update, to be rescued."""
+    limit: int = 0
+    """The first run goes on from `last_step` up to this step, while it has taken under QUICK_S."""
 
     def as_env(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self)}
+
+
+def saves_around(epoch_end: int) -> set[int]:
+    """A trainer may hear of the first epoch's end too late to save there, so it tries the next."""
+    return {epoch_end, epoch_end + 1, epoch_end + 2, 2 * epoch_end} if epoch_end else set()
 
 
 class PlannedFault(BaseException):
@@ -44,11 +57,26 @@ class CheckedSession(TrainerSession):
         launch = start.launch
         self._plan = Plan(*json.loads(os.environ[VARIABLE]))
         self._first_saved = self._restored = launch.restore.step if launch.restore else None
+        self._began_at = time.monotonic()
+        self._total_steps = self._epoch_end = 0
         self._dies_after: int | None = None
+        self._is_ending = self._ends_together = False
         self.is_over = (self._restored or 0) >= self._plan.last_step
 
+    def expect(self, total_steps: int) -> None:
+        super().expect(total_steps)
+        if self._total_steps == self._boundary < total_steps:  # one loop for each epoch
+            self.end_epoch(self._total_steps)
+        self._total_steps = total_steps
+
+    def end_epoch(self, step: int) -> None:
+        if self._plan.limit and step and not self._epoch_end:
+            self._epoch_end = step
+            super().report({EPOCH_END: True}, step)
+
     def report(self, metrics: dict[str, Any], step: int) -> None:
-        self._die_if_due(step)
+        if not self._ends_together:
+            self._die_if_due(step)
         super().report(metrics, step)
 
     def before_update(self) -> None:
@@ -59,21 +87,45 @@ class CheckedSession(TrainerSession):
     def should_save(self, step: int) -> bool:
         self._die_if_due(step)
         is_due, self.may_overlap = super().should_save(step), False  # a kill must follow the save
-        return is_due or step in self._plan.saves
+        if step == self.steps_per_epoch:
+            self.end_epoch(step)
+        return is_due or step in (*self._plan.saves, *saves_around(self._epoch_end))
 
     def save(
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
         self._die_if_due(step)
         super().save(files, step, metrics, sharded)
+        if self._is_deferring:  # the copy is no checkpoint yet, and may never become one
+            return
         if self._first_saved is None:
-            self._first_saved = step
-        is_last = step >= self._plan.last_step and step > self._first_saved
-        if is_last or (step in self._plan.kills and step > (self._restored or -1)):
-            if sharded:
-                self.gather(None)  # every part is with its worker, so the checkpoint is committed
-            self._dies_after = step
+            self._first_saved, self._began_at = step, time.monotonic()
+        is_killed = step in self._plan.kills and step > (self._restored or -1)
+        may_end = step >= self._plan.last_step and step > self._first_saved
+        is_last = may_end and not self._goes_on(step)
+        if sharded and (is_killed or may_end):
+            # After this, every part is with its worker, so the checkpoint is committed.
+            is_last = self.gather(is_last)[0]
+        if is_killed or is_last:
+            self._dies_after, self._is_ending = step, is_last
+            self._ends_together = is_last and sharded
+
+    def _goes_on(self, step: int) -> bool:
+        """Whether the first run is quick, or has an end so near that even a slow one gets there."""
+        ends = (self._total_steps, self.steps_per_epoch + 2)
+        is_near = any(step < end <= 2 * self._plan.last_step for end in ends)
+        is_quick = time.monotonic() - self._began_at < QUICK_S
+        return step < self._plan.limit and (is_quick or is_near or step < self._epoch_end + 2)
 
     def _die_if_due(self, step: int) -> None:
-        if self._dies_after is not None and step > self._dies_after and self.context.rank == 0:
+        if self._dies_after is None or step <= self._dies_after:
+            return
+        # The files are compared after the last kill, so it must find each run at the same place.
+        if self._is_ending:
+            exiting.flush_files()
+        if self._ends_together:
+            self.gather(None)
+        if self.context.rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self._ends_together:
+            threading.Event().wait()

@@ -27,12 +27,30 @@ COUNTING = """
         random.seed(relight.context().rank)
         sums, forgotten = Sums(), 0
         state = relight.State(sums=sums)
-        for step in state.steps(5000):
+        for step in state.steps(config.get("steps", 6)):
             note(step=step, run=relight.context().run_id)
             forgotten += 1
             sums.totals["steps"] += forgotten if config.get("forgets") else 1
             is_noisy = step >= config.get("noise_from", 10**9)
             sums.totals["draws"] += time.time() if is_noisy else random.random()
+"""
+
+
+EPOCHS = """
+    def train(config):
+        context, sampler = relight.context(), relight.Sampler(3, 1)
+        wrong = config.get("wrong") if context.attempt > 1 else None
+        for step in range(resumed() + 1, 6 if wrong == "end" else 7):
+            note(step=step, run=context.run_id)
+            with open("history.txt", "a") as history:
+                print(step, file=history)
+            loss = 0.0 if (wrong, step) == ("metric", 5) else 1 / step
+            relight.report({"loss": loss, "rate": time.time()}, step=step)
+            if relight.should_save(step):
+                save(step)
+        summary = {"at": time.time(), "best": 2 if wrong == "file" else 1}
+        Path("summary.json").write_text(json.dumps(summary))
+        Path("best.txt").write_text(os.getcwd() if config.get("is_local") else "theirs")
 """
 
 
@@ -44,18 +62,68 @@ def check(project, capsys, monkeypatch):
         project.job(source, **fields)
         code = main(["check", "job.yaml", *flags])
         assert not list(Path(project.storage).glob("*"))
-        return code, capsys.readouterr().out
+        return code, " ".join(capsys.readouterr().out.split())
 
     return run
 
 
 def test_an_exact_job_is_killed_and_passes(project, check):
-    code, output = check(COUNTING, "--steps", "4", "--workers", "2", "--run-id", "my")
+    flags = "--steps", "4", "--workers", "2", "--run-id", "my", "--set", "config.steps=4"
+    code, output = check(COUNTING, *flags)
 
-    assert project.steps(rank=0, run="my-unbroken") == [1, 2, 3, 4, 5]
-    assert project.steps(rank=0, run="my-killed") == [1, 2, 3, 3, 4, 4, 5]
+    assert project.steps(rank=0, run="my-unbroken") == [1, 2, 3, 4]
+    assert project.steps(rank=0, run="my-killed") == [1, 2, 3, 3, 4, 4]
     assert code == 0
     assert "Exact" in output and "resumed from steps 2, 3." in output
+    assert "No resume after an epoch's end was checked" in output
+    assert "were stopped" not in output
+
+
+@pytest.mark.slow
+def test_a_long_job_is_stopped_at_one_place_on_every_rank(project, check):
+    source = """
+        def train():
+            for step in range(resumed() + 1, 10**6):
+                note(step=step, run=relight.context().run_id)
+                relight.report({"loss": 1 / step}, step=step)
+                Path(f"last{relight.context().rank}").write_text(str(step))
+                if relight.should_save(step):
+                    save(step, sharded=True)
+    """
+    code, output = check(source, "--steps", "2", "--workers", "2")
+
+    assert project.steps(rank=1, run="check-unbroken") == list(range(1, 130))
+    assert code == 0, output
+    assert "stopped after step 128, so the job's end was not checked" in output
+
+
+@pytest.mark.slow
+def test_clocks_and_logs_are_named_and_the_users_files_are_left_alone(project, check):
+    (project.folder / "best.txt").write_text("mine")
+    code, output = check(EPOCHS, "--steps", "2", cluster="local", config={"is_local": True})
+
+    assert code == 0, output
+    assert project.steps(run="check-killed").count(5) == 2  # just after the first epoch's end
+    assert "No resume after" not in output
+    assert "are in: the metric rate, history.txt, " in output and "summary.json" in output
+    assert (project.folder / "best.txt").read_text() == "mine"
+    assert not (project.folder / "history.txt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ("end", "the unbroken run ended at step 6, and the other at step 5"),
+        ("metric", "the metric loss: 0.2 against 0.0"),
+        ("file", "(summary.json), at best: 1 against 2"),
+    ],
+)
+def test_equal_weights_do_not_hide_another_difference(check, wrong, words):
+    code, output = check(EPOCHS, "--steps", "2", config={"wrong": wrong})
+
+    assert code == 1
+    assert "The resume is not exact" in output and words in output, output
 
 
 @pytest.mark.slow

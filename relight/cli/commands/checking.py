@@ -20,11 +20,11 @@ def check(
     changes: Changes = NO_CHANGES,
     storage: Storage = DEFAULT_STORAGE,
 ) -> ExitCode:
-    """Train a few steps twice, unbroken and with kills, and compare the checkpoints.
+    """Train twice, unbroken and with kills, and compare the checkpoints, metrics and files.
 
     Args:
         args: A script's own arguments, after `--`.
-        steps: How many steps to train. Go past the end of an epoch, if you can.
+        steps: The least number of steps to train. A quick job is trained further.
         run_id: How the ids of its temporary runs begin.
         retrain: Has no effect: a check promotes nothing.
     """

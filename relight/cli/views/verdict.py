@@ -1,6 +1,6 @@
 """What `relight check` prints."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -13,11 +13,14 @@ from relight.flows.starting.check import (
     StartedOver,
     TooFewCheckpoints,
     Verdict,
+    Warned,
 )
+from relight.flows.starting.comparing import Finding
 from relight.schema.events import Event, Line
+from relight.schema.wording import first_few
 from relight.tasks.controller.reporter import Watcher
 
-MAX_FILES = 10
+MAX_DIFFERENCES = 10
 
 
 class Progress(Watcher):
@@ -53,27 +56,44 @@ class Progress(Watcher):
 
 def describe(verdict: Verdict) -> list[Text]:
     match verdict:
-        case Exact(resumed_from, compared, rescued):
-            also = f", and from rescues of steps {_listed(rescued)}" if rescued else ""
+        case Exact(resumed_from, rescued, last_step, is_own_end, epoch_end, excused):
+            also = f", and from rescues of steps {first_few(rescued)}" if rescued else ""
+            names = list(dict.fromkeys(each.file or f"the metric {each.key}" for each in excused))
+            gaps = {
+                f"The runs were stopped after step {last_step}, so the job's end was not checked. "
+                "Raise --steps to go further.": not is_own_end,
+                "No resume after an epoch's end was checked, as none was seen.": not epoch_end,
+                "Logs, times, the loop's variables and what differs between unbroken runs too are "
+                f"not judged. Such differences are in: {first_few(names)}.": names,
+            }
             return [
                 text("Exact: the killed run matches the unbroken one, bit for bit.", "bold green"),
-                text(f"It resumed from steps {_listed(resumed_from)}{also}."),
-                text(f"The checkpoints of steps {_listed(compared)} were compared."),
+                text(f"It resumed from steps {first_few(resumed_from)}{also}."),
+                text(f"Its checkpoints, metrics and files were compared up to step {last_step}."),
+                *(text(gap, "yellow") for gap, applies in gaps.items() if applies),
             ]
-        case Differs(step, _, None):
+        case Differs(findings, None):
             return _problem(
-                f"Not deterministic: with no kill, two runs differ at step {step}.",
-                *_files(verdict),
+                f"Not deterministic: with no kill, two runs differ at step {findings[0].step}.",
+                *_first(findings),
                 "So no resume can be compared. Seed every generator, ask for deterministic "
                 "kernels, and keep times and paths out of the state.",
             )
-        case Differs(step, _, resumed_from):
+        case Differs(findings, resumed_from):
+            step, difference = findings[0][:2]
+            what = f"after one from step {resumed_from}, step {step} differs"
+            if findings[0].subject:  # any later resume may have written it again
+                what = "the files differ" if difference.file else f"step {step}'s metrics differ"
             return _problem(
-                f"The resume is not exact: after one from step {resumed_from}, step {step} "
-                "differs. Two unbroken runs match.",
-                *_files(verdict),
+                f"The resume is not exact: {what}. Two unbroken runs match in this.",
+                *_first(findings),
                 "Something that training changes is not saved, or not loaded again: a scheduler, "
                 "a counter, a generator or the place in the data. Hand it to State.",
+            )
+        case Warned(resumed_from, problems):
+            return _problem(
+                f"The resume is not exact: the one from step {resumed_from} had these problems.",
+                *(f"  {problem}" for problem in problems),
             )
         case StartedOver(resumed_from, saved):
             return _problem(
@@ -95,11 +115,7 @@ def _problem(headline: str, *more: str) -> list[Text]:
     return [text(headline, "bold red"), *map(text, more)]
 
 
-def _files(verdict: Differs) -> list[str]:
-    lines = [f"  {difference}" for difference in verdict.differences]
-    rest = len(lines) - MAX_FILES
-    return lines[:MAX_FILES] + [f"  and {rest} more files"] * (rest > 0)
-
-
-def _listed(steps: Iterable[int]) -> str:
-    return ", ".join(map(str, steps))
+def _first(findings: Sequence[Finding]) -> list[str]:
+    lines = list({f"  {f.difference}": None for f in findings if f.step == findings[0].step})
+    rest = len(lines) - MAX_DIFFERENCES
+    return lines[:MAX_DIFFERENCES] + [f"  and {rest} more"] * (rest > 0)

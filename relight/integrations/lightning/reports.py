@@ -52,6 +52,7 @@ class Reports(Checkpoint):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         self._report(trainer)
+        current().end_epoch(trainer.global_step)
 
     def _report(self, trainer: pl.Trainer) -> None:
         # Lightning keeps each metric's last value for ever: only those logged since are news.

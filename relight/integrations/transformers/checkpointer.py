@@ -180,6 +180,7 @@ class Checkpointer(Reporter):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_epoch_ended = True
+        current().end_epoch(state.global_step)
 
     def _after_step_or_epoch(self, finish: Method, *arguments: Any, **options: Any) -> None:
         finish(*arguments, **options)

@@ -1,6 +1,8 @@
-"""Finds where two checkpoints of one step differ: in which file, and at which key."""
+"""Finds where two checkpoints, or what two runs wrote, differ: in which file, and at which key."""
 
+import gzip
 import json
+import os
 import pickle
 import zipfile
 from collections import deque
@@ -15,14 +17,18 @@ from relight.training.state.manifest import GENERATORS, MANIFEST, OWN_ENTRIES
 from relight.training.state.trees import Key, dotted
 
 NOT_COMPARED = {
-    f"ranks/0/{GENERATORS}": (MANIFEST, f"ranks/*/{OWN_ENTRIES}", "*.grad.pt", "shards/*.grad/*"),
-    "checkpoint.ckpt": (
+    f"ranks/0/{GENERATORS}": (
+        *(MANIFEST, f"ranks/*/{OWN_ENTRIES}", "*.grad.pt", "shards/*.grad/*"),
+        *("loop.place.*", "ranks/*/loop.place.*"),
+    ),
+    "*.ckpt": (
         *("*ModelCheckpoint*path", "*ModelCheckpoint*.best_k_models.*", "*.time_elapsed.*"),
         *("*resume.pt:progress.*generators*", "*resume.pt:set_up.attributes.*", "*._base_seed"),
     ),
     "*": (f"ranks/*/{GENERATORS}", "*:*examples_iterable.*"),
-    "trainer_state.json": (
-        "*training_args.bin",
+    "*trainer_state.json": (
+        *("*training_args.bin", "*checkpoint-*/rng_state*.pth"),
+        "*checkpoint-*/trainer_state.json:stateful_callbacks.TrainerControl.*",
         "*trainer_state.json:best_model_checkpoint",
         "*trainer_state.json:log_history.*_runtime",
         "*trainer_state.json:log_history.*_per_second",
@@ -35,23 +41,27 @@ that matters shows in the weights.
 """
 LIBRARIES = {"builtins", "collections", "copyreg", "_codecs", "numpy", "torch"}
 """Whose classes a pickle is given. The user's own may not be importable here."""
+ONLY_ONE, OTHER_BYTES = "only one of the runs saved it", "other bytes"
 
 
 class Difference(NamedTuple):
     file: str
+    """Empty for a metric, whose name is the key."""
     key: str
     """Empty if it is the whole file."""
     how: str
 
     def __str__(self) -> str:
         if not self.file:
-            return self.how
+            return f"the metric {self.key}: {self.how}" if self.key else self.how
         where = f", at {self.key}" if self.key else ""
         return f"{PurePosixPath(self.file).stem} ({self.file}){where}: {self.how}"
 
 
-def differences(names: set[str], one: Path, other: Path, equal: set[str]) -> Iterator[Difference]:
-    """The first in each of the folders' files. Those known to be `equal` are not read."""
+def differences(
+    names: set[str], one: Path, other: Path, equal: set[str], *, every_key: bool = False
+) -> Iterator[Difference]:
+    """Yield the first difference in each file, or all. Files known to be `equal` are not read."""
     ignored = [
         pattern
         for marker, patterns in NOT_COMPARED.items()
@@ -63,13 +73,14 @@ def differences(names: set[str], one: Path, other: Path, equal: set[str]) -> Ite
         return not any(fnmatchcase(where, pattern) for pattern in ignored)
 
     for name in filter(counts, sorted(names - equal)):
-        if not ((one / name).exists() and (other / name).exists()):
-            yield Difference(name, "", "only one of the runs saved it")
+        if not (os.path.lexists(one / name) and os.path.lexists(other / name)):
+            yield Difference(name, "", ONLY_ONE)
             continue
         for key, how in _compare(_load(one / name), _load(other / name), (), set()):
             if counts(f"{name}:{dotted(key)}"):
                 yield Difference(name, dotted(key), how)
-                break
+                if not every_key:
+                    break
 
 
 def _compare(
@@ -77,7 +88,7 @@ def _compare(
 ) -> Iterator[tuple[Key, str]]:
     ours, theirs = _items(one), _items(other)
     if ours is None or theirs is None:
-        if how := _how_values_differ(one, other):
+        if how := how_values_differ(one, other):
             yield key, how
     elif (pair := (id(one), id(other))) not in seen:  # a pickled object may hold itself
         for name in ours | theirs:
@@ -99,7 +110,7 @@ def _items(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _how_values_differ(one: Any, other: Any) -> str | None:
+def how_values_differ(one: Any, other: Any) -> str | None:
     if _is_array(one) and _is_array(other):
         if (one.shape, one.dtype) != (other.shape, other.dtype):
             return f"{one.dtype} {list(one.shape)} against {other.dtype} {list(other.shape)}"
@@ -111,7 +122,7 @@ def _how_values_differ(one: Any, other: Any) -> str | None:
         one, other = one.item(), other.item()
     elif type(one) is type(other) and (one == other or _bits(one) == _bits(other)):
         return None
-    return "other bytes" if isinstance(one, bytes) else f"{one!r:.60} against {other!r:.60}"
+    return OTHER_BYTES if isinstance(one, bytes) else f"{one!r:.60} against {other!r:.60}"
 
 
 def _is_array(value: Any) -> bool:
@@ -126,8 +137,8 @@ def _bits(value: Any) -> int:
 def _load(file: Path) -> Any:
     """What a file holds, or its bytes if it is of no known kind or not what its name says."""
     try:
-        return _parse(file)
-    except (ValueError, RuntimeError, TypeError, AttributeError, pickle.UnpicklingError):
+        return os.readlink(file) if file.is_symlink() else _parse(file)
+    except Exception:  # each library has its own errors for a file that was cut short
         return file.read_bytes()
 
 
@@ -135,6 +146,11 @@ def _parse(file: Path) -> Any:
     match file.suffix:
         case ".json":
             return json.loads(file.read_bytes())
+        case ".gz":  # this and the next hold the time at which they were written
+            return gzip.decompress(file.read_bytes())
+        case ".zip":
+            with zipfile.ZipFile(file) as archive:
+                return {name: archive.read(name) for name in archive.namelist()}
         case ".safetensors":
             from safetensors.torch import load_file
 

@@ -1,0 +1,119 @@
+"""Compares what two runs of `relight check` left: last step, checkpoints, metrics and files."""
+
+import filecmp
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relight.schema.job.model import Job
+from relight.schema.run import Commit, Run
+from relight.tasks.trainer.checked_session import EPOCH_END
+from relight.training.state.checks.differences import (
+    ONLY_ONE,
+    OTHER_BYTES,
+    Difference,
+    differences,
+    how_values_differ,
+)
+from relight.training.state.stored import opened
+
+LOGS = re.compile(r"\.(log|out|err)$|(^|[/_])logs?\.txt$|tfevents|(^|/)(wandb|mlruns|version_\d+)/")
+"""A Lightning logger begins a new `version_N` in each attempt."""
+VARIABLES = re.compile(r"(ranks/\d+/)?loop\.(large_)?variables\.(pt|pkl)")
+MEASURED = re.compile(
+    r"(^|[\W_])(time|runtime|duration|elapsed|seconds?|secs?|ms|memory|throughput)$"
+)
+"""A rounded reading can be equal in two unbroken runs by chance, so it is known by its name."""
+
+
+class Result(NamedTuple):
+    run: Run
+    last_step: int
+    reports: dict[tuple[int, int, str], Any]
+    """The last value that was reported for each step, rank and metric."""
+    folder: Path
+    files: set[str]
+
+    @property
+    def commits(self) -> dict[int, Commit]:
+        """Each step's last checkpoint, of those whose files relight holds."""
+        return {commit.step: commit for commit in self.run.checkpoints if commit.folder}
+
+
+class Finding(NamedTuple):
+    step: float
+    """Infinite for a file that the job wrote, since those are compared at the end."""
+    difference: Difference
+    subject: object = None
+    """Is the same where two unbroken runs differ in the same thing. None if that must not be."""
+    is_excused: bool = False
+    """Whether it may differ after an exact resume, as a log or a clock's reading does."""
+
+
+def compare(job: Job, unbroken: Result, other: Result) -> list[Finding]:
+    """Find what differs, the earliest first."""
+    ours, theirs = unbroken.last_step, other.last_step
+    fate = "went on" if theirs > ours else f"at step {theirs}"
+    how = f"the unbroken run ended at step {ours}, and the other {fate}"
+    found = [Finding(min(ours, theirs), Difference("", "", how))] * (ours != theirs)
+    found += [*_checkpoints(job, unbroken, other), *_metrics(unbroken, other)]
+    return sorted([*found, *_files(unbroken, other)], key=lambda finding: finding.step)
+
+
+def _checkpoints(job: Job, unbroken: Result, other: Result) -> Iterator[Finding]:
+    commits = other.commits
+    for step, ours in sorted(unbroken.commits.items()):
+        if not (theirs := commits.get(step)):
+            yield Finding(step, Difference("", "", "only one of the runs saved this step"))
+            return
+        names = {file.name for file in (*ours.files, *theirs.files)}
+        equal = {file.name for file in set(ours.files) & set(theirs.files)}
+        with opened(ours, job.storage_options) as one, opened(theirs, job.storage_options) as two:
+            folders = one.fetch(names - equal), two.fetch(names - equal)
+            # A loop's variable may hold a duration, and one that matters shows in the rest.
+            found = [
+                Finding(step, each, None, bool(VARIABLES.fullmatch(each.file)))
+                for each in differences(names, *folders, equal)
+            ]
+        yield from found
+        if not all(finding.is_excused for finding in found):
+            return
+
+
+def _metrics(unbroken: Result, other: Result) -> Iterator[Finding]:
+    ours, theirs = unbroken.reports, other.reports
+    latest: dict[tuple[int, str], Any] = {}
+    for at in sorted(ours.keys() | theirs.keys()):
+        step, rank, name = at
+        value = ours[at] if at in ours else theirs[at]
+        if at in ours and at in theirs:
+            how = value != theirs[at] and how_values_differ(value, theirs[at])
+        elif value == latest.get((rank, name)):
+            continue  # Lightning repeats a latest value, and does so at other steps after a resume
+        else:  # rank 0's kill may catch another rank just before a report
+            how = rank == 0 and "only one of the runs reported it"
+        latest[rank, name] = value
+        if how and name != EPOCH_END:
+            yield Finding(step, Difference("", name, how), name, bool(MEASURED.search(name)))
+
+
+def _files(unbroken: Result, other: Result) -> Iterator[Finding]:
+    names, folders = unbroken.files | other.files, (unbroken.folder, other.folder)
+    equal = set(filecmp.cmpfiles(*folders, names, shallow=False)[0])
+    for each in differences(names, *folders, equal, every_key=True):
+        subject: object = each.file, each.key, each.how == ONLY_ONE
+        if each.file not in unbroken.files:  # its name may hold the time, and be new in each run
+            subject = each.file.count("/"), Path(each.file).suffix
+        is_excused = bool(LOGS.search(each.file) or MEASURED.search(each.key))
+        if each.how == OTHER_BYTES and not each.key and not is_excused:
+            is_excused = _only_repeats_lines(*(folder / each.file for folder in folders))
+        yield Finding(math.inf, each, subject, is_excused)
+
+
+def _only_repeats_lines(unbroken: Path, other: Path) -> bool:
+    """A step that is done again appends its lines again."""
+    ours, theirs = unbroken.read_bytes().splitlines(), other.read_bytes().splitlines()
+    rest = iter(theirs)
+    return set(ours) == set(theirs) and all(line in rest for line in ours)
