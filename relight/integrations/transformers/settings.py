@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from relight.training.session import warn
+from relight.training.session import changed_on_purpose
 from relight.training.state.parts.optimizers import apply_changed_settings
 from relight.training.state.parts.schedules import base_rates, with_rates
 from relight.training.state.trees import leaves
@@ -35,7 +35,7 @@ def apply_changes(trainer: Any, old: Settings, new: Settings) -> None:
     schedule = trainer.lr_scheduler.state_dict()
     trainer.lr_scheduler.load_state_dict(with_rates(schedule, rates))
     if changes:
-        warn(f"the optimizer has changed: {', '.join(changes)}")
+        changed_on_purpose(f"the optimizer has changed: {', '.join(changes)}")
 
 
 def _numbers(group: dict[str, Any]) -> dict[str, Any]:
