@@ -96,8 +96,6 @@ class CheckedSession(TrainerSession):
     ) -> None:
         self._die_if_due(step)
         super().save(files, step, metrics, sharded)
-        if self._is_deferring:  # the copy is no checkpoint yet, and may never become one
-            return
         if self._first_saved is None:
             self._first_saved, self._began_at = step, time.monotonic()
         is_killed = step in self._plan.kills and step > (self._restored or -1)
