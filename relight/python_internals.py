@@ -4,6 +4,7 @@ A trainer is forked, but must start, import and exit as `python` would. That is 
 """
 
 import atexit
+import ctypes
 import io
 import os
 import runpy
@@ -11,13 +12,36 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.abc import Loader
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import IO, Any
 
 Environ = os._Environ
 """The class of `os.environ`."""
 run_module_as_main: Callable[[str], object] = runpy._run_module_as_main  # type: ignore[attr-defined]
 """What `python -m` calls. Unlike `runpy.run_module`, it runs the module in the real `__main__`."""
+
+
+def caller() -> FrameType:
+    """The frame of the code that has called the function which calls this."""
+    return sys._getframe(2)
+
+
+def read_locals(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's local variables, which leaves no other reference to them behind."""
+    found = dict(shown := frame.f_locals)
+    # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
+    # A fourth reference means that the program holds it too, from `locals()`.
+    if type(shown) is dict and sys.getrefcount(shown) <= 3:
+        shown.clear()
+    return found
+
+
+def write_local(frame: FrameType, name: str, value: Any) -> None:
+    """Bind a local variable of a function that is running, as a debugger does."""
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        read_locals(frame)
 
 
 def join_threads() -> None:

@@ -15,19 +15,22 @@ HOMES = {
     "relight/integrations/lightning/internals.py",
     "relight/integrations/ray_train.py",
     "relight/integrations/transformers/internals.py",
+    "relight/training/datasets_internals.py",
+    "relight/training/torch_internals.py",
+    "relight/training/torchdata_internals.py",
     "storage/backends/s3_connections.py",
     "storage/backends/s3_keys.py",
     "tasks/cluster/data/ray_data_internals.py",
     "tasks/embedded/ray_internals.py",
     "tasks/prefect_ui/prefect_internals.py",
 }
-NOT_READ = "relight/training/"
 ELSEWHERE = {
-    ("tasks/trainer/rendezvous.py", "dist.destroy_process_group"),
+    ("relight/training/durable.py", "_iteration"),  # of the user's own class
+    ("relight/training/state/parts/optimizers.py", "self.target.add_param_group"),  # one object's
     ("tasks/worker/preloading.py", "torch._dynamo"),  # only imported early, if it exists
 }
 DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace"}
-DOCUMENTED |= {"sys.argv", "sys.orig_argv", "logging.raiseExceptions"}
+DOCUMENTED |= {"sys.argv", "sys.orig_argv", "logging.raiseExceptions", "pickler.persistent_id"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -78,10 +81,9 @@ def nodes_of(source):
 def test_private_names_and_patches_stand_only_in_their_librarys_file():
     folders = (ROOT / folder for folder in ("relight", "flows", "tasks", "storage"))
     files = {str(file.relative_to(ROOT)) for folder in folders for file in folder.rglob("*.py")}
-    read = {name for name in files - HOMES if not name.startswith(NOT_READ)}
     sources = {name: nodes_of((ROOT / name).read_text()) for name in files - HOMES}
     inherited = set().union(*map(defined_in, sources.values()))
-    found = {(name, each) for name in read for each in findings(sources[name], inherited)}
+    found = {(name, each) for name in sources for each in findings(sources[name], inherited)}
     assert files >= HOMES and found == ELSEWHERE
 
 

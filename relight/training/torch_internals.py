@@ -1,12 +1,12 @@
-"""Every use that relight makes of a private part of torch, torchdata or `datasets`.
+"""Every use that relight makes of a private part of torch, and every patch of it.
 
 Each has a contract test in `tests/training/test_torch_internals.py`: run those before raising the
-upper bound on torch. Importing this file imports none of the three.
+upper bound on torch. Importing this file does not import torch.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
@@ -70,6 +70,23 @@ def load_in_place(stream: Any, data: memoryview, place: Callable[[Any, str], Any
         return serialization._load(
             archive, place, _weights_only_unpickler, overall_storage=whole, encoding="utf-8"
         )
+
+
+def never_free_the_group(dist: Any) -> None:
+    """Keep the group's object after `destroy_process_group`, or training may hang at its very end.
+
+    A DDP model that outlives the group frees it while holding the GIL, and waits for a thread of
+    gloo's that may need the GIL to finish the last all-reduce.
+    """
+    destroy, kept = getattr(dist, "destroy_process_group", None), []
+    if destroy:  # torch may have been built without it
+
+        @functools.wraps(destroy)
+        def keep_and_destroy(group: Any = None) -> None:
+            kept.append(group or dist.group.WORLD)
+            destroy(group)
+
+        dist.destroy_process_group = keep_and_destroy
 
 
 def when_cuda_starts(action: Callable[[], object]) -> None:
@@ -150,53 +167,12 @@ def batches_yielded(iterator: Any) -> int | None:
     return getattr(iterator, "_num_yielded", None)
 
 
-# torchdata's StatefulDataLoader
-
-
 def current_iterator(loader: Any) -> Any:
-    """The iterator whose place the loader's `state_dict()` gives. None after `load_state_dict`.
-
-    Of a plain `DataLoader`, this is the one that keeps its persistent workers alive, if any.
-    """
+    """The iterator that keeps a `DataLoader`'s persistent workers alive, or None."""
     return loader._iterator
 
 
-def around_next_iter(loader: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """Have the loader build its next iterator, and only that one, within `context()`."""
-
-    def get_iterator() -> Any:
-        del loader._get_iterator
-        with context():
-            return loader._get_iterator()
-
-    loader._get_iterator = get_iterator
-
-
-# Hugging Face's IterableDataset
-
-
-def shuffle_buffers(dataset: Any) -> Iterator[int]:
-    """The buffer size of each stage in the dataset's pipeline: 1 for a stage with no buffer."""
-    stages = [dataset._ex_iterable]
-    while stages:
-        if (stage := stages.pop()) is not None:
-            yield getattr(stage, "buffer_size", 1)
-            stages += getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
-
-
-def loaded_state(dataset: Any) -> Any:
-    """The very object that `load_state_dict` was given, from which a pass starts, or None."""
-    return dataset._starting_state_dict
-
-
-def forget_loaded_state(dataset: Any) -> None:
-    """Have the next pass start from the first row."""
-    dataset._starting_state_dict = None
-
-
-def set_reported_state(dataset: Any, state: dict[str, Any]) -> None:
-    """Set what `state_dict()` returns until a pass gives its first row."""
-    dataset._state_dict = state
+# Writes to a tensor
 
 
 def version(tensor: Any) -> int:

@@ -49,7 +49,7 @@ def main(channel_fd: int, rescue_fd: int, output_fd: int, stack_fd: int) -> None
     open_files.watch(start.snapshot.parent, is_program=entry.kind == "program")
     Profiler(worker, calls, entry).start()
     ray_train.install_when_imported()
-    when_imported("torch.distributed", rendezvous.never_free_the_group)
+    when_imported("torch.distributed", torch_internals.never_free_the_group)
     when_imported("torch", partial(_use_own_gpu, start.launch.context.device_name))
     user_code.use_snapshot(start.snapshot)
     is_over = isinstance(calls, CheckedSession) and calls.is_over

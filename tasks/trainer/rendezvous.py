@@ -1,7 +1,6 @@
 """Where an attempt's ranks meet. Each attempt gets a new store, by default on a free port."""
 
 import errno
-import functools
 import re
 import signal
 import socket
@@ -9,7 +8,6 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -101,23 +99,6 @@ def join(backend: str, device: str, stall_timeout_s: float | None) -> None:
     )
     # Or a rank that returns at once would hang up on peers that are still connecting.
     dist.all_reduce(torch.zeros(1))
-
-
-def never_free_the_group(dist: Any) -> None:
-    """Keep the group's object after `destroy_process_group`, or training may hang at its very end.
-
-    A DDP model that outlives the group frees it while holding the GIL, and waits for a thread of
-    gloo's that may need the GIL to finish the last all-reduce.
-    """
-    destroy, kept = getattr(dist, "destroy_process_group", None), []
-    if destroy:  # torch may have been built without it
-
-        @functools.wraps(destroy)
-        def keep_and_destroy(group: Any = None) -> None:
-            kept.append(group or dist.group.WORLD)
-            destroy(group)
-
-        dist.destroy_process_group = keep_and_destroy
 
 
 def interface(address: str) -> dict[str, str]:

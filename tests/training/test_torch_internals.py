@@ -5,7 +5,6 @@ A failure here names what an upgrade has changed.
 
 import io
 import zipfile
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -48,11 +47,6 @@ def test_an_action_can_wait_for_cuda_to_start():
     assert bool(called) == torch.cuda.is_initialized()
 
 
-def test_a_module_whose_constructor_has_not_run_is_recognized():
-    assert torch_internals.is_constructed(torch.nn.Identity())
-    assert not torch_internals.is_constructed(object.__new__(torch.nn.Identity))
-
-
 def test_an_optimizer_has_step_hooks_once_its_constructor_has_run(optimizer):
     assert torch_internals.has_step_hooks(optimizer)
     assert not torch_internals.has_step_hooks(object.__new__(torch.optim.SGD))
@@ -65,13 +59,6 @@ def test_composite_schedulers_give_their_inner_ones(optimizer):
     assert list(torch_internals.inner_schedulers(chained)) == inner
     assert list(torch_internals.inner_schedulers(sequential)) == inner
     assert not torch_internals.inner_schedulers(inner[0])
-
-
-def test_a_scaler_shows_whether_it_was_used():
-    scaler = torch.amp.GradScaler("cpu")
-    assert not torch_internals.has_scaled(scaler)
-    scaler.scale(torch.ones(()))
-    assert torch_internals.has_scaled(scaler)
 
 
 def test_ddp_rebuilds_its_buckets_without_a_forward_pass(group_of_one):
@@ -105,7 +92,6 @@ def test_fast_saving_leaves_out_the_crc():
 def test_a_loaders_iterator_shows_what_it_reads_and_how_far_it_is():
     loader = DataLoader(range(8), batch_size=2)
     next(iterator := iter(loader))
-    assert isinstance(iterator, torch_internals.loader_iterator_class())
     assert torch_internals.loader_pass(iterator) == (loader.dataset, loader.sampler, 0, 1)
     assert torch_internals.batches_yielded(iterator) == 1
 
@@ -116,64 +102,39 @@ def test_a_loader_with_persistent_workers_keeps_its_iterator():
     assert iter(loader) is torch_internals.current_iterator(loader)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-class TestStreams:
-    @pytest.fixture
-    def loader(self):
-        from torchdata.stateful_dataloader import StatefulDataLoader
+def test_each_batch_of_a_loader_is_heard_of_for_as_long_as_the_listener_lives():
+    class Listener(list):
+        def hear(self, iterator):
+            self.append(iterator)
 
-        return StatefulDataLoader(range(8), batch_size=None)
+    torch_internals.on_loader_batch((heard := Listener()).hear)
+    assert next(iterator := iter(DataLoader(range(2)))).item() == 0
+    assert heard == [iterator]
+    del heard
+    assert next(iterator).item() == 1
 
-    @pytest.fixture
-    def dataset(self):
-        from datasets import Dataset
 
-        return Dataset.from_dict({"row": range(8)}).to_iterable_dataset()
+def test_a_loader_that_iterates_in_a_way_of_its_own_is_told_apart():
+    class Plain(DataLoader): ...
 
-    def test_only_the_next_iterator_is_built_within_the_context(self, loader):
-        entered = []
+    class Own(DataLoader):
+        def _get_iterator(self): ...
 
-        @contextmanager
-        def context():
-            entered.append(True)
-            yield
+    assert [torch_internals.iterates_plainly(kind([])) for kind in (Plain, Own)] == [True, False]
+    assert vars(Plain([])).keys() >= torch_internals.LOADER_BOOKKEEPING
 
-        torch_internals.around_next_iter(loader, context)
-        assert list(loader) == list(loader) == list(range(8))
-        assert len(entered) == 1
 
-    def test_an_iterator_that_loading_has_detached_can_be_reattached(self, loader):
-        next(iterator := iter(loader))
-        assert torch_internals.current_iterator(loader) is iterator
-        loader.load_state_dict(loader.state_dict())
-        torch_internals.around_next_iter(loader, pytest.fail)
-        assert torch_internals.current_iterator(loader) is None
+def test_a_module_shows_its_own_buffers_and_which_are_not_persistent():
+    buffers, transient = torch_internals.own_buffers(module := torch.nn.Module())
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert (list(buffers), transient) == (["kept", "cache"], {"cache"})
 
-        torch_internals.reattach_iterator(loader, iterator)
 
-        next(iterator)
-        loader.load_state_dict(loader.state_dict())
-        assert next(iter(loader)) == 2
-
-    def test_a_shuffle_buffer_is_found_deep_in_a_pipeline(self, dataset):
-        from datasets import interleave_datasets
-
-        mixed = interleave_datasets([dataset, dataset.shuffle(buffer_size=5)]).map(dict)
-        assert max(torch_internals.shuffle_buffers(dataset)) == 1
-        assert max(torch_internals.shuffle_buffers(mixed)) == 5
-
-    def test_a_loaded_state_serves_until_it_is_forgotten(self, dataset):
-        next(iter(dataset))
-        dataset.load_state_dict(state := dataset.state_dict())
-        assert torch_internals.loaded_state(dataset) is state
-        assert next(iter(dataset)) == {"row": 1}
-        torch_internals.forget_loaded_state(dataset)
-        assert next(iter(dataset)) == {"row": 0}
-
-    def test_the_reported_state_can_be_set(self, dataset):
-        torch_internals.set_reported_state(dataset, {"epoch": 7})
-        assert dataset.state_dict() == {"epoch": 7}
+def test_a_view_gives_its_base():
+    for whole in (torch.ones(4), torch.ones(4).numpy().copy()):
+        assert torch_internals.base_of(whole[:2]) is whole
+        assert torch_internals.base_of(whole) is None
 
 
 def test_a_flag_ends_at_a_write_through_any_alias_and_is_refused_beside_a_numpy_view():

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from relight.integrations.lightning import internals, randomness
-from relight.training import generators, torch_internals
+from relight.training import datasets_internals, generators, torch_internals
 
 LIBRARIES = ("torch.", "torchdata.", "lightning.")
 FIXED_ORDERS = ("SequentialSampler", "DistributedSampler")
@@ -99,7 +99,7 @@ def _left_out(loader: Any, workers_draw: bool) -> str | None:
         return None
     if loader.num_workers and workers_draw:
         return "the random generators of its workers"
-    if _is_hugging_face(loader) and max(torch_internals.shuffle_buffers(loader.dataset)) > 1:
+    if _is_hugging_face(loader) and max(datasets_internals.shuffle_buffers(loader.dataset)) > 1:
         return "the shuffle buffer of its dataset"
     if isinstance(loader.dataset, IterableDataset):
         return None if is_stateful(loader.dataset) else "its dataset, which has no state_dict"

@@ -1,11 +1,10 @@
 """`State`: everything that a run needs in order to go on as if it had never stopped."""
 
 import operator
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
 from typing import Any, TypeVar
 
+from relight.python_internals import caller
 from relight.training.calls import checked
 from relight.training.session import current
 from relight.training.state.checks.exactness import Exactness
@@ -46,7 +45,7 @@ class State:
             raise restored.mismatch(f"it holds {restored.names}, and State was given {names}")
         size = session.context.world_size
         is_resized = restored is not None and restored.world_size not in (None, size)
-        variables = Variables(objects, _caller(), is_resized=is_resized)
+        variables = Variables(objects, caller(), is_resized=is_resized)
         added = variables.trained_objects()
         # Each rank must have the same parts. An object that only some have stays a variable.
         by_rank = session.gather(set(added))
@@ -73,19 +72,21 @@ class State:
         self._loops.note_question()
         return self._progress.ended
 
+    # Each loop takes its caller's frame at once, since `tqdm` or `zip` may be what starts it.
+
     def epochs(self, n: int) -> Iterator[int]:
         """Yield 0 to `n - 1`, from the epoch that was under way. `steps` and `batches` go inside.
 
         A resume runs the code above the inner loop again, and then undoes what it has changed.
         """
-        return self._loops.epochs(checked({}, n)[1], _caller())
+        return self._loops.epochs(checked({}, n)[1], caller())
 
     def batches(self, loader: Iterable[T], *, seed: int | None = None) -> Iterator[tuple[int, T]]:
         """Yield each step and its batch for one pass over any iterable, from where that was.
 
         `seed` is as in `steps`.
         """
-        return self._loops.batches(loader, _index(seed), _caller())
+        return self._loops.batches(loader, _index(seed), caller())
 
     def steps(self, total: int, *, seed: int | None = None) -> Iterator[int]:
         """Yield each step up to `total` that is still to do. Saves when due, and at the last.
@@ -95,7 +96,7 @@ class State:
         With a `seed`, each step begins with the global generators seeded from it, the step and
         the rank.
         """
-        return self._loops.steps(checked({}, total)[1], _index(seed), _caller())
+        return self._loops.steps(checked({}, total)[1], _index(seed), caller())
 
     def advance(self) -> None:
         """End a step in a loop of one's own, and save if that is due. Every rank calls this."""
@@ -125,11 +126,6 @@ class State:
             if name not in manifest.names:
                 raise manifest.mismatch(f"it holds {manifest.names}, and no {name!r}")
             return read(name, found, manifest.entries[name])
-
-
-def _caller() -> FrameType:
-    """The frame that has called a method of `State`. A wrapper such as `tqdm` comes only later."""
-    return sys._getframe(2)
 
 
 def _index(seed: int | None) -> int | None:

@@ -4,14 +4,11 @@ Both keep a loaded state for their next iterator. After a resume between two epo
 withdrawn, since a new pass begins there.
 """
 
-import copy
-import functools
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from relight.training import generators, torch_internals
+from relight.training import datasets_internals, generators, torchdata_internals
 from relight.training.session import Checkpoint, not_exact, warn
 from relight.training.state.parts.part import Entry, Part, Snapshot, read
 
@@ -23,8 +20,8 @@ class StreamPart(Part):
         super().__init__(name, target)
         self._dataset = dataset if _is_instance(dataset, "datasets", "IterableDataset") else None
         if self._dataset is not None:
-            _use_places_once()
-            if max(torch_internals.shuffle_buffers(dataset)) > 1:
+            datasets_internals.use_places_once()
+            if max(datasets_internals.shuffle_buffers(dataset)) > 1:
                 warn(
                     f"{name} has a shuffle buffer, whose rows `datasets` does not save: a resume "
                     "will skip them. For an exact resume, shuffle the files beforehand and use "
@@ -38,7 +35,7 @@ class StreamPart(Part):
         return Snapshot(self.target.state_dict(), entry)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        self._load(_with_places(read(self.name, checkpoint, entry)))
+        self._load(datasets_internals.with_places(read(self.name, checkpoint, entry)))
         if self._dataset is not None and "epoch" in entry:
             self._dataset.set_epoch(entry["epoch"])
         length = operator.length_hint(self.target)
@@ -68,13 +65,13 @@ class LoaderPart(StreamPart):
     def _load(self, state: Any) -> None:
         self.target.load_state_dict(state)
         # A new iterator draws a seed, which the unbroken run drew before the checkpoint.
-        torch_internals.around_next_iter(self.target, generators.preserved)
+        torchdata_internals.around_next_iter(self.target, generators.preserved)
 
 
 class DatasetPart(StreamPart):
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target, target)
-        self._place: _Place | None = None
+        self._place: datasets_internals.Place | None = None
 
     def is_resumed(self) -> bool:
         return not self._place or self._place.is_taken
@@ -87,7 +84,7 @@ class DatasetPart(StreamPart):
         self._place = state
         self.target.load_state_dict(state)
         # For a save that comes before the next row.
-        torch_internals.set_reported_state(self.target, dict(state))
+        datasets_internals.set_reported_state(self.target, dict(state))
 
 
 def stream_part(name: str, target: Any) -> Part | None:
@@ -103,55 +100,6 @@ def stream_part(name: str, target: Any) -> Part | None:
     if _is_instance(target, "datasets", "IterableDataset"):
         return DatasetPart(name, target)
     return None
-
-
-class _Place(dict[str, Any]):
-    """A Hugging Face dataset's restored state, which is good for one pass."""
-
-    is_taken = False
-
-    def __init__(self, state: dict[str, Any]) -> None:
-        super().__init__(state)
-        _use_places_once()  # in a loader's spawned worker too
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Place, (dict(self),)
-
-
-def _with_places(state: Any) -> Any:
-    if type(state) is not dict:
-        return state
-    if state.keys() == {"examples_iterable", "epoch"}:
-        return _Place(state)
-    return {key: _with_places(value) for key, value in state.items()}
-
-
-@functools.cache
-def _use_places_once() -> None:
-    """Patch two faults in how `datasets` resumes an `IterableDataset`.
-
-    It starts every later pass of the same epoch from a loaded state. And until a pass has given its
-    first row, `state_dict()` is that of the pass before, which a loader's idle worker reports.
-    """
-    from datasets import IterableDataset
-
-    def corrected(start: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(start)
-        def start_pass(dataset: Any, *arguments: Any, **options: Any) -> Any:
-            place = torch_internals.loaded_state(dataset)
-            if isinstance(place, _Place):
-                if place.is_taken:
-                    torch_internals.forget_loaded_state(dataset)
-                place.is_taken = True
-            at_the_start = {"examples_iterable": None, "epoch": -1}  # fits no epoch
-            state = torch_internals.loaded_state(dataset) or at_the_start
-            torch_internals.set_reported_state(dataset, copy.deepcopy(dict(state)))
-            return start(dataset, *arguments, **options)
-
-        return start_pass
-
-    for method in ("__iter__", "iter"):
-        setattr(IterableDataset, method, corrected(getattr(IterableDataset, method)))
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

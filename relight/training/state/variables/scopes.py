@@ -4,7 +4,6 @@ A scope is anything that binds names to values: a function's frame, a module's g
 attributes, a torch module's buffers that are not persistent, or a dict with texts as keys.
 """
 
-import ctypes
 import functools
 import inspect
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from relight import python_internals
 from relight.training import torch_internals
 from relight.training.state import formats
 from relight.training.state.variables import values
@@ -151,19 +151,11 @@ class Locals(Mirror):
     """A function's local variables."""
 
     def _read(self) -> dict[str, Any]:
-        found = dict(shown := self.source.f_locals)
-        # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
-        # A fourth reference means that the program holds it too, from `locals()`.
-        if type(shown) is dict and sys.getrefcount(shown) <= 3:
-            shown.clear()
-        return found
+        return python_internals.read_locals(self.source)
 
     def _write(self, key: str, value: Any) -> None:
         if key in (code := self.source.f_code).co_varnames + code.co_cellvars + code.co_freevars:
-            self.source.f_locals[key] = value
-            if sys.version_info < (3, 13):
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.source), 0)
-                self._read()
+            python_internals.write_local(self.source, key, value)
 
 
 def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameType]:

@@ -1,0 +1,84 @@
+"""The private parts of Hugging Face's `IterableDataset` that relight uses, and its patch of them.
+
+They let a stream resume in mid-epoch. Their contract tests are in
+`tests/training/test_stream_internals.py`. Importing this file does not import `datasets`.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def shuffle_buffers(dataset: Any) -> Iterator[int]:
+    """The buffer size of each stage in the dataset's pipeline: 1 for a stage with no buffer."""
+    stages = [dataset._ex_iterable]
+    while stages:
+        if (stage := stages.pop()) is not None:
+            yield getattr(stage, "buffer_size", 1)
+            stages += getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+
+
+def loaded_state(dataset: Any) -> Any:
+    """The very object that `load_state_dict` was given, from which a pass starts, or None."""
+    return dataset._starting_state_dict
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """Have the next pass start from the first row."""
+    dataset._starting_state_dict = None
+
+
+def set_reported_state(dataset: Any, state: dict[str, Any]) -> None:
+    """Set what `state_dict()` returns until a pass gives its first row."""
+    dataset._state_dict = state
+
+
+class Place(dict[str, Any]):
+    """A Hugging Face dataset's restored state, which is good for one pass."""
+
+    is_taken = False
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__(state)
+        use_places_once()  # in a loader's spawned worker too
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Place, (dict(self),)
+
+
+def with_places(state: Any) -> Any:
+    """A loader's or a dataset's saved state, with a `Place` for each dataset's state in it."""
+    if type(state) is not dict:
+        return state
+    if state.keys() == {"examples_iterable", "epoch"}:
+        return Place(state)
+    return {key: with_places(value) for key, value in state.items()}
+
+
+@functools.cache
+def use_places_once() -> None:
+    """Patch two faults in how `datasets` resumes an `IterableDataset`.
+
+    It starts every later pass of the same epoch from a loaded state. And until a pass has given its
+    first row, `state_dict()` is that of the pass before, which a loader's idle worker reports.
+    """
+    from datasets import IterableDataset
+
+    def corrected(start: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start)
+        def start_pass(dataset: Any, *arguments: Any, **options: Any) -> Any:
+            place = loaded_state(dataset)
+            if isinstance(place, Place):
+                if place.is_taken:
+                    forget_loaded_state(dataset)
+                place.is_taken = True
+            at_the_start = {"examples_iterable": None, "epoch": -1}  # fits no epoch
+            state = loaded_state(dataset) or at_the_start
+            set_reported_state(dataset, copy.deepcopy(dict(state)))
+            return start(dataset, *arguments, **options)
+
+        return start_pass
+
+    for method in ("__iter__", "iter"):
+        setattr(IterableDataset, method, corrected(getattr(IterableDataset, method)))

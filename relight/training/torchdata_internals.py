@@ -1,0 +1,19 @@
+"""The one private part of torchdata that relight patches, so that a resume draws no extra seed.
+
+Its contract test is in `tests/training/test_stream_internals.py`.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+
+def around_next_iter(loader: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have the loader build its next iterator, and only that one, within `context()`."""
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with context():
+            return loader._get_iterator()
+
+    loader._get_iterator = get_iterator
