@@ -1,13 +1,14 @@
-"""All that must outlast a process, kept through fsspec. It needs neither Ray nor Prefect.
+"""Everything that must outlast a process. This package needs neither Ray nor Prefect.
 
-`store` is a folder in storage whose calls are retried and bounded, on one of the `backends`.
-`paths` names what lies in it, and `transfer` moves large files to and from it.
+`store` represents a folder on one of the `backends`, and retries each call up to a time limit.
+`paths` names the files of a run, and `transfer` moves large files to and from a store.
 
-A run's state is its log, which `runlog` writes and reads. Beside the log lie its `checkpoints`, its
-`code`, the trainers' `outputs`, and its `journal` of their lines and reports, which `metrics` reads
-as curves. Promoted `models` outlive their runs, and `projects` says whose each is. A reader's
-`holds` keep a live run from deleting what it is downloading.
+A run's state is its log, which `runlog` writes and reads. Beside the log are the run's
+`checkpoints`, its `code`, the trainers' `outputs`, and the `journal` of what they printed and
+reported. `metrics` turns those reports into curves. Promoted `models` outlive their runs, and
+`projects` decides which project a model belongs to. `holds` keep a live run from deleting files
+that a reader is downloading.
 
-`managing` is what users do with stored runs, and `export` downloads files into a user's folder.
-`threads` runs calls in parallel, and `best_effort` logs the failure of an optional step.
+`managing` has the operations that users perform on stored runs, and `export` downloads files into a
+user's folder. `threads` runs calls in parallel, and `best_effort` logs a failed optional step.
 """

@@ -11,9 +11,9 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def best_effort(what: str, *, level: int = logging.DEBUG) -> Iterator[None]:
-    """Log a `StorageError` as "Could not `what`", and go on.
+    """Catch a `StorageError` from the block, and log it as "Could not `what`".
 
-    The default level suits a failure that relight makes good later, with no help from the user.
+    The default level suits a failure that relight repairs later, with no help from the user.
     """
     try:
         yield

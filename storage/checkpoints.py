@@ -1,6 +1,8 @@
-"""A run's stored checkpoints: commits, finds and checks them, and deletes those no longer needed.
+"""Commits, finds and checks a run's checkpoints, and deletes those that are no longer needed.
 
-A file is deleted only after the log says that no commit needs it, and while no reader holds it.
+The controller commits and retires checkpoints here, and `fetch`, `promote` and forks read them
+through `read_chosen`. To retire a checkpoint is to record in the log that it is no longer kept. Its
+files are deleted only after that, and only while no reader holds them (see `holds`).
 """
 
 import logging
@@ -30,7 +32,7 @@ MAX_READS = 5
 
 
 def problems(run_store: Store, commit: Commit, *, hashes: bool) -> list[str]:
-    """What is wrong with the checkpoint, a line a file. Without `hashes` it costs one listing."""
+    """Describe each bad file of the checkpoint. Without `hashes`, only sizes are checked."""
     if commit.folder is None:
         return []
     check = transfer.wrong_contents if hashes else transfer.wrong_sizes
@@ -40,11 +42,14 @@ def problems(run_store: Store, commit: Commit, *, hashes: bool) -> list[str]:
 def commit(
     log: Log, commit: Commit, progress: Progress, settings: Checkpoints, *, pinned: int | None
 ) -> Run:
-    """Record a checkpoint whose files are all stored, and let go of those that it pushes out."""
+    """Log a checkpoint whose files are all stored, and retire those that are no longer kept.
+
+    `pinned` is the log index of a checkpoint that must stay, whatever the retention settings say.
+    """
     with log.lock:
         before = log.settle()
         if commit.folder and commit.folder in _folders(before):
-            return before  # an earlier call failed, and its record has been settled since
+            return before  # an earlier call raised an error, but its record is now stored
         retires = tuple(i for i in surplus(before, settings, commit, pinned) if i not in log.pinned)
         run = log.append(Committed(commit=commit, retires=retires, progress=progress))
     _delete_retired(log.store, before, run)
@@ -52,6 +57,7 @@ def commit(
 
 
 def retire(log: Log, indexes: Iterable[int]) -> Run:
+    """Retire the checkpoints with these log indexes, and delete their files."""
     before = log.settle()
     if not (commits := tuple(indexes)):
         return before
@@ -61,15 +67,16 @@ def retire(log: Log, indexes: Iterable[int]) -> Run:
 
 
 def trim(log: Log, settings: Checkpoints) -> Run:
-    """Apply retention, now that no attempt needs its restore point."""
+    """Apply the retention settings once no attempt needs its restore point any more."""
     return retire(log, surplus(log.settle(), settings))
 
 
 def sweep(log: Log, uploading: Collection[str] = ()) -> None:
-    """Delete what this and earlier terms left unfinished, but for the folders that are `uploading`.
+    """Delete uncommitted and retired checkpoint files, except in the `uploading` folders.
 
-    An owner that was replaced still knows every commit of these terms, since each came before
-    its successor's claim.
+    Only the folders of this term and earlier terms are touched. That is safe even for a controller
+    that has been replaced: it knows every commit of those terms, since all of them came before its
+    successor's claim.
     """
     with suppress(Replaced):
         log.settle()
@@ -92,12 +99,12 @@ def sweep(log: Log, uploading: Collection[str] = ()) -> None:
 
 
 def stored(run: Run) -> list[Commit]:
-    """Every commit whose files must stay: those kept and those set aside."""
+    """Return every checkpoint whose files must stay, including those that are set aside."""
     return [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
 
 
 def at_step(run: Run, step: int) -> Commit:
-    """Find the checkpoint at this step. One that is kept goes before one that is set aside."""
+    """Return the checkpoint at this step, preferring a kept one to one that is set aside."""
     commits = [*reversed(run.checkpoints), *stored(run)]
     if commit := next((commit for commit in commits if commit.step == step), None):
         return commit
@@ -106,7 +113,7 @@ def at_step(run: Run, step: int) -> Commit:
 
 
 def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
-    """The folder that holds the checkpoint, and the files in it."""
+    """Return the folder that holds the checkpoint, and the files in it."""
     if commit.folder:
         return storage.at(run.run_id).at(commit.folder), commit.files
     where = f"Step {commit.step} of {run.run_id} was saved as a URL"
@@ -123,10 +130,11 @@ def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[
 def read_chosen(
     storage: Store, run: Run, choose: Callable[[Run], Commit], read: Callable[[Run, Commit], T]
 ) -> T:
-    """Choose one of a run's checkpoints and read its files, while the run may go on saving.
+    """Call `read` on the checkpoint that `choose` picks, even while the run goes on saving.
 
-    A hold keeps retention from deleting the files. If they are retired all the same, as when the
-    reader may not write its hold, it chooses again. So `CheckpointDamaged` means real damage.
+    A hold keeps the run from deleting the files. If they are deleted anyway, for example because
+    the reader has no permission to write a hold, `choose` is called again. A `CheckpointDamaged`
+    from this function therefore means real damage.
     """
     for _ in range(MAX_READS):
         with _held(storage, run, choose) as (run, commit):
@@ -141,6 +149,7 @@ def read_chosen(
 
 
 def overtaken(run: Run) -> StorageError:
+    """Build the error for a reader whose files a live run keeps deleting in mid-download."""
     return StorageError(
         f"Run {run.run_id} is sound, but it replaces its files faster than they can be read from "
         f"here. Use credentials that may write to {run.url}/{paths.HOLDS}, so that it keeps them "
@@ -152,6 +161,7 @@ def overtaken(run: Run) -> StorageError:
 def _held(
     storage: Store, seen: Run, choose: Callable[[Run], Commit]
 ) -> Iterator[tuple[Run, Commit]]:
+    """Yield the run and the chosen checkpoint. A live run's checkpoint is held meanwhile."""
     if not seen.is_going_on:
         yield seen, choose(seen)
         return
@@ -162,7 +172,8 @@ def _held(
             hold.narrow(commit.folder or paths.CHECKPOINTS)
             yield run, commit
     finally:
-        # The owner may have ended meanwhile, so the reader deletes what its hold has spared.
+        # The hold may have kept retired files from being deleted. The controller may have ended
+        # since, so the reader deletes them.
         with best_effort("delete the checkpoints that were retired during a download"):
             if (latest := reader.load(store)) and latest.created_at == seen.created_at:
                 spared = {*_retired_files(seen, latest), *_retired_files(run, latest)}
@@ -170,7 +181,10 @@ def _held(
 
 
 def _sweep_drafts(log: Log) -> None:
-    """Delete small files' temporary copies. They name no term, so only the current owner may."""
+    """Delete the temporary files that interrupted writes left outside the checkpoints' folders.
+
+    Their names do not say which term wrote them, so only the current controller may delete them.
+    """
     drafts = [p for p in log.store.sizes() if is_temporary(p) and paths.term_of(p) is None]
     with suppress(Replaced):
         log.check()
@@ -200,7 +214,7 @@ def _folder_of(path: str) -> str:
 def surplus(
     run: Run, settings: Checkpoints, new: Commit | None = None, pinned: int | None = None
 ) -> tuple[int, ...]:
-    """The indexes of the commits to retire, once `new` has joined them."""
+    """Return the log indexes of the checkpoints to retire, counting `new` as committed."""
     commits = [*run.checkpoints]
     passed = []
     if new:
@@ -210,7 +224,8 @@ def surplus(
     current = [commit for commit in commits if last_at_step[commit.step] == commit.index]
     kept = {pinned, *(commit.index for commit in current[-settings.keep :])}
     if every := settings.keep_every:
-        # The first from each multiple on, since a script may save at steps of its own.
+        # Keep the first checkpoint at or after each multiple of `keep_every`, since a script may
+        # never save at the exact multiple.
         firsts = {c.step // every: c.index for c in reversed(current) if c.step >= every}
         kept.update(firsts.values())
     if best := run.best_of(current):

@@ -1,6 +1,7 @@
-"""The code that a run or a model was made with: a zip of its folder, and its list of packages.
+"""Stores and reads the code of a run or a model: a zip of its folder, and its list of packages.
 
-Each file is named by its content, so a run stores it once however often it is resumed.
+The code is stored when a run is submitted or claimed, and copied when a model is promoted. Each
+file is named by its hash, so a run stores it once however often the run is resumed.
 """
 
 import io
@@ -19,19 +20,22 @@ from relight.storage import paths, transfer
 from relight.storage.store import Store
 
 PACKAGES = "relight-packages.txt"
-"""What `fetch --code` calls the list of packages."""
+"""The file name under which `fetch --code` writes the list of packages."""
 
 
 def folder_of(storage: Store, run: Run) -> Store:
+    """Return the folder that holds the run's code. A trial uses the folder of its sweep."""
     return storage.at((run.code and run.code.sweep) or run.run_id).at(paths.CODE)
 
 
 def named(data: bytes, suffix: str) -> File:
+    """Describe the data as a file whose name is its hash followed by `suffix`."""
     file = transfer.describe("code", memoryview(data))
     return file.model_copy(update={"name": file.hash + suffix})
 
 
 def store(folder: Store, contents: Mapping[File, bytes]) -> None:
+    """Upload the files that the folder does not hold yet."""
     sizes = folder.sizes() if contents else {}
     new = (file for file in contents if sizes.get(file.name) != file.size_bytes)
     transfer.upload(folder, "", {file.name: memoryview(contents[file]) for file in new})
@@ -53,6 +57,7 @@ def read(source: Store, file: File) -> bytes:
 
 
 def unpack(source: Store, code: CodeInfo | None, folder: Path) -> None:
+    """Download the code's archive and extract it into `folder`."""
     if not (code and code.archive):
         raise Refused(
             f"No code is stored in {source.url}. Either an earlier relight made that run, or git "
@@ -74,7 +79,7 @@ def checksums(source: Store, code: CodeInfo | None) -> dict[str, int]:
 
 
 def packages(source: Store, code: CodeInfo | None) -> dict[str, str]:
-    """The version of each package that was installed."""
+    """Return the version of each package that was installed, by name."""
     lines = read(source, code.packages).decode().splitlines() if code and code.packages else ()
     return {name: version for name, _, version in (line.partition("==") for line in lines)}
 
@@ -82,9 +87,11 @@ def packages(source: Store, code: CodeInfo | None) -> dict[str, str]:
 def extract(
     archive: bytes, links: Mapping[str, str], folder: Path, only: Collection[str] | None = None
 ) -> None:
-    """Unzip the archive. A link stays one if the node has its folder, or else becomes a copy.
+    """Unzip the archive into `folder`, or only the members that are named in `only`.
 
-    Nothing is written through a link. Raises ValueError if a name could lead out of the folder.
+    `links` maps each symlinked folder to its target. The link is recreated if the target exists on
+    this node, and otherwise the archive's copy of its files is extracted. Nothing is written
+    through a link. Raises ValueError if a name could lead out of `folder`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     folder = folder.resolve()
@@ -98,7 +105,7 @@ def extract(
         for link, members in behind.items():
             if link:
                 if not _is_real((place := folder / link).parent):
-                    continue  # it lies behind another link, which has stayed one
+                    continue  # it is inside another link, which was recreated
                 place.parent.mkdir(parents=True, exist_ok=True)
                 if os.path.lexists(place):
                     continue
@@ -115,13 +122,13 @@ def extract(
 
 
 def _is_real(path: Path) -> bool:
-    """Whether no part of the path is a link."""
+    """Return whether the path is free of symlinks."""
     return os.path.realpath(path) == str(path)
 
 
 @contextmanager
 def _checked(source: Store) -> Iterator[None]:
-    """An archive can match its hash and still be none that relight wrote."""
+    """Raise `CheckpointDamaged` for a malformed archive, which can still match its hash."""
     try:
         yield
     except (ValueError, OverflowError, zipfile.BadZipFile, zlib.error) as error:

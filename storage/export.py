@@ -1,4 +1,7 @@
-"""Downloads a checkpoint, a model, code or outputs into a user's folder, whole or not at all."""
+"""Downloads a checkpoint, a model, code or outputs into a user's folder, for `fetch`.
+
+The files go to a staging folder first, and are moved into place once all have been checked.
+"""
 
 import logging
 import os
@@ -22,7 +25,7 @@ def check_empty(dest: Path) -> None:
 
 
 def export(source: Store, files: Sequence[File], dest: str | os.PathLike[str]) -> Path:
-    """Download into a new or empty folder. On failure it is left as it was."""
+    """Download the files into a new or empty folder. A failed download leaves it unchanged."""
     return _export(partial(transfer.download, source, "", files), dest)
 
 
@@ -51,7 +54,8 @@ def _export(download: Callable[[Path], None], dest: str | os.PathLike[str]) -> P
     dest = Path(dest).expanduser()
     check_empty(dest)
     existed = dest.exists()
-    # Inside an existing folder, which may be a mount or someone's working directory.
+    # An existing folder may be a mount point or someone's working directory, so it must not be
+    # replaced. The files are then staged inside it.
     staging = (dest if existed else dest.parent) / f".relight-fetch-{os.urandom(6).hex()}"
     try:
         download(staging)

@@ -1,8 +1,9 @@
-"""A reader's hold on a live run's files, which keeps the run from deleting them in mid-download.
+"""Holds, with which a reader keeps a live run from deleting files that it is downloading.
 
-The reader writes its hold before it reads the log, and the owner looks for holds after it has
-logged a retirement. So either the reader never chooses that checkpoint, or the owner sees the hold.
-A hold delays only the deletion of files: the log retires the checkpoint as usual.
+A hold is a small file that names one of the run's folders. The reader writes its hold before it
+reads the log, and the controller looks for holds after it has logged that a checkpoint is retired.
+So either the reader never chooses that checkpoint, or the controller sees the hold. A hold delays
+only the deletion of files: the log retires the checkpoint as usual.
 """
 
 import threading
@@ -22,7 +23,7 @@ from relight.storage.store import Store
 from relight.storage.threads import spawn
 
 EXPIRY_S = 600
-"""A hold that was not renewed for this long is void. It allows for clocks that differ."""
+"""A hold expires unless it is renewed within this time, which is long to allow for clock skew."""
 
 
 class _Held(Data):
@@ -31,7 +32,7 @@ class _Held(Data):
 
 
 class Hold:
-    """Holds a folder of the run. A reader that may not write to the storage holds nothing."""
+    """Holds a folder of the run during a `with` block. Without write access it has no effect."""
 
     def __init__(self, run_store: Store, folder: str) -> None:
         self._store = run_store.within(bounds.FIRST_TRY_S)
@@ -44,6 +45,7 @@ class Hold:
         return self
 
     def narrow(self, folder: str) -> None:
+        """Hold only this folder from now on."""
         self._folder = folder
         self._write()
 
@@ -71,12 +73,13 @@ def remove_unless_held(run_store: Store, files: Iterable[str]) -> None:
 
 
 def _held_folders(holds: Store) -> tuple[str, ...]:
-    """Read the holds, and delete those that have expired since their reader was killed."""
+    """Return the folders that are held, and delete the expired holds of killed readers."""
     held, expired = [], []
-    # Another user's hold may be closed to this one, and that must not stop the run's retention.
+    # This user may have no permission to read another user's hold. That must not keep the run from
+    # deleting its old checkpoints.
     with best_effort(f"read and tidy {holds.url}"):
         for name in holds.names():
-            with suppress(ValidationError):  # it has just been released, or is an unfinished draft
+            with suppress(ValidationError):  # the hold was just released, or is half written
                 hold = _Held.model_validate_json(holds.read(name) or b"")
                 if (now() - hold.at).total_seconds() < EXPIRY_S:
                     held.append(f"{hold.folder}/")

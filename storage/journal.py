@@ -1,6 +1,7 @@
-"""The journal: writes and reads what a run's trainers printed and reported.
+"""Writes and reads the journal, which holds what a run's trainers printed and reported.
 
-Output and metrics are two streams of JSON lines, each cut into numbered segments for each term.
+Output and metrics are two streams of JSON lines, which the controller writes. Each stream is cut
+into numbered files called segments, and each term has segments of its own.
 """
 
 import json
@@ -33,7 +34,11 @@ NO_RANK = -1
 
 
 class StoredPoint(msgspec.Struct, gc=False):
-    """A `Point` as it is read. With millions, the garbage collector would take most of the time."""
+    """A `Point` that was read from the journal.
+
+    The garbage collector does not track it, since with millions of points it would take most of the
+    reading time.
+    """
 
     attempt: int
     rank: int
@@ -46,7 +51,7 @@ _POINTS = msgspec.json.Decoder(StoredPoint)
 
 
 class Journal:
-    """Stores output and metrics from a background thread, so that adding never waits."""
+    """Stores output and metrics from a background thread, so that callers never wait."""
 
     def __init__(self, run_store: Store, term: int) -> None:
         self._closing, self._wake = threading.Event(), threading.Event()
@@ -103,7 +108,7 @@ class Journal:
 
 
 class _Stream:
-    """Writes one stream. It rewrites the last segment until it is full, as S3 cannot append."""
+    """Writes one stream. S3 cannot append, so the last segment is rewritten until it is full."""
 
     def __init__(self, store: Store, folder: str, term: int, wake: threading.Event) -> None:
         self._store, self._folder, self._term, self._wake = store, folder, term, wake
@@ -129,7 +134,7 @@ class _Stream:
         return dropped
 
     def flush(self) -> None:
-        """Write the backlog, but no more than it can hold, so that a flood starves nothing."""
+        """Write the backlog, up to a limit, so that a flood cannot starve the other stream."""
         for _ in range(2 * BACKLOG_BYTES // SEGMENT_BYTES):
             self._fill()
             if len(self._segment) > self._written_bytes:
@@ -156,7 +161,7 @@ def read_lines(
     attempt: int | None = None,
     follow: Callable[[], bool] | None = None,
 ) -> Iterator[Line]:
-    """The run's output, oldest first. Goes on while `follow()`, and then reads what is left."""
+    """Yield the run's output, oldest first, and wait for more while `follow()` is true."""
     finished, seen = "", dict[str, int]()
     while True:
         more = follow is not None and follow()
@@ -175,7 +180,11 @@ def read_lines(
 
 
 def read_points(run_store: Store, *, max_segments: int | None = None) -> Iterator[StoredPoint]:
-    """The run's reports: all, or those of an even sample of segments that ends with the last."""
+    """Yield the run's reports, oldest first.
+
+    With `max_segments`, only that many segments are read. They are evenly spaced, and include the
+    last one.
+    """
     names = _segments(run_store, paths.POINTS)
     if max_segments is not None and len(names) > max_segments:
         stride = (len(names) - 1) / max(max_segments - 1, 1)
@@ -184,7 +193,7 @@ def read_points(run_store: Store, *, max_segments: int | None = None) -> Iterato
 
 
 def read_last_points(run_store: Store) -> Iterator[StoredPoint]:
-    """The run's most recent reports, oldest first."""
+    """Yield the run's most recent reports, oldest first."""
     return _points_in(run_store, _segments(run_store, paths.POINTS)[-LAST_SEGMENTS:])
 
 
@@ -192,7 +201,7 @@ def _points_in(run_store: Store, names: list[str]) -> Iterator[StoredPoint]:
     for data in _read(run_store, paths.POINTS, names):
         try:
             points = _POINTS.decode_lines(data)
-        except (ValueError, RecursionError):  # a NaN, which is no strict JSON, or a torn row
+        except (ValueError, RecursionError):  # a NaN, which strict JSON forbids, or a torn row
             points = list(_decode(StoredPoint, data))
         yield from points
 

@@ -1,4 +1,4 @@
-"""Reads a run's reports as curves, in which each step stands once."""
+"""Turns the reports in a run's journal into curves, with one value of a metric for each step."""
 
 import math
 from collections import defaultdict
@@ -13,26 +13,36 @@ from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened
 
 Curve = list[tuple[int, float]]
-"""A metric's values, each after its step, in order."""
+"""A metric's `(step, value)` pairs, in order of step."""
 
 
 def read_metrics(
     storage: Storage, run_id: str, *, storage_options: Mapping[str, Any] | None = None
 ) -> dict[str, Curve]:
-    """Each numeric metric of the run as `[(step, value), …]`. Nested names are joined with `/`."""
+    """Return each numeric metric of the run as `[(step, value), …]`.
+
+    The names of nested metrics are joined with `/`.
+    """
     storage = opened(storage, storage_options)
     return read_curves(storage, reader.existing(storage, run_id))
 
 
 def read_curves(storage: Store, run: Run, max_segments: int | None = None) -> dict[str, Curve]:
-    """A dying controller loses the journal's last seconds, but the log has checkpoints' metrics."""
+    """Read the run's curves from its journal and from the metrics of its checkpoints.
+
+    The checkpoints' metrics are in the log, so they survive when a controller dies and loses the
+    last seconds of its journal.
+    """
     logged = (StoredPoint(kept.attempt, 0, 0, kept.step, kept.metrics) for kept in run.checkpoints)
     reported = read_points(storage.at(run.run_id), max_segments=max_segments)
     return curves(run, chain(logged, reported))
 
 
 def curves(run: Run, points: Iterable[StoredPoint]) -> dict[str, Curve]:
-    """Build each metric's curve from the lowest rank that reported it, less any undone steps."""
+    """Build each metric's curve from the lowest rank that reported it.
+
+    A step is left out if a later attempt resumed from before that step.
+    """
     undone_after, lowest = {}, math.inf
     for attempt in reversed(run.attempts):
         undone_after[attempt.number] = lowest
@@ -42,7 +52,7 @@ def curves(run: Run, points: Iterable[StoredPoint]) -> dict[str, Curve]:
         if point.step > undone_after.get(point.attempt, math.inf):
             continue
         for name, value in point.metrics.items():
-            if type(value) is float:  # as nearly all are, so they are spared the call
+            if type(value) is float:  # the usual case, which skips the slower `by_name`
                 reported[point.rank][name][point.step] = value
             else:
                 for inner, number in by_name({name: value}).items():

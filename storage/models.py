@@ -1,4 +1,9 @@
-"""Promoted models: copies of checkpoints, which outlive their runs."""
+"""Promotes, reads and deletes models. A model is a copy of a checkpoint that outlives its run.
+
+Each model has a home folder, `_models/NAME`. A promotion first copies the checkpoint into `files/`
+there, and then creates the next numbered record in `versions/`. That creation is atomic, so of two
+concurrent promotions only one gets the number.
+"""
 
 import logging
 import os
@@ -33,26 +38,29 @@ class Model(ModelInfo):
     _files: Store | None = PrivateAttr(None)
 
     def fetch(self, dest: str | os.PathLike[str]) -> Path:
-        """Download its files, checked, into a new or empty folder."""
+        """Download the model's files into a new or empty folder, and check their hashes."""
         return export(self._files or Store(self.url), self.files, dest)
 
     def __getstate__(self) -> dict[Any, Any]:
-        """A pickle holds neither the connection nor its credentials."""
+        """Leave the storage connection and its credentials out of a pickle."""
         return {**super().__getstate__(), "__pydantic_private__": {"_files": None}}
 
 
 class Version(Versioned):
-    """The file whose creation promotes a model. It stays when that is deleted, with its number."""
+    """The record of one version. It outlasts a deletion, so that the number is never reused."""
 
     folder: Annotated[str, AfterValidator(inside)]
-    """Under the model's `files/`. Its unique name is this file's nonce."""
+    """The folder under the model's `files/`. Its name is unique, so it is also the record's
+    nonce."""
     model: ModelInfo | None
-    """None once the version is deleted, which takes format 3."""
+    """The model, or None once the version is deleted. A record with None needs format 3."""
     code: tuple[File, ...] = Field((), exclude_if=lambda files: not files)
     """The files of a deleted version's code, so that an interrupted delete can be repeated."""
 
 
 class _Candidate(NamedTuple):
+    """A model that is about to be promoted, with the folders that hold its files and code."""
+
     draft: ModelInfo
     files: Store
     code: Store
@@ -65,13 +73,13 @@ def read_model(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Model | None:
-    """The latest version of the model, or the one named. None if there is none."""
+    """Return the given version of the model, by default the latest, or None if it is absent."""
     home = _home(opened(storage, storage_options), name)
     return next(_models(home), None) if version is None else _read(home, version)
 
 
 def named(storage: Store, source: str) -> Model:
-    """The model that `NAME@latest` or `NAME@7` stands for."""
+    """Return the model that `NAME@latest` or `NAME@7` stands for, or raise `Refused`."""
     name, version = _parsed(source)
     if model := read_model(storage, name, version):
         return model
@@ -89,16 +97,18 @@ def code_of(storage: Store, model: ModelInfo) -> Store:
 
 
 def folder_of(model: ModelInfo) -> str:
-    """Where its files are, relative to the storage."""
+    """Return the path of the model's files, relative to the storage."""
     return f"{paths.MODELS}/{model.name}/files/{model.url.rpartition('/')[2]}"
 
 
 def publish(
     storage: Store, run: Run, commit: Commit, *, after: int | None, metrics: Metrics | None = None
 ) -> Model | None:
-    """Promote the checkpoint, unless the latest version is no longer `after`."""
+    """Promote the checkpoint. Return None if the latest version is no longer `after`."""
     home = _home(storage, run.name)
-    highest = _highest(home)  # read first, so that a rival after this look takes the same number
+    # The highest number is read first. A promotion that lands after the check below then takes the
+    # number that this one wants, and this one fails.
+    highest = _highest(home)
     latest = next(_models(home), None)
     if (latest.version if latest else None) != after:
         return None
@@ -115,7 +125,8 @@ def promote(
 ) -> Model:
     """Make a run's checkpoint the latest model, whatever its score.
 
-    For a run whose model has been replaced, this rolls back to the version that was served.
+    If the run's model has been replaced by another run's, and no `step` is given, this rolls back
+    to the version that was last promoted from this run.
     """
     storage = opened(storage, storage_options)
 
@@ -135,7 +146,7 @@ def promote(
 
 
 def delete(storage: Store, source: str) -> None:
-    """Remove the version `NAME@7`: its files, its config, and its code unless another has that."""
+    """Delete a version such as `NAME@7`, and its code unless another version shares that code."""
     name, number = _parsed(source)
     home = _home(storage, name)
     if number is None or not (record := _record(home, number)):
@@ -154,13 +165,13 @@ def delete(storage: Store, source: str) -> None:
 
 
 def _rolled_back_to(storage: Store, run_id: str) -> Model | None:
-    """Find the version that the run or sweep last served, if another run's model has replaced it.
+    """Return the last version promoted from this run or sweep, if another run's has replaced it.
 
     A repeated rollback gives the same version, until the run trains again.
     """
     run = reader.existing(storage, run_id)
     ids = {run_id, *(trial.run_id for trial in run.trials)}
-    # An older version with this id came from a run that has been deleted.
+    # A version that is older than the run came from a deleted run with the same id.
     since = list(takewhile(partial(_is_since, run), _models(_home(storage, run.name))))
     ours = [model for model in since if model.run_id in ids]
     if not ours:
@@ -207,13 +218,14 @@ def _publish_next(storage: Store, candidate: _Candidate) -> Model:
 
 
 def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
+    """Promote the candidate as `version`. Return None if another promotion took that number."""
     draft, source, code_source = candidate
     if _highest(home) != version - 1:
         return None
     try:
         if draft.code:
             code.copy(code_source, draft.code, home.at(paths.CODE))
-    except CheckpointDamaged as error:  # the weights are worth more than their provenance
+    except CheckpointDamaged as error:  # damaged code is no reason to lose the weights
         logger.warning("The model is promoted without its code: %s", error)
     folder = f"{version}-{uuid.uuid4().hex}"
     try:
@@ -221,7 +233,7 @@ def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
     except BaseException as error:
         with best_effort("remove an unfinished copy of a model"):
             _remove(home, folder)
-        # A rival that won meanwhile has swept this copy away.
+        # A concurrent promotion that won this number may have deleted the copy.
         if isinstance(error, StorageError | CheckpointDamaged) and _highest(home) >= version:
             return None
         raise
@@ -231,7 +243,7 @@ def _publish(home: Store, candidate: _Candidate, version: int) -> Model | None:
         _remove(home, folder)
         return None
     with best_effort(f"remove unused copies in {home.url}/files", level=logging.WARNING):
-        for rival in home.names("files"):  # copies that lost, or whose process was killed
+        for rival in home.names("files"):  # left by promotions that lost or were killed
             if rival.startswith(f"{version}-") and rival != folder:
                 _remove(home, rival)
     return _located(home, record)
@@ -243,13 +255,13 @@ def _remove(home: Store, folder: str) -> None:
 
 
 def _versions(storage: Store) -> Iterator[Model]:
-    """Every version of every model, the newest of each first."""
+    """Yield every version of every model, with each model's newest version first."""
     for name in filter(paths.is_name, storage.names(paths.MODELS)):
         yield from _models(_home(storage, name))
 
 
 def _models(home: Store) -> Iterator[Model]:
-    """The versions that have not been deleted, newest first."""
+    """Yield the versions that have not been deleted, newest first."""
     return filter(None, (_read(home, version) for version in reversed(_numbers(home))))
 
 
@@ -272,7 +284,7 @@ def _numbers(home: Store) -> list[int]:
 
 
 def _highest(home: Store) -> int:
-    """The highest number that was ever given to a version."""
+    """Return the highest number that was ever given to a version, or 0."""
     return max(_numbers(home), default=0)
 
 
@@ -292,7 +304,7 @@ def _read(home: Store, version: int) -> Model | None:
 
 
 def _located(home: Store, record: Version) -> Model | None:
-    """The model with the name and URL of the folder that it lies in, whatever its record says."""
+    """Build the model with the name and URL of its folder, since the storage may have moved."""
     if record.model is None:
         return None
     files = home.at(f"files/{record.folder}")

@@ -1,8 +1,8 @@
-"""The files that trainers made in their nodes' copies of the working folder.
+"""Stores and reads outputs: the files that trainers write in their nodes' working copies.
 
-Each copy has a folder of its own in storage, with its files and a manifest, and no other copy
-writes there. So nodes need neither the owner nor one another to store their files. A version
-stands until some manifest says that it was replaced.
+Each working copy has its own folder in storage, with its files and a manifest, and no other copy
+writes there. So a node stores its files without help from the controller or from other nodes. A
+version of a file stays current until its manifest drops it or another lists it as replaced.
 """
 
 import os
@@ -32,12 +32,12 @@ RelativePath = Annotated[str, AfterValidator(inside)]
 
 
 class Version(Data):
-    """One file, as one node had it."""
+    """One version of a file, as one node stored it."""
 
     name: RelativePath
-    """Its path in the working folder."""
+    """The file's path in the working folder."""
     content: File
-    """Named by its path from `outputs/`, which is also this version's id."""
+    """The stored content. Its name is its path under `outputs/`, and serves as the version's id."""
     rank: int
     """The first rank on that node."""
     world_size: int
@@ -45,11 +45,11 @@ class Version(Data):
     mode: int
     mtime_ns: int
     is_link: bool = False
-    """The content is then the link's target."""
+    """Whether the file is a symlink, in which case the content is the link's target."""
 
 
 class Left(Data):
-    """Files that stay on a node, as they are past the job's limit."""
+    """A summary of the files that stay on a node because they exceed `max_output_bytes`."""
 
     host: str
     folder: str
@@ -65,6 +65,8 @@ class Left(Data):
 
 
 class Manifest(Versioned):
+    """What one working copy has stored, replaced and deleted."""
+
     versions: tuple[Version, ...] = ()
     replaced: frozenset[str] = frozenset()
     """The ids of other copies' versions that this copy has since changed or deleted."""
@@ -75,13 +77,15 @@ class Manifest(Versioned):
 
 @dataclass(frozen=True, slots=True)
 class Outputs:
+    """A run's current outputs, merged from the manifests of all its working copies."""
+
     versions: Mapping[str, Sequence[Version]]
-    """By name. There are several where nodes wrote under one name."""
+    """The versions of each file, by name. A file has several if several nodes wrote it."""
     deleted: frozenset[str]
     left: Sequence[Left]
 
     def for_rank(self, rank: int) -> dict[str, Version]:
-        """Of each file, the version that the node of this rank wrote, else the lowest rank's."""
+        """Choose each file's version: the one from this rank's node, or else the lowest rank's."""
         folders = self._folders()
         return {
             name: min(_not_outdated(versions), key=lambda v: (v.rank != rank, v.rank, -v.attempt))
@@ -90,7 +94,7 @@ class Outputs:
         }
 
     def distinct(self) -> dict[str, Version]:
-        """Every different file, under a name of its own: `log.txt`, then `log.txt.rank2`."""
+        """Give every distinct version a name of its own: `log.txt`, then `log.txt.rank2`."""
         taken = self._folders()
         named: dict[str, Version] = {}
         for name, versions in sorted(self.versions.items()):
@@ -106,7 +110,7 @@ class Outputs:
         return named
 
     def _folders(self) -> set[str]:
-        """One node may have a file where another has a folder."""
+        """Return every parent folder, since one node may have a file of the same name."""
         return {str(folder) for name in self.versions for folder in Path(name).parents}
 
 
@@ -122,14 +126,14 @@ def read(run_store: Store) -> Outputs:
 
 
 def publish(run_store: Store, copy: str, manifest: Manifest, obsolete: Iterable[str]) -> None:
-    """Store a copy's manifest, and then delete the versions that it does away with."""
+    """Store a working copy's manifest, and then delete the `obsolete` versions."""
     store = run_store.at(paths.OUTPUTS)
     store.write(f"{copy}/{MANIFEST}", checksummed.encode(manifest))
     remove_unless_held(run_store, (f"{paths.OUTPUTS}/{path}" for path in obsolete))
 
 
 def download(run_store: Store, versions: Mapping[str, Version], staging: Path, dest: Path) -> None:
-    """Fetch and check the files, then move each to its name in `dest`, over what is there."""
+    """Download and check the files, then move them into `dest`, replacing files that are there."""
     try:
         transfer.download(run_store, paths.OUTPUTS, [v.content for v in versions.values()], staging)
         # Links come last, so that no file is written through one.
@@ -141,7 +145,7 @@ def download(run_store: Store, versions: Mapping[str, Version], staging: Path, d
                 fetched.symlink_to(os.fsdecode(target))
             else:
                 fetched.chmod(version.mode & 0o777)
-            # Scripts find their newest checkpoint by its time.
+            # Scripts often find their newest checkpoint by its modification time.
             os.utime(fetched, ns=(version.mtime_ns, version.mtime_ns), follow_symlinks=False)
             path.parent.mkdir(parents=True, exist_ok=True)
             fetched.replace(path)
@@ -150,7 +154,7 @@ def download(run_store: Store, versions: Mapping[str, Version], staging: Path, d
 
 
 def problems(run_store: Store) -> list[str]:
-    """A line for each file that does not match its hash."""
+    """Describe each stored output that is missing or does not match its hash."""
     store, found = run_store.at(paths.OUTPUTS), {}
     for version in (v for versions in read(run_store).versions.values() for v in versions):
         for problem in transfer.wrong_contents(store, [version.content]):
@@ -160,7 +164,7 @@ def problems(run_store: Store) -> list[str]:
 
 
 def sweep(run_store: Store) -> None:
-    """Delete what killed uploads left. No node may be storing files."""
+    """Delete the files that no manifest needs. Call this only when no node is storing files."""
     store = run_store.at(paths.OUTPUTS)
     if stored := [path for path in store.sizes() if not path.endswith(f"/{MANIFEST}")]:
         needed = {v.content.name for vs in read(run_store).versions.values() for v in vs}
@@ -169,7 +173,7 @@ def sweep(run_store: Store) -> None:
 
 
 def _not_outdated(versions: Sequence[Version]) -> list[Version]:
-    """Without those of ranks that the group had lost by the time that it wrote the file again."""
+    """Leave out a rank's version if a later attempt, without that rank, rewrote the file."""
     return [
         version
         for version in versions

@@ -1,4 +1,7 @@
-"""The names of things in storage."""
+"""The layout of storage: the names of a run's files, and the rules for run ids and model names.
+
+Paths are relative to the run's folder, except for `MODELS`, which is beside the runs.
+"""
 
 import re
 import secrets
@@ -14,7 +17,8 @@ LINES = "output"
 POINTS = "metrics"
 OUTPUTS = "outputs"
 CODE = "code"
-HOLDS = ".holds"  # with a dot, so that one left in a deleted run's folder does not block its id
+# The dot keeps a hold that is left in a deleted run's folder from blocking the reuse of its id.
+HOLDS = ".holds"
 MODELS = "_models"
 MAX_ID_BYTES = 230
 
@@ -56,11 +60,12 @@ def is_name(name: str) -> bool:
 
 
 def numbered(number: int) -> str:
-    """A file name that sorts as its number does."""
+    """Return a file name that sorts in the order of its number."""
     return f"{number:010d}.json"
 
 
 def numbers(names: list[str]) -> list[int]:
+    """Return the numbers of the names that `numbered` made, and ignore other names."""
     return [int(name[:10]) for name in names if re.fullmatch(r"[0-9]{10}\.json", name)]
 
 
@@ -89,7 +94,7 @@ def checkpoint_folder(term: int, attempt: int, step: int, serial: int) -> str:
 
 
 def term_of(path: str) -> int | None:
-    """The term that wrote this path, if it lies in a checkpoint's folder."""
+    """Return the term that wrote this path, or None if it is not in a checkpoint's folder."""
     match = re.match(rf"{CHECKPOINTS}/term([0-9]+)-attempt", path)
     return int(match[1]) if match else None
 

@@ -1,7 +1,8 @@
 """Keeps two projects in one storage from sharing a promoted model by accident.
 
-A model has its job's name, and a job's name defaults to its entry point's, so every train.py would
-retrain the model `train`. A name that somebody has chosen is shared on purpose.
+A model is named after its job, and a job by default after its entry point, so every train.py would
+retrain the model `train`. Only default names are checked: a name that somebody has chosen is taken
+to be shared on purpose.
 """
 
 from pathlib import Path
@@ -15,12 +16,13 @@ from relight.storage.store import Store
 
 
 def own_model(storage: Store, job: Job) -> ModelInfo | None:
-    """The promoted model with the job's name, unless it is another project's."""
+    """Return the promoted model with the job's name, unless it belongs to another project."""
     model = models.read_model(storage, job.name)
     return None if model and _is_anothers(model, job) else model
 
 
 def check_may_retrain(storage: Store, job: Job) -> None:
+    """Raise `Refused` if the model with the job's name belongs to another project."""
     model = models.read_model(storage, job.name)
     if model and _is_anothers(model, job):
         raise Refused(
@@ -36,6 +38,7 @@ def _is_anothers(model: ModelInfo, job: Job) -> bool:
         return False
     if "://" in job.storage:
         return True
-    # A project takes a storage inside its folder along when it is copied, and it may have moved.
+    # A different path does not always mean another project. A storage inside the working folder is
+    # copied along with the project, and a project whose old path is gone has probably moved.
     is_inside = Path(job.storage).is_relative_to(job.working_dir or "")
     return not is_inside and Path(model.project).exists()

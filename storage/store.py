@@ -1,4 +1,8 @@
-"""A folder in storage, with every call retried and bounded."""
+"""`Store`, a folder in storage whose calls are retried up to a time limit.
+
+The rest of relight reaches storage through this class. It chooses one of the `backends` by the
+URL's protocol, and turns the backend's errors into messages that contain no credentials.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +35,15 @@ T = TypeVar("T")
 MAX_READ_BYTES = 256 * 2**20
 SLOWEST_BYTES_PER_S = 2**20
 SLOW_TRIES = 5
-"""Only so many tries of a call earn time by moving bytes, so one that always fails late ends."""
+"""How many tries of a call may extend its deadline by the time that they spent moving bytes.
+Without this limit, a call that always fails near its end would be retried for ever."""
 RACERS = 4
+"""How many threads race to create one file when `probe` tests that creation is atomic."""
 EXTRAS = {
     **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
     **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "adlfs")),
 }
-"""The extra and the package that a protocol needs."""
+"""For each optional protocol, the pip extra to install and the package that it provides."""
 
 
 def never() -> bool:
@@ -45,7 +51,10 @@ def never() -> bool:
 
 
 class Store:
-    """Thread-safe. Paths are relative to `url`; a failure is a `StorageError` with its cause."""
+    """A folder in storage, which threads may share. Paths are relative to `url`.
+
+    A call that fails for good, or still fails after `timeout_s`, raises `StorageError`.
+    """
 
     def __init__(
         self,
@@ -89,7 +98,7 @@ class Store:
 
     @property
     def workers(self) -> int:
-        """How many calls are worth running at once."""
+        """The number of calls that are worth running at once."""
         return self._backend.workers
 
     @property
@@ -97,24 +106,24 @@ class Store:
         return self._backend.parts_in_order
 
     def at(self, path: str) -> Store:
-        """A folder inside this one, on the same connection."""
+        """Return a store for a folder inside this one, on the same connection."""
         return self._with(url=f"{self.url.rstrip('/')}/{path}", _root=self._whole(path))
 
     def within(self, timeout_s: float) -> Store:
-        """The same folder, for calls that are not worth a longer wait."""
+        """Return a store for the same folder whose calls give up after at most `timeout_s`."""
         return self._with(timeout_s=min(timeout_s, self.timeout_s))
 
     def until(self, abandoned: Callable[[], bool]) -> Store:
-        """The same folder, where no call is tried again once `abandoned()`."""
+        """Return a store for the same folder that stops retrying once `abandoned()` is true."""
         return self._with(_abandoned=abandoned)
 
     def elsewhere(self, url: str) -> Store:
-        """Any other URL, with this store's options if it has the same protocol."""
+        """Open another URL. It gets this store's options if it has the same protocol."""
         same = url.startswith(f"{self.protocol}://")
         return Store(url, self._options if same else None, timeout_s=self.timeout_s)
 
     def read(self, path: str) -> bytes | None:
-        """The whole of a small file, or None if it is absent."""
+        """Return the contents of a small file, or None if the file is absent."""
         get = partial(self._backend.read, self._whole(path), 0, MAX_READ_BYTES + 1)
         data = self._call("read", path, get)
         if data is not None and len(data) > MAX_READ_BYTES:
@@ -131,20 +140,20 @@ class Store:
         self._call("write", path, put, len(data))
 
     def renew(self, path: str, data: bytes) -> None:
-        """Replace a small JSON file, also on a full disk, where a reader may find it torn."""
+        """Replace a small JSON file, even on a full disk. A reader may then see it half written."""
         self._call("write", path, partial(self._backend.renew, self._whole(path), data), len(data))
 
     def create(self, path: str, data: bytes) -> bool:
-        """Write the file if it is absent, and say whether it now holds `data`.
+        """Write the file if it is absent, and return whether it now holds `data`.
 
-        After a lost reply the true winner is told that the file exists, so only the content can
-        tell who won: racers must each put a nonce in it.
+        After a lost reply, the retry tells the true winner that the file exists, so only the
+        content can show who won. Callers that race must therefore each put a nonce in `data`.
         """
         put = partial(self._backend.create, self._whole(path), data)
         return self._call("write", path, put, len(data)) or self.read(path) == data
 
     def begin(self, path: str, size_bytes: int) -> Parts:
-        """Start a large file, which appears once it is finished."""
+        """Start to upload a large file in parts. The file appears only once it is finished."""
         begin = partial(self._backend.begin, self._whole(path), size_bytes)
         parts = self._call("write", path, begin)
 
@@ -158,16 +167,16 @@ class Store:
         )
 
     def names(self, folder: str = "", *, after: str = "") -> list[str]:
-        """The files and folders directly in `folder` that sort after `after`, in order."""
+        """Return the sorted names of the files and folders in `folder` that follow `after`."""
         found = self._call("list", folder, partial(self._backend.names, self._whole(folder), after))
         return sorted({name for name in found if name > after})
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Every file under `folder`, by its path from there."""
+        """Return the size of every file under `folder`, by its path relative to `folder`."""
         return self._call("list", folder, partial(self._backend.sizes, self._whole(folder)))
 
     def remove(self, paths: Iterable[str]) -> None:
-        """Delete those of the files that exist."""
+        """Delete the files, and ignore any that do not exist."""
         left, count = list(paths), self._backend.files_per_delete
         while batch := left[:count]:
             whole = [self._whole(path) for path in batch]
@@ -175,10 +184,11 @@ class Store:
             del left[:count]
 
     def abort_uploads(self, only: Callable[[str], bool] = lambda path: True) -> None:
+        """Abort the unfinished multipart uploads in this folder whose paths `only` accepts."""
         self._call("clean up", "", partial(self._backend.abort_uploads, self._root, only))
 
     def writing_to(self, dest: Path) -> Callable[[Callable[[], object]], object]:
-        """A function that runs a download's local writes, and waits while their disk is full."""
+        """Return a function that runs a write to `dest`, and retries it while the disk is full."""
         local = self._with(_backend=Destination(str(dest)))
         return partial(local._retry, f"Cannot write a checkpoint to {dest}")
 
@@ -201,6 +211,8 @@ class Store:
             )
 
     def _creates_once(self, path: str) -> bool:
+        """Test that exactly one of several racing calls to `create` succeeds."""
+
         def one_wins(name: str) -> bool:
             wins = in_order(lambda n: self.create(name, bytes([n])), range(RACERS), RACERS)
             return sum(wins) == 1 and not self.create(name, b"late")
@@ -217,6 +229,7 @@ class Store:
                 self.within(2).remove([path, *names])
 
     def _connect(self) -> tuple[Backend, str]:
+        """Return the backend for this URL, and the folder's path on that backend."""
         extra, package = EXTRAS.get(self.protocol, (None, None))
         if package and not find_spec(package):
             raise Refused(
@@ -255,9 +268,10 @@ class Store:
         return self._retry(f"Cannot {verb} {self.url}/{path}".rstrip("/"), call, size_bytes)
 
     def _retry(self, what: str, call: Callable[[], T], size_bytes: int = 0) -> T:
-        """Try the call for `timeout_s`, not counting the time in which its bytes move."""
+        """Retry the call for up to `timeout_s`, not counting the time in which bytes move."""
         backend, deadline, tries = self._backend, time.monotonic() + self.timeout_s, 0
-        # A hung connection is dropped early. Each try gets longer, in case S3 is only slow.
+        # The first try has a short limit, so that a hung connection is dropped early. The limit
+        # doubles with each try, in case the storage is only slow.
         patience_s = min(bounds.FIRST_TRY_S + size_bytes / SLOWEST_BYTES_PER_S, self.timeout_s / 2)
 
         def once() -> T:
@@ -301,15 +315,20 @@ class Store:
         except Exception as error:
             tried = f" within {self.timeout_s:g} s" if time.monotonic() >= deadline else ""
             cause = explain(error)
-        # Raised out here, so that the backend's own error, which may hold a key, is not chained.
+        # This is raised outside the `except` block so that the backend's error, which may contain a
+        # key, is not chained to it.
         raise StorageError(f"{what}{tried}: {cause}.")
 
     def _cause(self, text: str) -> str:
-        """A backend's error on one line. Outside a run, only the store knows its credentials."""
+        """Put a backend's error on one line, and conceal the store's credentials in it.
+
+        The store names them itself, because outside a run nothing else knows them.
+        """
         keys = [value for _, value in credentials.variables(self._options | _cloud_environment())]
         return " ".join(gate.conceal(text, words=keys).split()).rstrip(".")
 
     def _whole(self, path: str) -> str:
+        """Return the backend's path for a relative path, which must stay inside this folder."""
         if not path:
             return self._root
         try:
@@ -329,7 +348,7 @@ def _cloud_environment() -> dict[str, str]:
 
 
 Storage = str | os.PathLike[str] | Store
-"""What the public functions take."""
+"""The `storage` argument of the public functions: a URL, a local path or an open store."""
 
 
 def opened(storage: Storage, options: Mapping[str, Any] | None) -> Store:

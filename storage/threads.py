@@ -1,7 +1,7 @@
-"""Parallel calls on daemon threads.
+"""Runs calls in parallel on daemon threads, for storage and for the rest of relight.
 
-`ThreadPoolExecutor` joins its threads at exit, so one call stuck on a dead mount would keep the
-process alive for ever.
+`ThreadPoolExecutor` is not used because it joins its threads at exit, so one call that is stuck on
+a dead mount would keep the process alive for ever.
 """
 
 import logging
@@ -45,7 +45,7 @@ def spawn(call: Callable[[], R]) -> Future[R]:
 
 
 def background(work: Callable[..., object], *arguments: object) -> Future[object]:
-    """Start work whose result nobody waits for. If it fails, that is logged."""
+    """Start work whose result nobody may look at, and log its exception if it fails."""
 
     def run() -> object:
         try:
@@ -63,13 +63,13 @@ def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
             inbox.get(timeout=bounds.IDLE_THREAD_S)()
             _idle.append(inbox)
         except Empty:
-            with suppress(ValueError):  # it was taken just now, and its call is on the way
+            with suppress(ValueError):  # `spawn` has just taken this thread, and a call is coming
                 _idle.remove(inbox)
                 return
 
 
 def in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """`map`, running up to `workers` calls ahead of the consumer."""
+    """Yield results in order like `map`, but run up to `workers` calls ahead of the consumer."""
     if workers == 1:
         yield from map(function, items)
         return
@@ -83,7 +83,10 @@ def in_order(function: Callable[[T], R], items: Iterable[T], workers: int) -> It
 
 
 def each(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:
-    """Call `function` on every item. After an error, let the running calls end and raise it."""
+    """Call `function` on every item, on up to `workers` threads.
+
+    After an error no more calls start, and the error is raised once the running calls have ended.
+    """
     waiting = deque(items)
     errors: list[BaseException] = []
 

@@ -1,4 +1,8 @@
-"""Moving files to and from storage: in parallel, part by part, with bounded memory."""
+"""Moves files to and from a `Store` in parallel parts, with bounded memory.
+
+Checkpoints, models, code and outputs all pass through here. Each file is described by a `File`,
+whose size and hash are checked after every download and copy.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,24 +25,28 @@ PART_BYTES = 8 * 2**20
 SENDING_BYTES = 64 * 2**20
 RANGE_BYTES = 4 * 2**20
 RECEIVING_BYTES = 40 * 2**20
-"""Less than is sent at once, as a range is held twice while its pieces are joined."""
+"""The most bytes that are downloaded at once. This is below `SENDING_BYTES` because a range is in
+memory twice while its pieces are joined."""
 MAX_PARTS = 10_000  # S3's limit
 
 
 @dataclass(frozen=True, slots=True)
 class _Source:
+    """A file to upload. `read` takes an offset and the most bytes to return."""
+
     path: str
     size_bytes: int
     read: Callable[[int, int], bytes]
 
     @property
     def offsets(self) -> range:
-        # GCS takes only multiples of 256 KiB.
+        # A part is a multiple of `PART_BYTES`, since GCS takes only multiples of 256 KiB.
         part_bytes = PART_BYTES * max(1, -(-self.size_bytes // (MAX_PARTS * PART_BYTES)))
         return range(0, self.size_bytes or 1, part_bytes)
 
 
 def describe(name: str, data: memoryview) -> File:
+    """Return the name, size and hash of a file that is in memory."""
     try:
         name.encode()
         return File(name=name, size_bytes=data.nbytes, hash=xxhash.xxh3_128_hexdigest(data))
@@ -55,13 +63,13 @@ def upload(
     *,
     abandoned: Callable[[], bool] = never,
 ) -> None:
-    """Store the files durably. Once `abandoned()`, stop early with a `StorageError`."""
+    """Store the files durably. Stop early with a `StorageError` once `abandoned()` is true."""
     views = {
         name: view.cast("B") if view.nbytes else memoryview(b"") for name, view in files.items()
     }
 
     def read(name: str, offset: int, limit: int) -> bytes:
-        # A copy, so that a call that hangs cannot keep the caller's memory mapped.
+        # Copy the bytes, so that a request that hangs cannot keep the caller's memory mapped.
         return bytes(views[name][offset : offset + limit])
 
     try:
@@ -73,14 +81,14 @@ def upload(
 
 
 def describe_file(name: str, fd: int, size_bytes: int) -> File | None:
-    """The start of an open file, or None if it has become shorter."""
+    """Describe the first `size_bytes` of an open file. Return None if it has become shorter."""
     offsets = range(0, size_bytes, RANGE_BYTES)
     found = _measure(name, (os.pread(fd, min(RANGE_BYTES, size_bytes - at), at) for at in offsets))
     return found if found and found.size_bytes == size_bytes else None
 
 
 def upload_file(store: Store, file: File, fd: int) -> bool:
-    """Store what `describe_file` saw. False, with nothing stored, if that has since changed."""
+    """Upload what `describe_file` described. If it has changed, keep nothing and return False."""
 
     def read(offset: int, limit: int) -> bytes:
         return os.pread(fd, min(limit, file.size_bytes - offset), offset)
@@ -111,7 +119,11 @@ def download(store: Store, folder: str, files: Sequence[File], dest: Path) -> No
 def receive(
     source: Store, contents: Iterable[tuple[File, Iterator[bytes | None]]], dest: Path
 ) -> None:
-    """Check and keep files of the `source`, wherever their parts come from."""
+    """Write each file's parts into `dest`, and check its size and hash.
+
+    The parts may come from a peer instead of from `source`, which supplies only the time limit and
+    the URL for errors.
+    """
     patiently = source.writing_to(dest)
     try:
         patiently(partial(dest.mkdir, parents=True, exist_ok=True))
@@ -122,7 +134,7 @@ def receive(
 
 
 def survey(source: Store) -> list[File]:
-    """Describe whatever files the folder holds."""
+    """Read every file in the folder, and return their names, sizes and hashes."""
     unhashed = [
         File(name=n, size_bytes=size, hash="") for n, size in sorted(source.sizes().items())
     ]
@@ -130,12 +142,13 @@ def survey(source: Store) -> list[File]:
 
 
 def wrong_sizes(source: Store, files: Sequence[File]) -> list[str]:
-    """The problems that one listing shows."""
+    """Describe each file that is missing or has the wrong size. This costs one listing."""
     sizes = source.sizes()
     return [problem for file in files if (problem := _size_problem(file, sizes.get(file.name)))]
 
 
 def wrong_contents(source: Store, files: Sequence[File]) -> list[str]:
+    """Read the files, and describe each one that is missing or has the wrong size or hash."""
     found = (_problem(file, _measure(file.name, parts)) for file, parts in _contents(source, files))
     return [problem for problem in found if problem]
 
@@ -171,16 +184,17 @@ def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], boo
         each(put, parts, workers)
         each(finish, large, target.workers)
     finally:
-        with best_effort("abort an unfinished upload"):  # the sweep gets what is left
+        with best_effort("abort an unfinished upload"):  # a later clean-up removes the rest
             each(lambda left: left.abort(), unfinished.values(), target.workers)
 
 
 def _contents(
     source: Store, files: Sequence[File]
 ) -> Iterator[tuple[File, Iterator[bytes | None]]]:
-    """Each file with its parts, which must be read to their end before the next file's.
+    """Yield each file with its parts. The caller must use up the parts before the next file.
 
-    Reading stops where a file really ends, however large its record says that it is.
+    A part is None if the file is missing. Reading stops where a file really ends, even if its
+    record claims a larger size.
     """
     ended: set[int] = set()
 
@@ -194,7 +208,7 @@ def _contents(
     def read(part: tuple[int, int]) -> tuple[int, bytes | None]:
         number, offset = part
         left = files[number].size_bytes - offset
-        # The last part asks for a byte more, which only a file that has grown can give.
+        # The last read asks for one extra byte, to detect a file that is longer than its record.
         limit = RANGE_BYTES if left > RANGE_BYTES else left + 1
         data = source.read_part(files[number].name, offset, limit)
         if data is None or len(data) < limit:
@@ -217,7 +231,7 @@ def _receive(
     draft, offset = Path(temporary(f"{path.parent}/")), 0
 
     def append(part: bytes) -> None:
-        """A try that failed may have written some of the part, so each begins at its offset."""
+        """Write the part at its offset, since a failed try may have written some of it."""
         nonlocal offset
         if not offset:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -238,6 +252,7 @@ def _receive(
 def _measure(
     name: str, parts: Iterator[bytes | None], keep: Callable[[bytes], object] = len
 ) -> File | None:
+    """Hash the parts, and pass each one to `keep`. Return None if the file is missing."""
     digest, size_bytes, missing = xxhash.xxh3_128(), 0, False
     for part in parts:
         if part is None:

@@ -1,7 +1,7 @@
-"""Azure Blob Storage.
+"""The backend for Azure Blob Storage.
 
-adlfs supplies the client, with its credentials and options. The requests are spelled out here,
-since its file methods expand globs and make mistyped containers, and cannot repeat a part.
+adlfs supplies the client, with its credentials and options. Its file methods are not used, since
+they expand globs, create a container whose name was mistyped, and cannot retry a single part.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ class Azure(Bucket):
         def finish() -> None:
             self._wait(blob.commit_block_list(sorted(ids), **ONE_TRY))
 
-        return Parts(put, finish, abort=lambda: None)  # Azure drops such blocks after a week
+        return Parts(put, finish, abort=lambda: None)  # Azure drops unused blocks in a week
 
     def names(self, folder: str, after: str) -> list[str]:
         prefix = prefix_of(folder)
@@ -111,7 +111,7 @@ class Azure(Bucket):
         return cause
 
     def _listed(self, listing: Any) -> list[Any]:
-        """Each page has a bound of its own."""
+        """Collect every page of a listing. Each page has its own time limit."""
         pages, found = listing.by_page(), []
 
         async def next_page() -> list[Any] | None:

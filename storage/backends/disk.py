@@ -1,7 +1,8 @@
-"""A local or mounted disk.
+"""The backend for a local or mounted disk.
 
-fsspec's own local `pipe_file(mode="create")` checks and then writes, so two racers can both win.
-A hard link to a finished file cannot.
+A file is written under a temporary name, as a draft, and then renamed or hard-linked into place.
+fsspec is not used: its `pipe_file(mode="create")` checks for the file and then writes it, so two
+racing writers can both succeed. Only one of them can create a hard link.
 """
 
 import errno
@@ -16,7 +17,8 @@ from relight.storage.backends.base import Backend, Parts, Try, is_out_of_space, 
 T = TypeVar("T")
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-# ENOENT: another process swept a temporary file or an empty folder that a write was about to use.
+# ENOENT is transient because another process may have just cleaned up a temporary file or an empty
+# folder that a write was about to use.
 _PASSING = {errno.ENOENT, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 _USE_THE_URL = "If it is a mounted bucket, use the bucket's URL instead, such as gs://bucket/runs"
 _FIXES = {
@@ -75,9 +77,10 @@ class Disk(Backend):
                 file.seek(offset)
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())  # part by part, so that no one call outlasts its deadline
-                # Growing the page cache by a checkpoint costs more than writing it, and pushes
-                # the training data out.
+                # Sync each part, so that no single call outlasts its deadline.
+                os.fsync(file.fileno())
+                # Drop the part from the page cache. Caching a checkpoint costs more than writing
+                # it, and evicts the training data.
                 os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
         def finish() -> None:
@@ -153,7 +156,10 @@ def _mount_point(path: Path) -> Path:
 
 
 def _overwrite(path: str, data: bytes) -> bool:
-    """Put the data, padded with spaces, into the blocks that the file has, if they suffice."""
+    """Overwrite the file in place, padded with spaces. Return False if the data does not fit.
+
+    This uses only the blocks that the file already has, so it can succeed on a full disk.
+    """
     with suppress(OSError), open(path, "r+b") as file:
         status = os.fstat(file.fileno())
         if len(data) <= max(status.st_size, status.st_blocks * 512):
@@ -174,6 +180,7 @@ def _new_draft(path: Path) -> Path:
 
 @contextmanager
 def _draft(path: Path, data: bytes, durable: bool) -> Iterator[Path]:
+    """Write the data to a temporary file beside `path`, and remove that name after the block."""
     draft = _new_draft(path)
     try:
         with draft.open("xb") as file:
@@ -188,6 +195,7 @@ def _draft(path: Path, data: bytes, durable: bool) -> Iterator[Path]:
 
 @contextmanager
 def _still_there(draft: Path) -> Iterator[None]:
+    """Turn a missing draft into an error that is not retried, since its parts are lost."""
     try:
         yield
     except FileNotFoundError:
@@ -195,7 +203,7 @@ def _still_there(draft: Path) -> Iterator[None]:
 
 
 def _make_folder(folder: Path) -> None:
-    """`makedirs`, such that the new folders survive a power cut."""
+    """Create the folder and its parents, and sync them so that they survive a power cut."""
     if not folder.exists():
         _make_folder(folder.parent)
         with suppress(FileExistsError):

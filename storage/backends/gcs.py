@@ -1,7 +1,7 @@
-"""Google Cloud Storage.
+"""The backend for Google Cloud Storage.
 
-gcsfs supplies the credentials, the endpoint and the options. The requests are spelled out here,
-since it retries each for half a minute by itself, and hides the status of a refusal.
+gcsfs supplies the credentials, the endpoint and the options. Its requests are not used, since it
+retries each one for half a minute, and hides the HTTP status of a refusal.
 """
 
 import time
@@ -41,7 +41,7 @@ class GCS(Bucket):
         )
         payer = fs.project if fs.requester_pays is True else fs.requester_pays
         self._billing = {"userProject": payer} if payer else {}
-        # The lease must not queue behind a transfer.
+        # Connections are unlimited, so that renewing the lease never queues behind a transfer.
         self._client = httpx.Client(limits=httpx.Limits(max_connections=None))
         self._written_at: dict[str, float] = {}
 
@@ -67,7 +67,7 @@ class GCS(Bucket):
         session, last = begun.headers["Location"], (0, b"")
 
         def send(offset: int, data: bytes) -> None:
-            """GCS ignores the bytes that it has already, so this may be repeated."""
+            """Send one part. A retry is safe, since GCS ignores bytes that it already has."""
             end = offset + len(data) - 1
             span = {"Content-Range": f"bytes {offset}-{end}/{size_bytes}"}
             reply = self._request("PUT", session, {}, span, [RESUME_INCOMPLETE], data)
@@ -78,7 +78,7 @@ class GCS(Bucket):
             nonlocal last
             if offset + len(data) < size_bytes:
                 send(offset, data)
-            else:  # the file appears with its last part
+            else:  # the last part makes the file appear, so it waits for `finish`
                 last = offset, data
 
         def abort() -> None:
@@ -129,6 +129,7 @@ class GCS(Bucket):
         return super().explain(error)
 
     def _wait_to_rewrite(self, path: str) -> None:
+        """Sleep if the file was just written, as GCS allows one write a second to a name."""
         limit = time.monotonic() - bounds.GCS_REWRITE_S
         for name, written_at in self._written_at.copy().items():
             if written_at < limit:
@@ -152,7 +153,7 @@ class GCS(Bucket):
         expected: Collection[int] = (),
         data: bytes | None = None,
     ) -> httpx.Response:
-        """`expected` are the statuses, beside success, that are answers and not errors."""
+        """Send one request. Raise `Rejected` unless it succeeds or its status is `expected`."""
         signed = {"Content-Type": "application/octet-stream", **(headers or {})}
         self._fs.credentials.apply(signed)
         reply = self._client.request(
@@ -160,7 +161,7 @@ class GCS(Bucket):
             httpx.URL(url).copy_merge_params({**query, **self._billing}),
             headers=signed,
             content=data and bytes(data),
-            timeout=self._thread.this_try.limit_s,  # of each wait for more bytes
+            timeout=self._thread.this_try.limit_s,  # applies to each wait for more bytes
         )
         if not (reply.is_success or reply.status_code in expected):
             raise Rejected(reply)

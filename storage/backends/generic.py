@@ -1,4 +1,4 @@
-"""Any other fsspec file system. `probe` decides whether it can hold a run."""
+"""The backend for any other fsspec file system. `Store.probe` tests whether it can hold a run."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,8 @@ class Generic(Backend):
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
-        # The inherited method checks and then writes, which a race on one machine may not show.
+        # fsspec's default `pipe_file` checks for the file and then writes it. That is not atomic,
+        # but the probe's race on one machine might not show it.
         self.may_be_atomic = type(fs).pipe_file is not AbstractFileSystem.pipe_file or fs.async_impl
 
     def read(self, path: str, offset: int, limit: int) -> bytes | None:
@@ -44,7 +45,7 @@ class Generic(Backend):
             file.write(data)
 
         def abort() -> None:
-            file.close()  # which publishes what was written so far
+            file.close()  # closing publishes the partial file
             self.remove([path])
 
         return Parts(put, file.close, abort)

@@ -1,7 +1,7 @@
-"""S3 and its look-alikes.
+"""The backend for S3 and compatible servers.
 
-s3fs supplies the session, the credentials and the options. The requests are spelled out here,
-since its file methods expand globs, make mistyped buckets and swallow failed deletes.
+s3fs supplies the session, the credentials and the options. Its file methods are not used, since
+they expand globs, create a bucket whose name was mistyped, and hide failed deletes.
 """
 
 import logging
@@ -33,7 +33,8 @@ T = TypeVar("T")
 _PASSING_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
 _PASSING_CODES |= {"IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"}
 _THROTTLED = re.compile("Throttl|SlowDown|LimitExceeded|TooManyRequests")
-"""KMS, and some other services that speak S3, say so with status 400 or 403."""
+"""Matches the error codes for throttling. KMS and some S3-compatible services send these with
+status 400 or 403, so the status alone does not show that a retry may succeed."""
 _NETWORK_ERRORS = (boto.ConnectionError, aiohttp.ClientError, *s3fs.core.S3_RETRYABLE_ERRORS)
 _CHECK_CREDENTIALS = "Check the credentials, and that they may read, write, list and delete here"
 _RENEW = "Renew the keys in the credentials file, or use a role: other keys are read only once"
@@ -59,7 +60,7 @@ class S3(Bucket):
         config = {
             "max_pool_connections": 4 * self.workers,  # the lease must not queue behind a transfer
             "retries": {"total_max_attempts": 1},
-            "user_agent": "relight",  # building the default one is a seventh of a request's CPU
+            "user_agent": "relight",  # the default costs a seventh of a request's CPU time
             "connect_timeout": 3600,  # `bounded` sets the real limits
             "read_timeout": 3600,
             "http_session_cls": WatchedSession if given.get("proxies") else DirectToLoopback,
@@ -157,7 +158,7 @@ class S3(Bucket):
             self._abort_under(key, only=key.__eq__)
         left = list(paths)
         if len(left) > 1:
-            # What a bulk delete fails on goes one by one, which raises the true cause.
+            # Files that the bulk delete fails on are deleted one by one, which raises the cause.
             with suppress(Rejected):
                 batch = {"Objects": [{"Key": path} for path in paths], "Quiet": True}
                 reply = self._request("delete_objects", Delete=batch)
@@ -219,7 +220,7 @@ class S3(Bucket):
                 if upload["Key"].startswith(prefix) and only(upload["Key"]):
                     self._abort(upload["Key"], upload["UploadId"])
         except Rejected as error:
-            if error.status not in (403, 501):  # a policy that lacks this right can still train
+            if error.status not in (403, 501):  # a run can train without this permission
                 raise
             logger.warning("Unfinished uploads under %s cannot be aborted: %s", prefix, error)
 

@@ -1,8 +1,8 @@
-"""The HTTP connections to S3: whether a request's bytes move, and which go through a proxy.
+"""Detects stalled S3 requests, and keeps requests to loopback away from a proxy.
 
-Progress is the kernel's count of the bytes that the other end has acknowledged or sent. Counting
-writes would not do: a socket takes megabytes at once, and then drains them unseen.
-This file holds each use of a private part of aiobotocore.
+Progress is the kernel's count of the bytes that the server has acknowledged or sent. Counting our
+own writes would not work, because a socket accepts megabytes at once and sends them later. Every
+use of a private part of aiobotocore is in this file.
 """
 
 import asyncio
@@ -26,16 +26,17 @@ from relight.storage.backends.base import Try
 T = TypeVar("T")
 
 _COUNTERS = struct.Struct("120xQQ16xI36xI32xI")
-"""From Linux's `struct tcp_info`: `bytes_acked` and `bytes_received`; `data_segs_in` and
-`delivered`, which also count while a lost packet is awaited; and `snd_wnd`, which grows as the
-other end reads what it has buffered."""
+"""The fields of Linux's `struct tcp_info` that show progress: `bytes_acked` and `bytes_received`;
+`data_segs_in` and `delivered`, which also grow while a lost packet is awaited; and `snd_wnd`, which
+grows as the server reads what it has buffered."""
 _ASK_FOR_THE_WINDOW = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127),  # the most: `while_moving` decides when to stop
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127),  # the maximum: `while_moving` sets the limit
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
 )
-"""The other end seldom reports its window unasked, but does so in answer to each keepalive."""
+"""Socket options that send a keepalive every second. The server reports its TCP window in answer to
+each one, and seldom does so otherwise."""
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 _used: ContextVar[list[Connection]] = ContextVar("used")
@@ -58,7 +59,7 @@ class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
 
 
 class DirectToLoopback(WatchedSession):
-    """Keeps requests to loopback off the environment's proxy, which has a loopback of its own."""
+    """Bypasses the environment's proxy for loopback, which there would mean the proxy's host."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -69,10 +70,10 @@ class DirectToLoopback(WatchedSession):
 def while_moving(
     request: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop, this_try: Try
 ) -> T:
-    """Run the request on the loop. Drop it with a `TimeoutError` once nothing moves for too long.
+    """Run the request on the loop, and raise `TimeoutError` once no bytes move for too long.
 
-    This thread keeps the time, so that the bound also holds if the loop is blocked. Sockets are
-    touched on the loop only.
+    The calling thread keeps the time, so that the limit holds even if the loop is blocked. Only the
+    loop's thread touches the sockets.
     """
     used: list[Connection] = []
     began_at = moved_at = time.monotonic()
@@ -103,7 +104,7 @@ def while_moving(
 
 
 def _progress(connection: Connection) -> int:
-    """A number that changes whenever data crosses the connection."""
+    """Return a number that changes whenever data crosses the connection."""
     with suppress(OSError):
         if connection.transport and (sock := connection.transport.get_extra_info("socket")):
             if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
@@ -117,7 +118,7 @@ def _progress(connection: Connection) -> int:
 
 
 def _reset(connections: list[Connection]) -> None:
-    """Discard what is unsent. A plain close keeps it in memory, and sends it beside the retry."""
+    """Reset the connections. After a plain close, unsent data would still go out with the retry."""
     for transport in filter(None, (connection.transport for connection in connections)):
         with suppress(OSError):
             if sock := transport.get_extra_info("socket"):

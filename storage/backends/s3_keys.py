@@ -1,6 +1,6 @@
-"""An S3 client whose keys can be renewed. botocore reads a credentials file only once.
+"""An S3 client that reads its keys again when they expire, which `s3` sends its requests through.
 
-This file holds each use of a private part of s3fs.
+botocore itself reads a credentials file only once. Every use of a private part of s3fs is here.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from relight.schema import bounds
 logger = logging.getLogger(__name__)
 
 STALE_KEY_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken"}
-# MinIO forgets keys that have expired, so it answers as it does to wrong ones.
+# MinIO forgets keys that have expired, so it reports them as wrong keys.
 STALE_KEY_CODES |= {"InvalidAccessKeyId", "InvalidTokenId", "InvalidClientTokenId"}
 STALE_KEY_CODES |= {"SignatureDoesNotMatch"}
 
@@ -27,7 +27,7 @@ STALE_KEY_CODES |= {"SignatureDoesNotMatch"}
 class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
     @staticmethod
     def close_session(loop: asyncio.AbstractEventLoop, client: Any) -> None:
-        """Close on the client's own loop. s3fs takes the one that the garbage collector runs in."""
+        """Close the client on its own loop, not the loop in which it is garbage collected."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
@@ -41,7 +41,7 @@ class Client:
         self._options = options
         self.fs = self._open()
         self.accepted = False
-        """Whether S3 has ever taken the keys. Until then, a refusal means that they are wrong."""
+        """Whether S3 has ever accepted the keys. Until then, a refusal means they are wrong."""
         given = self.fs.key or self.fs.client_kwargs.get("aws_access_key_id")
         self._fixed = bool(given or self.fs.anon or self.fs.session)
         self._reading = asyncio.Lock()
@@ -49,11 +49,11 @@ class Client:
 
     @property
     def awaits_renewal(self) -> bool:
-        """Whether keys that are refused now may yet be replaced by good ones."""
+        """Whether keys that S3 now refuses may still be replaced by valid ones."""
         return self.accepted and not self._fixed
 
     async def call(self, method: str, **parameters: Any) -> Any:
-        """Unlike the bare client, this adds `s3_additional_kwargs`, such as encryption."""
+        """Send a request through s3fs, which adds `s3_additional_kwargs` such as encryption."""
         return await self.fs._call_s3(method, **parameters)
 
     async def renew(self) -> None:
@@ -62,8 +62,8 @@ class Client:
             if self._fixed or time.monotonic() - self._read_at < bounds.S3_KEYS_REREAD_S:
                 return
             self._read_at = time.monotonic()
-            # A file that is half written may not parse, or may let the chain go on to another
-            # identity. The next refusal reads it again.
+            # A half-written credentials file may fail to parse, or make botocore fall back on
+            # another identity. Both cases are ignored, and the next refusal reads the file again.
             try:
                 old = await self.fs.session.get_credentials()
                 if old is None or old.method == "env":
@@ -83,7 +83,7 @@ class Client:
 
 
 async def _keys(credentials: Any) -> object:
-    """The keys, or None if they cannot be had, as when a role is assumed with expired ones."""
+    """Return the keys, or None if they are unavailable, as when expired keys assume a role."""
     try:
         return await credentials.get_frozen_credentials()
     except (boto.BotoCoreError, boto.ClientError) as error:

@@ -1,5 +1,5 @@
-"""What users do with stored runs. It needs storage alone.
+"""The operations that users perform on stored runs. They need only access to the storage.
 
-`runs` reads, lists, verifies, cancels and deletes them, the last through `deletion`. `fetching`
-downloads their files, `forks` starts a new run from one, and `comparison` sets them side by side.
+`runs` reads, lists, verifies and cancels runs, and deletes them through `deletion`. `fetching`
+downloads their files, `forks` starts a run from another checkpoint, and `comparison` compares runs.
 """

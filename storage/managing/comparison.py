@@ -1,4 +1,4 @@
-"""Reads several runs, and works out what differs in their jobs and their code."""
+"""Reads several runs with their metrics, and works out how their jobs and their code differ."""
 
 import json
 import logging
@@ -20,14 +20,14 @@ from relight.storage.store import Store
 logger = logging.getLogger(__name__)
 
 MAX_TRIALS = 50
-"""Of a larger sweep, the best are compared."""
+"""The most trials of one sweep that are compared. The best ones are chosen."""
 
 Differences = dict[str, list[Any]]
-"""For each thing that differs, every run's value, or None where a run has none."""
+"""Maps each key that differs to every run's value, with None where a run has no value."""
 
 
 class Extremes(NamedTuple):
-    """A curve's last, lowest and highest points. With no finite value it has only the last."""
+    """A curve's last, lowest and highest points. The latter two are None if none is finite."""
 
     last: tuple[int, float]
     lowest: tuple[int, float] | None
@@ -48,7 +48,7 @@ class Extremes(NamedTuple):
 class Comparison:
     runs: Sequence[Run]
     sweeps: Sequence[Run]
-    """Those whose trials are among the runs."""
+    """The sweeps whose trials are among `runs`."""
     curves: Sequence[Mapping[str, Curve]]
     jobs: Differences
     files: Differences
@@ -56,15 +56,16 @@ class Comparison:
 
     @property
     def names(self) -> list[str]:
-        """The metrics' names. Those by which a job or a sweep judges come first."""
+        """The names of all metrics, starting with those that a job or a sweep ranks by."""
         names = dict.fromkeys(name for curves in self.curves for name in curves)
         return sorted(names, key=lambda name: name not in self._modes)
 
     def mode(self, name: str) -> Mode:
-        """What a job says of the metric, and otherwise what its name suggests."""
+        """Return whether lower or higher is better, as a job says or else as the name suggests."""
         return self._modes.get(name) or mode_by_name(name)
 
     def status(self, run: Run) -> str:
+        """Return the run's status, or PRUNED for a trial that its sweep has pruned."""
         trials = (trial for sweep in self.sweeps for trial in sweep.trials)
         is_pruned = any(t.run_id == run.run_id and t.status == "PRUNED" for t in trials)
         return "PRUNED" if is_pruned and run.status == "ABORTED" else run.status
@@ -95,12 +96,12 @@ def _itself_or_trials(storage: Store, run: Run) -> Iterator[Run]:
     if not run.trials:
         yield run
     for trial in run.ranked_trials[:MAX_TRIALS]:
-        with suppress(RunNotFound):  # it was refused, or has been deleted
+        with suppress(RunNotFound):  # the trial was refused, or has been deleted
             yield read_run(storage, trial.run_id)
 
 
 def _code_differences(storage: Store, runs: Sequence[Run]) -> tuple[Differences, Differences]:
-    """Compare the runs' files, and their packages. Both are empty if a run has stored no code."""
+    """Compare the runs' files and their packages. Both results are empty if a run has no code."""
     stored = {tuple(code.files_of(run.code)) for run in runs}
     if len(stored) < 2 or () in stored:
         return {}, {}

@@ -1,4 +1,9 @@
-"""Deleting a run, without freeing a log index that a replaced owner could still write."""
+"""Deletes a run, in such a way that a replaced owner cannot bring it back.
+
+A `Deleted` record, the tombstone, is appended first, and then the files are removed. An owner that
+was replaced may only be paused, and would carry on if the index of its next record became free. So
+the claims at those indexes, the fences, stay in storage along with the tombstone.
+"""
 
 import time
 import uuid
@@ -61,13 +66,13 @@ def _delete_trials(storage: Store, log: Log) -> None:
 
     try:
         each(delete, log.run.trials, storage.workers)
-    except RunIsLive:  # it was resumed a moment ago
+    except RunIsLive:  # a trial was resumed a moment ago
         log.append(Ended(status=Status.ABORTED))
         raise
 
 
 def _fences(store: Store, term: int) -> tuple[int, ...]:
-    """The claims, up to this one, that replaced an owner who had not ended the run."""
+    """Return the indexes of the claims, up to `term`, that replaced an owner in mid-run."""
     fences = []
     try:
         while term > 0:
@@ -81,6 +86,8 @@ def _fences(store: Store, term: int) -> tuple[int, ...]:
 
 
 def _possible_claims(store: Store, below: int) -> list[int]:
+    """Return the indexes under `below`, except 0, whose records are claims or are unreadable."""
+
     def is_other(index: int) -> bool:
         with suppress(Unreadable):
             return not isinstance(reader.needed_entry(store, index).record, Claimed)
@@ -91,7 +98,7 @@ def _possible_claims(store: Store, below: int) -> list[int]:
 
 
 def _write_tombstone_unclaimed(store: Store, run_id: str) -> None:
-    """Delete a run whose damaged log cannot be claimed: the tombstone takes the next index."""
+    """Write the tombstone at the next index of a log that is too damaged to be claimed."""
     is_live = RunIsLive(f"Run {run_id} has a damaged log and a live owner. Stop that process.")
     term = max((int(name) for name in store.names("lease") if name.isdecimal()), default=0)
     if beat := read_beat(store, term):
@@ -109,11 +116,14 @@ def _write_tombstone_unclaimed(store: Store, run_id: str) -> None:
 
 
 def _clear(store: Store) -> None:
-    """Remove the run's files, the tombstone last if at all, so that a delete can be repeated."""
+    """Remove the run's files. The tombstone stays if there are fences, and otherwise goes last.
+
+    An interrupted delete can therefore be repeated.
+    """
     last = max(paths.numbers(store.names(paths.LOG)), default=0)
     tombstone = reader.read_entry(store, last)
     if tombstone is None or not isinstance(tombstone.record, Deleted):
-        return  # another process has finished the job
+        return  # another process has finished the deletion
     kept = {paths.record(index) for index in (*tombstone.record.fences, last)}
     store.remove([paths.SUMMARY])
     store.abort_uploads()

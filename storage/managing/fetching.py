@@ -1,4 +1,4 @@
-"""`fetch`: finds what a person has named, and has it exported."""
+"""Implements `fetch`: finds the checkpoint, model, code or outputs for `export` to download."""
 
 import logging
 import os
@@ -36,8 +36,9 @@ def fetch(
 ) -> Path:
     """Download a run's checkpoint (`ID`) or a model (`NAME@latest`, `NAME@7`) into a new folder.
 
-    `best` takes the best checkpoint in place of the newest. `outputs` gets the files that the
-    run's trainers wrote in their working folder, and `code` the code that made the run or model.
+    The checkpoint is the newest one, unless `step` or `best` chooses another. `outputs` downloads
+    the files that the run's trainers wrote in their working folder instead, and `code` downloads
+    the code that made the run or model.
     """
     store = opened(storage, storage_options)
     folder, _ = fetch_named(store, source, dest, step=step, outputs=outputs, code=code, best=best)
@@ -103,6 +104,7 @@ def _fetch_chosen(
 
 
 def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
+    """Download the newest checkpoint that is not damaged."""
     if not run.checkpoints:
         wrote = stored_outputs.read(storage.at(run.run_id)).versions
         hint = " For the files that its trainers wrote, add --outputs." if wrote else ""

@@ -1,4 +1,8 @@
-"""`start_from`: finds the checkpoint that a run begins from, and makes a copy the run's own."""
+"""Implements `start_from`: finds the checkpoint that a run starts from, and copies it to the run.
+
+`origin_for` resolves `start_from` to a run's checkpoint, a model or a folder before the run is
+claimed. After the claim, `copy` commits those files as the run's first checkpoint.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -21,16 +25,17 @@ Receive = Callable[[Parent, Store, Sequence[File]], Run]
 
 
 class Origin(NamedTuple):
-    """What a fork copies."""
+    """The checkpoint that a fork copies."""
 
     parent: Parent
-    """If a live run retires this checkpoint before the copy, its newest is copied instead."""
+    """Where the checkpoint comes from. If no step was named and a live run retires this checkpoint
+    before the copy, that run's newest checkpoint is copied instead."""
     read: Callable[[Receive], Run]
-    """Calls its argument with the parent, its folder and its files, while those are kept."""
+    """Calls its argument with the parent, its folder and its files. A live run's files are held."""
 
 
 def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
-    """What is to be copied, if the job has a `start_from` and its run no checkpoint yet."""
+    """Return what to copy, or None if the job has no `start_from` or the run has a checkpoint."""
     if not job.start_from or (run and checkpoints.stored(run)):
         return None
     name, at, number = job.start_from.rpartition("@")
@@ -50,7 +55,10 @@ def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
 
 
 def copy(log: Log, origin: Origin) -> Run:
-    """Copy the files and commit them, with no metrics: a score from other settings could win."""
+    """Copy the parent's files into the run, and commit them.
+
+    The commit has no metrics, since a score reached with other settings could make it the best.
+    """
 
     def receive(parent: Parent, source: Store, files: Sequence[File]) -> Run:
         folder = paths.checkpoint_folder(log.term, 0, parent.step, 0)
@@ -63,7 +71,10 @@ def copy(log: Log, origin: Origin) -> Run:
 
 
 def _of_run(storage: Store, run_id: str, step: int | None) -> Origin:
-    """A sweep's id means its best trial, but for the step of its own `start_from`."""
+    """Find a run's checkpoint. A sweep means its best trial, unless it has that step itself.
+
+    A sweep has a checkpoint of its own only if its job has a `start_from`.
+    """
     run = reader.existing(storage, run_id)
     if step not in [commit.step for commit in run.checkpoints]:
         run = reader.existing_or_best(storage, run_id)

@@ -1,4 +1,7 @@
-"""What a person does with stored runs. Each function needs storage alone."""
+"""Reads, lists, verifies, deletes and cancels stored runs, for the CLI and the Python API.
+
+These functions need only the storage. Even a cancel reaches the controller through a file there.
+"""
 
 import logging
 import time
@@ -32,14 +35,14 @@ Options = Mapping[str, Any] | None
 
 
 def read_run(storage: Storage, run_id: str, *, storage_options: Options = None) -> Run:
-    """The run as it stands. One whose owner has gone silent reads as CRASHED."""
+    """Return the run's current state. A run whose controller has gone silent reads as CRASHED."""
     storage = opened(storage, storage_options)
     run = _with_lease(storage, reader.existing(storage, run_id))
     return run.model_copy(update={"trials": tuple(_as_of_now(storage, t) for t in run.trials)})
 
 
 def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]:
-    """Every run, newest first. One that cannot be read is left out, with a warning."""
+    """Return every run, newest first. A run that cannot be read is left out, with a warning."""
     storage = opened(storage, storage_options)
 
     def read(run_id: str) -> Run | None:
@@ -55,7 +58,7 @@ def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]
 
 
 def verify(storage: Storage, run_id: str, *, storage_options: Options = None) -> list[str]:
-    """Read every record and hash every stored file. Returns a line for each bad file."""
+    """Read every record and hash every stored file of the run. Return a line for each bad file."""
     storage = opened(storage, storage_options)
     store = reader.run_folder(storage, run_id)
     found = []
@@ -93,7 +96,10 @@ def delete(storage: Storage, run_id: str, *, storage_options: Options = None) ->
 def cancel(
     storage: Storage, run_id: str, *, wait_s: float = 60, storage_options: Options = None
 ) -> Run:
-    """Stop the run, and return it once it has ended. One whose owner is dead is ended from here."""
+    """Stop the run, and return it once it has ended.
+
+    If the run's controller is dead, this process ends the run itself.
+    """
     storage = opened(storage, storage_options)
     deadline = time.monotonic() + wait_s
     asked = None
@@ -113,7 +119,7 @@ def cancel(
     if run.status == Status.PENDING:
         with suppress(RunIsLive):
             return close_pending(storage, run, Status.ABORTED)
-        return cancel(storage, run_id, wait_s=wait_s)  # its flow run has just taken it up
+        return cancel(storage, run_id, wait_s=wait_s)  # its flow run has just claimed it
     return run
 
 
@@ -123,7 +129,7 @@ def close_pending(storage: Store, seen: Run, status: Status, error: Error | None
 
 
 def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | None = None) -> Run:
-    """End a run whose owner is dead. One that has ended is returned as it is."""
+    """End a run whose controller is dead. A run that is not running is returned unchanged."""
     log = lease.claim_lapsed(storage, run_id)
     if isinstance(log, Run):
         return log
@@ -142,6 +148,7 @@ def _as_of_now(storage: Store, trial: Trial) -> Trial:
 
 
 def _with_lease(storage: Store, run: Run) -> Run:
+    """Add what the lease file shows: live progress, what the run waits for, or a lapsed lease."""
     if run.status == Status.PENDING and run.submission:
         beat = read_beat(storage.at(run.run_id), run.term)
         noted = beat.pulse.waiting_for if beat else None

@@ -1,4 +1,7 @@
-"""JSON files that carry their format's version and a checksum of themselves."""
+"""Encodes and decodes JSON files that carry their format version and their own checksum.
+
+Log records, summaries, model versions and output manifests are all stored in this way.
+"""
 
 from typing import TypeVar
 
@@ -15,11 +18,11 @@ MAX_BYTES = 64 * 2**20
 
 
 class Unreadable(StorageError):
-    """Storage answered, and one of relight's own files is missing or damaged."""
+    """Raised when storage is reachable, but one of relight's own files is missing or damaged."""
 
 
 class NewerFormat(Refused):
-    """A later release wrote this."""
+    """Raised for a file in a format that only a later release of relight can read."""
 
 
 class Versioned(Data):
@@ -27,7 +30,7 @@ class Versioned(Data):
 
 
 def encode(document: Data) -> bytes:
-    """The document as one line of JSON, whose first field is a checksum of the rest."""
+    """Return the document as one line of JSON, whose first field is a checksum of the rest."""
     rest = document.model_dump_json().encode().removeprefix(b"{") + b"\n"
     return _head(rest) + rest
 
@@ -37,7 +40,7 @@ def decode(kind: type[D], data: bytes, url: str) -> D:
     if len(data) > MAX_BYTES:
         raise Unreadable(f"{url} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
-        # The version comes first: a later format may checksum its files in another way.
+        # Check the version first, since a later format may use a different checksum.
         if (version := Versioned.model_validate_json(data).format) > FORMAT:
             raise NewerFormat(
                 f"{url} has format {version}, and this relight reads up to {FORMAT}. "

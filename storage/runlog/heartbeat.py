@@ -1,4 +1,8 @@
-"""Renews the owner's lease, and watches for a takeover, a cancel or a request for stacks."""
+"""Renews the owner's lease, and watches for a takeover, a cancel or a request for stacks.
+
+The owner rewrites its term's lease file at least once a second. `lease` takes a file that keeps
+changing as proof that the owner is alive, and readers get the run's live progress from it.
+"""
 
 import logging
 import threading
@@ -22,9 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 class Beat(Data):
+    """The content of the lease file. `count` goes up with each renewal."""
+
     count: int
     at: AwareDatetime
-    """For display only: a takeover never trusts another machine's clock."""
+    """When the lease was renewed. It is for display: a takeover never trusts another clock."""
     lease_s: float
     pulse: Pulse
 
@@ -38,7 +44,7 @@ def read_beat(store: Store, term: int) -> Beat | None:
 
 
 def note_waiting(store: Store, term: int, what: str) -> None:
-    """Say what a submitted run waits for. It has no owner who would."""
+    """Record what a submitted run is waiting for, since it has no controller yet to do so."""
     beat = Beat(count=0, at=now(), lease_s=0, pulse=Pulse(waiting_for=what))
     store.renew(paths.lease(term), beat.model_dump_json().encode())
 
@@ -48,9 +54,9 @@ def beat_interval_s(lease_s: float) -> float:
 
 
 class Heartbeat:
-    """Renews the lease until it is stopped, or the run ends or is taken over.
+    """Renews the lease until `stop` is called, the run ends, or another owner takes over.
 
-    The callbacks run on its own threads; `on_cancel` and `on_replaced` at most once.
+    The callbacks run on background threads. `on_cancel` and `on_replaced` run at most once.
     """
 
     def __init__(
@@ -71,7 +77,7 @@ class Heartbeat:
         self._store = log.store.within(max(self._lease_s / 3, 2)).until(self._stopped.is_set)
         self._threads = [
             threading.Thread(target=self._repeat, args=[work], name="relight-lease", daemon=True)
-            for work in (self._beat, self._listen)  # apart, so that a slow read delays no beat
+            for work in (self._beat, self._listen)  # separate, so a slow read delays no renewal
         ]
         self._count = 0
         self._cancelled = False
@@ -101,7 +107,7 @@ class Heartbeat:
             try:
                 work()
                 failing = False
-            except Exception as error:  # whatever it is, a lease that stops would lose the run
+            except Exception as error:  # survive any error, or the lease would lapse
                 if not failing and not self._stopped.is_set():
                     logger.warning(
                         "The lease of %s goes on trying: %s", self._log.run.run_id, error

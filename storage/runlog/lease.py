@@ -1,4 +1,9 @@
-"""Who owns a run: claiming it, telling a live owner from a dead one, and asking things of it."""
+"""Claims a run, tells a live owner from a dead one, and sends requests to the owner.
+
+A claim is a record in the log, so only one of several competing claims can succeed. An owner counts
+as dead once its `heartbeat` has not changed the lease file for `lease_s`. The process that wants
+the run measures this on its own clock, so the clocks of two machines need not agree.
+"""
 
 import getpass
 import math
@@ -29,10 +34,11 @@ _resumed: ContextVar[Run | None] = ContextVar("resumed", default=None)
 
 @contextmanager
 def resuming(run: Run) -> Iterator[None]:
-    """Within this block, a claim of the run's id is refused if the run has been deleted since.
+    """Within this block, refuse a claim of the run's id if the run has been deleted meanwhile.
 
-    Seconds pass between reading a run and claiming it, and a claim would otherwise start a new run
-    under the freed id. This cannot be a parameter of the flow, whose schema deployments store.
+    Seconds pass between reading a run and claiming it, and the claim would otherwise start a new
+    run under the freed id. This cannot be a parameter of the flow, because deployments store the
+    flow's parameter schema.
     """
     token = _resumed.set(run)
     try:
@@ -50,9 +56,11 @@ def claim(
     cancelled: Callable[[], bool] = never,
     sweep: str | None = None,
 ) -> Log:
-    """Become the run's owner. `record` sees the run just before the claim, and may raise.
+    """Become the run's owner and return its log. Raise `RunIsLive` if it has a live owner.
 
-    The owner of a `sweep` has waited for its predecessor once, and does not for each trial.
+    `record` builds the claim from the run as it stands just before, and may raise to refuse it. For
+    a trial, `sweep` is the id of its sweep. The sweep's controller has already waited for its
+    predecessor's lease to lapse, so it does not wait again for a trial that the sweep owned.
     """
     store = reader.run_folder(storage, run_id)
     run = reader.load(store) or _unless_foreign(store)
@@ -77,14 +85,14 @@ def deleted_before_resume(run_id: str) -> Refused:
 
 
 def is_live(storage: Store, run_id: str) -> bool:
-    """Whether the run has a live owner. It takes the owner's `lease_s` to learn that it has not."""
+    """Return whether the run has a live owner. Detecting a dead one takes up to its `lease_s`."""
     store = reader.run_folder(storage, run_id)
     run = reader.load(store)
     return run is not None and _is_running(run) and _watch(store, run, never)[1]
 
 
 def refuse_if_seen_alive(storage: Store, run_id: str) -> None:
-    """Raise `RunIsLive` if a brief look shows a live owner. Only `claim` can tell a dead one."""
+    """Raise `RunIsLive` if a brief check finds a live owner. Passing does not prove it dead."""
     store = reader.run_folder(storage, run_id)
     if (run := reader.load(store)) and _is_running(run):
         run, alive = _watch(store, run, never, at_most_s=bounds.LEASE_GLANCE_S)
@@ -93,7 +101,7 @@ def refuse_if_seen_alive(storage: Store, run_id: str) -> None:
 
 
 def claim_lapsed(storage: Store, run_id: str) -> Log | Run:
-    """Claim a run whose owner is dead, to end it. One that has ended is returned as it is."""
+    """Claim a run whose owner is dead, in order to end it. Return the run if it is not running."""
     store, run = storage.at(run_id), reader.existing(storage, run_id)
     if _is_running(run):
         latest, alive = _watch(store, run, never)
@@ -106,7 +114,7 @@ def claim_lapsed(storage: Store, run_id: str) -> Log | Run:
 
 
 def claim_unchanged(storage: Store, seen: Run) -> Log:
-    """Claim a run to tidy it, unless a record has been added since it was seen."""
+    """Claim a run to clean it up. Raise `RunIsLive` if its log has grown since it was `seen`."""
 
     def record(run: Run | None) -> Claimed:
         if run is None or run.log_length != seen.log_length:
@@ -124,7 +132,7 @@ def this_process(**fields: Any) -> OwnerInfo:
 
 
 def tidying(run: Run) -> Claimed:
-    """The claim of a process that holds a run only to tidy it."""
+    """Build the claim of a process that takes a run only to end, clean up or delete it."""
     return Claimed(owner=this_process(lease_s=run.owner.lease_s) if run.owner else this_process())
 
 
@@ -151,7 +159,7 @@ def request_stacks(storage: Store, run: Run, timeout_s: float = 30) -> str:
 
 
 def _pid_namespace() -> str:
-    """Containers can share a host name, and still not see each other's processes."""
+    """Identify this boot and PID namespace. Containers can share a host name but not their PIDs."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -159,7 +167,7 @@ def _pid_namespace() -> str:
 
 
 def _patience_s(owner: OwnerInfo | None) -> float:
-    """How long an owner must be silent. A glance will do for one that we can see is gone."""
+    """Return how long the owner must be silent to count as dead: less if its process is gone."""
     if owner is None:
         return 0
     is_visible = owner.pid_namespace and owner.pid_namespace == _pid_namespace()
@@ -172,6 +180,7 @@ def _is_running(run: Run) -> bool:
 
 
 def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
+    """Append the claim. Raise if another process has claimed or deleted the run first."""
     if run and not _is_running(run):
         reader.write_summary(store, run, final=False, durable=True)
     log = Log(store, run or reader.blank(store))
@@ -191,7 +200,10 @@ def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
 def _watch(
     store: Store, run: Run, cancelled: Callable[[], bool], at_most_s: float = math.inf
 ) -> tuple[Run | None, bool]:
-    """Watch a running run until it shows life, ends, or has been silent for its owner's lease."""
+    """Watch a running run until its owner shows life or has been silent for its whole lease.
+
+    Return the latest state of the run, and whether it has a live owner.
+    """
     lease_s = run.owner.lease_s if run.owner else 0
     poll_s = beat_interval_s(lease_s) / 2
     first = store.read(paths.lease(run.term))
@@ -204,18 +216,19 @@ def _watch(
         if beat != first or store.read(paths.record(run.log_length)) is not None:
             latest = reader.load(store)
             return latest, latest is not None and _is_running(latest)
-        # A slow look may have sat out an outage, in which the owner could not write either.
+        # A slow read counts for at most three polls. It may have spanned a storage outage, during
+        # which the owner could not renew its lease either.
         looked = time.monotonic()
         silent_s, last_look = silent_s + min(looked - last_look, 3 * poll_s), looked
     return run, False
 
 
 def _unless_foreign(store: Store) -> Run | None:
-    """Refuse to start in a folder with other files, which `delete` would take for the run's."""
+    """Refuse a folder that has files but no log, since `delete` would remove those files too."""
     others = [name for name in store.names() if name != paths.LOG and not name.startswith(".")]
     if not others:
         return None
-    if run := reader.load(store):  # a rival claimed it a moment ago
+    if run := reader.load(store):  # another process claimed it a moment ago
         return run
     raise Refused(
         f"{store.url} holds {others[0]} but no run log. Choose another run id, or move it away."

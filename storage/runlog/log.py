@@ -1,4 +1,8 @@
-"""Writing a run's log. Every record competes for the next index, which fences off old owners."""
+"""Appends records to a run's log, on behalf of its owner.
+
+Each record is a file that is created atomically at the next index. A new owner's claim takes the
+index that the old owner would write next, so the old owner's next append fails with `Replaced`.
+"""
 
 import threading
 import uuid
@@ -16,24 +20,24 @@ SUMMARY_EVERY = 10
 
 
 class Log:
-    """Appends records for one owner. `lease.claim` makes it, and its first record is the claim."""
+    """One owner's handle on the log. `lease` creates it, and its first record is the claim."""
 
     def __init__(self, store: Store, run: Run) -> None:
         self.store = store
         self.run = run
         self.term = run.log_length
         self.lock = threading.RLock()
-        """Held by whoever decides on a record by what the run is, until it is appended."""
+        """Hold this lock from reading `run` until appending a record that depends on it."""
         self.pinned: set[int] = set()
-        """The commits that are being evaluated, and so must not be retired."""
+        """The log indexes of the checkpoints that are being evaluated, and must not be retired."""
         self._unsettled: tuple[Entry, bytes] | None = None
         self._replaced: str | None = None
 
     def append(self, record: Record) -> Run:
-        """Add the record, and return the run with it.
+        """Append the record, and return the updated run.
 
-        After a `StorageError` the record may or may not be stored. The next append writes it
-        first, and does not write it twice if it is given the same record again.
+        After a `StorageError` the record may or may not be stored. The next append finishes that
+        write first, and does not store the record twice if it is given the same one again.
         """
         with self.lock:
             entry, data = self._encode(record)
@@ -63,8 +67,8 @@ class Log:
         format, nonce = format_of(record), uuid.uuid4().hex
         entry = Entry(format=format, term=self.term, nonce=nonce, at=now(), record=record)
         data = checksummed.encode(entry)
-        # Read back before it is written: the owner applies what readers will, and never stores
-        # a record that they would refuse.
+        # Decode the record before it is written. The owner then applies exactly what readers will
+        # see, and never stores a record that they would reject.
         name = f"The new {record.kind} record of {self.run.run_id}"
         return checksummed.decode(Entry, data, name), data
 
@@ -86,7 +90,7 @@ class Log:
         with best_effort(f"write the summary of {self.run.run_id}"):
             reader.write_summary(store, self.run, final=final)
             if final and store.read(paths.record(self.run.log_length)) is not None:
-                reader.write_summary(store, self.run)  # a claim slipped in since the end
+                reader.write_summary(store, self.run)  # not final: the run was claimed again
 
     def _why_replaced(self, entry: Entry) -> str:
         when = f"at {entry.at:%Y-%m-%d %H:%M:%S %Z}"
@@ -98,6 +102,7 @@ class Log:
 
 
 def who(owner: OwnerInfo | None) -> str:
+    """Describe the owner's process for a message."""
     if owner is None:
         return "an unknown process"
     user = f" of {owner.user}" if owner.user else ""

@@ -1,4 +1,8 @@
-"""Reading a run: its summary, plus the records that came after it."""
+"""Rebuilds a run from its cached summary and the log records that follow it.
+
+Reading needs no lease, so any process may do it while the run goes on. `history.apply` defines how
+each record changes the run.
+"""
 
 import logging
 from functools import partial
@@ -19,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 class Summary(Versioned):
-    """The run as of some record, cached. The log can always rebuild it."""
+    """A cached copy of the run as of some record. It can always be rebuilt from the log."""
 
     run: Run
     final: bool = False
-    """The run has ended, and no record follows. A claimer takes this back before it claims."""
+    """Whether the run has ended and no record follows. A new owner clears this before it claims."""
 
 
 def run_folder(storage: Store, run_id: str) -> Store:
@@ -32,12 +36,12 @@ def run_folder(storage: Store, run_id: str) -> Store:
 
 
 def blank(store: Store) -> Run:
-    """The run before its first record."""
+    """Return the run as it is before its first record."""
     return Run(run_id=store.name, url=store.url)
 
 
 def existing(storage: Store, run_id: str) -> Run:
-    """The run as its log has it."""
+    """Read the run, and raise `RunNotFound` if it is absent or deleted."""
     run = load(run_folder(storage, run_id))
     if run is None or run.deleted:
         raise not_found(storage, run_id)
@@ -45,7 +49,7 @@ def existing(storage: Store, run_id: str) -> Run:
 
 
 def existing_or_best(storage: Store, run_id: str) -> Run:
-    """The run, where a sweep stands for its best trial."""
+    """Read the run. For a sweep that has a best trial, read that trial instead."""
     run = existing(storage, run_id)
     return existing(storage, run.best) if run.best else run
 
@@ -59,21 +63,21 @@ def not_found(storage: Store, run_id: str) -> RunNotFound:
 
 
 def load(store: Store) -> Run | None:
-    """The run in this folder, or None if none was ever claimed."""
+    """Read the run in this folder. Return None if its log is empty."""
     try:
         return _catch_up(store, _read_summary(store))
-    except Unreadable:  # or it was being deleted under our eyes, as a second look will show
+    except Unreadable:  # a concurrent delete can look like damage, so read once more
         return _catch_up(store, _read_summary(store))
 
 
 def glance(store: Store) -> Run | None:
-    """`load`, but in one request for a run that has ended: its final summary is believed."""
+    """Read the run like `load`, but trust a final summary, so an ended run takes one request."""
     summary = _read_summary(store)
     return _here(store, summary.run) if summary and summary.final else _catch_up(store, summary)
 
 
 def replay(store: Store) -> Run | None:
-    """The run from its records alone."""
+    """Rebuild the run from its records alone, without the summary."""
     return _catch_up(store, None)
 
 
@@ -89,7 +93,7 @@ def needed_entry(store: Store, index: int) -> Entry:
 
 
 def secrets_in_clear(store: Store) -> dict[str, str]:
-    """The secrets that an earlier release wrote into the run's log, by their variables."""
+    """Return the secrets that an earlier release logged in plain text, by variable name."""
     found: dict[str, str] = {}
     indexes = sorted(paths.numbers(store.names(paths.LOG)))
     for entry in in_order(partial(read_entry, store), indexes, store.workers):
@@ -99,6 +103,7 @@ def secrets_in_clear(store: Store) -> dict[str, str]:
 
 
 def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
+    """Store the run's summary, in the oldest format version that can represent it."""
     needs_2 = run.submission or run.job.keys() & {"evaluate", "sweep"}
     format = 3 if withholding.lacking(run.job) else 2 if needs_2 else 1
     summary = Summary(format=format, run=run.located("."), final=final)
@@ -115,8 +120,9 @@ def _read_summary(store: Store) -> Summary | None:
 
 
 def _catch_up(store: Store, summary: Summary | None) -> Run | None:
+    """Apply the records that follow the summary, or all of them if there is no summary."""
     known = summary.run.log_length if summary else 0
-    # The listing takes in the summary's own last record, to notice a log that lost its end.
+    # The listing includes the summary's own last record, to detect a log that has lost its end.
     after = paths.numbered(known - 2) if known > 1 else ""
     length = max(paths.numbers(store.names(paths.LOG, after=after)), default=-1) + 1
     if length < known:
@@ -136,19 +142,19 @@ def _catch_up(store: Store, summary: Summary | None) -> Run | None:
 
 
 def _here(store: Store, run: Run) -> Run:
-    """The run with the id and URLs of the folder that it lies in, so that it can be moved."""
+    """Hide the run's secrets, and give it the id and URLs of its folder, which may have moved."""
     return _without_secrets(run).model_copy(update={"run_id": store.name}).located(store.url)
 
 
 def _without_secrets(run: Run) -> Run:
-    """An earlier release recorded secrets in clear, and nothing that reads its runs gets them."""
+    """Remove the secrets that an earlier release recorded in plain text."""
     withholder = withholding.Withholder(run.job)
     if (job := withholder.job(run.job)) == run.job:
         return run
     trials = [t.model_copy(update={"params": withholder.params(t.params)}) for t in run.trials]
     text = run.model_copy(update={"job": job, "trials": tuple(trials)}).model_dump_json()
     with gate.hiding(withholder.found.values()):
-        return Run.model_validate_json(text)  # its errors and metrics pass the gate again
+        return Run.model_validate_json(text)  # parsing hides the secrets in errors and metrics
 
 
 def _gap(store: Store, index: int) -> Unreadable:

@@ -1,6 +1,7 @@
-"""A lock that lets one retraining of a model run at a time, also across servers.
+"""A lock that lets one retraining of a model run at a time, even across Prefect servers.
 
-It is a folder of numbered records. The newest names the holder, who keeps it while its run is live.
+The lock is a folder of numbered records, the newest of which names the run that holds it. There is
+no release: the lock is free as soon as that run has no live owner.
 """
 
 import logging
@@ -23,7 +24,8 @@ class LockRecord(Versioned):
     nonce: str
     lease_s: float
     log_length: int
-    """How long the run's log was, so that a later claim can be told without comparing clocks."""
+    """The length of the run's log when the lock was taken. A claim at this index or later came
+    after the lock, which can thus be told without comparing clocks."""
 
 
 def acquire_lock(storage: Store, name: str, run_id: str, lease_s: float) -> str | None:
@@ -36,7 +38,8 @@ def acquire_lock(storage: Store, name: str, run_id: str, lease_s: float) -> str 
             holder = checksummed.decode(LockRecord, data, f"{folder.url}/{paths.numbered(last)}")
             if holder.run_id != run_id and _holds(storage, holder):
                 return holder.run_id
-        # A holder adds a new record too: a rival may be about to take its lapsed lock.
+        # Even the current holder adds a record, since another run may be about to take over its
+        # lapsed lock.
         run = _load(storage, run_id)
         length = run.log_length if run else 0
         record = LockRecord(
@@ -47,13 +50,16 @@ def acquire_lock(storage: Store, name: str, run_id: str, lease_s: float) -> str 
 
 
 def _holds(storage: Store, record: LockRecord) -> bool:
+    """Return whether the record's run still holds the lock, allowing it time to make its claim."""
+
     def claimed() -> bool:
         run = _load(storage, record.run_id)
         return run is not None and (run.deleted or run.term >= record.log_length)
 
     try:
         if not claimed():
-            # This takes as long as the holder's own wait for an earlier owner of its run.
+            # The holder may be waiting for an earlier owner of its run to go silent. This check
+            # takes as long as that wait, and the holder then gets one more lease to claim.
             if is_live(storage, record.run_id):
                 return True
             deadline = time.monotonic() + record.lease_s
