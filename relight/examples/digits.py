@@ -46,7 +46,7 @@ def train(config: dict[str, Any]) -> None:
 
 
 def load_data(device: torch.device) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Images and labels to train on, and a fifth of them held out."""
+    """Return the images and labels of the training set, and those of the held-out fifth."""
     digits = load_digits()
     images = torch.tensor(digits.data / 16, dtype=torch.float32, device=device)
     labels = torch.tensor(digits.target, device=device)

@@ -24,7 +24,7 @@ BATCH_ROWS = 150
 
 def train(config: dict[str, Any]) -> None:
     rows = read_rows(Path(config["data"]))
-    # A row's side never changes as the folder grows, so no model has trained on the test rows.
+    # A row stays in its split as the folder grows, so no model has trained on the test rows.
     held_out = np.arange(len(rows)) % 5 == 0
     images, labels = rows[~held_out, :-1], rows[~held_out, -1]
     test = rows[held_out, :-1], rows[held_out, -1]
@@ -50,14 +50,14 @@ def load(checkpoint: relight.Checkpoint) -> Any:
 
 
 def read_rows(folder: Path) -> NDArray[np.float64]:
-    """Every row so far: 64 pixels, then the digit."""
+    """Return all the rows in the folder. Each has 64 pixels, followed by the digit."""
     if not (files := sorted(folder.glob("*.csv"))):
         raise FileNotFoundError(f"No data yet: run `python -m relight.examples.growing {folder}`.")
     return np.concatenate([np.loadtxt(file, delimiter=",", ndmin=2) for file in files])
 
 
 def add_batch(folder: Path) -> None:
-    """Play the part of the system that collects the data."""
+    """Write one more file of rows, as a system that collects data would."""
     folder.mkdir(parents=True, exist_ok=True)
     number = len(list(folder.glob("*.csv")))
     digits = load_digits()

@@ -1,4 +1,4 @@
-# What TorchTrainer, ScalingConfig and RunConfig said.
+# This file replaces TorchTrainer, ScalingConfig and RunConfig.
 entrypoint: ray_train_function.py:train
 workers: 2
 config: {lr: 0.1, epochs: 30}

@@ -1,4 +1,4 @@
-"""An incremental scikit-learn model, with no torch, that starts from the one it must beat.
+"""Trains a scikit-learn model without torch, starting from the promoted model that it must beat.
 
 relight run sklearn_digits.yaml
 relight serve sklearn_digits.yaml --cron "0 3 * * *"
@@ -17,7 +17,7 @@ LEARNED = ("coef_", "intercept_", "classes_", "t_")
 
 
 class Model(SGDClassifier):  # type: ignore[misc]
-    """These two methods are all that `State` needs."""
+    """A classifier with the two methods that `State` needs to save and restore it."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in LEARNED}
@@ -36,7 +36,7 @@ def train(config: dict[str, Any]) -> None:
     scores = {}
     if baseline := relight.baseline():
         model.load_state_dict(relight.State.read(baseline, "model"))
-        # Scored on today's data, so that promotion compares like with like.
+        # The baseline is scored again, so that promotion compares both models on the same data.
         scores["baseline_accuracy"] = model.score(test_inputs, test_targets)
 
     sampler = relight.Sampler(len(inputs), config["batch"])

@@ -1,4 +1,4 @@
-# Any job gains its curves this way. MLflow reads MLFLOW_TRACKING_URI.
+# These callbacks plot the metrics of any job. MLflow reads MLFLOW_TRACKING_URI.
 entrypoint: sklearn_digits.py:train
 name: tracked-digits
 backend: none

@@ -1,8 +1,10 @@
-"""Adapters for code that people already have. Each is imported only when used.
+"""Adapters that run existing training code under relight. Each is imported only when it is used.
 
-In a trainer, `lightning` and `transformers` make those libraries' Trainers resume exactly, and
-check their `numbers`. `ray_train` answers Ray Train's calls, once `imports` sees the user's code
-import it. `script` gives a script that keeps its own checkpoint folder the newest one.
+These run in a trainer. `lightning` and `transformers` make those libraries' Trainers resume
+exactly. Both use `numbers` to check the tensors before a save, and `restores` to verify them after
+a restore. `ray_train` implements Ray Train's calls, and `imports` installs it when the user's code
+imports Ray Train. `script` restores the checkpoint folder of a script that manages its own.
 
-In the controller, `tensorboard`, `mlflow` and `wandb` are callbacks that plot the `curves`.
+These run in the controller. `tensorboard`, `mlflow` and `wandb` are callbacks that send metrics to
+an experiment tracker, and `curves` selects those metrics.
 """

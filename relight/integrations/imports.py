@@ -1,4 +1,7 @@
-"""Acts on a module once the user's code has imported it, so that other jobs never pay for it."""
+"""Calls a function when the user's code imports a module.
+
+A trainer can thus patch a library without importing it, which would slow down every other job.
+"""
 
 import importlib.util
 import sys
@@ -10,7 +13,7 @@ from relight import python_internals
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """Call `action` with the module: now if it is imported, else as soon as it is."""
+    """Call `action` with the module as soon as it is imported, or now if it already is."""
     if name in sys.modules:
         action(sys.modules[name])
     else:
@@ -18,6 +21,8 @@ def when_imported(name: str, action: Callable[[Any], object]) -> None:
 
 
 class _Watcher:
+    """An import hook that arranges for `action` to run after one module has loaded."""
+
     def __init__(self, name: str, action: Callable[[Any], object]) -> None:
         self._name = name
         self._action = action

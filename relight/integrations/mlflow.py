@@ -1,4 +1,7 @@
-"""A callback that keeps one MLflow run for each relight run."""
+"""A callback that logs each relight run to one MLflow run, across attempts and controllers.
+
+It runs in the controller. While MLflow is failing, it keeps the metrics and tries again later.
+"""
 
 import logging
 import os
@@ -19,7 +22,7 @@ CREATED_TAG = "relight.created_at"
 FLUSH_S = 2
 RETRY_S = 60
 MAX_PENDING = 100_000
-# MLflow's own retries outlast the time that a callback may take, and so would end the run.
+# By default MLflow retries for longer than a callback may take, which would end the run.
 PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 STATUSES = {Status.RUNNING: "RUNNING", Status.FINISHED: "FINISHED", Status.ABORTED: "KILLED"}
 
@@ -44,6 +47,8 @@ class MLflow:
 
 
 class _TrackedRun:
+    """Collects the metrics of one relight run, and sends them to its MLflow run in batches."""
+
     def __init__(self, tracking_uri: str | None, experiment: str) -> None:
         self._tracking_uri = tracking_uri
         self._experiment = experiment
@@ -55,7 +60,7 @@ class _TrackedRun:
 
     @cached_property
     def _client(self) -> MlflowClient:
-        """Making it may connect, as to a database, so that is tried again like any call."""
+        """Create the client on first use, where a failure to connect is caught and retried."""
         return MlflowClient(self._tracking_uri)
 
     def add(self, event: Event) -> None:
@@ -78,7 +83,7 @@ class _TrackedRun:
 
     def _send(self, event: Event) -> None:
         run_id = self._id = self._id or self._open(event.run)
-        # MLflow cannot take a point back, so a step that is done again keeps its first value.
+        # MLflow cannot delete a point, so a step that is repeated keeps its first value.
         highest: dict[str, int] = {}
         new = []
         for metric in self._pending:
@@ -97,12 +102,12 @@ class _TrackedRun:
         if key in self._highest_steps:
             return self._highest_steps[key]
         if self._rewound_to is not None:
-            return self._rewound_to  # the points after it are of the past that was given up
+            return self._rewound_to  # later points belong to the steps that the rewind discarded
         history = self._client.get_metric_history(run_id, key)
         return int(max(((m.timestamp, m.step) for m in history), default=(0, -1))[1])
 
     def _open(self, run: Run) -> str:
-        """The id of the MLflow run, which an earlier controller may have made."""
+        """Return the id of the MLflow run. Create it, unless an earlier controller already has."""
         client = self._client
         experiment = client.get_experiment_by_name(self._experiment)
         experiment_id = (
@@ -126,7 +131,10 @@ def _is_rewound(run: Run) -> bool:
 
 
 def _is_of(tracked: MlflowRun, run: Run) -> bool:
-    """A run's id is not enough: a deleted run, or one in another storage, may have had it too."""
+    """Return whether the MLflow run `tracked` belongs to `run`.
+
+    The id is not enough, since a deleted run or a run in another storage may have the same one.
+    """
     tags = tracked.data.tags
     if tags[TAG] != run.run_id:
         return False
@@ -136,7 +144,7 @@ def _is_of(tracked: MlflowRun, run: Run) -> bool:
 
 
 def _allowed(name: str) -> str:
-    """The name in a form that MLflow accepts. One bad name would have it refuse a whole batch."""
+    """Return the name in a form that MLflow accepts. One bad name makes it refuse a whole batch."""
     parts = (re.sub(r"[^\w.\- ]", "_", part).strip(".") for part in name.split("/"))
     return "/".join(part for part in parts if part)[:250] or "_"
 

@@ -1,4 +1,8 @@
-"""Makes the checks before a save that `State` does, for a framework's model and optimizers."""
+"""Checks a framework's model and optimizers before each save, in the same way as `State`.
+
+The Lightning and Transformers integrations use it, so that they never save replicas that differ or
+tensors that are not finite.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +18,7 @@ from relight.training.state.shards import local
 
 
 class NumberChecks:
-    """Every rank makes one, with the model as it is wrapped for training."""
+    """The checks for one model. Every rank creates one, from the model as wrapped for training."""
 
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
         self._model = model
@@ -30,7 +34,7 @@ class NumberChecks:
         self._replicas.end_step()
 
     def before_save(self, step: int) -> None:
-        """Raises on every rank, if the replicas differ or any rank's numbers are not finite."""
+        """Raise on every rank if the replicas differ, or if any rank's tensors are not finite."""
         named = wrappers.unwrapped(self._model).named_parameters()
         tensors: dict[str, Any] = {
             f"model.{key}": each for key, each in named if each.requires_grad

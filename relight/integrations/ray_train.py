@@ -1,7 +1,7 @@
-"""Answers the calls of `ray.train`, so that a function written for Ray Train runs unchanged.
+"""Implements the calls of `ray.train`, so that a function written for Ray Train runs unchanged.
 
-This module does not import Ray: every trainer loads it, and few jobs use Ray Train.
-It holds each use of a private part of Ray Train, and each patch of it.
+Every trainer loads this module and few jobs use Ray Train, so it does not import Ray at the top.
+All of relight's patches of Ray Train, and all uses of its private names, are in this file.
 """
 
 import functools
@@ -30,7 +30,7 @@ def _install_calls(train_fn_utils: Any) -> None:
 
 
 def _install_device(managers: Any) -> None:
-    # Left alone, get_device() would start a Ray of its own to ask which GPUs this actor has.
+    # Without this, `get_device()` would start a new Ray cluster to ask for this actor's GPUs.
     device = calls.context().device
     manager = managers.get_torch_device_manager_by_device_type(device.type)
     manager.get_devices = lambda: [device]
@@ -40,9 +40,10 @@ def _install_device(managers: Any) -> None:
 def _install_lightning(helpers: Any) -> None:
     from unittest import mock
 
-    import ray.train.torch  # Ray's strategies use it, and count on `TorchTrainer` to import it
+    # Ray's strategies use this module, but rely on `TorchTrainer` to have imported it.
+    import ray.train.torch
 
-    # The callback names its temporary folder after Ray's job, and would start a Ray to have one.
+    # The callback names its temporary folder after Ray's job id, and would start Ray to get one.
     job = mock.Mock(get_job_id=os.getpid)
     callback = helpers.RayTrainReportCallback
     callback.__init__ = mock.patch.object(ray, "get_runtime_context", lambda: job)(
@@ -64,8 +65,9 @@ class TrainCalls:
         step = self._first_step + self._reports
         metrics = reportable(metrics)
         calls.report(metrics, step=step)
-        # should_save is never called: the function alone decides when it has a checkpoint, and a
-        # cancel would wait for one. Without it, a notice stops the group at the next commit.
+        # `should_save` is never called here. Only the user's function decides when it saves, and
+        # calling `should_save` would make a cancel wait for that. Instead, a notice stops the
+        # workers at the next commit.
         remove = bool(checkpoint and options.get("delete_local_checkpoint_after_upload"))
         save_folders(_local_folder(checkpoint), step=step, metrics=metrics, remove=remove)
 

@@ -1,4 +1,4 @@
-"""For a script that looks after a checkpoint folder of its own."""
+"""Restores the checkpoint folder of a script that saves and loads its checkpoints by itself."""
 
 import fcntl
 import os
@@ -10,10 +10,10 @@ from relight.training.session import Checkpoint
 
 
 def restored_folder(parent: str | os.PathLike[str]) -> Path:
-    """A writable folder under `parent` that starts with the newest checkpoint's files, or empty.
+    """Return a writable folder under `parent` with a copy of the newest checkpoint's files.
 
-    The ranks on a node share it. Each attempt gets a new one, so the script never finds a file
-    that a killed trainer left half written.
+    The folder is empty if there is no checkpoint. The ranks on a node share it. Each attempt gets a
+    new one, so the script never finds a file that a killed trainer left half written.
     """
     context = calls.context()
     attempts = Path(parent, context.run_id).absolute()

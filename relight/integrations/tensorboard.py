@@ -13,7 +13,7 @@ FLUSH_S = 2
 
 
 class TensorBoard:
-    """Writes to `log_dir/<run id>`. Default: into the run's own folder, if that is local."""
+    """Writes to `log_dir/<run id>`, or by default into the run's own folder if that is local."""
 
     def __init__(self, log_dir: str | Path | None = None) -> None:
         self._log_dir = log_dir
@@ -26,7 +26,7 @@ class TensorBoard:
         writer = self._writers[event.run_id]
         at = event.at.timestamp()
         if event.kind == "attempt_started":
-            # TensorBoard drops what it has from this step on, so redone steps replace lost ones.
+            # TensorBoard drops its points from this step on, so repeated steps replace lost ones.
             restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
             step = (event.step or 0) + 1
             writer.add_event(event_pb2.Event(wall_time=at, step=step, session_log=restart))

@@ -1,4 +1,7 @@
-"""A callback that keeps one Weights & Biases run for each relight run."""
+"""A callback that logs each relight run to one Weights & Biases run, across attempts.
+
+It runs in the controller. While W&B is failing, it keeps the metrics and tries again later.
+"""
 
 import logging
 import time
@@ -13,11 +16,11 @@ from relight.schema.events import Event
 from relight.schema.run import Run, Status
 
 STEP = "relight/step"
-"""The charts' x-axis. W&B's own step can never go back, nor take a late evaluation's scores."""
+"""The x-axis of the charts. W&B's own step only grows, so it would refuse a late score."""
 RETRY_S = 60
 MAX_PENDING = 100_000
 SETTINGS: dict[str, Any] = {
-    # The controller's output, machine and folder are not those of the training.
+    # W&B would record the controller's output, machine and folder, which are not the trainers'.
     "console": "off",
     "x_disable_stats": True,
     "disable_git": True,
@@ -28,7 +31,7 @@ SETTINGS: dict[str, Any] = {
 
 
 class WandB:
-    """Logs a run to W&B. Keywords go to `wandb.init`, and default to W&B's own variables."""
+    """Logs a run to W&B. The options go to `wandb.init`, and default to W&B's own variables."""
 
     def __init__(self, **options: Any) -> None:
         self._options = options
@@ -51,7 +54,7 @@ class _TrackedRun:
         self._retry_at = 0.0
 
     def add(self, event: Event) -> None:
-        # W&B cannot take a point back, so a step that is done again keeps its first value.
+        # W&B cannot delete a point, so a step that is repeated keeps its first value.
         step, highest = event.step or 0, self._highest_steps
         if new := {k: v for k, v in scalars(event).items() if step > highest.get(k, -1)}:
             highest |= dict.fromkeys(new, step)
@@ -59,7 +62,7 @@ class _TrackedRun:
         if event.kind == "run_ended" or time.monotonic() >= self._retry_at:
             try:
                 self._send(event)
-            except Exception as problem:  # it would end the attempt, and a chart is not worth that
+            except Exception as problem:  # a lost chart is not worth ending the attempt
                 logging.getLogger("relight").warning("relight: W&B failed: %s", problem)
                 self._retry_at = time.monotonic() + RETRY_S
 
@@ -72,7 +75,10 @@ class _TrackedRun:
             run.finish(exit_code=int(event.run.status not in (Status.FINISHED, Status.ABORTED)))
 
     def _open(self, run: Run) -> wandb.Run:
-        """The id is the same for every controller of the run, and for no other run of that name."""
+        """Create or resume the W&B run, under an id that every controller of this run computes.
+
+        The id includes the time of creation, so that another run of the same name gets its own.
+        """
         id = xxhash.xxh3_64_hexdigest(f"{run.name} {run.run_id} {run.created_at}".encode())
         ours: dict[str, Any] = {"name": run.run_id, "group": run.sweep, "settings": SETTINGS}
         if not wandb.setup().settings.project:

@@ -1,16 +1,17 @@
 """A Lightning `Trainer` that resumes exactly, and saves and reports through relight.
 
-Lightning's own checkpoints are taken inside hooks, and a resume from one guesses what was left
-undone. This `Trainer` has loops that save between two steps or two epochs and go on from just
-there (`loops`). Beside Lightning's file, each rank stores what that file lacks (`checkpoints`).
+Lightning takes its own checkpoints inside hooks, so a resume has to guess what was left undone.
+This `Trainer` saves only between two steps or two epochs, and resumes at exactly that point. Beside
+Lightning's checkpoint file, each rank stores the state that the file lacks.
 
-The `fetcher` finds the place in the data again, with `loaders` and `randomness`. A checkpoint is
-written by `files`, and adds each rank's own state (`ranks`), running metrics (`logged`), changes to
-the model and optimizers (`set_up`) and the best models (`kept_models`). `weights` keeps and
-verifies the live model, and `reports` passes on what is logged. `attributes` and `inexact` warn of
-what a resume loses.
+`loops` decides when to save and directs a resume. `checkpoints` writes and reads the checkpoints,
+in the format of `files`. `fetcher` returns to the saved place in the data, with the help of
+`loaders` and `randomness`. `reports` passes logged metrics on to the controller.
 
-Lightning has no public way to do this. `internals` holds all use of its private parts.
+Five modules add to a checkpoint: `ranks` the state that differs by rank, `logged` the running
+metrics, `set_up` the changes to the model and optimizers, `kept_models` the best models, and
+`weights` the live weights, which it also verifies. `attributes` and `inexact` warn of what a resume
+loses. Lightning has no public API for this, and `internals` holds all use of its private names.
 """
 
 import re
@@ -30,6 +31,7 @@ from relight.training.session import Session, current, not_exact, warn
 __all__ = ["Trainer"]
 
 _fitted_in: Session | None = None
+"""The session in which `fit` was last called. It reveals a second fit in the same attempt."""
 
 
 class Trainer(pl.Trainer):
@@ -66,7 +68,7 @@ class Trainer(pl.Trainer):
         ckpt_path: Any = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Train, or resume. A `ckpt_path` serves only until the run has its own checkpoint."""
+        """Train, or resume. `ckpt_path` is used only until the run has its own checkpoint."""
         self._checkpoints.begin_fit(may_unpickle=weights_only is False)
         if not any(map(internals.is_tuning, self.callbacks)):
             _warn_of_second_fit()
@@ -98,5 +100,7 @@ def _warn_of_second_fit() -> None:
 
 
 class _Ranks(TorchElasticEnvironment):
+    """Has Lightning take its ranks from the environment variables that relight sets."""
+
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         """Accept any number of devices and nodes, since the job decides those."""

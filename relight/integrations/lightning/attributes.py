@@ -1,6 +1,7 @@
-"""Names the plain attributes of a module or a callback that training changes and a resume loses.
+"""Warns of plain attributes of a module or callback that training changes and a resume loses.
 
-They are not put back, since one such as `is_initialized` may stand for more than its value.
+`SetUp` saves a summary of each changed attribute, and compares it after a resume. The values are
+not restored, since a flag such as `is_initialized` may stand for work that has to be done again.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from relight.training.state.fingerprints import fingerprint
 LIGHTNINGS_OWN = frozenset(vars(pl.LightningModule()))
 
 Summaries = dict[str, int]
+"""Maps `Class.attribute` to a number that summarizes the attribute's value."""
 
 
 def summaries(trainer: pl.Trainer) -> Summaries:
@@ -29,7 +31,7 @@ def summaries(trainer: pl.Trainer) -> Summaries:
 
 
 def changed(trainer: pl.Trainer, at_start: Summaries) -> Summaries:
-    """The attributes that have changed. A new one does not count: it is set before it is read."""
+    """Return the attributes that have changed. New ones are omitted: they are set before use."""
     now = summaries(trainer)
     return {name: value for name, value in now.items() if at_start.get(name, value) != value}
 
@@ -45,13 +47,13 @@ def warn_if_lost(trainer: pl.Trainer, saved: Summaries) -> None:
 
 
 def _is_users(callback: pl.Callback) -> bool:
-    """Whether the callback is the user's own. No step depends on the counters of Lightning's."""
+    """Return whether the callback is the user's. No step depends on those of Lightning itself."""
     kinds = set(type(callback).__mro__) - {pl.Callback}
     return not any(kind.__module__.startswith("lightning.") for kind in kinds)
 
 
 def _summary(value: Any) -> int | None:
-    """A summary that shows a change. It is quick at any size, since each save asks for it."""
+    """Return a number that reveals a change, or None. Each save calls this, so it must be quick."""
     if isinstance(value, list | tuple | set | dict):
         return len(value)
     if value is None or isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):

@@ -1,7 +1,7 @@
-"""Writes and reads the run's checkpoints.
+"""Writes and reads the run's checkpoints, when `loops` and `Trainer.fit` ask for that.
 
-`checkpoint.ckpt` is Lightning's own file. `ranks/<rank>/resume.pt` holds the rest of what an exact
-resume needs, and `best/` the best models of the user's `ModelCheckpoint` callbacks.
+`checkpoint.ckpt` is Lightning's own file. `ranks/<rank>/resume.pt` holds everything else that an
+exact resume needs, and `best/` holds the best models of the user's `ModelCheckpoint` callbacks.
 """
 
 import copy
@@ -28,31 +28,34 @@ from relight.training.state.trees import dotted
 FILE = "checkpoint.ckpt"
 OWN_FILE = "resume.pt"
 STOPPED = "relight_stopped_early"
-"""Where a checkpoint without `OWN_FILE` says that training had stopped."""
+"""The key in Lightning's file that records an early stop, in a checkpoint without `OWN_FILE`."""
 
 Progress = dict[str, Any]
-"""Where one rank's training loop stands."""
+"""The state of one rank's training loop, as `FitLoop._save` builds it."""
 
 
 class Checkpoints(internals.Connector):
+    """Replaces Lightning's checkpoint connector, and adds each rank's own state to its file."""
+
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.may_unpickle = False
         self.progress: Progress | None = None
-        """What the loop has yet to restore."""
+        """The saved state that the loop has yet to restore. It is None except during a resume."""
         self.set_up = SetUp()
         self._checks: NumberChecks | None = None
         self._is_proved = False
         self._checkpoint: Checkpoint | None = None
         self._file: Path | None = None
         self._own: dict[str, Any] = {}
+        """The contents of this rank's `OWN_FILE`, during a resume."""
 
     def begin_fit(self, may_unpickle: bool) -> None:
         self.may_unpickle, self._checks = may_unpickle, None
 
     @property
     def checks(self) -> NumberChecks:
-        """Made at the end of a fit's first step, when the model has long been wrapped."""
+        """Return the checks. They are created on first use, when the model is already wrapped."""
         assert self.trainer.model
         self._checks = self._checks or NumberChecks(self.trainer.model, self.trainer.optimizers)
         return self._checks
@@ -70,7 +73,7 @@ class Checkpoints(internals.Connector):
         own = {
             "progress": progress,
             "entries": entries,
-            # Without entries of its own, a rank will be given rank 0's tensors.
+            # With a custom format no entries are saved, so every rank will load rank 0's tensors.
             "checksums": checksums if is_one_file or trainer.is_global_zero else {},
             "set_up": self.set_up.capture(),
             "kept_models": kept_models.capture(trainer),
@@ -90,7 +93,7 @@ class Checkpoints(internals.Connector):
             self._save_through_folder(state, writers, metrics)
 
     def resume_from(self, checkpoint: Checkpoint) -> Path:
-        """Fetch this rank's files, and give the path that Lightning is to load."""
+        """Fetch this rank's files, and return the path that Lightning should load."""
         lightnings = [name for name in checkpoint.files if not name.startswith(("ranks/", "best/"))]
         self._checkpoint, self._file = checkpoint, checkpoint.fetch(lightnings) / FILE
         if rank_file(0, OWN_FILE) in checkpoint.files:
@@ -126,7 +129,7 @@ class Checkpoints(internals.Connector):
         self.set_up.change_schedulers(loaded["lr_schedulers"], saved)
         super().restore_optimizers_and_schedulers()
         self.set_up.change_optimizers(saved)
-        # Popped, so that the restore that follows an epoch's hooks hashes nothing again.
+        # The checksums are popped, so that `restore_again` does not hash the tensors a second time.
         weights.settle(self.trainer, loaded, self._own["entries"], self._own.pop("checksums", {}))
 
     @property
@@ -136,6 +139,7 @@ class Checkpoints(internals.Connector):
         return any(name.startswith("_datasets/") for name in names)
 
     def restore_again(self) -> None:
+        """Load the checkpoint a second time, to undo what the epoch-start hooks have changed."""
         self.restore(self._file)
 
     def end_resume(self) -> None:
@@ -149,14 +153,15 @@ class Checkpoints(internals.Connector):
             return self.loaded
         loaded, _ = migrate_checkpoint(files.load(file, self.may_unpickle))
         for holder in (trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
-            # For `on_load_checkpoint` hooks that read hyperparameters which were not unpickled.
+            # Saved hyperparameters that need pickled code are loaded as None. The current ones
+            # replace them, since an `on_load_checkpoint` hook may read them.
             if holder is not None and loaded.get(holder.CHECKPOINT_HYPER_PARAMS_KEY, {}) is None:
                 loaded[holder.CHECKPOINT_HYPER_PARAMS_KEY] = holder.hparams
         self.set_loaded(file, loaded)
         return loaded
 
     def _read_own(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """This rank's file. A new rank gets rank 0's, without the generators."""
+        """Read this rank's file. A new rank gets rank 0's file, without the random generators."""
 
         def read(rank: int) -> dict[str, Any]:
             name = rank_file(rank, OWN_FILE)
@@ -181,6 +186,7 @@ class Checkpoints(internals.Connector):
     def _save_through_folder(
         self, state: dict[str, Any], writers: dict[str, Writer], metrics: dict[str, Any]
     ) -> None:
+        """Have the strategy write its own format into a temporary folder, and save that folder."""
         trainer = self.trainer
         # Sharded strategies have every rank write to the path that rank 0 was given.
         folder = Path(gathered(tempfile.mkdtemp() if trainer.is_global_zero else "")[0])
@@ -196,7 +202,7 @@ class Checkpoints(internals.Connector):
 
 
 def _is_one_torch_file(strategy: Strategy) -> bool:
-    """Whether Lightning's file is one `torch.save`, and not a strategy's or a plugin's format."""
+    """Return whether Lightning saves with one `torch.save`, and not in a custom format."""
     plugin: object = strategy.checkpoint_io
     if isinstance(plugin, AsyncCheckpointIO):
         plugin = plugin.checkpoint_io

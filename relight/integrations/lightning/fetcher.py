@@ -1,7 +1,8 @@
-"""Reads the training batches, and finds a place among them again.
+"""Reads the training batches, and returns to the saved place in them after a resume.
 
-A loader with `state_dict` is told its place. Any other is started as it was at the start of the
-epoch, with the same random generators, and read up to the place.
+A loader whose `state_dict` is complete is given its saved state. Any other loader is started as it
+was at the start of the epoch, with the same random generators, and is read again up to the saved
+place. `loops.FitLoop` uses this fetcher instead of Lightning's.
 """
 
 import contextlib
@@ -19,42 +20,46 @@ from relight.training import calls, session
 from relight.training.state import formats
 
 MAX_REREAD_BATCHES = 10_000
-"""Beyond this, a stateful loader is told its place even if its state leaves something out."""
+"""Past this many batches, a stateful loader is given its saved state even if that is incomplete."""
 
 
 class Start(TypedDict, total=False):
-    """How an epoch's reading began."""
+    """The state at the start of an epoch's pass over the data, which a resume can repeat."""
 
     is_before_hooks: bool
-    """Lightning starts a fit's first pass before the epoch's hooks, and the others after."""
+    """Whether the pass began before the epoch-start hooks, as only a fit's first pass does."""
     carried: loaders.Carried
     generators: CpuStates
     first_read_generators: CpuStates
     first_batch: int | None
+    """A hash of the first batch, which shows whether a repeated pass gives the same data."""
     first_batch_idx: int
-    """Above 0 if the pass began in mid-epoch, as after a `ckpt_path` of Lightning's own."""
+    """The index of the first batch. It is above 0 if a user's `ckpt_path` resumed in mid-epoch."""
 
 
 class Place(TypedDict):
+    """A rank's position in the training data, as a checkpoint stores it."""
+
     start: Start
     length: int | None
     world_size: int
     states: list[Any]
     read_ahead: list[Any] | None
-    """The batch that the loaders' states are already past. None if it cannot be kept."""
+    """The prefetched batch, which the loaders' states count as read. None if it cannot be saved."""
     carried: loaders.Carried
     forked_generators: CpuStates | None
     workers_draw: bool
+    """Whether the loaders' worker processes have drawn random numbers."""
 
 
 class Fetcher(internals.PrefetchingFetcher):
-    """Fetches training batches. While it `is_held`, it waits to be told where to go on."""
+    """Fetches training batches. With `is_held`, it reads none until it is given a saved place."""
 
     def __init__(self, trainer: pl.Trainer, is_held: bool) -> None:
         super().__init__()
         self._trainer, self._is_held = trainer, is_held
         self.may_resume_itself = False
-        """Whether the data may leave out the batches that are done, as Ray Data's can."""
+        """Whether the dataset may skip the consumed batches by itself, as a Ray dataset can."""
         self._start: Start = {}
         self._forked: CpuStates | None = None
         self._workers = randomness.WorkerWatch()
@@ -83,7 +88,7 @@ class Fetcher(internals.PrefetchingFetcher):
             "length": self.length,
             "world_size": self._trainer.world_size,
             "states": [each.state_dict() for each in filter(loaders.is_stateful, self._loaders)],
-            # A view would be saved with all of the tensor that it looks into.
+            # The tensors are cloned, since a view would be saved with its entire storage.
             "read_ahead": (
                 apply_to_collection(self.batches, torch.Tensor, torch.clone) if is_kept else None
             ),
@@ -93,6 +98,7 @@ class Fetcher(internals.PrefetchingFetcher):
         }
 
     def go_on_after_epoch(self, place: Place) -> None:
+        """Restore the loaders from a save between two epochs, so that they start the next one."""
         self._release(place, place["carried"])
         with self._workers.starting_workers(self._loaders):
             if self._fits(place):
@@ -127,6 +133,7 @@ class Fetcher(internals.PrefetchingFetcher):
         return self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def _open(self) -> None:
+        """Start a pass over the loaders, and record what is needed to repeat it."""
         self._start = {
             "is_before_hooks": not self._start,
             "carried": loaders.capture(self._loaders),
@@ -139,7 +146,7 @@ class Fetcher(internals.PrefetchingFetcher):
         self.iterator = iter(self._read, None)
 
     def _read_ahead(self) -> None:
-        """Prefetch one batch of a stream, as Lightning does to know which is the last."""
+        """Prefetch one batch of a stream, as Lightning does to recognize the last batch."""
         if self.length is None and not self.batches:
             with contextlib.suppress(StopIteration):
                 self.batches.append(internals.DataFetcher.__next__(self))
@@ -156,7 +163,7 @@ class Fetcher(internals.PrefetchingFetcher):
         return batch
 
     def _read_with(self, generators: CpuStates) -> Any:
-        """Read with generators apart from the model's, so that a stream can be replayed alone."""
+        """Read a batch with separate generators, so that it can be replayed without the model."""
         models = randomness.cpu_states()
         randomness.set_cpu_states(generators)
         try:
@@ -175,11 +182,13 @@ class Fetcher(internals.PrefetchingFetcher):
             )
 
     def _fits(self, place: Place) -> bool:
+        """Return whether the epoch's length, world size and stateful loaders are as saved."""
         stateful = sum(map(loaders.is_stateful, self._loaders))
         saved = place["length"], place["world_size"], len(place["states"])
         return saved == (self.length, self._trainer.world_size, stateful)
 
     def _trusts_states(self, place: Place) -> bool:
+        """Return whether to load the loaders' saved states instead of reading the epoch again."""
         if not self._has_only_stateful:
             return False
         left_out = loaders.left_out_of_states(self._loaders, place["workers_draw"])
@@ -206,6 +215,7 @@ class Fetcher(internals.PrefetchingFetcher):
         self._read_ahead()
 
     def _reread(self, place: Place, start_epoch: Callable[[], None]) -> None:
+        """Start the epoch as it was first started, and read up to the saved place."""
         start = place["start"]
         if start["is_before_hooks"]:
             self._reopen(start)
@@ -233,7 +243,7 @@ class Fetcher(internals.PrefetchingFetcher):
         return self.may_resume_itself and self.length is None and not is_same
 
     def _go_near(self, place: Place) -> None:
-        """Go as far into the epoch as the saved place was, in data that is now cut otherwise."""
+        """Go to the same fraction of the epoch, when the data is now split differently."""
         world_size = self._trainer.world_size
         warn(
             f"{loaders.name(self._loaders)} had {place['length'] or 'uncounted'} batches on each "
@@ -258,7 +268,7 @@ class Fetcher(internals.PrefetchingFetcher):
         iter(self)
 
     def _skip(self, start: Start, left: int) -> None:
-        """Pass that many batches. The first is read, to see that it is the same."""
+        """Skip `left` batches. The first is always read, so that its hash can be compared."""
         randomness.set_cpu_states(start["first_read_generators"])
         if left and next(self, None):
             left -= 1

@@ -1,4 +1,8 @@
-"""Writes Lightning's state so that a resume can load it without running pickled code."""
+"""Writes and reads checkpoint files so that a resume does not have to run pickled code.
+
+Hyperparameters that need such code go into a nested pickle, which `load` skips. Lightning itself
+can still load the whole file.
+"""
 
 import functools
 import pickle
@@ -21,9 +25,9 @@ HYPERPARAMETERS = (
     "datamodule_hyper_parameters",
     "datamodule_hparams_type",
 )
-"""These may hold objects of any class, and a resume has no use for them."""
+"""The keys of the hyperparameters. They may hold any object, and a resume does not need them."""
 LIVE = "relight_live_state"
-"""Holds the model's tensors for which a hook has put others, or none, into `state_dict`."""
+"""The key for the model's tensors that a hook has replaced in `state_dict`, or removed from it."""
 
 
 def writer(state: dict[str, Any]) -> Writer:
@@ -70,7 +74,7 @@ def _with_nested_pickles(state: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class _NestedPickle:
-    """A pickle within the file's pickle. `torch.load` opens both, and `load` only the outer one."""
+    """A pickle inside the file's pickle. Only a load that allows pickled code opens it."""
 
     value: Any
 

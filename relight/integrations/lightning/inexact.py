@@ -1,4 +1,4 @@
-"""Warns that a resume is not exact, and hashes values to find that out."""
+"""Warns that a resume is not exact, and hashes values so that other modules can compare them."""
 
 import logging
 from typing import Any
@@ -9,13 +9,13 @@ from relight.training.state.fingerprints import fingerprint
 
 
 def warn(problem: str, *, by_rank: bool = False) -> None:
-    """Say that the resume is not exact. `by_rank` is for what only this rank may see."""
+    """Warn that the resume is not exact. Set `by_rank` if other ranks may not see the problem."""
     say = not_exact_on_this_rank if by_rank else not_exact
     say(f"this resume is not exact: {problem}")
 
 
 def digest(value: Any) -> int | None:
-    """A hash that is the same for equal values in any process. None if there can be none."""
+    """Return a hash that is equal for equal values in any process, or None if hashing fails."""
     try:
         return fingerprint(value)
     except Exception:  # pickling runs the value's own code, which may raise anything

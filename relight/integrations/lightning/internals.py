@@ -1,9 +1,9 @@
 """Every private name of Lightning and torchmetrics that relight relies on, and its patches of them.
 
-Lightning has no public way to save between two steps and go on from there, so relight replaces its
+Lightning has no public way to save between two steps and resume there, so relight replaces its
 loops, its fetcher and its checkpoint connector with subclasses of the classes here. That is why the
-`lightning` extra names one minor version. `tests/integrations/test_lightning_internals.py` has the
-contract tests.
+`lightning` extra pins one minor version. The contract tests are in
+`tests/integrations/test_lightning_internals.py`.
 """
 
 import copy
@@ -31,14 +31,14 @@ UNSAVED_OF_MODEL_CHECKPOINT = (
     "_last_checkpoint_saved",
     "_defer_save_until_validation",
 )
-"""What a `ModelCheckpoint` remembers and does not load from its state."""
+"""The attributes of a `ModelCheckpoint` that its `load_state_dict` does not restore."""
 BACK_REFERENCES = ("_iterator", "trainer", "_trainer")
 """The attributes that lead from a loader to its iterator, and from a module to its trainer."""
 LOGGER_STATE = (
     "_callback_metrics",
     "_logged_metrics",
     "_progress_bar_metrics",
-    # With these unset, the next `self.log` would take its batch for the first and reset the sums.
+    # Without these, the next `self.log` would assume that an epoch has begun, and reset the sums.
     "_current_fx",
     "_first_loop_iter",
 )
@@ -46,7 +46,7 @@ RESULT_STATE = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", 
 
 
 def is_tuning(callback: pl.Callback) -> bool:
-    """Whether a `Tuner` has added this callback, for a trial that trains nothing."""
+    """Return whether a `Tuner` added this callback, so that the fit ends after its search."""
     return isinstance(callback, BatchSizeFinder | LearningRateFinder) and callback._early_exit
 
 
@@ -55,7 +55,7 @@ def is_tuning(callback: pl.Callback) -> bool:
 
 class Connector(checkpoint_connector._CheckpointConnector):
     def install(self) -> None:
-        """Take the place of the trainer's own connector."""
+        """Replace the trainer's own checkpoint connector with this one."""
         self.trainer._checkpoint_connector = self
 
     @property
@@ -70,7 +70,7 @@ class Connector(checkpoint_connector._CheckpointConnector):
 
 class FitLoop(fit_loop._FitLoop):
     def __init__(self, trainer: pl.Trainer, new_fetcher: Callable[[], DataFetcher]) -> None:
-        """The loop reads with `new_fetcher()` wherever Lightning's would prefetch."""
+        """Create a loop that uses `new_fetcher()` instead of Lightning's prefetching fetcher."""
         self._new_fetcher = new_fetcher
         super().__init__(trainer, trainer.min_epochs, trainer.max_epochs)
 
@@ -80,7 +80,7 @@ class FitLoop(fit_loop._FitLoop):
 
     @_data_fetcher.setter
     def _data_fetcher(self, fetcher: DataFetcher | None) -> None:
-        """The fetcher. A property is the only hook, as Lightning makes and starts it in one go."""
+        """Swap in our fetcher. Lightning creates and starts its own with no hook in between."""
         self.fetcher = self._new_fetcher() if type(fetcher) is PrefetchingFetcher else fetcher
 
     @property
@@ -101,7 +101,7 @@ class FitLoop(fit_loop._FitLoop):
 
     @property
     def train_loaders_epoch(self) -> float:
-        """The epoch in which the training loaders were last asked for."""
+        """The epoch in which Lightning last requested the training loaders."""
         return self._last_train_dl_reload_epoch
 
     @property
@@ -113,11 +113,11 @@ class FitLoop(fit_loop._FitLoop):
         self.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
 
     def end_own_restart(self) -> None:
-        """Unlike `restarting = False`, this leaves the inner loops as they are."""
+        """Clear this loop's `restarting` flag. The public setter also clears the inner loops'."""
         self._restarting = False
 
     def forget_restart(self) -> None:
-        """Switch off all that Lightning would do because a checkpoint was loaded."""
+        """Turn off everything that Lightning would do because a checkpoint was loaded."""
         self._combined_loader_states_to_load = []
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()
@@ -133,7 +133,7 @@ def measure(combined: CombinedLoader) -> None:
 
 
 def skip_indices(combined: CombinedLoader, count: int) -> None:
-    """Have the one `DataLoader` that is being read draw and drop the indices of some batches."""
+    """Advance the only `DataLoader`'s sampler by `count` batches, without loading any samples."""
     [iterator] = combined._iterator.iterators  # type: ignore[union-attr]
     for _ in range(count):
         iterator._next_index()  # type: ignore[union-attr]
@@ -155,17 +155,17 @@ def metric_state(metric: Metric) -> dict[str, Any]:
 
 
 def set_metric_state(metric: Metric, state: dict[str, Any]) -> None:
-    # The metrics of a collection share their tensors, which each would then add to.
+    # The state is copied, since a collection's metrics share tensors and each would add to them.
     vars(metric).update(copy.deepcopy(state), _computed=None)
 
 
 def results(trainer: pl.Trainer) -> dict[str, Any]:
-    """What `self.log` has added up in this epoch's training, as plain data."""
+    """Return what `self.log` has accumulated in this epoch's training steps, as plain data."""
     return {key: _captured(each) for key, each in trainer.fit_loop.epoch_loop._results.items()}
 
 
 def set_result(trainer: pl.Trainer, key: str, saved: Any, metrics: dict[str, Metric]) -> None:
-    """Put back one of the `results`. It may refer to one of the module's `metrics`."""
+    """Restore one entry of `results`. The entry may refer to one of the module's `metrics`."""
     meta = result._Metadata(**saved["meta"])
     meta.sync = result._Sync(trainer.strategy.reduce, **saved["sync"])
     rebuilt = result._ResultMetric(meta, saved["is_tensor"]).to(trainer.strategy.root_device)

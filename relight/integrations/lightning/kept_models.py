@@ -1,4 +1,8 @@
-"""Brings the files of the user's `ModelCheckpoint` callbacks to wherever a run goes on."""
+"""Carries the state and files of the user's `ModelCheckpoint` callbacks into the next attempt.
+
+That attempt may run on another node, or write to another folder. So each checkpoint includes the
+callbacks' best models, and a resume copies them back and corrects the paths in the saved states.
+"""
 
 import functools
 import io
@@ -15,9 +19,11 @@ from relight.integrations.lightning import internals
 from relight.training.session import Checkpoint, Writer, not_exact
 
 FOLDER = "<dirpath>"
+"""Stands for a callback's `dirpath` in the paths that `capture` returns."""
 
 
 def capture(trainer: pl.Trainer) -> dict[str, Any]:
+    """Return the attributes of each callback that Lightning does not restore."""
     unsaved = internals.UNSAVED_OF_MODEL_CHECKPOINT
     return {
         each.state_key: _moved({key: getattr(each, key) for key in unsaved}, each.dirpath, FOLDER)
@@ -26,7 +32,7 @@ def capture(trainer: pl.Trainer) -> dict[str, Any]:
 
 
 def best_files(trainer: pl.Trainer) -> dict[str, Writer]:
-    """The best model by each monitored metric. Training on would bring back none of those."""
+    """Return a writer for each monitoring callback's best model, which a resume cannot recreate."""
     return {
         _stored_name(number): functools.partial(_write, Path(callback.best_model_path))
         for number, callback in enumerate(_callbacks(trainer))
@@ -35,9 +41,9 @@ def best_files(trainer: pl.Trainer) -> dict[str, Writer]:
 
 
 def relocate(trainer: pl.Trainer, loaded: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Point the saved states to this attempt's folders, or the callbacks would drop them.
+    """Point the saved states to this attempt's folders, or the callbacks would discard them.
 
-    A logger's version, and so the default folder, is new in each attempt.
+    The default folder changes in each attempt, because it includes the logger's version.
     """
     for callback in _callbacks(trainer):
         if state := loaded["callbacks"].get(callback.state_key):
@@ -49,7 +55,7 @@ def relocate(trainer: pl.Trainer, loaded: dict[str, Any], saved: dict[str, Any])
 def bring_files(
     trainer: pl.Trainer, loaded: Any, saved: dict[str, Any], checkpoint: Checkpoint, newest: Path
 ) -> None:
-    """Put back the files that the saved states name. `newest` is the checkpoint's own model."""
+    """Restore the files that the saved states name. `newest` is the checkpoint's Lightning file."""
     for number, callback in enumerate(_callbacks(trainer)):
         state, best = loaded["callbacks"].get(callback.state_key), _stored_name(number)
         if not state or "://" in str(callback.dirpath):
@@ -59,7 +65,7 @@ def bring_files(
         for old in _paths(state):
             new = Path(_moved(old, state["dirpath"], callback.dirpath))
             if old == state["best_model_path"] and best in checkpoint.files:
-                # Even over a file of that name, which the lost steps may have rewritten.
+                # An existing file is overwritten, since steps after the save may have rewritten it.
                 _copy(checkpoint.fetch([best]) / best, new)
             elif new.exists():
                 continue
@@ -94,6 +100,7 @@ def _paths(state: dict[str, Any]) -> list[str]:
 
 
 def _moved(value: Any, old: Any, new: Any) -> Any:
+    """Return `value` with every path in the folder `old` changed to the same path in `new`."""
     if isinstance(value, dict):
         return {_moved(key, old, new): _moved(item, old, new) for key, item in value.items()}
     if isinstance(value, str) and f"{value}/".startswith(f"{old}/"):

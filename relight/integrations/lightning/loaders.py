@@ -1,4 +1,7 @@
-"""What each kind of loader carries from epoch to epoch, and how far its `state_dict` goes."""
+"""Knows what each kind of data loader keeps between epochs, and what its `state_dict` leaves out.
+
+`fetcher` uses this for the training loaders, and `loops` for the validation loaders.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -15,6 +18,8 @@ FIXED_ORDERS = ("SequentialSampler", "DistributedSampler")
 
 
 class Carried(TypedDict):
+    """The state that loaders carry from one epoch into the next, outside any `state_dict`."""
+
     own_generators: dict[str, Any]
     has_workers: list[bool]
     """For each loader, whether its persistent workers are running."""
@@ -28,7 +33,8 @@ def capture(loaders: Sequence[Any]) -> Carried:
 
 
 def restore(loaders: Sequence[Any], carried: Carried) -> None:
-    # A loader draws a seed when it starts workers, so they must be running if they were.
+    # A loader draws a seed when it starts its workers. Persistent workers that were running at the
+    # save are started now, so that the next epoch does not draw an extra seed.
     for loader, had_workers in zip(loaders, carried["has_workers"], strict=False):
         if had_workers and _is_persistent(loader) and not _has_persistent_workers(loader):
             iter(loader)
@@ -49,7 +55,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_ordinary(loaders: Sequence[Any]) -> bool:
-    """Whether there is one loader, whose order of indices is fixed once its first batch is read."""
+    """Return whether there is just one loader, whose order is fixed once it has given a batch."""
     loader = loaders[0]
     if len(loaders) > 1 or not isinstance(loader, DataLoader):
         return False
@@ -60,27 +66,27 @@ def is_ordinary(loaders: Sequence[Any]) -> bool:
 
 
 def skip_indices(combined: CombinedLoader, count: int) -> int:
-    """Pass up to `count` batches without loading their samples, and say how many that was."""
+    """Skip up to `count` batches without loading their samples. Return the number skipped."""
     loader = combined.flattened[0]
     if not is_ordinary(combined.flattened) or is_stateful(loader):
         return 0
-    # The workers already have the next indices, whose batches must be read.
+    # The loader's workers have already been sent the next indices, so those batches must be read.
     skipped = max(count - loader.num_workers * (loader.prefetch_factor or 0), 0)
     internals.skip_indices(combined, skipped)
     return skipped
 
 
 def load_after_epoch(loaders: Sequence[Any], states: list[Any]) -> None:
-    """Give stateful loaders their states from after an epoch, so that they start the next."""
+    """Load the states that were saved after an epoch, so that the loaders start the next epoch."""
     for loader, state in zip(filter(is_stateful, loaders), states, strict=True):
         if not _is_hugging_face(loader):
             loader.load_state_dict(state)
             if type(loader).__module__.startswith("torchdata."):
-                iter(loader)  # its next iterator is the rest of the saved epoch, which is empty
+                iter(loader)  # uses up the rest of the saved epoch, which is empty
 
 
 def forget_loaded_states(loaders: Sequence[Any]) -> None:
-    """Clear loaded states, from which a Hugging Face stream would start each later epoch."""
+    """Clear a Hugging Face stream's loaded state, or every later epoch would start from it."""
     for loader in filter(_is_hugging_face, loaders):
         loader.dataset.load_state_dict({})
         if _has_persistent_workers(loader):
@@ -90,7 +96,7 @@ def forget_loaded_states(loaders: Sequence[Any]) -> None:
 
 
 def left_out_of_states(loaders: Sequence[Any], workers_draw: bool) -> str | None:
-    """What stateful loaders need for an exact resume and do not save."""
+    """Describe something that an exact resume needs and the loaders' states lack, if anything."""
     return next(filter(None, (_left_out(loader, workers_draw) for loader in loaders)), None)
 
 

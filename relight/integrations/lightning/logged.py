@@ -1,4 +1,7 @@
-"""A rank's running metrics, which schedulers and callbacks monitor and Lightning does not save."""
+"""Saves and restores a rank's running metrics, from `self.log` and from torchmetrics.
+
+Lightning does not save them, although schedulers and callbacks make decisions from them.
+"""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""Lightning's training loops, made to save between steps or epochs and to go on from there.
+"""Lightning's training loops, changed to save between steps or epochs and to resume there.
 
-At those points nothing is half done, so a resume needs none of Lightning's logic for restarts. It
-switches that off, puts the state back and enters the loops as if they had never been left.
+At those points nothing is half done, so a resume needs none of Lightning's logic for restarts.
+`FitLoop` turns that logic off, restores the state, and enters the loops as if they had never been
+left. It has `checkpoints` write each save, and `fetcher` find the place in the data.
 """
 
 import contextlib
@@ -22,12 +23,15 @@ from relight.training import calls, generators
 
 
 class EpochLoop(internals.EpochLoop):
-    """Calls `end_batch` after a batch and its validation, and says whether it may save."""
+    """Calls `end_batch` after each batch and its validation.
+
+    The argument is true if the batch completed an optimizer step and the epoch is not over.
+    """
 
     def __init__(self, trainer: pl.Trainer, end_batch: Callable[[bool], None]) -> None:
         super().__init__(trainer, trainer.min_steps, trainer.max_steps)
         self.is_resumed = False
-        """Whether the next run goes on with an epoch, in place of starting one."""
+        """Whether the next call of `run` continues an epoch instead of starting one."""
         self._end_batch = end_batch
         self._step_before = 0
 
@@ -59,6 +63,8 @@ class EpochLoop(internals.EpochLoop):
 
 
 class FitLoop(internals.FitLoop):
+    """The loop over epochs. A resume is in progress while `checkpoints.progress` is set."""
+
     epoch_loop: EpochLoop
 
     def __init__(self, trainer: pl.Trainer, checkpoints: Checkpoints, reports: Reports) -> None:
@@ -104,7 +110,7 @@ class FitLoop(internals.FitLoop):
             self._restore(progress)
 
     def on_run_end(self) -> None:
-        if progress := self._checkpoints.progress:  # a lower limit has left nothing to do
+        if progress := self._checkpoints.progress:  # a lowered limit has left nothing to train
             self._restore(progress)
         super().on_run_end()
         if self.trainer.is_global_zero and calls.restore():
@@ -122,8 +128,8 @@ class FitLoop(internals.FitLoop):
             self._save(is_mid_epoch=False)
 
     def _end_batch(self, is_between_steps: bool) -> None:
-        # In an epoch that a `ckpt_path` began, Lightning would not step a plateau scheduler,
-        # though a resume from this batch would.
+        # In an epoch that was resumed from the user's `ckpt_path`, Lightning would not step a
+        # plateau scheduler. A resume from this batch would step it, and the two must agree.
         self.end_own_restart()
         if self._is_saving:
             self._checkpoints.set_up.end_batch()
@@ -136,6 +142,7 @@ class FitLoop(internals.FitLoop):
         return self._reports in self.trainer.callbacks  # type: ignore[attr-defined]
 
     def _is_due(self) -> bool:
+        """Mark the step boundary, and return whether to save at it. Every rank calls this."""
         step = self.trainer.global_step
         self._checkpoints.checks.end_step()
         return calls.should_save(step) or self._reports.validated_step == step
@@ -164,7 +171,7 @@ class FitLoop(internals.FitLoop):
             "val_loaders": None if validation is None else loaders.capture(validation),
             "data": self.fetcher.place() if isinstance(self.fetcher, Fetcher) else None,
             "module_generators": randomness.capture_own(trainer.lightning_module, depth=1),
-            # After a validation, DDP leaves out one broadcast of the buffers.
+            # DDP skips one broadcast of the buffers after a validation, and so must a resume.
             "broadcasts_next": getattr(trainer.model, "require_forward_param_sync", True),
             "logged": logged.capture(trainer),
             "generators": generators.capture(),
@@ -189,7 +196,7 @@ class FitLoop(internals.FitLoop):
         self.epoch_loop.is_resumed = True
 
     def _repeat_epoch_start(self) -> None:
-        """Call the hooks that set an epoch up, and undo what they do to the saved state."""
+        """Call the epoch-start hooks again, and undo their changes to the restored state."""
         counts = self.epoch_progress.state_dict()
         super().on_advance_start()
         if _has_epoch_start_hook(self.trainer):
@@ -212,7 +219,7 @@ class FitLoop(internals.FitLoop):
             generators.seed(f"{trainer.global_step}/{trainer.global_rank}")
 
     def _rebuild_loaders(self, progress: Progress) -> None:
-        """Ask for the loaders as in the epoch in which they were last asked for."""
+        """Request the loaders again, as in the epoch in which Lightning last requested them."""
         trainer, val_loop = self.trainer, self.epoch_loop.val_loop
         if progress["train_loaders_generators"]:
             self.forget_train_loaders()
@@ -230,6 +237,7 @@ class FitLoop(internals.FitLoop):
 
     @contextlib.contextmanager
     def _in_epoch(self, epoch: float) -> Iterator[None]:
+        """Make `trainer.current_epoch` return `epoch` within the block."""
         counts = self.epoch_progress.state_dict()
         self.epoch_progress.reset()
         self.epoch_progress.increment_by(int(max(epoch, 0)))
@@ -237,7 +245,7 @@ class FitLoop(internals.FitLoop):
         self.epoch_progress.load_state_dict(counts)
 
     def _reopen_epoch(self, progress: Progress) -> None:
-        """Go on with the epoch that a lower `max_steps` had ended."""
+        """Continue an epoch that `max_steps` had cut short, now that the limit has been raised."""
         progress["is_mid_epoch"] = True
         for counts in (self.epoch_progress.current, self.epoch_progress.total):
             counts.processed -= 1  # type: ignore[attr-defined]

@@ -1,4 +1,8 @@
-"""The random generators that decide what a loader gives, beyond a rank's global ones."""
+"""Saves and restores the random generators that decide which batches a loader gives.
+
+Besides a rank's global generators, these are the ones that a dataset, a sampler or a transform
+holds. Those in a loader's worker processes cannot be saved, so `WorkerWatch` detects their use.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +23,9 @@ CpuStates = tuple[Any, Any, torch.Tensor]
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 SEARCH_DEPTH = 7
-"""Reaches `loaders[0].dataset.dataset.transform.transforms[0].generator`."""
+"""Enough levels to reach `loaders[0].dataset.dataset.transform.transforms[0].generator`."""
 MAX_ITEMS = 64
-"""A longer list or dict holds data, not transforms, and is not searched."""
+"""A list or dict with more items is assumed to hold data, and is not searched for generators."""
 
 
 def cpu_states() -> CpuStates:
@@ -35,7 +39,10 @@ def set_cpu_states(states: CpuStates) -> None:
 
 
 def forked(epoch: int) -> CpuStates:
-    """Generators for one epoch's data. Where two ranks' global ones are equal, so are these."""
+    """Derive separate generators for one epoch's data, leaving the global ones unchanged.
+
+    Two ranks whose global generators are equal get equal results.
+    """
     before = cpu_states()
     random.seed(f"{random.random()}/{epoch}")
     np.random.seed([np.random.randint(2**31), epoch])
@@ -46,7 +53,7 @@ def forked(epoch: int) -> CpuStates:
 
 
 def capture_own(root: object, depth: int = SEARCH_DEPTH) -> dict[str, Any]:
-    """The generators, and counters called `epoch`, among the attributes below `root`."""
+    """Return the state of each generator and `epoch` counter that is reachable from `root`."""
     states = ((path, _state(found)) for path, found in _reachable(root, depth))
     return {path: state for path, state in states if state is not None}
 
@@ -66,7 +73,7 @@ def _state(value: object) -> Any:
 
 
 def _reachable(root: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each object once, by its shortest path."""
+    """Yield each object within `depth` levels of `root` once, with its shortest path."""
     queue, seen = [("", root, depth)], {id(root)}
     for path, value, levels in queue:
         yield path, value
@@ -84,14 +91,14 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 class WorkerWatch:
-    """Finds out whether loader workers draw random numbers. No loader's state records those."""
+    """Detects whether loader workers draw random numbers, which no loader's state records."""
 
     def __init__(self) -> None:
         self.has_drawn = torch.tensor(False, device="cpu")
 
     @contextmanager
     def starting_workers(self, loaders: Sequence[object]) -> Iterator[None]:
-        """Watch the workers that are started meanwhile. The loaders are left as they were."""
+        """Watch the loader workers that start within the block, then undo the loaders' patches."""
         with ExitStack() as stack:
             for loader in loaders:
                 if isinstance(loader, DataLoader) and loader.num_workers:
@@ -103,7 +110,7 @@ class WorkerWatch:
 
 
 class _Watcher:
-    """Runs in a worker, and compares its generators after each batch with those at its start."""
+    """Runs in a loader worker, and checks after each batch whether its generators have advanced."""
 
     def __init__(
         self, collate: Callable[[Any], Any], init: Callable[[int], None] | None, flag: torch.Tensor

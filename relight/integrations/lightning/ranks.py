@@ -1,4 +1,8 @@
-"""What of Lightning's state is a rank's own. Lightning's file holds only rank 0's."""
+"""Finds the entries of Lightning's checkpoint that differ between this rank and rank 0.
+
+Lightning's file holds only rank 0's state. `checkpoints` stores these entries in the rank's own
+file, and puts them over rank 0's at a resume.
+"""
 
 import functools
 import operator
@@ -16,7 +20,7 @@ WEIGHTS = ("state_dict", files.LIVE)
 
 
 def own_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> dict[Key, Any]:
-    """The entries of `state` that differ from rank 0's. Every rank calls this."""
+    """Return the entries of `state` that differ from rank 0's. Every rank calls this."""
     if trainer.world_size == 1:
         return {}
     digests = {key: digest(_at(state, key)) for key in _small_entries(trainer, state, live)}
@@ -34,6 +38,7 @@ def put_entries(state: dict[str, Any], entries: dict[Key, Any]) -> None:
 
 
 def _small_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> list[Key]:
+    """Return the keys that are compared one by one: not those of parameters or their moments."""
     left_out = (*WEIGHTS, *files.HYPERPARAMETERS, "optimizer_states", "callbacks", "loops")
     left_out += ("current_model_state",)  # where `WeightAveraging` keeps the live weights
     parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))

@@ -1,4 +1,4 @@
-"""Reports what `self.log` records."""
+"""Reports the metrics of `self.log`, and the progress of training, to the controller."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from relight.training.session import current
 
 
 class Reports(Checkpoint):
-    """Reports logged metrics. It is a `Checkpoint`, which Lightning calls after other callbacks."""
+    """Reports logged metrics. As a `Checkpoint`, it is called after the other callbacks."""
 
     def __init__(self) -> None:
         self.validated_step: int | None = None
@@ -19,13 +19,13 @@ class Reports(Checkpoint):
         self._reported: dict[str, Any] = {}
 
     def go_on(self, trainer: pl.Trainer, validated_step: int | None) -> None:
-        """Take the metrics that a resume has restored as reported."""
+        """Continue after a resume, and treat the restored metrics as already reported."""
         self.validated_step = validated_step
         self._reported = dict(trainer.callback_metrics)
 
     def scores(self, trainer: pl.Trainer) -> dict[str, Any]:
-        """The metrics of a checkpoint that is saved now."""
-        # An older validation's scores would make this checkpoint compete with another's merit.
+        """Return the metrics to store with a checkpoint that is saved now."""
+        # Scores from an earlier step would let this checkpoint count as best without earning it.
         is_current = self.validated_step in (None, trainer.global_step)
         return reportable(trainer.callback_metrics) if is_current else {}
 
@@ -55,7 +55,7 @@ class Reports(Checkpoint):
         current().end_epoch(trainer.global_step)
 
     def _report(self, trainer: pl.Trainer) -> None:
-        # Lightning keeps each metric's last value for ever: only those logged since are news.
+        # Lightning keeps each metric's last value forever, so only newly logged ones are reported.
         metrics = trainer.callback_metrics
         news = {key: val for key, val in metrics.items() if val is not self._reported.get(key)}
         self._reported = dict(metrics)

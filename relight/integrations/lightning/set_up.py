@@ -1,6 +1,7 @@
-"""What training has changed of the model and optimizers as built, beyond their state dicts.
+"""Saves and restores what training changes in the model and optimizers outside their state dicts.
 
-As with `State`, a change in the program's set-up wins over the checkpoint.
+That covers frozen layers, `eval()` modes and gradients that are carried between steps. As with
+`State`, a setting that the user has changed in the program wins over the checkpoint's value.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ class SetUp(pl.Callback):
     """Tracks changes to the model and optimizers. It runs first, to see them as they were built."""
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        # It needs no other hook, and a program may look for its own callbacks by their index.
+        # This callback removes itself, since a program may look up its own callbacks by index.
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
         wrappers.settle_buckets(module if trainer.model is None else trainer.model)
         self._trainer, self._modes = trainer, Modes(module)
@@ -30,7 +31,7 @@ class SetUp(pl.Callback):
         self._base_rates = [
             base_rates(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs
         ]
-        # Lightning's own optimization never carries a gradient past a step.
+        # Automatic optimization never carries a gradient past a step.
         manual = [] if module.automatic_optimization else self._optimizers
         self._gradients = [_Gradients(each) for each in manual]
 
@@ -56,14 +57,14 @@ class SetUp(pl.Callback):
         attributes.warn_if_lost(self._trainer, saved["attributes"])
 
     def change_schedulers(self, states: list[Any], saved: dict[str, Any]) -> None:
-        """Change the schedulers' states before they are loaded."""
+        """Put changed base learning rates into the schedulers' states, before those are loaded."""
         rates = zip(saved["base_rates"], self._base_rates, strict=False)
         for index, (old, new) in enumerate(rates):
             if old != new:
                 states[index] = with_rates(states[index], new)
 
     def change_optimizers(self, saved: dict[str, Any]) -> None:
-        """Change the optimizers after their states are loaded."""
+        """Apply the settings that the user has changed, after the optimizers' states are loaded."""
         for each, settings in zip(self._optimizers, saved["optimizers"], strict=False):
             each.change_from(settings)
 

@@ -1,7 +1,8 @@
-"""Makes sure that a resume goes on with the model that was being trained.
+"""Makes sure that a resume continues with the weights that were being trained.
 
-A hook may export other weights, such as an average. Lightning also loads the model before it sets
-the precision, builds DDP and calls `on_fit_start`, and each of these can change what was loaded.
+A hook may put other weights into the checkpoint, such as an average. Lightning also loads the model
+before it sets the precision, builds DDP and calls `on_fit_start`, and each of these can change what
+was loaded. `checkpoints` calls this module at each save and after each restore.
 """
 
 import copy
@@ -20,7 +21,7 @@ from relight.training.state.trees import Key
 
 
 def add_live(module: pl.LightningModule, state: dict[str, Any]) -> dict[str, Any]:
-    """Add the live tensors that Lightning's `state` lacks, and give all that a resume restores."""
+    """Add the model's tensors that `state` lacks, and return all that a resume restores."""
     exported, live = state["state_dict"], module.state_dict()
     for key, parameter in module.named_parameters(remove_duplicate=False):
         if key not in exported and not parameter.requires_grad:
@@ -29,7 +30,7 @@ def add_live(module: pl.LightningModule, state: dict[str, Any]) -> dict[str, Any
     def is_exported(key: str) -> bool:
         return is_dense(exported.get(key)) and place_of(exported[key]) == place_of(live[key])
 
-    # Tensors that the file holds under another key as well take no more room.
+    # A tensor that the file also holds under another key is stored only once.
     if lacking := {key: live[key] for key in live if is_dense(live[key]) and not is_exported(key)}:
         state[files.LIVE] = lacking
     return live
@@ -38,7 +39,10 @@ def add_live(module: pl.LightningModule, state: dict[str, Any]) -> dict[str, Any
 def settle(
     trainer: pl.Trainer, loaded: dict[str, Any], own: Collection[Key], saved: Checksums
 ) -> None:
-    """Load again what has changed since Lightning loaded it, and verify the result."""
+    """Reload the weights if they have changed since Lightning loaded them, and verify them.
+
+    `own` has the keys of the entries in which this rank differs from rank 0.
+    """
     module = trainer.lightning_module
     if files.LIVE in loaded or any(key[0] in ranks.WEIGHTS for key in own):
         _load(trainer, loaded)
@@ -53,19 +57,19 @@ def settle(
 
 
 def _load(trainer: pl.Trainer, loaded: dict[str, Any]) -> None:
-    weights = copy.copy(loaded["state_dict"])  # keeps the versions that the modules noted on it
+    weights = copy.copy(loaded["state_dict"])  # keeps `_metadata`, with the modules' versions
     weights.update(loaded.get(files.LIVE, {}))
     trainer.strategy.load_model_state_dict({"state_dict": weights}, strict=False)
 
 
 def _among(keys: Collection[str], module: pl.LightningModule) -> dict[str, Any]:
-    """The module's state, less the tensors that are not named."""
+    """Return the module's state dict, without the dense tensors that are not in `keys`."""
     state = module.state_dict().items()
     return {key: value for key, value in state if key in keys or not is_dense(value)}
 
 
 def _is_hooked(trainer: pl.Trainer) -> bool:
-    """Whether the program may have meant the model to differ from the one that was saved."""
+    """Return whether the program may have meant the model to differ from the saved one."""
     module = trainer.lightning_module
     holders = [(module, pl.LightningModule), *((each, pl.Callback) for each in trainer.callbacks)]  # type: ignore[attr-defined]
     return not module.strict_loading or any(

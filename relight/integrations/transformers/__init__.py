@@ -1,12 +1,13 @@
-"""Has a Transformers `Trainer` resume, save and report through relight.
+"""Makes a Transformers `Trainer` resume, save and report through relight.
 
-The Trainer saves to `output_dir` as it would alone. relight takes checkpoints of its own beside
-that, in the Trainer's layout, and adds under `relight/` what the Trainer forgets at a resume.
+The Trainer still saves to `output_dir` as usual. relight takes its own checkpoints as well, in the
+Trainer's layout, and adds under `relight/` the state that the Trainer would lose at a resume.
 
-The `checkpointer` directs saves and the resume, through the Trainer's private methods in
-`internals`. Where those cannot be hooked, `fallback` stores the Trainer's own checkpoints. `files`,
-`weights` and `output_dir` write the Trainer's layout. `reader`, `model`, `callbacks` and `settings`
-keep what it forgets. `omissions` warns of what is still lost, and `reporter` passes on the metrics.
+`checkpointer` directs the saves and the resume, by hooking the methods that `internals` lists. If
+those cannot be hooked, `fallback` stores the Trainer's own checkpoints instead. `files`, `weights`
+and `output_dir` write the Trainer's layout. `reader` keeps the place in the data, and `model`,
+`callbacks` and `settings` keep the rest of the added state. `omissions` warns of what is still
+lost, and `reporter` passes the metrics on to the controller.
 """
 
 from contextlib import ExitStack
@@ -24,7 +25,7 @@ from relight.training.session import current, not_exact, warn
 def train(trainer: Trainer, **options: Any) -> TrainOutput:
     """Call this in place of `trainer.train(**options)`. Subclasses of `Trainer` work too.
 
-    A `resume_from_checkpoint` serves only until the run has a checkpoint of its own.
+    `resume_from_checkpoint` is used only until the run has a checkpoint of its own.
     """
     _check(trainer.args)
     if checkpoint := calls.restore():
@@ -40,7 +41,8 @@ def train(trainer: Trainer, **options: Any) -> TrainOutput:
         Checkpointer(trainer, checkpoint).attach(undo)
         output = trainer.train(**options)
     if checkpoint and isinstance(output, TrainOutput) and "train_loss" in output.metrics:
-        return output._replace(training_loss=output.metrics["train_loss"])  # of the whole run
+        # The Trainer's figure is wrong after a resume. `Checkpointer` has corrected the metric.
+        return output._replace(training_loss=output.metrics["train_loss"])
     return output
 
 

@@ -1,4 +1,4 @@
-"""Keeps the state of a Trainer's callbacks that are an `ExportableState`."""
+"""Saves and restores the state of a Trainer's `ExportableState` callbacks, for `checkpointer`."""
 
 import copy
 import inspect
@@ -11,7 +11,7 @@ from transformers.trainer_callback import ExportableState
 
 
 def named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    """The callbacks by their classes' names, with a number from the second of a class on."""
+    """Yield each callback with its class name. The second of a class gets "Name 2", and so on."""
     seen = Counter[str]()
     for callback in trainer.callback_handler.callbacks:
         kind = type(callback).__name__
@@ -20,16 +20,17 @@ def named(trainer: Trainer) -> Iterator[tuple[str, Any]]:
 
 
 def exported(trainer: Trainer) -> Any:
-    """The callbacks' states as `trainer_state.json` holds them."""
+    """Return the callbacks' states in the form that `trainer_state.json` holds."""
     candidates: list[Any] = [*trainer.callback_handler.callbacks, trainer.control]
     stateful: Any = [each for each in candidates if isinstance(each, ExportableState)]
     return TrainerState(stateful_callbacks=stateful).stateful_callbacks
 
 
 class Callbacks:
-    """Restores each callback in place, where the Trainer would build another from saved arguments.
+    """Restores each callback in place, whereas the Trainer would build a new one.
 
-    So the user's references to it stay good, and an argument that the user has changed wins.
+    The user's references to a callback thus stay valid, and an argument that the user has changed
+    wins over the saved one.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -37,9 +38,9 @@ class Callbacks:
         self.arguments = {
             name: copy.deepcopy(each.state().get("args", {})) for name, each in self._exportable()
         }
-        """What each callback was built with."""
+        """The arguments that each callback was built with, by the callback's name."""
         self.problems: dict[str, str] = {}
-        """For each callback, what `state_dict` has found that a resume would lose."""
+        """A warning for each callback in which `state_dict` has found state that a resume loses."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._state(name, each) for name, each in self._exportable()}
@@ -57,7 +58,7 @@ class Callbacks:
         state = callback.state()
         if _builds_itself(callback):
             return state
-        # An argument that has moved since the callback was built is state, not a setting.
+        # An argument that has changed since the callback was built is state, not a setting.
         first = self.arguments.get(name, {})
         moved = {
             key: value for key, value in state.get("args", {}).items() if value != first.get(key)
@@ -75,4 +76,5 @@ class Callbacks:
 
 
 def _builds_itself(callback: ExportableState) -> bool:
+    """Return whether the callback overrides `from_state`."""
     return inspect.getattr_static(callback, "from_state") is not vars(ExportableState)["from_state"]

@@ -1,8 +1,9 @@
 """Decides when a Trainer's run is saved, and carries out its saves and its resume.
 
-A step is saved once the next step's batches have been read, or when training ends. All that belongs
-to the step is over by then: its logs, its evaluation, the Trainer's own save and the end of its
-epoch. So a resume has nothing to make up for, and always starts in the same spot.
+A step is saved once the next step's batches have been read, or when training ends. Everything that
+belongs to the step is over by then: its logs, its evaluation, the Trainer's own save and the end of
+its epoch. A resume therefore has no unfinished work, and always starts at the same point in the
+loop.
 """
 
 import functools
@@ -32,7 +33,10 @@ Method = Callable[..., Any]
 
 
 class Checkpointer(Reporter):
-    """A callback, with hooks on the Trainer's methods for the moments that no callback sees."""
+    """A callback that also hooks the Trainer's methods, at the points that no callback sees.
+
+    Each hook receives the Trainer's original method, followed by the arguments of the call.
+    """
 
     def __init__(self, trainer: Trainer, checkpoint: Checkpoint | None) -> None:
         super().__init__()
@@ -46,12 +50,13 @@ class Checkpointer(Reporter):
         self._is_due = self._has_epoch_ended = False
         self._omissions: Omissions | None = None
         self._problems: list[str] = []
-        """What a resume from this attempt's checkpoints will lose."""
+        """The warnings about state that a resume from this attempt's checkpoints will lose."""
         self._is_proved = False
         self._trainer_saved_at: int | None = None
         self._until_first_epoch = ExitStack()
 
     def attach(self, undo: ExitStack) -> None:
+        """Install the hooks and this callback. Closing `undo` removes them."""
         hooks: dict[str, Method] = {
             internals.PLAN: self._plan,
             internals.CHOOSE_PLACE: self._choose_place,
@@ -88,8 +93,8 @@ class Checkpointer(Reporter):
                 "To go on, change or remove EarlyStoppingCallback, or start a new run."
             )
         if stopped_early or (self._checkpoint and step >= max_steps):
-            # With no epochs the Trainer goes straight to its end, where it loads the best model.
-            # Otherwise it would take a step before it looks.
+            # Given zero epochs, the Trainer goes straight to its end, where it loads the best
+            # model. Otherwise it would take one more step before it checks whether it is done.
             return 0, steps_per_epoch, *rest, max_steps
         self._reader.plan(loader, steps_per_epoch)
         return self._epochs, steps_per_epoch, *rest, max_steps
@@ -100,16 +105,19 @@ class Checkpointer(Reporter):
 
     def _note_settings(self, create: Method, *arguments: Any, **options: Any) -> Any:
         scheduler = create(*arguments, **options)
-        self._settings = settings.of(self._trainer)  # before the checkpoint's replace them
+        self._settings = settings.of(self._trainer)  # before the checkpoint overwrites them
         return scheduler
 
     def _load_optimizer(self, is_ours: bool, load: Method, folder: str) -> None:
-        """This is the Trainer's last load. No callback has changed the model yet."""
+        """Load the optimizer, and then restore and verify this rank's own tensors.
+
+        This is the Trainer's last load, and no callback has changed the model yet.
+        """
         if is_ours:
             files.load_optimizer(self._trainer, Path(folder))
         else:
             load(folder)
-        # Popped, since `auto_find_batch_size` comes here again without loading the model again.
+        # It is popped because `auto_find_batch_size` calls this again without reloading the model.
         files.restore_replica(self._trainer, self._saved_rank.pop("replica", {}))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -122,7 +130,7 @@ class Checkpointer(Reporter):
         self._model.settle_buckets()
         if self._checkpoint:
             state.num_train_epochs = self._epochs
-            state.compute_steps(args, state.max_steps)  # today's intervals, not the saved ones
+            state.compute_steps(args, state.max_steps)  # the current intervals, not the saved ones
             state.stateful_callbacks = callbacks.exported(self._trainer)
             self._until_first_epoch.enter_context(internals.replaced(args, "eval_on_start", False))
         if self._checkpoint and (run := self._saved_run):
@@ -153,7 +161,8 @@ class Checkpointer(Reporter):
         self, get: Method, iterator: Iterator[Any], *more: Any, **options: Any
     ) -> Any:
         if self._omissions is None:  # the attempt's first read
-            if self._saved_run.get("in_epoch"):  # which the callbacks have just seen begin again
+            # The callbacks have just seen this epoch begin a second time, and may have reacted.
+            if self._saved_run.get("in_epoch"):
                 self._restore_what_callbacks_touch()
             self._omissions = Omissions(self._trainer)
         result = self._reader.read(lambda batches: get(batches, *more, **options), iterator)
@@ -173,7 +182,8 @@ class Checkpointer(Reporter):
             )
 
     def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._is_due = state.global_step > self._began_at  # `checkpoint.best` needs its weights
+        # An evaluated step is saved, since `checkpoint.best` may choose its weights.
+        self._is_due = state.global_step > self._began_at
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._is_due, self._trainer_saved_at = True, state.global_step
@@ -236,7 +246,7 @@ class Checkpointer(Reporter):
         self._files.save(added, metrics, has_folder=has_folder)
 
     def _warn_of_problems(self) -> list[str]:
-        """Warn once of each thing that a resume will lose, and give all of them."""
+        """Warn once of each thing that a resume will lose, and return all the warnings so far."""
         omitted = self._omissions.problems() if self._omissions else ()
         for problem in (*omitted, *self._callbacks.problems.values()):
             if problem not in self._problems:
@@ -246,13 +256,14 @@ class Checkpointer(Reporter):
 
 
 def _files_of(rank: int) -> tuple[str, str]:
-    # The place is JSON because torch would take tens of milliseconds over its generators' lists.
+    """Return the names of a rank's state file and of the file with its place in the data."""
+    # The place is JSON, since torch takes tens of milliseconds to pickle the generators' lists.
     own, place = (output_dir.ADDED + rank_file(rank, name) for name in ("state.pt", "place.json"))
     return own, place
 
 
 def _read(checkpoint: Checkpoint | None) -> tuple[dict[str, Any], dict[str, Any], Any]:
-    """What relight added: for the run, for this rank, and its place. A new rank gets rank 0's."""
+    """Return the run's state, this rank's state and its place. A new rank gets rank 0's."""
     if checkpoint is None:
         return {}, {}, None
     if RUN_FILE not in checkpoint.files:

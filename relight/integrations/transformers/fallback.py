@@ -1,4 +1,8 @@
-"""Stores the Trainer's own checkpoints, for a training loop that relight cannot hook."""
+"""Stores the Trainer's own checkpoints, for a training loop that relight cannot hook.
+
+A callback asks the Trainer to save whenever relight wants a checkpoint, and then saves the folder
+that the Trainer wrote. A resume restores only what the Trainer itself restores.
+"""
 
 from typing import Any
 
@@ -53,7 +57,7 @@ class _FolderSaver(Reporter):
         self._note_own_save(state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        control.should_save = True  # so that `checkpoint.best` has each score's weights
+        control.should_save = True  # `checkpoint.best` may choose this step's weights
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._checks.before_save(step := state.global_step)

@@ -1,4 +1,8 @@
-"""Saves and loads the files of an ordinary Trainer checkpoint."""
+"""Saves and loads the files of an ordinary Trainer checkpoint, for `checkpointer`.
+
+Those files hold only rank 0's model and optimizer. So this module also finds the tensors in which
+another rank differs, and verifies every rank's tensors after a restore.
+"""
 
 import dataclasses
 import functools
@@ -26,11 +30,11 @@ from relight.training.state.fingerprints import hashing_once
 from relight.training.state.parts import wrappers
 
 ASIDE = "relight-saving"
-"""The folder in `output_dir` that a save passes through, if it cannot come from memory."""
+"""The temporary folder in `output_dir` for a save that cannot be written directly from memory."""
 
 
 class TrainerFiles:
-    """Takes the state from memory, unless only the Trainer or the model knows how to save it."""
+    """Writes the files from memory, unless only the Trainer or the model knows how to save them."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -39,7 +43,10 @@ class TrainerFiles:
         self._constant = _constant_files(trainer) if self._from_memory and self._is_first else {}
 
     def save(self, added: dict[str, Writer], metrics: dict[str, Any], *, has_folder: bool) -> None:
-        """Save a checkpoint, on every rank. `has_folder` says the Trainer saved this step too."""
+        """Save a checkpoint that includes the `added` files. Every rank calls this.
+
+        `has_folder` says that the Trainer has also saved this step to `output_dir`.
+        """
         trainer, step = self._trainer, self._trainer.state.global_step
         others = output_dir.other_files(trainer) if has_folder else {}
         if self._is_first:
@@ -60,7 +67,7 @@ class TrainerFiles:
         shutil.rmtree(aside, ignore_errors=True)
 
     def prove_readable(self) -> None:
-        """End the attempt unless `load_optimizer` could read what a save writes. For rank 0."""
+        """End the attempt unless `load_optimizer` could read a save. Only rank 0 calls this."""
         trainer = self._trainer
         if self._from_memory:
             loadable.prove_readable(_states(trainer))
@@ -73,7 +80,7 @@ class TrainerFiles:
             )
 
     def replica(self) -> dict[str, Any]:
-        """This rank's checksums, and the tensors that differ from rank 0's. All ranks call this."""
+        """Return this rank's checksums, and what differs from rank 0. Every rank calls this."""
         trainer: Any = self._trainer
         if not _is_replicated(trainer):
             return {}
@@ -104,13 +111,13 @@ class TrainerFiles:
 
 
 def load_optimizer(trainer: Any, folder: Path) -> None:
-    """Load what the Trainer saves but refuses to load, such as a schedule's NumPy values."""
+    """Load the optimizer and scheduler, even with NumPy values, which the Trainer refuses."""
     trainer.optimizer.load_state_dict(formats.load(folder / OPTIMIZER_NAME))
     trainer.lr_scheduler.load_state_dict(formats.load(folder / SCHEDULER_NAME))
 
 
 def restore_replica(trainer: Any, saved: dict[str, Any]) -> None:
-    """Put a rank's own tensors over rank 0's, and compare the result with its checksums."""
+    """Overwrite rank 0's tensors with this rank's own, and verify the result by its checksums."""
     if not (saved and _is_replicated(trainer)):
         return
     state = trainer.model.state_dict() | _weights(trainer.model)
@@ -127,7 +134,7 @@ def restore_replica(trainer: Any, saved: dict[str, Any]) -> None:
 
 
 def _weights(model: Any) -> dict[str, Any]:
-    """The parameters, by names that stay the same whether or not the model is compiled."""
+    """Return the parameters, by names that are the same whether or not the model is compiled."""
     return {wrappers.plain_key(key): each for key, each in model.named_parameters()}
 
 
@@ -141,7 +148,7 @@ def _states(trainer: Any) -> dict[str, Any]:
 
 
 def _is_replicated(trainer: Any) -> bool:
-    """Whether each rank holds the whole model and optimizer, and loads rank 0's."""
+    """Return whether each rank holds the whole model and optimizer, and so loads rank 0's."""
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return False
     modules = trainer.model_wrapped.modules()
@@ -150,6 +157,7 @@ def _is_replicated(trainer: Any) -> bool:
 
 
 def _is_ordinary(trainer: Any) -> bool:
+    """Return whether the Trainer and model save in the standard way, which relight can copy."""
     model = trainer.model
     save_pretrained = getattr(type(model), "save_pretrained", PreTrainedModel.save_pretrained)
     return not (
@@ -164,7 +172,7 @@ def _is_ordinary(trainer: Any) -> bool:
 
 
 def _constant_files(trainer: Trainer) -> dict[str, Writer]:
-    """The files that training does not change, written once: a tokenizer can take a second."""
+    """Serialize the files that training never changes, only once: a tokenizer can take a second."""
 
     def writer(content: bytes) -> Writer:
         return lambda stream: stream.write(content)
@@ -179,7 +187,10 @@ def _constant_files(trainer: Trainer) -> dict[str, Writer]:
 
 
 def _generators(world_size: int) -> dict[str, Any]:
-    """The generators in the Trainer's format, for a resume without relight or at another size."""
+    """Return the random generators' states in the Trainer's format.
+
+    They are used by a resume without relight, or with another number of workers.
+    """
     states = {
         "python": random.getstate(),
         "numpy": numpy.random.get_state(),

@@ -1,7 +1,8 @@
 """Every private name of the Trainer that relight relies on, and the means to hook its methods.
 
-No callback sees the place in the data, the running loss or the end of a step's evaluation.
-Transformers has had these names since 5.3, and pyproject.toml bounds its release from above.
+Hooks are needed because no callback sees the place in the data, the running loss or the end of a
+step's evaluation. Transformers has had these names since 5.3, and pyproject.toml sets an upper
+bound on its version.
 """
 
 import copy
@@ -19,7 +20,7 @@ from transformers.trainer_utils import has_length
 
 # The methods that relight hooks.
 PLAN = "set_initial_training_values"
-"""Returns the epochs and the steps in each first, and `max_steps` last."""
+"""This method returns the epochs and the steps per epoch first, and `max_steps` last."""
 CREATE_SCHEDULER = "create_scheduler"
 READ_BATCHES = "get_batch_samples"
 LOG = "log"
@@ -27,7 +28,7 @@ AFTER_STEP_OR_EPOCH = "_maybe_log_save_evaluate"
 LOAD_GENERATORS = "_load_rng_state"
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 CHOOSE_PLACE = "_init_training_state"
-"""Returns the epoch to start in and the batches to skip."""
+"""This method returns the epoch to start in and the number of batches to skip."""
 
 # The methods that a subclass may have overridden.
 LOAD_MODEL = "_load_from_checkpoint"
@@ -42,12 +43,12 @@ SAVING_METHODS = (
     "_save_scaler",
 )
 RUNNING_SUMS = ("current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")
-"""What the Trainer adds up between logs."""
+"""The attributes in which the Trainer keeps its running totals between logs."""
 
 
 @contextmanager
 def replaced(target: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while. Its class is left alone."""
+    """Replace an attribute of one object within the block. The object's class is unchanged."""
     own = vars(target)
     had_it, earlier = name in own, own.get(name)
     own[name] = value
@@ -66,6 +67,7 @@ def hooked(trainer: Trainer, name: str, hook: Callable[..., Any]) -> AbstractCon
 
 
 def overrides(trainer: Trainer, *methods: str) -> bool:
+    """Return whether a subclass, or the instance itself, has replaced any of these methods."""
     return any(
         getattr(getattr(trainer, name), "__func__", None) is not getattr(Trainer, name)
         for name in methods
@@ -74,7 +76,7 @@ def overrides(trainer: Trainer, *methods: str) -> bool:
 
 
 def obstacle(trainer: Trainer) -> str | None:
-    """Why the training loop cannot be hooked, and the fix."""
+    """Return why the training loop cannot be hooked and how to fix that, or None if it can be."""
     release = transformers.__version__
     if not all(hasattr(Trainer, name) for name in (CHOOSE_PLACE, *LOOP_METHODS)):
         return f"Transformers {release} is too old: install 5.3 or later"
@@ -88,7 +90,7 @@ def obstacle(trainer: Trainer) -> str | None:
         return f"Transformers {release} is too old for a stream with accumulation: install 5.27.1"
     for name in LOOP_METHODS:
         code = getattr(inspect.unwrap(getattr(trainer, name)), "__code__", None)
-        # An override that names the method hands the work on to its base class.
+        # An override whose code mentions the method's name is assumed to call the base class.
         if code and overrides(trainer, name) and name not in code.co_names:
             return f"{type(trainer).__name__} replaces {name}(): have it call the Trainer's"
     return None
@@ -116,7 +118,7 @@ def save_without_weights(trainer: Trainer, folder: Path) -> None:
 
 
 def save_aside(trainer: Trainer, parent: Path) -> None:
-    """Have the Trainer write `checkpoint-<step>` under `parent`, and remember nothing of it."""
+    """Have the Trainer write `checkpoint-<step>` under `parent`, without changing its own state."""
     state = copy.deepcopy(trainer.state)
     state.best_global_step = None  # or the Trainer would look for its best model under `parent`
     with (

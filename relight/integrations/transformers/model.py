@@ -1,4 +1,4 @@
-"""What a model's weights leave out: DDP's buckets, a rank's own buffers, and frozen layers."""
+"""Keeps what the weights file leaves out: DDP's buckets, a rank's own buffers and frozen layers."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class ModelExtras:
         self._at_first = self._trainable()
 
     def settle_buckets(self) -> None:
-        """Pin DDP's buckets. Every rank calls this, once the Trainer has wrapped the model."""
+        """Fix the layout of DDP's buckets. Every rank calls this, once the model is wrapped."""
         wrappers.settle_buckets(self._trainer.model_wrapped)
         is_static = any(ddp.static_graph for ddp in self._replicas())
         if is_static and context().world_size > 2:
@@ -28,7 +28,7 @@ class ModelExtras:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        # Only the flags that training has changed, so that a change in the code still counts.
+        # Only flags that training has changed are saved, so that an edit of the code takes effect.
         flags = self._trainable().items()
         changed = {key: flag for key, flag in flags if flag != self._at_first.get(key, flag)}
         return {"requires_grad": changed, "buffers": self._own_buffers()}
@@ -44,6 +44,7 @@ class ModelExtras:
         return {key: parameter.requires_grad for key, parameter in parameters}
 
     def _own_buffers(self) -> dict[str, torch.Tensor]:
+        """Return the buffers that may differ from rank 0's, because DDP does not broadcast them."""
         model = self._trainer.model
         if context().rank == 0 or all(ddp.broadcast_buffers for ddp in self._replicas()):
             return {}

@@ -1,4 +1,8 @@
-"""Finds state that a resume will lose: attributes that nothing saves."""
+"""Finds attributes that training changes and that no checkpoint holds, so that a save can warn.
+
+It watches the attributes that the user has added to the Trainer or to its state, and those of the
+user's callbacks that are not an `ExportableState`.
+"""
 
 import dataclasses
 import inspect
@@ -18,11 +22,11 @@ from transformers.trainer_callback import ExportableState
 from relight.integrations.transformers.callbacks import named
 
 SAMPLE = 16
-"""How many items of a container or a tensor are looked at."""
+"""The number of items of a container or a tensor that are compared."""
 
 
 class Omissions:
-    """Finds unsaved attributes that change after it is built, which is once training is set up."""
+    """Compares unsaved attributes with their first values. Create it once training is set up."""
 
     def __init__(self, trainer: Any) -> None:
         self._saved = {id(parameter) for parameter in trainer.model_wrapped.parameters()}
@@ -38,7 +42,7 @@ class Omissions:
         self._before = {name: self._glimpses(*each) for name, each in self._watched.items()}
 
     def problems(self) -> Iterator[str]:
-        """Name each object that has changed, once."""
+        """Yield a warning for each object that has changed and has not been reported before."""
         for name, before in list(self._before.items()):
             now = self._glimpses(*self._watched[name])
             if changed := [key for key in now if now[key] != before.get(key)]:
@@ -53,7 +57,7 @@ class Omissions:
         return {key: self._glimpse(value, 2) for key, value in attributes if key not in skipped}
 
     def _glimpse(self, value: Any, depth: int) -> Any:
-        """Enough of a value to see that it has changed, at little cost."""
+        """Return a cheap sample of the value, which is usually enough to show that it changed."""
         match value:
             case numbers.Number() | str():
                 return repr(value)
@@ -70,12 +74,15 @@ class Omissions:
 
 
 def _is_from_library(kind: type) -> bool:
-    """Whether a callback is a library's. Those that export nothing only show or record progress."""
+    """Return whether a class is from Transformers or relight.
+
+    Their callbacks that export no state only show or record progress, so they need no warning.
+    """
     return kind.__module__.startswith(("transformers.", "relight.integrations."))
 
 
 def _library_attributes(trainer: Trainer) -> set[str]:
-    """The attributes that Transformers itself uses. It declares them nowhere but in its source."""
+    """Return the attributes that Transformers itself uses, which only its source text lists."""
     modules = [
         sys.modules[kind.__module__] for kind in filter(_is_from_library, type(trainer).mro())
     ]

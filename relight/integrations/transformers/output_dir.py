@@ -1,4 +1,8 @@
-"""Carries what the Trainer needs of `output_dir` into a checkpoint, and back at a resume."""
+"""Copies files from the Trainer's `output_dir` into a checkpoint, and back at a resume.
+
+The Trainer expects to find its best model there, and callbacks may have added files to its
+checkpoint folders. The next attempt may run on a node that has neither.
+"""
 
 import os
 import shutil
@@ -12,7 +16,7 @@ from relight.training.folders import gathered
 from relight.training.session import Checkpoint, Writer
 
 ADDED = "relight/"
-"""Where a checkpoint holds what the Trainer's own would not."""
+"""The folder of a checkpoint that holds the files which relight adds to the Trainer's."""
 BEST = f"{ADDED}best/"
 TRAINING_FILES = ("optimizer", "scheduler", "scaler", "rng_state", "trainer_state", "training_args")
 
@@ -31,7 +35,7 @@ def best_name(trainer: Trainer) -> str | None:
 
 
 def best_files(trainer: Trainer) -> dict[str, Writer]:
-    """The best model, unless it is the one that is being saved."""
+    """Return writers for the best model's files, unless the best model is the one being saved."""
     if best_name(trainer) in (None, name(trainer.state.global_step)):
         return {}
     files = _files(Path(trainer.state.best_model_checkpoint or ""), but=TRAINING_FILES)
@@ -39,9 +43,9 @@ def best_files(trainer: Trainer) -> dict[str, Writer]:
 
 
 def other_files(trainer: Trainer) -> dict[str, Writer]:
-    """This step's folder without the weights and the training state. Every rank calls this.
+    """Return writers for the other files in this step's folder, such as those from `on_save`.
 
-    It holds what the callbacks wrote in `on_save`.
+    The weights and the training state are left out. Every rank calls this.
     """
     gathered(None)  # waits until every rank has written its files
     folder = path(trainer) / name(trainer.state.global_step)
@@ -51,15 +55,16 @@ def other_files(trainer: Trainer) -> dict[str, Writer]:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, best: str | None, had_step: bool) -> None:
-    """Put back the best model, and the folder of this step if there was one. Every rank calls this.
+    """Restore the best model's folder, and this step's if `had_step`. Every rank calls this.
 
-    The node may be new, later saves may have rotated the folders out, and a folder that has the
-    right name may be another run's. So what is there is never trusted.
+    Existing files are never trusted: the node may be new, later saves may have rotated the folders
+    out, and a folder with the right name may belong to another run.
     """
     folder = path(trainer)
     if trainer.args.should_save:
         for file in sorted(checkpoint.files, key=lambda file: not file.startswith(BEST)):
-            if best and file.startswith(BEST):  # first, as rotation goes by the folders' times
+            # The best model is copied first, since the Trainer rotates its folders by their age.
+            if best and file.startswith(BEST):
                 _copy(checkpoint.path / file, folder / best / file.removeprefix(BEST))
             elif had_step and not file.startswith(ADDED):
                 _copy(checkpoint.path / file, folder / name(checkpoint.step) / file)

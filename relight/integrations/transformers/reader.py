@@ -1,9 +1,10 @@
-"""Follows a rank's place in the training data, and finds it again after a resume.
+"""Tracks a rank's place in the training data, and returns to it after a resume.
 
 Reading draws random numbers: for the order, for the seeds of loader workers, and in datasets and
-collators. A prepared loader also reads a batch ahead, so a step's first batch was made during the
-step before. A place therefore holds the generators as they were when the epoch began and before
-each of the last two steps read, and a resume reads those batches again with them.
+collators. A loader that Accelerate has prepared also reads one batch ahead, so a step's first batch
+was made during the previous step. A place therefore holds the generators' states from the start of
+the epoch and from before the reads of the last two steps. A resume reads those batches again with
+the same states.
 """
 
 import functools
@@ -30,12 +31,14 @@ from relight.training.session import not_exact
 
 @dataclass
 class Place:
+    """A rank's position in the training data, as a checkpoint stores it."""
+
     epoch: int = 0
     batches: int = 0
     """How many of the epoch's batches have been trained on."""
     at_epoch_start: Generators | None = None
     marks: dict[int, Generators] = field(default_factory=dict)
-    """The generators before a read, by the number of batches that came before it."""
+    """The generators' states before a read, keyed by the number of batches read until then."""
     digest: str | None = None
     """A hash of the next step's batches, if they had been read."""
 
@@ -46,6 +49,8 @@ class Place:
 
 
 class Reader:
+    """Reads each step's batches for `Checkpointer`. `state` is a saved `state_dict`, or None."""
+
     def __init__(self, trainer: Trainer, state: dict[str, Any] | None) -> None:
         self._trainer: Any = trainer
         self._name = f"train_dataset ({type(trainer.train_dataset).__name__})"
@@ -54,11 +59,12 @@ class Reader:
         self._steps_per_epoch = 1
         self._place = Place()
         self._in_hand: list[Any] = []
+        """The batches of the latest read, which `_place` does not count yet."""
         self._is_exhausted = False
         self._is_first_epoch = self._is_first_read = True
         self._own_iterator: Iterator[Any] | None = None
         self.saved: Place | None = None
-        """The place to go back to, unless that is left to the Trainer."""
+        """The place to resume at. It is None if the Trainer is left to find the place itself."""
 
     @property
     def epoch(self) -> int:
@@ -69,7 +75,7 @@ class Reader:
         return bool(self.saved and self.saved.marks)
 
     def plan(self, loader: Any, steps_per_epoch: int) -> None:
-        """Decide whether the saved place means anything in this loader."""
+        """Decide whether the saved place is still valid for this loader, and warn if it is not."""
         args = self._trainer.args
         self._steps_per_epoch = steps_per_epoch
         self._layout = {
@@ -107,7 +113,7 @@ class Reader:
         self._place.at_epoch_start = self._place.at_epoch_start or generators.capture()
 
     def read(self, get_batches: Callable[[Iterator[Any]], Any], iterator: Iterator[Any]) -> Any:
-        """Read a step's batches with `get_batches`, which returns a list of them first."""
+        """Read a step's batches with `get_batches`, whose result begins with the list of them."""
         if self._is_exhausted:  # after a stream's end the Trainer asks up to `max_steps` more times
             return get_batches(iter(()))
         expected = None
@@ -128,7 +134,7 @@ class Reader:
         return result
 
     def state_dict(self, *, between_steps: bool) -> dict[str, Any]:
-        """The place before the batches in hand, or after them once they have been trained on."""
+        """Return the place before the latest read, or with `between_steps` the place after it."""
         if not between_steps:
             place = replace(self._place, digest=_digest(self._in_hand))
         elif self._has_finished_epoch():
@@ -140,6 +146,7 @@ class Reader:
         return {"layout": self._layout, "place": vars(place)}
 
     def _next_place(self) -> Place:
+        """Return the place after the latest read, with only the marks that a replay needs."""
         place = self._place
         batches = place.batches + len(self._in_hand)
         kept = place.marks
@@ -155,17 +162,20 @@ class Reader:
         )
 
     def _trainers_place(self, step: int) -> tuple[int, int]:
-        """Where the Trainer would go on. It takes a stream for one endless epoch."""
+        """Return the epoch and batch at which the Trainer would resume by itself.
+
+        The Trainer treats a stream as one endless epoch.
+        """
         args = self._trainer.args
         epoch, steps = divmod(step, self._steps_per_epoch)
         return epoch, 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
 
     def _replay(self, place: Place) -> Iterator[Any]:
-        """An iterator that stands where the saved one stood, with the generators as they were."""
+        """Return an iterator that is at the saved place, and restore the generators to match."""
         loader = self._trainer.callback_handler.train_dataloader
         _set_epoch(loader, place.epoch)
         last_step_began = max((index for index in place.marks if index < place.batches), default=0)
-        # One batch earlier still, so that the loader is reading ahead when that step begins.
+        # Start one batch earlier, so that the loader is reading ahead when that step begins.
         skipped = last_step_began - 1 if last_step_began > 1 and _can_skip(loader) else 0
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -185,7 +195,7 @@ class Reader:
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
-    """Do for the whole loader what the Trainer does for its shortened copy."""
+    """Set the loader's epoch, as the Trainer does only for the copy in which it skips batches."""
     inner_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
     for target in (loader, inner_sampler):
         if target is not None and hasattr(target, "set_epoch"):
@@ -193,15 +203,16 @@ def _set_epoch(loader: Any, epoch: int) -> None:
 
 
 def _can_skip(loader: Any) -> bool:
-    """Whether batches can be passed over by their indices, without being read."""
+    """Return whether batches can be skipped by their indices, without being read."""
     if not isinstance(loader, DataLoader) or isinstance(loader, DataLoaderDispatcher):
         return False
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return False
     if loader.num_workers == 0:
         return True
-    # A worker's generators move with every sample that it makes, and cannot be set from here.
-    # The trial runs in a worker too, as a dataset may open files that a fork must not inherit.
+    # A loader worker's generators cannot be set from here, so skipping is exact only if the data
+    # draws no random numbers. The test for that also runs in a loader worker, since a dataset may
+    # open files that a later fork must not inherit.
     trial = functools.partial(_is_random, loader.dataset, loader.collate_fn)
     context = loader.multiprocessing_context
     options = {"multiprocessing_context": context, "worker_init_fn": loader.worker_init_fn}
@@ -210,10 +221,11 @@ def _can_skip(loader: Any) -> bool:
 
 
 def _is_random(dataset: Any, collate: Callable[[list[Any]], Any], indices: list[int]) -> bool:
+    """Return whether making a batch draws random numbers, or gives two different results."""
     before = generators.capture()
     try:
         made = {_digest(collate([dataset[index] for index in indices])) for _ in range(2)}
-    except Exception:  # it wants other indices, or a whole batch: reading everything is safe
+    except Exception:  # it may need other indices or a full batch, and not skipping is safe
         logging.getLogger(__name__).debug("The data is taken to be random", exc_info=True)
         return True
     return len(made) > 1 or generators.capture() != before

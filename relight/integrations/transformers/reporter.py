@@ -1,4 +1,7 @@
-"""Reports a Trainer's progress and metrics."""
+"""Reports a Trainer's progress and metrics to the controller.
+
+`Reporter` is the base class of the callbacks in `checkpointer` and `fallback`.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ from relight.training.session import current
 class Reporter(TrainerCallback):
     def __init__(self) -> None:
         self.metrics: dict[str, Any] = {}
-        """What has been logged since the last step began."""
+        """The metrics that have been logged since the last step began."""
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         current().expect(state.max_steps)

@@ -1,4 +1,8 @@
-"""Lets an optimizer setting that the user has changed win over the saved one."""
+"""Lets an optimizer setting that the user has changed win over the saved one.
+
+Each checkpoint records the settings that the optimizer and scheduler were built with. At a resume,
+`checkpointer` compares them with the current ones, and applies only those that differ.
+"""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Streams a model's weights in the safetensors format.
+"""Streams a model's weights into a save, in the safetensors format.
 
-The library writes only to a path, or to bytes that it copies twice. This gives the same bytes,
-and copies each tensor once.
+The safetensors library writes only to a path, or to bytes that it copies twice. This module
+produces the same bytes, and copies each tensor once.
 """
 
 import json
@@ -24,7 +24,7 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-"""In the library's order: the widest first, so that every tensor is aligned with no padding."""
+"""The dtypes in the order of safetensors: widest first, so that tensors align without padding."""
 ALIGNMENT_BYTES = 8
 
 
@@ -56,7 +56,7 @@ def writer(model: torch.nn.Module) -> Writer:
 
 
 def raw(tensor: torch.Tensor) -> memoryview:
-    """The tensor's bytes, with no copy if it is contiguous and on the CPU."""
+    """Return the tensor's bytes, without a copy if it is contiguous and on the CPU."""
     if tensor.is_cuda:  # torch caches pinned memory, and a copy into it is faster
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
     flat = tensor.detach().contiguous().cpu().as_strided([tensor.numel()], [1])
@@ -64,7 +64,7 @@ def raw(tensor: torch.Tensor) -> memoryview:
 
 
 def _untied(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The state dict, less the weights that `from_pretrained` ties to others."""
+    """Return the state dict, without the weights that `from_pretrained` ties to others."""
     state = model.state_dict()
     for key, source in getattr(model, "all_tied_weights_keys", {}).items():
         if key in state and source in state and state[key].is_set_to(state[source]):
