@@ -23,7 +23,7 @@ FLUSH_S = 2
 RETRY_S = 60
 MAX_PENDING = 100_000
 # By default MLflow retries for longer than a callback may take, which would end the run.
-PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+REQUEST_LIMITS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 STATUSES = {Status.RUNNING: "RUNNING", Status.FINISHED: "FINISHED", Status.ABORTED: "KILLED"}
 
 
@@ -37,7 +37,7 @@ class MLflow:
 
     def __call__(self, event: Event) -> None:
         if event.run_id not in self._runs:
-            for name, value in PATIENCE.items():
+            for name, value in REQUEST_LIMITS.items():
                 os.environ.setdefault(name, value)
             experiment = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
             self._runs[event.run_id] = _TrackedRun(self._tracking_uri, experiment or event.run.name)
@@ -68,7 +68,7 @@ class _TrackedRun:
             self._rewound_to = event.step or 0
         at_ms = int(event.at.timestamp() * 1000)
         for name, value in scalars(event).items():
-            self._pending.append(Metric(_allowed(name), value, at_ms, event.step or 0))
+            self._pending.append(Metric(_valid_name(name), value, at_ms, event.step or 0))
         now = time.monotonic()
         is_due = event.kind != "report" or now >= self._flush_at
         if event.kind == "run_ended" or (is_due and now >= self._retry_at):
@@ -114,14 +114,14 @@ class _TrackedRun:
             experiment.experiment_id if experiment else client.create_experiment(self._experiment)
         )
         pattern = re.sub(r"\W", "_", run.run_id)  # a filter has no way to escape a quote
-        alike = client.search_runs([experiment_id], f"tags.`{TAG}` LIKE '{pattern}'")
-        if found := [other for other in alike if _is_of(other, run)]:
+        candidates = client.search_runs([experiment_id], f"tags.`{TAG}` LIKE '{pattern}'")
+        if found := [other for other in candidates if _belongs_to(other, run)]:
             client.update_run(found[0].info.run_id, "RUNNING")
             return str(found[0].info.run_id)
         tags = {TAG: run.run_id, CREATED_TAG: str(run.created_at)}
         created = client.create_run(experiment_id, tags=tags, run_name=run.run_id)
         config = run.job.get("config", {})
-        params = [Param(_allowed(key), str(value)) for key, value in config.items()]
+        params = [Param(_valid_name(key), str(value)) for key, value in config.items()]
         client.log_batch(created.info.run_id, params=params, synchronous=True)
         return str(created.info.run_id)
 
@@ -130,7 +130,7 @@ def _is_rewound(run: Run) -> bool:
     return any(aside.reason == "rewound" for aside in run.set_aside)
 
 
-def _is_of(tracked: MlflowRun, run: Run) -> bool:
+def _belongs_to(tracked: MlflowRun, run: Run) -> bool:
     """Return whether the MLflow run `tracked` belongs to `run`.
 
     The id is not enough, since a deleted run or a run in another storage may have the same one.
@@ -143,7 +143,7 @@ def _is_of(tracked: MlflowRun, run: Run) -> bool:
     return bool(run.created_at and tracked.info.start_time >= run.created_at.timestamp() * 1000)
 
 
-def _allowed(name: str) -> str:
+def _valid_name(name: str) -> str:
     """Return the name in a form that MLflow accepts. One bad name makes it refuse a whole batch."""
     parts = (re.sub(r"[^\w.\- ]", "_", part).strip(".") for part in name.split("/"))
     return "/".join(part for part in parts if part)[:250] or "_"

@@ -80,10 +80,10 @@ class _TrackedRun:
         The id includes the time of creation, so that another run of the same name gets its own.
         """
         id = xxhash.xxh3_64_hexdigest(f"{run.name} {run.run_id} {run.created_at}".encode())
-        ours: dict[str, Any] = {"name": run.run_id, "group": run.sweep, "settings": SETTINGS}
+        preset: dict[str, Any] = {"name": run.run_id, "group": run.sweep, "settings": SETTINGS}
         if not wandb.setup().settings.project:
-            ours["project"] = run.name
-        opened = wandb.init(id=id, resume="allow", reinit="create_new", **(ours | self._options))
+            preset["project"] = run.name
+        opened = wandb.init(id=id, resume="allow", reinit="create_new", **(preset | self._options))
         opened.config.update(run.job.get("config", {}), allow_val_change=True)
         opened.define_metric("*", step_metric=STEP)
         return opened

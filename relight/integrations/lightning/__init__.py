@@ -49,7 +49,8 @@ class Trainer(pl.Trainer):
             if options.get("strategy", "auto") == "auto":
                 options["strategy"] = "ddp"
             plugins = options.get("plugins") or []
-            options["plugins"] = [*(plugins if isinstance(plugins, list) else [plugins]), _Ranks()]
+            plugins = plugins if isinstance(plugins, list) else [plugins]
+            options["plugins"] = [*plugins, _JobRanks()]
         super().__init__(**options)
         if isinstance(self.strategy, ParallelStrategy):
             # Lightning counts replicas as devices times nodes, which uneven nodes would break.
@@ -99,7 +100,7 @@ def _warn_of_second_fit() -> None:
     _fitted_in = current()
 
 
-class _Ranks(TorchElasticEnvironment):
+class _JobRanks(TorchElasticEnvironment):
     """Has Lightning take its ranks from the environment variables that relight sets."""
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:

@@ -13,7 +13,7 @@ import torch
 from relight.training.session import not_exact
 from relight.training.state.fingerprints import fingerprint
 
-LIGHTNINGS_OWN = frozenset(vars(pl.LightningModule()))
+LIGHTNING_ATTRIBUTES = frozenset(vars(pl.LightningModule()))
 
 Summaries = dict[str, int]
 """Maps `Class.attribute` to a number that summarizes the attribute's value."""
@@ -23,9 +23,9 @@ def summaries(trainer: pl.Trainer) -> Summaries:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     found = {
         f"{type(holder).__name__}.{name}": _summary(value)
-        for holder in (trainer.lightning_module, *filter(_is_users, callbacks))
+        for holder in (trainer.lightning_module, *filter(_is_user_callback, callbacks))
         for name, value in vars(holder).items()
-        if name not in LIGHTNINGS_OWN
+        if name not in LIGHTNING_ATTRIBUTES
     }
     return {name: summary for name, summary in found.items() if summary is not None}
 
@@ -46,7 +46,7 @@ def warn_if_lost(trainer: pl.Trainer, saved: Summaries) -> None:
         )
 
 
-def _is_users(callback: pl.Callback) -> bool:
+def _is_user_callback(callback: pl.Callback) -> bool:
     """Return whether the callback is the user's. No step depends on those of Lightning itself."""
     kinds = set(type(callback).__mro__) - {pl.Callback}
     return not any(kind.__module__.startswith("lightning.") for kind in kinds)

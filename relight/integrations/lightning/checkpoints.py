@@ -44,7 +44,7 @@ class Checkpoints(internals.Connector):
         """The saved state that the loop has yet to restore. It is None except during a resume."""
         self.set_up = SetUp()
         self._checks: NumberChecks | None = None
-        self._is_proved = False
+        self._is_proved_readable = False
         self._checkpoint: Checkpoint | None = None
         self._file: Path | None = None
         self._own: dict[str, Any] = {}
@@ -81,9 +81,9 @@ class Checkpoints(internals.Connector):
         states = {rank_file(trainer.global_rank, OWN_FILE): own}
         if is_one_file and trainer.is_global_zero:
             states[FILE] = state
-        if not (self._is_proved or self.may_unpickle):
+        if not (self._is_proved_readable or self.may_unpickle):
             files.prove_readable(states)
-            self._is_proved = True
+            self._is_proved_readable = True
         writers = {name: files.writer(each) for name, each in states.items()}
         if trainer.is_global_zero:
             writers |= kept_models.best_files(trainer)
@@ -94,8 +94,10 @@ class Checkpoints(internals.Connector):
 
     def resume_from(self, checkpoint: Checkpoint) -> Path:
         """Fetch this rank's files, and return the path that Lightning should load."""
-        lightnings = [name for name in checkpoint.files if not name.startswith(("ranks/", "best/"))]
-        self._checkpoint, self._file = checkpoint, checkpoint.fetch(lightnings) / FILE
+        lightning_files = [
+            name for name in checkpoint.files if not name.startswith(("ranks/", "best/"))
+        ]
+        self._checkpoint, self._file = checkpoint, checkpoint.fetch(lightning_files) / FILE
         if rank_file(0, OWN_FILE) in checkpoint.files:
             self._own = self._read_own(checkpoint)
             self.progress = self._own["progress"]
@@ -118,7 +120,7 @@ class Checkpoints(internals.Connector):
         ranks.put_entries(loaded, copy.deepcopy(self._own["entries"]))
         saved = self._own["kept_models"]
         if trainer.is_global_zero:
-            kept_models.bring_files(trainer, loaded, saved, checkpoint, checkpoint_path)
+            kept_models.restore_files(trainer, loaded, saved, checkpoint, checkpoint_path)
         kept_models.relocate(trainer, loaded, saved)
 
     def restore_optimizers_and_schedulers(self) -> None:
@@ -130,7 +132,9 @@ class Checkpoints(internals.Connector):
         super().restore_optimizers_and_schedulers()
         self.set_up.change_optimizers(saved)
         # The checksums are popped, so that `restore_again` does not hash the tensors a second time.
-        weights.settle(self.trainer, loaded, self._own["entries"], self._own.pop("checksums", {}))
+        weights.reload_and_verify(
+            self.trainer, loaded, self._own["entries"], self._own.pop("checksums", {})
+        )
 
     @property
     def has_dataset_places(self) -> bool:
@@ -179,9 +183,9 @@ class Checkpoints(internals.Connector):
             )
         if rank < saved_ranks:
             return read(rank)
-        rank_0s = read(0)
-        rank_0s["progress"]["generators"] = None
-        return rank_0s
+        from_rank_0 = read(0)
+        from_rank_0["progress"]["generators"] = None
+        return from_rank_0
 
     def _save_through_folder(
         self, state: dict[str, Any], writers: dict[str, Writer], metrics: dict[str, Any]

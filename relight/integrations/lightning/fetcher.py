@@ -63,15 +63,15 @@ class Fetcher(internals.PrefetchingFetcher):
         self._start: Start = {}
         self._forked: CpuStates | None = None
         self._workers = randomness.WorkerWatch()
-        self._has_jumped = False
+        self._has_loaded_states = False
 
     def __iter__(self) -> "Fetcher":
         if self._is_held:
             internals.measure(self.combined_loader)  # Lightning needs the epoch's length now
             self.reset()
             return self
-        if self._has_jumped:
-            self._has_jumped = False
+        if self._has_loaded_states:
+            self._has_loaded_states = False
             with self._workers.starting_workers(self._loaders):
                 loaders.forget_loaded_states(self._loaders)
         self._open()
@@ -97,24 +97,24 @@ class Fetcher(internals.PrefetchingFetcher):
             "workers_draw": bool(self._workers.has_drawn),
         }
 
-    def go_on_after_epoch(self, place: Place) -> None:
+    def resume_after_epoch(self, place: Place) -> None:
         """Restore the loaders from a save between two epochs, so that they start the next one."""
         self._release(place, place["carried"])
         with self._workers.starting_workers(self._loaders):
-            if self._fits(place):
+            if self._has_same_layout(place):
                 loaders.load_after_epoch(self._loaders, place["states"])
             loaders.restore(self._loaders, place["carried"])
 
-    def go_on_within_epoch(self, place: Place, start_epoch: Callable[[], None]) -> None:
+    def resume_within_epoch(self, place: Place, start_epoch: Callable[[], None]) -> None:
         """Go to the saved place in an epoch. `start_epoch` calls Lightning's epoch-start hooks."""
         self._release(place, place["start"]["carried"])
-        if not self._fits(place):
+        if not self._has_same_layout(place):
             start_epoch()
-            self._go_near(place)
+            self._resume_approximately(place)
             return
-        if self._trusts_states(place):
+        if self._should_load_states(place):
             start_epoch()
-            self._jump(place)
+            self._load_loader_states(place)
         else:
             self._reread(place, start_epoch)
         self._start, self._forked = place["start"], place["forked_generators"]
@@ -164,13 +164,13 @@ class Fetcher(internals.PrefetchingFetcher):
 
     def _read_with(self, generators: CpuStates) -> Any:
         """Read a batch with separate generators, so that it can be replayed without the model."""
-        models = randomness.cpu_states()
+        model_generators = randomness.cpu_states()
         randomness.set_cpu_states(generators)
         try:
             return next(self.combined_loader)
         finally:
             self._forked = randomness.cpu_states()
-            randomness.set_cpu_states(models)
+            randomness.set_cpu_states(model_generators)
 
     def _release(self, place: Place, carried: loaders.Carried) -> None:
         self._is_held, self._start = False, place["start"]
@@ -181,13 +181,13 @@ class Fetcher(internals.PrefetchingFetcher):
                 "which start afresh. Set persistent_workers=False."
             )
 
-    def _fits(self, place: Place) -> bool:
+    def _has_same_layout(self, place: Place) -> bool:
         """Return whether the epoch's length, world size and stateful loaders are as saved."""
         stateful = sum(map(loaders.is_stateful, self._loaders))
         saved = place["length"], place["world_size"], len(place["states"])
         return saved == (self.length, self._trainer.world_size, stateful)
 
-    def _trusts_states(self, place: Place) -> bool:
+    def _should_load_states(self, place: Place) -> bool:
         """Return whether to load the loaders' saved states instead of reading the epoch again."""
         if not self._has_only_stateful:
             return False
@@ -204,10 +204,10 @@ class Fetcher(internals.PrefetchingFetcher):
             )
         return True
 
-    def _jump(self, place: Place) -> None:
+    def _load_loader_states(self, place: Place) -> None:
         for loader, state in zip(self._loaders, place["states"], strict=True):
             loader.load_state_dict(state)
-        self._has_jumped = True
+        self._has_loaded_states = True
         self._open()
         self.batches = place["read_ahead"] or []
         self.fetched = self._batches_done + len(self.batches)
@@ -236,13 +236,13 @@ class Fetcher(internals.PrefetchingFetcher):
                 by_rank=True,
             )
             if self._has_only_stateful:
-                self._jump(place)
+                self._load_loader_states(place)
 
     def _has_resumed_itself(self, start: Start) -> bool:
         is_same = self._start.get("first_batch") == start["first_batch"]
         return self.may_resume_itself and self.length is None and not is_same
 
-    def _go_near(self, place: Place) -> None:
+    def _resume_approximately(self, place: Place) -> None:
         """Go to the same fraction of the epoch, when the data is now split differently."""
         world_size = self._trainer.world_size
         warn(

@@ -52,7 +52,7 @@ def relocate(trainer: pl.Trainer, loaded: dict[str, Any], saved: dict[str, Any])
             loaded["callbacks"][callback.state_key] = _moved(state, state["dirpath"], folder)
 
 
-def bring_files(
+def restore_files(
     trainer: pl.Trainer, loaded: Any, saved: dict[str, Any], checkpoint: Checkpoint, newest: Path
 ) -> None:
     """Restore the files that the saved states name. `newest` is the checkpoint's Lightning file."""

@@ -31,7 +31,10 @@ def restore(trainer: pl.Trainer, saved: dict[str, Any]) -> None:
             internals.set_metric_state(metrics[name], state)
     for key, result in saved["results"].items():
         if result["has_own_group"]:
-            warn(f"the metric {key} has a sync_dist_group, so its sum starts again. Leave it out.")
+            warn(
+                f"the metric {key} has a sync_dist_group, so its sum starts again. "
+                "Log it without that argument."
+            )
         elif result["is_tensor"] or result["meta"]["metric_attribute"] in metrics:
             internals.set_result(trainer, key, result, metrics)
 

@@ -106,7 +106,7 @@ class FitLoop(internals.FitLoop):
         super().on_run_start()
         if (progress := self._checkpoints.progress) and not progress["is_mid_epoch"]:
             if isinstance(self.fetcher, Fetcher) and progress["data"]:
-                self.fetcher.go_on_after_epoch(progress["data"])
+                self.fetcher.resume_after_epoch(progress["data"])
             self._restore(progress)
 
     def on_run_end(self) -> None:
@@ -191,7 +191,7 @@ class FitLoop(internals.FitLoop):
             fetcher.fetched += self.epoch_loop.batch_progress.current.ready
         else:
             fetcher.may_resume_itself = self._checkpoints.has_dataset_places
-            fetcher.go_on_within_epoch(place, self._repeat_epoch_start)
+            fetcher.resume_within_epoch(place, self._repeat_epoch_start)
         self._restore(progress)
         self.epoch_loop.is_resumed = True
 
@@ -212,7 +212,7 @@ class FitLoop(internals.FitLoop):
         if isinstance(trainer.model, DistributedDataParallel):
             trainer.model.require_forward_param_sync = progress["broadcasts_next"]
         logged.restore(trainer, progress["logged"])
-        self._reports.go_on(trainer, progress["validated_step"])
+        self._reports.resume(trainer, progress["validated_step"])
         if progress["generators"]:
             generators.restore(progress["generators"])
         else:  # a new rank, which must not repeat another rank's draws

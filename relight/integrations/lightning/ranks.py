@@ -28,8 +28,8 @@ def own_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> 
     weights = [live[MODEL].get(key) for key, _ in trainer.lightning_module.named_parameters()]
     digests |= {(key,): digest(weights) for key in WEIGHTS if key in state}
     digests[("optimizer_states",)] = digest(live | {MODEL: weights})
-    rank_0s = gathered(digests)[0]
-    return {key: _at(state, key) for key in digests if digests[key] != rank_0s.get(key)}
+    from_rank_0 = gathered(digests)[0]
+    return {key: _at(state, key) for key in digests if digests[key] != from_rank_0.get(key)}
 
 
 def put_entries(state: dict[str, Any], entries: dict[Key, Any]) -> None:

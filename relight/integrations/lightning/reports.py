@@ -18,7 +18,7 @@ class Reports(Checkpoint):
         self._last_step = 0
         self._reported: dict[str, Any] = {}
 
-    def go_on(self, trainer: pl.Trainer, validated_step: int | None) -> None:
+    def resume(self, trainer: pl.Trainer, validated_step: int | None) -> None:
         """Continue after a resume, and treat the restored metrics as already reported."""
         self.validated_step = validated_step
         self._reported = dict(trainer.callback_metrics)

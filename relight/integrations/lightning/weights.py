@@ -36,23 +36,23 @@ def add_live(module: pl.LightningModule, state: dict[str, Any]) -> dict[str, Any
     return live
 
 
-def settle(
-    trainer: pl.Trainer, loaded: dict[str, Any], own: Collection[Key], saved: Checksums
+def reload_and_verify(
+    trainer: pl.Trainer, loaded: dict[str, Any], own_keys: Collection[Key], saved: Checksums
 ) -> None:
     """Reload the weights if they have changed since Lightning loaded them, and verify them.
 
-    `own` has the keys of the entries in which this rank differs from rank 0.
+    `own_keys` has the keys of the entries in which this rank differs from rank 0.
     """
     module = trainer.lightning_module
-    if files.LIVE in loaded or any(key[0] in ranks.WEIGHTS for key in own):
+    if files.LIVE in loaded or any(key[0] in ranks.WEIGHTS for key in own_keys):
         _load(trainer, loaded)
     if not saved:
         return
     with hashing_once():
-        live = restores.checksums_of(_among(saved[MODEL], module), trainer.optimizers)
+        live = restores.checksums_of(_state_with_only(saved[MODEL], module), trainer.optimizers)
     if changed := {key for key, value in saved[MODEL].items() if live[MODEL].get(key) != value}:
         _load(trainer, loaded)
-        live[MODEL] |= checksums.of(_among(changed, module))
+        live[MODEL] |= checksums.of(_state_with_only(changed, module))
     restores.verify(saved, live, module, trainer.optimizers, _is_hooked(trainer))
 
 
@@ -62,7 +62,7 @@ def _load(trainer: pl.Trainer, loaded: dict[str, Any]) -> None:
     trainer.strategy.load_model_state_dict({"state_dict": weights}, strict=False)
 
 
-def _among(keys: Collection[str], module: pl.LightningModule) -> dict[str, Any]:
+def _state_with_only(keys: Collection[str], module: pl.LightningModule) -> dict[str, Any]:
     """Return the module's state dict, without the dense tensors that are not in `keys`."""
     state = module.state_dict().items()
     return {key: value for key, value in state if key in keys or not is_dense(value)}

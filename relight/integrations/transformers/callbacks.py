@@ -50,13 +50,13 @@ class Callbacks:
             if name not in states:
                 continue
             state = copy.deepcopy(states[name])
-            attributes = vars(callback.from_state(state)) if _builds_itself(callback) else state
+            attributes = vars(callback.from_state(state)) if _has_from_state(callback) else state
             for key, value in attributes.items():
                 setattr(callback, key, value)
 
     def _state(self, name: str, callback: ExportableState) -> dict[str, Any]:
         state = callback.state()
-        if _builds_itself(callback):
+        if _has_from_state(callback):
             return state
         # An argument that has changed since the callback was built is state, not a setting.
         first = self.arguments.get(name, {})
@@ -75,6 +75,6 @@ class Callbacks:
         return [pair for pair in named(self._trainer) if isinstance(pair[1], ExportableState)]
 
 
-def _builds_itself(callback: ExportableState) -> bool:
+def _has_from_state(callback: ExportableState) -> bool:
     """Return whether the callback overrides `from_state`."""
     return inspect.getattr_static(callback, "from_state") is not vars(ExportableState)["from_state"]

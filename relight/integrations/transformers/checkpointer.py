@@ -51,7 +51,7 @@ class Checkpointer(Reporter):
         self._omissions: Omissions | None = None
         self._problems: list[str] = []
         """The warnings about state that a resume from this attempt's checkpoints will lose."""
-        self._is_proved = False
+        self._is_proved_readable = False
         self._trainer_saved_at: int | None = None
         self._until_first_epoch = ExitStack()
 
@@ -68,10 +68,10 @@ class Checkpointer(Reporter):
         }
         if self._checkpoint:
             has_optimizer = OPTIMIZER_NAME in self._checkpoint.files
-            is_ours = has_optimizer and not internals.overrides(
+            is_standard = has_optimizer and not internals.overrides(
                 self._trainer, internals.LOAD_OPTIMIZER
             )
-            hooks[internals.LOAD_OPTIMIZER] = functools.partial(self._load_optimizer, is_ours)
+            hooks[internals.LOAD_OPTIMIZER] = functools.partial(self._load_optimizer, is_standard)
         for name, hook in hooks.items():
             undo.enter_context(internals.hooked(self._trainer, name, hook))
         undo.enter_context(self._until_first_epoch)
@@ -108,12 +108,12 @@ class Checkpointer(Reporter):
         self._settings = settings.of(self._trainer)  # before the checkpoint overwrites them
         return scheduler
 
-    def _load_optimizer(self, is_ours: bool, load: Method, folder: str) -> None:
+    def _load_optimizer(self, is_standard: bool, load: Method, folder: str) -> None:
         """Load the optimizer, and then restore and verify this rank's own tensors.
 
         This is the Trainer's last load, and no callback has changed the model yet.
         """
-        if is_ours:
+        if is_standard:
             files.load_optimizer(self._trainer, Path(folder))
         else:
             load(folder)
@@ -138,7 +138,7 @@ class Checkpointer(Reporter):
             settings.apply_changes(self._trainer, run["settings"], self._settings)
             output_dir.restore(self._trainer, self._checkpoint, run["best"], run["in_output_dir"])
             internals.restore_running_sums(self._trainer, self._saved_rank["sums"])
-            self._restore_what_callbacks_touch()
+            self._restore_callbacks_and_model()
             for problem in self._saved_rank.get("problems", ()):
                 not_exact(f"step {state.global_step} was saved with this warning: {problem}")
 
@@ -151,7 +151,7 @@ class Checkpointer(Reporter):
         if not self._reader.is_replaying:
             load(*arguments, **options)
 
-    def _restore_what_callbacks_touch(self) -> None:
+    def _restore_callbacks_and_model(self) -> None:
         self._callbacks.load_state_dict(self._saved_rank["callbacks"])
         self._model.load_state_dict(self._saved_rank["model"])
 
@@ -163,7 +163,7 @@ class Checkpointer(Reporter):
         if self._omissions is None:  # the attempt's first read
             # The callbacks have just seen this epoch begin a second time, and may have reacted.
             if self._saved_run.get("in_epoch"):
-                self._restore_what_callbacks_touch()
+                self._restore_callbacks_and_model()
             self._omissions = Omissions(self._trainer)
         result = self._reader.read(lambda batches: get(batches, *more, **options), iterator)
         step = self._trainer.state.global_step
@@ -224,11 +224,11 @@ class Checkpointer(Reporter):
         }
         own["problems"] = self._warn_of_problems()
         own_file, place_file = _files_of(rank)
-        if not self._is_proved:
+        if not self._is_proved_readable:
             loadable.prove_readable({own_file: own})
             if rank == 0:
                 self._files.prove_readable()
-            self._is_proved = True
+            self._is_proved_readable = True
         added = {own_file: formats.writer(own_file, own), place_file: formats.json_writer(reader)}
         has_folder = self._trainer_saved_at == step
         if rank == 0:

@@ -38,9 +38,9 @@ class TrainerFiles:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._from_memory = _is_ordinary(trainer)
-        self._is_first = trainer.args.process_index == 0
-        self._constant = _constant_files(trainer) if self._from_memory and self._is_first else {}
+        self._from_memory = _can_save_from_memory(trainer)
+        self._is_rank_0 = trainer.args.process_index == 0
+        self._constant = _constant_files(trainer) if self._from_memory and self._is_rank_0 else {}
 
     def save(self, added: dict[str, Writer], metrics: dict[str, Any], *, has_folder: bool) -> None:
         """Save a checkpoint that includes the `added` files. Every rank calls this.
@@ -49,7 +49,7 @@ class TrainerFiles:
         """
         trainer, step = self._trainer, self._trainer.state.global_step
         others = output_dir.other_files(trainer) if has_folder else {}
-        if self._is_first:
+        if self._is_rank_0:
             names = [field.name for field in dataclasses.fields(trainer.state)]
             state = {name: getattr(trainer.state, name) for name in names}
             state["stateful_callbacks"] = callbacks.exported(trainer)
@@ -88,9 +88,9 @@ class TrainerFiles:
         trained = {key: each for key, each in _weights(trainer.model).items() if each.requires_grad}
         tensors = trainer.model.state_dict() if self._from_memory else trained
         live = restores.checksums_of(tensors, [trainer.optimizer])
-        rank_0s = gathered(live)[0]
-        own = (key for key, value in live[MODEL].items() if value != rank_0s[MODEL].get(key))
-        has_own_optimizer = any(live[name] != rank_0s[name] for name in live.keys() - {MODEL})
+        from_rank_0 = gathered(live)[0]
+        own = (key for key, value in live[MODEL].items() if value != from_rank_0[MODEL].get(key))
+        has_own_optimizer = any(live[name] != from_rank_0[name] for name in live.keys() - {MODEL})
         return {
             "checksums": live,
             "tensors": {key: tensors[key].detach() for key in own},
@@ -104,7 +104,7 @@ class TrainerFiles:
         files: dict[str, Writer] = {
             f"rng_state{rank}.pth": functools.partial(torch.save, generators)
         }
-        if not self._is_first:
+        if not self._is_rank_0:
             return files
         files |= {name: formats.writer(name, state) for name, state in _states(trainer).items()}
         return files | self._constant | {SAFE_WEIGHTS_NAME: weights.writer(trainer.model)}
@@ -156,7 +156,7 @@ def _is_replicated(trainer: Any) -> bool:
     return is_ddp or trainer.args.world_size == 1
 
 
-def _is_ordinary(trainer: Any) -> bool:
+def _can_save_from_memory(trainer: Any) -> bool:
     """Return whether the Trainer and model save in the standard way, which relight can copy."""
     model = trainer.model
     save_pretrained = getattr(type(model), "save_pretrained", PreTrainedModel.save_pretrained)

@@ -14,7 +14,7 @@ from relight.training.state.parts import wrappers
 class ModelExtras:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
-        self._at_first = self._trainable()
+        self._at_start = self._trainable()
 
     def settle_buckets(self) -> None:
         """Fix the layout of DDP's buckets. Every rank calls this, once the model is wrapped."""
@@ -30,7 +30,7 @@ class ModelExtras:
     def state_dict(self) -> dict[str, Any]:
         # Only flags that training has changed are saved, so that an edit of the code takes effect.
         flags = self._trainable().items()
-        changed = {key: flag for key, flag in flags if flag != self._at_first.get(key, flag)}
+        changed = {key: flag for key, flag in flags if flag != self._at_start.get(key, flag)}
         return {"requires_grad": changed, "buffers": self._own_buffers()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -39,12 +39,12 @@ class Omissions:
             for name, callback in named(trainer)
             if not isinstance(callback, ExportableState) and not _is_from_library(type(callback))
         }
-        self._before = {name: self._glimpses(*each) for name, each in self._watched.items()}
+        self._before = {name: self._samples(*each) for name, each in self._watched.items()}
 
     def problems(self) -> Iterator[str]:
         """Yield a warning for each object that has changed and has not been reported before."""
         for name, before in list(self._before.items()):
-            now = self._glimpses(*self._watched[name])
+            now = self._samples(*self._watched[name])
             if changed := [key for key in now if now[key] != before.get(key)]:
                 del self._before[name]
                 yield (
@@ -52,11 +52,11 @@ class Omissions:
                     "that, keep it in a callback that is an ExportableState."
                 )
 
-    def _glimpses(self, target: object, skipped: Collection[str]) -> dict[str, Any]:
+    def _samples(self, target: object, skipped: Collection[str]) -> dict[str, Any]:
         attributes = vars(target).items()
-        return {key: self._glimpse(value, 2) for key, value in attributes if key not in skipped}
+        return {key: self._sample(value, 2) for key, value in attributes if key not in skipped}
 
-    def _glimpse(self, value: Any, depth: int) -> Any:
+    def _sample(self, value: Any, depth: int) -> Any:
         """Return a cheap sample of the value, which is usually enough to show that it changed."""
         match value:
             case numbers.Number() | str():
@@ -66,10 +66,10 @@ class Omissions:
             case torch.Tensor() if id(value) not in self._saved and _is_dense(value):
                 return repr(value.detach().flatten()[:SAMPLE].tolist())
             case torch.nn.Module():  # such as an average of the weights
-                return self._glimpse(list(value.parameters()), depth)
+                return self._sample(list(value.parameters()), depth)
             case dict() | list() | tuple() | set() | deque() if depth:
                 items = value.values() if isinstance(value, dict) else value
-                return len(value), [self._glimpse(i, depth - 1) for i in islice(items, SAMPLE)]
+                return len(value), [self._sample(i, depth - 1) for i in islice(items, SAMPLE)]
         return None
 
 

@@ -58,7 +58,7 @@ class Reader:
         self._layout: dict[str, Any] = {}
         self._steps_per_epoch = 1
         self._place = Place()
-        self._in_hand: list[Any] = []
+        self._last_read: list[Any] = []
         """The batches of the latest read, which `_place` does not count yet."""
         self._is_exhausted = False
         self._is_first_epoch = self._is_first_read = True
@@ -100,14 +100,14 @@ class Reader:
                 self._warn("dataloader_in_order is off: turn it on", "may")
 
     def begin_training(self) -> None:
-        place = self.saved or Place(*self._trainers_place(self._trainer.state.global_step))
+        place = self.saved or Place(*self._default_place(self._trainer.state.global_step))
         self._place = replace(place, marks=dict(place.marks), digest=None)
-        self._in_hand, self._own_iterator = [], None
+        self._last_read, self._own_iterator = [], None
         self._is_first_epoch = self._is_first_read = True
 
     def begin_epoch(self) -> None:
         if not self._is_first_epoch:
-            self._place, self._in_hand = Place(self._place.epoch + 1), []
+            self._place, self._last_read = Place(self._place.epoch + 1), []
             self._own_iterator = self.saved = None
         self._is_first_epoch = self._is_exhausted = False
         self._place.at_epoch_start = self._place.at_epoch_start or generators.capture()
@@ -123,9 +123,9 @@ class Reader:
         self._is_first_read = False
         self._place = self._next_place()
         result = get_batches(iterator if self._own_iterator is None else self._own_iterator)
-        self._in_hand = result[0]
-        self._is_exhausted = not self._in_hand
-        if expected and expected != _digest(self._in_hand):
+        self._last_read = result[0]
+        self._is_exhausted = not self._last_read
+        if expected and expected != _digest(self._last_read):
             not_exact_on_this_rank(
                 f"{self._name} will not go on as in an unbroken run: read again, it gave other "
                 "batches. Either the data has changed, or it, its sampler or the collator keeps "
@@ -136,7 +136,7 @@ class Reader:
     def state_dict(self, *, between_steps: bool) -> dict[str, Any]:
         """Return the place before the latest read, or with `between_steps` the place after it."""
         if not between_steps:
-            place = replace(self._place, digest=_digest(self._in_hand))
+            place = replace(self._place, digest=_digest(self._last_read))
         elif self._has_finished_epoch():
             place = Place(self._place.epoch + 1, at_epoch_start=generators.capture())
         else:
@@ -148,9 +148,9 @@ class Reader:
     def _next_place(self) -> Place:
         """Return the place after the latest read, with only the marks that a replay needs."""
         place = self._place
-        batches = place.batches + len(self._in_hand)
+        batches = place.batches + len(self._last_read)
         kept = place.marks
-        if self._in_hand:
+        if self._last_read:
             kept = {index: kept[index] for index in kept if index in (0, place.batches)}
         return replace(place, batches=batches, marks=kept | {batches: generators.capture()})
 
@@ -158,10 +158,10 @@ class Reader:
         return bool(
             self._is_exhausted
             or self._trainer.control.should_epoch_stop
-            or self._place.batches + len(self._in_hand) == self._layout["batches in an epoch"]
+            or self._place.batches + len(self._last_read) == self._layout["batches in an epoch"]
         )
 
-    def _trainers_place(self, step: int) -> tuple[int, int]:
+    def _default_place(self, step: int) -> tuple[int, int]:
         """Return the epoch and batch at which the Trainer would resume by itself.
 
         The Trainer treats a stream as one endless epoch.
