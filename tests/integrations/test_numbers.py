@@ -78,3 +78,50 @@ def test_the_last_healthy_checkpoint_stays_the_newest(tmp_path, framework, fault
     work = partial(error_of, framework, fault, tmp_path / "own")
     assert on_ranks(work, tmp_path / "run", 2, every=2) == [error] * 2
     assert saved_steps(tmp_path / "run") == [2]
+
+
+def rescaled_table(framework, folder):
+    """Each rank's forward pass rescales the rows that it has looked up."""
+    current().compares_replicas = True
+    torch.manual_seed(0)
+    table, rows = torch.nn.Embedding(32, 4, max_norm=0.1), torch.arange(32)
+    if framework == "lightning":
+        import lightning
+
+        from relight.integrations.lightning import Trainer
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                return self.table(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        (model := Model()).table = table
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = Trainer(max_steps=6, default_root_dir=folder, **options)
+        trainer.fit(model, torch.utils.data.DataLoader(rows))
+    else:
+        import transformers as t
+
+        from relight.integrations.transformers import train
+
+        class Network(torch.nn.Module):
+            def forward(self, ids):
+                return {"loss": self.table(ids).sum()}
+
+        (network := Network()).table = table
+        arguments = t.TrainingArguments(
+            folder, use_cpu=True, max_steps=6, per_device_train_batch_size=1, save_strategy="no"
+        )
+        train(t.Trainer(network, arguments, train_dataset=[{"ids": row} for row in rows]))
+    return table.weight.tolist()
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_ranks_that_the_model_sets_apart_train_on_and_resume_with_their_own(tmp_path, framework):
+    work = partial(rescaled_table, framework, str(tmp_path / "own"))
+    unbroken = on_ranks(work, tmp_path / "unbroken", 2, every=2)
+    on_ranks(work, tmp_path / "run", 2, stop_at=4)
+    assert unbroken[0] != unbroken[1]
+    assert on_ranks(work, tmp_path / "run", 2) == unbroken

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from relight.training.session import warn
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.schedules import Schedule
 
@@ -22,10 +21,9 @@ class Neighbours:
         self.averaged = [p for each in self._modules.values() for p in wrappers.averaged(each)]
         self.schedules: list[Schedule] = []
         self._given = {id(wrappers.unprepared(each)) for each in objects.values()}
-        self.say = warn
 
     def schedule(self, name: str, scheduler: Any) -> Schedule:
-        self.schedules.append(schedule := Schedule(name, scheduler, self.say))
+        self.schedules.append(schedule := Schedule(name, scheduler))
         return schedule
 
     def inside(self, name: str, target: Any) -> dict[str, Any]:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from relight.training import torch_internals
-from relight.training.session import Checkpoint, NotRescued, warn
+from relight.training.session import Checkpoint, NotRescued, changed_on_purpose, warn
 from relight.training.state import shards
 from relight.training.state.parts.neighbours import Neighbours
 from relight.training.state.parts.part import Entry, Part, Snapshot
-from relight.training.state.parts.schedules import base_rates as base_rates
-from relight.training.state.parts.schedules import with_rates as with_rates
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key
 
@@ -185,7 +183,7 @@ class OptimizerPart(TensorPart):
 
     def _apply_changes(self, group: dict[str, Any], old: Entry, new: Entry) -> None:
         if changes := apply_changed_settings(group, old, new):
-            self._objects.say(f"{self.name} has changed: {', '.join(changes)}")
+            changed_on_purpose(f"{self.name} has changed: {', '.join(changes)}")
 
 
 class ScalerPart(Part):

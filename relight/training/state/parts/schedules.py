@@ -3,10 +3,10 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from relight.training.session import current
+from relight.training.session import changed_on_purpose, current
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts.part import Entry
 from relight.training.state.trees import dotted, leaves, mapped
@@ -23,8 +23,8 @@ class Schedule:
     A state dict does not tell settings from progress, so a setting is what training has left alone.
     """
 
-    def __init__(self, name: str, scheduler: Any, say: Callable[[str], None]) -> None:
-        self.scheduler, self._name, self._say = scheduler, name, say
+    def __init__(self, name: str, scheduler: Any) -> None:
+        self.scheduler, self._name = scheduler, name
         self._built = copy.deepcopy(scheduler.state_dict())
         self._values = {key: holder[item] for key, holder, item in _items(self._built)}
         self._base_rates = base_rates(self._built)
@@ -49,7 +49,7 @@ class Schedule:
         if changes or has_new_rates:
             self.scheduler.load_state_dict(state)
         if changes:
-            self._say(f"{self._name} has changed: {', '.join(changes)}")
+            changed_on_purpose(f"{self._name} has changed: {', '.join(changes)}")
         self._is_loaded, self._has_changed = True, bool(changes)
 
     def follow_changes(self, schedules: Sequence["Schedule"]) -> None:
