@@ -11,7 +11,7 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
-from relight.training.session import current, warn
+from relight.training.session import changed_on_purpose, current, warn
 from relight.training.state.checks.exactness import Exactness
 from relight.training.state.checks.iterators import is_read_by_generator
 from relight.training.state.parts.part import Part
@@ -57,7 +57,7 @@ class Loops:
 
     def steps(self, total: int, seed: int | None, frame: FrameType) -> Iterator[int]:
         progress = self._progress
-        total = self._session.sampling.last_step(total, warn)
+        total = self._session.sampling.last_step(total, changed_on_purpose)
         if not self._enter("steps", total, seed, frame):
             return
         self._arrive(has_steps=progress.step < total and not progress.ended)
