@@ -154,7 +154,7 @@ class Progress:
 
     def save_left_loop(self, *, only_if_asked: bool) -> None:
         """Save the last step of a loop that was left early, if need be. Every rank calls this."""
-        if not (left := self._left):
+        if not (left := self._left) or (self._replicas and self._replicas.has_refused):
             return
         self._left = None
         self._saver.finish()

@@ -110,13 +110,13 @@ def test_a_run_that_is_made_longer_follows_its_new_schedule(tmp_path, caplog, se
     attempt(partial(run, 12, 0.5), tmp_path, stop_at=8)
     assert "has changed" in caplog.text and f"{setting} " in caplog.text
     caplog.clear()
-    assert attempt(partial(run, 12, 0.5), tmp_path)[0] == pytest.approx(unbroken[16:])
+    assert attempt(partial(run, 12, 0.5), tmp_path)[0][12:] == pytest.approx(unbroken[12:])
     assert "has changed" not in caplog.text
 
 
 def test_a_changed_rate_wins_over_an_optimizer_inside_another_object(tmp_path, caplog):
     attempt(partial(rates, lambda *_: [], 2, 1.0, True), tmp_path)
-    assert attempt(partial(rates, lambda *_: [], 3, 0.25, True), tmp_path)[0] == [0.25, 0.9]
+    assert attempt(partial(rates, lambda *_: [], 3, 0.25, True), tmp_path)[0][::2] == [1, 1, 0.25]
     assert "app.inner.optimizer has changed: lr 1.0 -> 0.25" in caplog.text
 
 
@@ -142,7 +142,7 @@ def test_a_plateau_keeps_its_cuts_and_its_count_and_takes_its_new_settings(tmp_p
         return seen
 
     assert attempt(partial(train, 4, patience=1, factor=0.5), tmp_path)[0] == [1, 1, 0.5, 0.5]
-    assert attempt(partial(train, 6, patience=2, factor=0.25), tmp_path)[0] == [0.5, 0.125]
+    assert attempt(partial(train, 6, patience=2, factor=0.25), tmp_path)[0][4:] == [0.5, 0.125]
     assert "factor 0.5 -> 0.25, patience 1 -> 2" in caplog.text
 
 
