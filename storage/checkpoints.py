@@ -88,14 +88,14 @@ def sweep(log: Log, uploading: Collection[str] = ()) -> None:
 
     def is_leftover(path: str) -> bool:
         term = paths.term_of(path)
-        is_ours = term is not None and term <= log.term
-        return is_ours and is_temporary(path) and _folder_of(path) not in uploading
+        is_known_term = term is not None and term <= log.term
+        return is_known_term and is_temporary(path) and _folder_of(path) not in uploading
 
     found = [f"{paths.CHECKPOINTS}/{path}" for path in log.store.sizes(paths.CHECKPOINTS)]
     remove_unless_held(log.store, (path for path in found if is_orphan(path) or is_leftover(path)))
     log.store.abort_uploads(only=is_orphan)
     if log.store.is_local:
-        _sweep_drafts(log)
+        _delete_temporary_files(log)
 
 
 def stored(run: Run) -> list[Commit]:
@@ -137,7 +137,7 @@ def read_chosen(
     from this function therefore means real damage.
     """
     for _ in range(MAX_READS):
-        with _held(storage, run, choose) as (run, commit):
+        with _holding_chosen(storage, run, choose) as (run, commit):
             try:
                 return read(run, commit)
             except (CheckpointDamaged, StorageError):
@@ -158,7 +158,7 @@ def overtaken(run: Run) -> StorageError:
 
 
 @contextmanager
-def _held(
+def _holding_chosen(
     storage: Store, seen: Run, choose: Callable[[Run], Commit]
 ) -> Iterator[tuple[Run, Commit]]:
     """Yield the run and the chosen checkpoint. A live run's checkpoint is held meanwhile."""
@@ -180,7 +180,7 @@ def _held(
                 remove_unless_held(store, spared)
 
 
-def _sweep_drafts(log: Log) -> None:
+def _delete_temporary_files(log: Log) -> None:
     """Delete the temporary files that interrupted writes left outside the checkpoints' folders.
 
     Their names do not say which term wrote them, so only the current controller may delete them.
@@ -195,7 +195,7 @@ def _delete_retired(store: Store, before: Run, after: Run) -> None:
     try:
         remove_unless_held(store.within(bounds.RETIRED_DELETE_S), _retired_files(before, after))
     except StorageError as error:
-        logger.warning("A retired checkpoint is left for the next sweep: %s", error)
+        logger.warning("An old checkpoint could not be deleted yet: %s", error)
 
 
 def _retired_files(before: Run, after: Run) -> list[str]:
@@ -216,10 +216,10 @@ def surplus(
 ) -> tuple[int, ...]:
     """Return the log indexes of the checkpoints to retire, counting `new` as committed."""
     commits = [*run.checkpoints]
-    passed = []
+    superseded = []
     if new:
         commits.append(new.model_copy(update={"index": run.log_length}))
-        passed = [aside.commit for aside in run.set_aside if aside.commit.step <= new.step]
+        superseded = [aside.commit for aside in run.set_aside if aside.commit.step <= new.step]
     last_at_step = {commit.step: commit.index for commit in commits}
     current = [commit for commit in commits if last_at_step[commit.step] == commit.index]
     kept = {pinned, *(commit.index for commit in current[-settings.keep :])}
@@ -230,4 +230,4 @@ def surplus(
         kept.update(firsts.values())
     if best := run.best_of(current):
         kept.add(best.index)
-    return tuple(sorted({commit.index for commit in (*commits, *passed)} - kept))
+    return tuple(sorted({commit.index for commit in (*commits, *superseded)} - kept))

@@ -63,7 +63,10 @@ def unpack(source: Store, code: CodeInfo | None, folder: Path) -> None:
             f"No code is stored in {source.url}. Either an earlier relight made that run, or git "
             "could not say which of its files are ignored."
         )
-    with _checked(source), zipfile.ZipFile(io.BytesIO(data := read(source, code.archive))) as files:
+    with (
+        _reporting_damage(source),
+        zipfile.ZipFile(io.BytesIO(data := read(source, code.archive))) as files,
+    ):
         links = json.loads(files.comment or b"{}")
         if not (isinstance(links, dict) and all(isinstance(to, str) for to in links.values())):
             raise ValueError("its list of links cannot be read")
@@ -74,7 +77,10 @@ def checksums(source: Store, code: CodeInfo | None) -> dict[str, int]:
     """Read the CRC of each file in the archive, by name."""
     if not (code and code.archive):
         return {}
-    with _checked(source), zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files:
+    with (
+        _reporting_damage(source),
+        zipfile.ZipFile(io.BytesIO(read(source, code.archive))) as files,
+    ):
         return {member.filename: member.CRC for member in files.infolist() if not member.is_dir()}
 
 
@@ -96,15 +102,15 @@ def extract(
     folder.mkdir(parents=True, exist_ok=True)
     folder = folder.resolve()
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
-        behind: dict[str | None, list[zipfile.ZipInfo]] = {None: []}
-        behind |= {inside(link): [] for link in links}
+        members_by_link: dict[str | None, list[zipfile.ZipInfo]] = {None: []}
+        members_by_link |= {inside(link): [] for link in links}
         for member in (m for m in files.infolist() if only is None or m.filename in only):
             path = Path(inside(member.filename.removesuffix("/")))
             link = next((str(p) for p in (path, *path.parents) if str(p) in links), None)
-            behind[link].append(member)
-        for link, members in behind.items():
+            members_by_link[link].append(member)
+        for link, members in members_by_link.items():
             if link:
-                if not _is_real((place := folder / link).parent):
+                if not _has_no_symlinks((place := folder / link).parent):
                     continue  # it is inside another link, which was recreated
                 place.parent.mkdir(parents=True, exist_ok=True)
                 if os.path.lexists(place):
@@ -113,7 +119,7 @@ def extract(
                     place.symlink_to(links[link])
                     continue
             for member in members:
-                if not _is_real(folder / member.filename):
+                if not _has_no_symlinks(folder / member.filename):
                     raise ValueError(f"{member.filename!r} lies behind a link")
                 mode = member.external_attr >> 16 & 0o777
                 os.chmod(extracted := files.extract(member, folder), mode | 0o700 * member.is_dir())
@@ -121,13 +127,13 @@ def extract(
                     os.utime(extracted, ns=(int(member.comment),) * 2)
 
 
-def _is_real(path: Path) -> bool:
+def _has_no_symlinks(path: Path) -> bool:
     """Return whether the path is free of symlinks."""
     return os.path.realpath(path) == str(path)
 
 
 @contextmanager
-def _checked(source: Store) -> Iterator[None]:
+def _reporting_damage(source: Store) -> Iterator[None]:
     """Raise `CheckpointDamaged` for a malformed archive, which can still match its hash."""
     try:
         yield

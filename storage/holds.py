@@ -26,7 +26,7 @@ EXPIRY_S = 600
 """A hold expires unless it is renewed within this time, which is long to allow for clock skew."""
 
 
-class _Held(Data):
+class _HoldFile(Data):
     folder: str
     at: AwareDatetime
 
@@ -60,7 +60,7 @@ class Hold:
             self._write()
 
     def _write(self) -> None:
-        data = _Held(folder=self._folder, at=now()).model_dump_json().encode()
+        data = _HoldFile(folder=self._folder, at=now()).model_dump_json().encode()
         with best_effort(f"hold the files of {self._store.name}"):
             self._store.write(self._path, data, durable=False)
 
@@ -80,7 +80,7 @@ def _held_folders(holds: Store) -> tuple[str, ...]:
     with best_effort(f"read and tidy {holds.url}"):
         for name in holds.names():
             with suppress(ValidationError):  # the hold was just released, or is half written
-                hold = _Held.model_validate_json(holds.read(name) or b"")
+                hold = _HoldFile.model_validate_json(holds.read(name) or b"")
                 if (now() - hold.at).total_seconds() < EXPIRY_S:
                     held.append(f"{hold.folder}/")
                 else:

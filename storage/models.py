@@ -172,16 +172,16 @@ def _rolled_back_to(storage: Store, run_id: str) -> Model | None:
     run = reader.existing(storage, run_id)
     ids = {run_id, *(trial.run_id for trial in run.trials)}
     # A version that is older than the run came from a deleted run with the same id.
-    since = list(takewhile(partial(_is_since, run), _models(_home(storage, run.name))))
-    ours = [model for model in since if model.run_id in ids]
-    if not ours:
+    since = list(takewhile(partial(_was_promoted_since, run), _models(_home(storage, run.name))))
+    own = [model for model in since if model.run_id in ids]
+    if not own:
         return None
-    was_replaced = any(m.run_id not in ids and m.version > ours[-1].version for m in since)
-    has_trained = run.last_progress_at is not None and run.last_progress_at > ours[0].promoted_at
-    return ours[0] if ours[0] is not since[0] or (was_replaced and not has_trained) else None
+    was_replaced = any(m.run_id not in ids and m.version > own[-1].version for m in since)
+    has_trained = run.last_progress_at is not None and run.last_progress_at > own[0].promoted_at
+    return own[0] if own[0] is not since[0] or (was_replaced and not has_trained) else None
 
 
-def _is_since(run: Run, model: Model) -> bool:
+def _was_promoted_since(run: Run, model: Model) -> bool:
     return run.created_at is None or model.promoted_at >= run.created_at
 
 

@@ -159,8 +159,8 @@ def problems(run_store: Store) -> list[str]:
     for version in (v for versions in read(run_store).versions.values() for v in versions):
         for problem in transfer.wrong_contents(store, [version.content]):
             found[version] = f"output {version.name}: {problem} (in {store.url})"
-    standing = read(run_store).versions  # a live run may have replaced some meanwhile
-    return [line for version, line in found.items() if version in standing.get(version.name, ())]
+    current = read(run_store).versions  # a live run may have replaced some meanwhile
+    return [line for version, line in found.items() if version in current.get(version.name, ())]
 
 
 def sweep(run_store: Store) -> None:

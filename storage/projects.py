@@ -18,13 +18,13 @@ from relight.storage.store import Store
 def own_model(storage: Store, job: Job) -> ModelInfo | None:
     """Return the promoted model with the job's name, unless it belongs to another project."""
     model = models.read_model(storage, job.name)
-    return None if model and _is_anothers(model, job) else model
+    return None if model and _belongs_to_another_project(model, job) else model
 
 
 def check_may_retrain(storage: Store, job: Job) -> None:
     """Raise `Refused` if the model with the job's name belongs to another project."""
     model = models.read_model(storage, job.name)
-    if model and _is_anothers(model, job):
+    if model and _belongs_to_another_project(model, job):
         raise Refused(
             f"The model {job.name} in {storage.url} belongs to another project, {model.project}. "
             "Set `name` in the job, or with --set name=NAME. If the two are one project, run the "
@@ -32,7 +32,7 @@ def check_may_retrain(storage: Store, job: Job) -> None:
         )
 
 
-def _is_anothers(model: ModelInfo, job: Job) -> bool:
+def _belongs_to_another_project(model: ModelInfo, job: Job) -> bool:
     has_default_name = job.name == Job(entrypoint=job.entrypoint).name
     if not has_default_name or model.project is None or model.project == project_of(dict(job)):
         return False

@@ -107,7 +107,7 @@ class Store:
 
     def at(self, path: str) -> Store:
         """Return a store for a folder inside this one, on the same connection."""
-        return self._with(url=f"{self.url.rstrip('/')}/{path}", _root=self._whole(path))
+        return self._with(url=f"{self.url.rstrip('/')}/{path}", _root=self._full_path(path))
 
     def within(self, timeout_s: float) -> Store:
         """Return a store for the same folder whose calls give up after at most `timeout_s`."""
@@ -124,24 +124,26 @@ class Store:
 
     def read(self, path: str) -> bytes | None:
         """Return the contents of a small file, or None if the file is absent."""
-        get = partial(self._backend.read, self._whole(path), 0, MAX_READ_BYTES + 1)
+        get = partial(self._backend.read, self._full_path(path), 0, MAX_READ_BYTES + 1)
         data = self._call("read", path, get)
         if data is not None and len(data) > MAX_READ_BYTES:
             raise StorageError(f"{self.url}/{path} is larger than {MAX_READ_BYTES >> 20} MiB.")
         return data
 
     def read_part(self, path: str, offset: int, limit: int) -> bytes | None:
-        get = partial(self._backend.read, self._whole(path), offset, limit)
+        get = partial(self._backend.read, self._full_path(path), offset, limit)
         return self._call("read", path, get, limit)
 
     def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
         """Replace the file atomically. Unless `durable`, a power cut may undo or damage it."""
-        put = partial(self._backend.write, self._whole(path), data, durable)
+        put = partial(self._backend.write, self._full_path(path), data, durable)
         self._call("write", path, put, len(data))
 
     def renew(self, path: str, data: bytes) -> None:
         """Replace a small JSON file, even on a full disk. A reader may then see it half written."""
-        self._call("write", path, partial(self._backend.renew, self._whole(path), data), len(data))
+        self._call(
+            "write", path, partial(self._backend.renew, self._full_path(path), data), len(data)
+        )
 
     def create(self, path: str, data: bytes) -> bool:
         """Write the file if it is absent, and return whether it now holds `data`.
@@ -149,12 +151,12 @@ class Store:
         After a lost reply, the retry tells the true winner that the file exists, so only the
         content can show who won. Callers that race must therefore each put a nonce in `data`.
         """
-        put = partial(self._backend.create, self._whole(path), data)
+        put = partial(self._backend.create, self._full_path(path), data)
         return self._call("write", path, put, len(data)) or self.read(path) == data
 
     def begin(self, path: str, size_bytes: int) -> Parts:
         """Start to upload a large file in parts. The file appears only once it is finished."""
-        begin = partial(self._backend.begin, self._whole(path), size_bytes)
+        begin = partial(self._backend.begin, self._full_path(path), size_bytes)
         parts = self._call("write", path, begin)
 
         def put(number: int, offset: int, data: bytes) -> None:
@@ -168,19 +170,21 @@ class Store:
 
     def names(self, folder: str = "", *, after: str = "") -> list[str]:
         """Return the sorted names of the files and folders in `folder` that follow `after`."""
-        found = self._call("list", folder, partial(self._backend.names, self._whole(folder), after))
+        found = self._call(
+            "list", folder, partial(self._backend.names, self._full_path(folder), after)
+        )
         return sorted({name for name in found if name > after})
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """Return the size of every file under `folder`, by its path relative to `folder`."""
-        return self._call("list", folder, partial(self._backend.sizes, self._whole(folder)))
+        return self._call("list", folder, partial(self._backend.sizes, self._full_path(folder)))
 
     def remove(self, paths: Iterable[str]) -> None:
         """Delete the files, and ignore any that do not exist."""
         left, count = list(paths), self._backend.files_per_delete
         while batch := left[:count]:
-            whole = [self._whole(path) for path in batch]
-            self._call("delete", batch[0], partial(self._backend.remove, whole))
+            full_paths = [self._full_path(path) for path in batch]
+            self._call("delete", batch[0], partial(self._backend.remove, full_paths))
             del left[:count]
 
     def abort_uploads(self, only: Callable[[str], bool] = lambda path: True) -> None:
@@ -199,18 +203,18 @@ class Store:
         if self._backend.refusal:
             raise Refused(self._backend.refusal)
         path = f".probe-{uuid.uuid4().hex}"
-        hasty = self.within(bounds.STORAGE_PROBE_S)._with(_waits_for_space=False)
+        quick = self.within(bounds.STORAGE_PROBE_S)._with(_waits_for_space=False)
         try:
-            sound = self._backend.may_be_atomic and hasty._creates_once(path)
+            is_atomic = self._backend.may_be_atomic and quick._is_create_atomic(path)
         except StorageError as error:
             raise Refused(re.sub(rf"/{path}(-\d+)?", "", str(error))) from None
-        if not sound:
+        if not is_atomic:
             raise Refused(
                 f"This {self.protocol} storage has no atomic create-if-absent, so two owners could "
                 "write one run. Use a disk, or a service with conditional writes."
             )
 
-    def _creates_once(self, path: str) -> bool:
+    def _is_create_atomic(self, path: str) -> bool:
         """Test that exactly one of several racing calls to `create` succeeds."""
 
         def one_wins(name: str) -> bool:
@@ -286,10 +290,10 @@ class Store:
                 if tries <= SLOW_TRIES:
                     deadline += this_try.moving_s
 
-        def may_pass(error: BaseException) -> bool:
+        def should_retry(error: BaseException) -> bool:
             if not isinstance(error, Exception):
                 return False
-            return self._waits_for_space if backend.is_full(error) else backend.is_passing(error)
+            return self._waits_for_space if backend.is_full(error) else backend.is_transient(error)
 
         def explain(error: Exception) -> str:
             return self._cause(backend.explain(error))
@@ -297,14 +301,18 @@ class Store:
         def warn(state: tenacity.RetryCallState) -> None:
             error = state.outcome.exception() if state.outcome else None
             assert isinstance(error, Exception)
-            matters = self.timeout_s > bounds.FIRST_TRY_S or backend.is_full(error)
+            is_worth_warning = self.timeout_s > bounds.FIRST_TRY_S or backend.is_full(error)
             slow = (state.seconds_since_start or 0) > bounds.SILENT_RETRIES_S
-            if matters and slow and time.monotonic() - backend.warned_at > bounds.WARN_EVERY_S:
+            if (
+                is_worth_warning
+                and slow
+                and time.monotonic() - backend.warned_at > bounds.WARN_EVERY_S
+            ):
                 backend.warned_at, cause = time.monotonic(), explain(error)
                 logger.warning("%s yet: %s. Trying for up to %g s.", what, cause, self.timeout_s)
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(may_pass),
+            retry=tenacity.retry_if_exception(should_retry),
             stop=lambda _: time.monotonic() >= deadline or self._abandoned(),
             wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
             before_sleep=warn,
@@ -327,7 +335,7 @@ class Store:
         keys = [value for _, value in credentials.variables(self._options | _cloud_environment())]
         return " ".join(gate.conceal(text, words=keys).split()).rstrip(".")
 
-    def _whole(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
         """Return the backend's path for a relative path, which must stay inside this folder."""
         if not path:
             return self._root

@@ -124,11 +124,11 @@ def receive(
     The parts may come from a peer instead of from `source`, which supplies only the time limit and
     the URL for errors.
     """
-    patiently = source.writing_to(dest)
+    retry_if_full = source.writing_to(dest)
     try:
-        patiently(partial(dest.mkdir, parents=True, exist_ok=True))
+        retry_if_full(partial(dest.mkdir, parents=True, exist_ok=True))
         for file, parts in contents:
-            _receive(source, file, parts, dest / file.name, patiently)
+            _receive(source, file, parts, dest / file.name, retry_if_full)
     except OSError as error:
         raise StorageError(f"Cannot write a checkpoint to {dest}: {error.strerror}.") from None
 
@@ -226,7 +226,7 @@ def _receive(
     file: File,
     parts: Iterator[bytes | None],
     path: Path,
-    patiently: Callable[[Callable[[], object]], object],
+    retry_if_full: Callable[[Callable[[], object]], object],
 ) -> None:
     draft, offset = Path(temporary(f"{path.parent}/")), 0
 
@@ -241,10 +241,10 @@ def _receive(
         offset += len(part)
 
     try:
-        found = _measure(file.name, parts, lambda part: patiently(partial(append, part)))
+        found = _measure(file.name, parts, lambda part: retry_if_full(partial(append, part)))
         if problem := _problem(file, found):
             _raise_first(source, [problem])
-        patiently(partial(os.replace, draft, path))
+        retry_if_full(partial(os.replace, draft, path))
     finally:
         draft.unlink(missing_ok=True)
 

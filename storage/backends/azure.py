@@ -14,7 +14,7 @@ from adlfs import AzureBlobFileSystem
 from azure.core import exceptions as azure
 from fsspec import url_to_fs
 
-from relight.storage.backends.base import PASSING_STATUSES, Bucket, Parts, prefix_of
+from relight.storage.backends.base import TRANSIENT_STATUSES, Bucket, Parts, prefix_of
 
 T = TypeVar("T")
 
@@ -92,9 +92,9 @@ class Azure(Bucket):
 
         self._wait(delete_all())
 
-    def is_passing(self, error: Exception) -> bool:
-        is_busy = getattr(error, "status_code", None) in PASSING_STATUSES
-        return is_busy or isinstance(error, _NETWORK_ERRORS) or super().is_passing(error)
+    def is_transient(self, error: Exception) -> bool:
+        is_busy = getattr(error, "status_code", None) in TRANSIENT_STATUSES
+        return is_busy or isinstance(error, _NETWORK_ERRORS) or super().is_transient(error)
 
     def explain(self, error: Exception) -> str:
         if not isinstance(error, azure.HttpResponseError) or not error.status_code:

@@ -18,7 +18,7 @@ from relight.storage.threads import spawn
 
 T = TypeVar("T")
 
-PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 """The HTTP statuses of transient errors, which are worth a retry."""
 _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp$")
 
@@ -128,7 +128,7 @@ class Backend(ABC):
             raise TimeoutError("no answer")
         return running.result()
 
-    def is_passing(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         """Return whether the error is transient, so that a retry may succeed."""
         return isinstance(error, ConnectionError | TimeoutError)
 

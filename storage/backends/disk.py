@@ -19,7 +19,7 @@ T = TypeVar("T")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 # ENOENT is transient because another process may have just cleaned up a temporary file or an empty
 # folder that a write was about to use.
-_PASSING = {errno.ENOENT, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+_TRANSIENT_ERRNOS = {errno.ENOENT, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 _USE_THE_URL = "If it is a mounted bucket, use the bucket's URL instead, such as gs://bucket/runs"
 _FIXES = {
     errno.EACCES: "Choose a folder that this user may read and write",
@@ -73,7 +73,7 @@ class Disk(Backend):
         renamed = False
 
         def put(number: int, offset: int, data: bytes) -> None:
-            with _still_there(draft), draft.open("r+b") as file:
+            with _requiring_draft(draft), draft.open("r+b") as file:
                 file.seek(offset)
                 file.write(data)
                 file.flush()
@@ -86,7 +86,7 @@ class Disk(Backend):
         def finish() -> None:
             nonlocal renamed
             if not renamed:  # an earlier try may have failed at the sync
-                with _still_there(draft):
+                with _requiring_draft(draft):
                     draft.replace(path)
                 renamed = True
             _sync(draft.parent)
@@ -121,8 +121,8 @@ class Disk(Backend):
                     folder.rmdir()
                     folder = folder.parent
 
-    def is_passing(self, error: Exception) -> bool:
-        return isinstance(error, OSError) and error.errno in _PASSING
+    def is_transient(self, error: Exception) -> bool:
+        return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS
 
     def explain(self, error: Exception) -> str:
         if isinstance(error, OSError) and self.is_full(error):
@@ -141,7 +141,7 @@ class Destination(Disk):
     def bounded(self, call: Callable[[], T], this_try: Try) -> T:
         return call()
 
-    def is_passing(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         return False
 
     def explain(self, error: Exception) -> str:
@@ -194,7 +194,7 @@ def _draft(path: Path, data: bytes, durable: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def _still_there(draft: Path) -> Iterator[None]:
+def _requiring_draft(draft: Path) -> Iterator[None]:
     """Turn a missing draft into an error that is not retried, since its parts are lost."""
     try:
         yield

@@ -14,7 +14,7 @@ from gcsfs.core import GCSFileSystem
 from google.auth.exceptions import TransportError
 
 from relight.schema import bounds
-from relight.storage.backends.base import PASSING_STATUSES, Bucket, Parts, prefix_of
+from relight.storage.backends.base import TRANSIENT_STATUSES, Bucket, Parts, prefix_of
 from relight.storage.threads import each
 
 RESUME_INCOMPLETE, UPLOAD_CANCELLED = 308, 499
@@ -110,10 +110,11 @@ class GCS(Bucket):
 
         each(delete, paths, self.workers)
 
-    def is_passing(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         if isinstance(error, Rejected):
-            return error.status in PASSING_STATUSES
-        return isinstance(error, httpx.TransportError | TransportError) or super().is_passing(error)
+            return error.status in TRANSIENT_STATUSES
+        is_network_error = isinstance(error, httpx.TransportError | TransportError)
+        return is_network_error or super().is_transient(error)
 
     def explain(self, error: Exception) -> str:
         match error:

@@ -15,7 +15,7 @@ import s3fs
 from botocore import exceptions as boto
 
 from relight.storage.backends.base import (
-    PASSING_STATUSES,
+    TRANSIENT_STATUSES,
     Bucket,
     Parts,
     is_temporary,
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PASSING_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
-_PASSING_CODES |= {"IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"}
+_TRANSIENT_CODES = {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "BadDigest"}
+_TRANSIENT_CODES |= {"IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"}
 _THROTTLED = re.compile("Throttl|SlowDown|LimitExceeded|TooManyRequests")
 """Matches the error codes for throttling. KMS and some S3-compatible services send these with
 status 400 or 403, so the status alone does not show that a retry may succeed."""
@@ -170,17 +170,19 @@ class S3(Bucket):
         prefix = prefix_of(folder)
         self._abort_under(prefix, only=lambda key: only(key.removeprefix(prefix)))
 
-    def is_passing(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         if isinstance(error, Rejected) and error.code in STALE_KEY_CODES:
             return self._client.awaits_renewal
         if isinstance(error, boto.CredentialRetrievalError):
             return self._client.accepted
         if isinstance(error, Rejected):
             is_throttled = bool(_THROTTLED.search(error.code or ""))
-            return is_throttled or error.status in PASSING_STATUSES or error.code in _PASSING_CODES
+            return (
+                is_throttled or error.status in TRANSIENT_STATUSES or error.code in _TRANSIENT_CODES
+            )
         if isinstance(error, boto.SSLError):
             return "CERTIFICATE" not in str(error)
-        return isinstance(error, _NETWORK_ERRORS) or super().is_passing(error)
+        return isinstance(error, _NETWORK_ERRORS) or super().is_transient(error)
 
     def is_full(self, error: Exception) -> bool:
         return isinstance(error, Rejected) and error.status == 507

@@ -29,7 +29,7 @@ _COUNTERS = struct.Struct("120xQQ16xI36xI32xI")
 """The fields of Linux's `struct tcp_info` that show progress: `bytes_acked` and `bytes_received`;
 `data_segs_in` and `delivered`, which also grow while a lost packet is awaited; and `snd_wnd`, which
 grows as the server reads what it has buffered."""
-_ASK_FOR_THE_WINDOW = (
+_KEEPALIVE_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127),  # the maximum: `while_moving` sets the limit
@@ -83,7 +83,7 @@ def while_moving(
         _used.set(used)
         return await request
 
-    def look() -> None:
+    def check_progress() -> None:
         nonlocal seen, moved_at
         if (progress := sum(map(_progress, used))) != seen:
             seen, moved_at = progress, time.monotonic()
@@ -91,7 +91,7 @@ def while_moving(
     running = asyncio.run_coroutine_threadsafe(run(), loop)
     try:
         while not wait([running], min(bounds.S3_PROGRESS_POLL_S, this_try.limit_s / 10)).done:
-            loop.call_soon_threadsafe(look)
+            loop.call_soon_threadsafe(check_progress)
             since = began_at if this_try.abandoned() else moved_at
             if time.monotonic() - since > this_try.limit_s:
                 raise TimeoutError("no answer")
@@ -108,12 +108,11 @@ def _progress(connection: Connection) -> int:
     with suppress(OSError):
         if connection.transport and (sock := connection.transport.get_extra_info("socket")):
             if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
-                for option in _ASK_FOR_THE_WINDOW:
+                for option in _KEEPALIVE_OPTIONS:
                     sock.setsockopt(*option)
             info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTERS.size)
-            return sum(
-                _COUNTERS.unpack(info.ljust(_COUNTERS.size, b"\0"))
-            )  # an old kernel's is short
+            # An old kernel's `tcp_info` is shorter, so it is padded.
+            return sum(_COUNTERS.unpack(info.ljust(_COUNTERS.size, b"\0")))
     return 0
 
 

@@ -43,14 +43,14 @@ class Client:
         self.accepted = False
         """Whether S3 has ever accepted the keys. Until then, a refusal means they are wrong."""
         given = self.fs.key or self.fs.client_kwargs.get("aws_access_key_id")
-        self._fixed = bool(given or self.fs.anon or self.fs.session)
+        self._has_fixed_keys = bool(given or self.fs.anon or self.fs.session)
         self._reading = asyncio.Lock()
         self._read_at = -math.inf
 
     @property
     def awaits_renewal(self) -> bool:
         """Whether keys that S3 now refuses may still be replaced by valid ones."""
-        return self.accepted and not self._fixed
+        return self.accepted and not self._has_fixed_keys
 
     async def call(self, method: str, **parameters: Any) -> Any:
         """Send a request through s3fs, which adds `s3_additional_kwargs` such as encryption."""
@@ -59,7 +59,7 @@ class Client:
     async def renew(self) -> None:
         """Read the keys from their source again, and use them if they have changed."""
         async with self._reading:
-            if self._fixed or time.monotonic() - self._read_at < bounds.S3_KEYS_REREAD_S:
+            if self._has_fixed_keys or time.monotonic() - self._read_at < bounds.S3_KEYS_REREAD_S:
                 return
             self._read_at = time.monotonic()
             # A half-written credentials file may fail to parse, or make botocore fall back on
@@ -67,7 +67,7 @@ class Client:
             try:
                 old = await self.fs.session.get_credentials()
                 if old is None or old.method == "env":
-                    self._fixed = True
+                    self._has_fixed_keys = True
                     return
                 session = AioSession(**self.fs.kwargs)
                 new = await session.get_credentials()

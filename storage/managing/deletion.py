@@ -88,31 +88,33 @@ def _fences(store: Store, term: int) -> tuple[int, ...]:
 def _possible_claims(store: Store, below: int) -> list[int]:
     """Return the indexes under `below`, except 0, whose records are claims or are unreadable."""
 
-    def is_other(index: int) -> bool:
+    def is_not_a_claim(index: int) -> bool:
         with suppress(Unreadable):
             return not isinstance(reader.needed_entry(store, index).record, Claimed)
         return False
 
     indexes = paths.numbers(store.names(paths.LOG))
-    return [index for index in indexes if 0 < index < below and not is_other(index)]
+    return [index for index in indexes if 0 < index < below and not is_not_a_claim(index)]
 
 
 def _write_tombstone_unclaimed(store: Store, run_id: str) -> None:
     """Write the tombstone at the next index of a log that is too damaged to be claimed."""
-    is_live = RunIsLive(f"Run {run_id} has a damaged log and a live owner. Stop that process.")
+    live_owner_error = RunIsLive(
+        f"Run {run_id} has a damaged log and a live owner. Stop that process."
+    )
     term = max((int(name) for name in store.names("lease") if name.isdecimal()), default=0)
     if beat := read_beat(store, term):
         deadline = time.monotonic() + beat.lease_s
         while time.monotonic() < deadline:
             time.sleep(bounds.LEASE_POLL_S)
             if (latest := read_beat(store, term)) and latest.count != beat.count:
-                raise is_live
+                raise live_owner_error
     index = max(paths.numbers(store.names(paths.LOG)), default=-1) + 1
     tombstone = Deleted(fences=(*_possible_claims(store, below=index), index))
     store.remove([paths.SUMMARY])
     entry = Entry(term=index, nonce=uuid.uuid4().hex, at=now(), record=tombstone)
     if not store.create(paths.record(index), checksummed.encode(entry)):
-        raise is_live
+        raise live_owner_error
 
 
 def _clear(store: Store) -> None:

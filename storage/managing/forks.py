@@ -64,8 +64,8 @@ def copy(log: Log, origin: Origin) -> Run:
         folder = paths.checkpoint_folder(log.term, 0, parent.step, 0)
         transfer.copy(source, files, log.store.at(folder))
         commit = Commit(step=parent.step, attempt=0, folder=folder, files=tuple(files))
-        moved_on = None if parent == origin.parent else parent
-        return log.append(Committed(commit=commit, parent=moved_on))
+        new_parent = None if parent == origin.parent else parent
+        return log.append(Committed(commit=commit, parent=new_parent))
 
     return origin.read(receive)
 

@@ -38,7 +38,9 @@ def read_run(storage: Storage, run_id: str, *, storage_options: Options = None) 
     """Return the run's current state. A run whose controller has gone silent reads as CRASHED."""
     storage = opened(storage, storage_options)
     run = _with_lease(storage, reader.existing(storage, run_id))
-    return run.model_copy(update={"trials": tuple(_as_of_now(storage, t) for t in run.trials)})
+    return run.model_copy(
+        update={"trials": tuple(_with_live_progress(storage, t) for t in run.trials)}
+    )
 
 
 def list_runs(storage: Storage, *, storage_options: Options = None) -> list[Run]:
@@ -110,7 +112,7 @@ def cancel(
         elif time.monotonic() >= deadline:
             raise RelightError(
                 f"Run {run_id} was asked to stop, and after {wait_s:g} s its owner, "
-                f"{who(run.owner)}, is still at it. `relight show` says what it waits for."
+                f"{who(run.owner)}, has not stopped. `relight show` says what it waits for."
             )
         try:
             return close_lapsed(storage, run_id, Status.ABORTED)
@@ -138,7 +140,7 @@ def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | Non
         return log.append(Ended(status=status, error=error))
 
 
-def _as_of_now(storage: Store, trial: Trial) -> Trial:
+def _with_live_progress(storage: Store, trial: Trial) -> Trial:
     """Update a running trial from its own run, since the sweep's log does not follow its steps."""
     with suppress(RunNotFound):
         if trial.status == Status.RUNNING:

@@ -110,7 +110,9 @@ class Heartbeat:
             except Exception as error:  # survive any error, or the lease would lapse
                 if not failing and not self._stopped.is_set():
                     logger.warning(
-                        "The lease of %s goes on trying: %s", self._log.run.run_id, error
+                        "The heartbeat of run %s failed, and is retried: %s",
+                        self._log.run.run_id,
+                        error,
                     )
                 failing = True
             self._stopped.wait(beat_interval_s(self._lease_s))

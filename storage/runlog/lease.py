@@ -63,19 +63,19 @@ def claim(
     predecessor's lease to lapse, so it does not wait again for a trial that the sweep owned.
     """
     store = reader.run_folder(storage, run_id)
-    run = reader.load(store) or _unless_foreign(store)
+    run = reader.load(store) or _refuse_foreign_folder(store)
     if run and run.owner and _is_running(run) and not (sweep and run.owner.sweep == sweep):
-        patience_s = _patience_s(run.owner)
-        waiting(f"up to {patience_s:g} s, to learn whether {who(run.owner)} is still alive")
+        limit_s = _silence_limit_s(run.owner)
+        waiting(f"up to {limit_s:g} s, to learn whether {who(run.owner)} is still alive")
         run, alive = _watch(store, run, cancelled)
         if run and alive:
-            raise _is_live(run)
+            raise _live_owner_error(run)
     seen = _resumed.get()
     if seen and seen.run_id == run_id and not (run and run.created_at == seen.created_at):
         raise deleted_before_resume(run_id)
     if run and run.deleted:
         raise Refused(f"Run {run_id} was deleted, and its id cannot be used again. Choose another.")
-    return _take(store, run, record(run))
+    return _append_claim(store, run, record(run))
 
 
 def deleted_before_resume(run_id: str) -> Refused:
@@ -97,7 +97,7 @@ def refuse_if_seen_alive(storage: Store, run_id: str) -> None:
     if (run := reader.load(store)) and _is_running(run):
         run, alive = _watch(store, run, never, at_most_s=bounds.LEASE_GLANCE_S)
         if run and alive:
-            raise _is_live(run)
+            raise _live_owner_error(run)
 
 
 def claim_lapsed(storage: Store, run_id: str) -> Log | Run:
@@ -108,9 +108,9 @@ def claim_lapsed(storage: Store, run_id: str) -> Log | Run:
         if latest is None or latest.deleted:
             raise reader.not_found(storage, run_id)
         if alive:
-            raise _is_live(latest)
+            raise _live_owner_error(latest)
         run = latest
-    return _take(store, run, tidying(run)) if _is_running(run) else run
+    return _append_claim(store, run, tidying(run)) if _is_running(run) else run
 
 
 def claim_unchanged(storage: Store, seen: Run) -> Log:
@@ -118,7 +118,7 @@ def claim_unchanged(storage: Store, seen: Run) -> Log:
 
     def record(run: Run | None) -> Claimed:
         if run is None or run.log_length != seen.log_length:
-            raise RunIsLive("somebody else has taken it up")
+            raise RunIsLive(f"Another process has claimed run {seen.run_id} meanwhile.")
         return tidying(run)
 
     return claim(storage, seen.run_id, record)
@@ -166,7 +166,7 @@ def _pid_namespace() -> str:
     return ""
 
 
-def _patience_s(owner: OwnerInfo | None) -> float:
+def _silence_limit_s(owner: OwnerInfo | None) -> float:
     """Return how long the owner must be silent to count as dead: less if its process is gone."""
     if owner is None:
         return 0
@@ -179,7 +179,7 @@ def _is_running(run: Run) -> bool:
     return run.status == Status.RUNNING and not run.deleted
 
 
-def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
+def _append_claim(store: Store, run: Run | None, claimed: Claimed) -> Log:
     """Append the claim. Raise if another process has claimed or deleted the run first."""
     if run and not _is_running(run):
         reader.write_summary(store, run, final=False, durable=True)
@@ -189,7 +189,7 @@ def _take(store: Store, run: Run | None, claimed: Claimed) -> Log:
     except Replaced:
         winner = reader.load(store)
         if winner and not winner.deleted:
-            raise _is_live(winner) from None
+            raise _live_owner_error(winner) from None
     else:
         if log.term == 0 or store.read(paths.record(log.term - 1)) is not None:
             return log
@@ -208,7 +208,7 @@ def _watch(
     poll_s = beat_interval_s(lease_s) / 2
     first = store.read(paths.lease(run.term))
     silent_s, last_look = 0.0, time.monotonic()
-    while silent_s < min(_patience_s(run.owner), at_most_s):
+    while silent_s < min(_silence_limit_s(run.owner), at_most_s):
         if cancelled():
             raise Refused(f"Cancelled while waiting for the owner of {run.run_id}.")
         time.sleep(poll_s)
@@ -223,7 +223,7 @@ def _watch(
     return run, False
 
 
-def _unless_foreign(store: Store) -> Run | None:
+def _refuse_foreign_folder(store: Store) -> Run | None:
     """Refuse a folder that has files but no log, since `delete` would remove those files too."""
     others = [name for name in store.names() if name != paths.LOG and not name.startswith(".")]
     if not others:
@@ -235,7 +235,7 @@ def _unless_foreign(store: Store) -> Run | None:
     )
 
 
-def _is_live(run: Run) -> RunIsLive:
+def _live_owner_error(run: Run) -> RunIsLive:
     return RunIsLive(
         f"Run {run.run_id} is owned by {who(run.owner)}, since "
         f"{run.claimed_at:%Y-%m-%d %H:%M:%S %Z}. Wait for it to end, or stop it with "

@@ -73,7 +73,9 @@ def load(store: Store) -> Run | None:
 def glance(store: Store) -> Run | None:
     """Read the run like `load`, but trust a final summary, so an ended run takes one request."""
     summary = _read_summary(store)
-    return _here(store, summary.run) if summary and summary.final else _catch_up(store, summary)
+    return (
+        _relocated(store, summary.run) if summary and summary.final else _catch_up(store, summary)
+    )
 
 
 def replay(store: Store) -> Run | None:
@@ -138,10 +140,10 @@ def _catch_up(store: Store, summary: Summary | None) -> Run | None:
         for entry in in_order(partial(needed_entry, store), between, store.workers):
             run = history.apply(run, entry)
         run = history.apply(run, last)
-    return _here(store, run)
+    return _relocated(store, run)
 
 
-def _here(store: Store, run: Run) -> Run:
+def _relocated(store: Store, run: Run) -> Run:
     """Hide the run's secrets, and give it the id and URLs of its folder, which may have moved."""
     return _without_secrets(run).model_copy(update={"run_id": store.name}).located(store.url)
 

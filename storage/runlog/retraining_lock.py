@@ -36,7 +36,7 @@ def acquire_lock(storage: Store, name: str, run_id: str, lease_s: float) -> str 
         last = max(paths.numbers(folder.names()), default=0)
         if data := folder.read(paths.numbered(last)):
             holder = checksummed.decode(LockRecord, data, f"{folder.url}/{paths.numbered(last)}")
-            if holder.run_id != run_id and _holds(storage, holder):
+            if holder.run_id != run_id and _is_still_held(storage, holder):
                 return holder.run_id
         # Even the current holder adds a record, since another run may be about to take over its
         # lapsed lock.
@@ -49,7 +49,7 @@ def acquire_lock(storage: Store, name: str, run_id: str, lease_s: float) -> str 
             return None
 
 
-def _holds(storage: Store, record: LockRecord) -> bool:
+def _is_still_held(storage: Store, record: LockRecord) -> bool:
     """Return whether the record's run still holds the lock, allowing it time to make its claim."""
 
     def claimed() -> bool:

@@ -89,7 +89,7 @@ def resume(storage: Store) -> None:
 
 def use(files: dict[str, bytes]) -> int:
     """Do all that a person can do to the run, and count the calls that are refused."""
-    touched, refused, whole = [], 0, Store._whole
+    touched, refused, whole = [], 0, Store._full_path
 
     def watched(store: Store, path: str) -> str:
         touched.append(whole(store, path))
@@ -113,7 +113,7 @@ def use(files: dict[str, bytes]) -> int:
             lambda: relight.delete(storage, "run"),
             lambda: relight.promote(storage, "run", step=1),
         ]
-        with mock.patch.object(Store, "_whole", watched):
+        with mock.patch.object(Store, "_full_path", watched):
             for call in calls:
                 try:
                     call()
