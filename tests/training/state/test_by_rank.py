@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import relight
 from relight.schema.errors import ControllerError
-from tests.training.programs import Reader
+from tests.training.programs.kit import Reader
 from tests.training.ranks import on_ranks
 
 

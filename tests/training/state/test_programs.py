@@ -1,25 +1,40 @@
-"""Hunts for loops that do not resume exactly. RELIGHT_TEST_PROGRAMS=10 tries ten times as many."""
+"""A quick share of the generated programs. `python -m tests.training.programs` tries more."""
 
-import os
 from functools import partial
 
 import pytest
 
-from tests.training import programs
+from relight.training.data.loader_passes import IndexedPass
+from relight.training.state.place import PlacePart
+from relight.training.state.variables.restoring import Restorer
+from tests.training.programs.hunt import hunt
 from tests.training.ranks import attempt, on_ranks
 
-TIMES = int(os.environ.get("RELIGHT_TEST_PROGRAMS", 1))
+
+def test_generated_programs_end_as_if_they_had_not_been_killed(tmp_path):
+    found, _ = attempt(partial(hunt, range(30)), tmp_path)
+    assert not found.failures, str(found)
+    assert all(found.counts[f"resumes from {each}"] for each in ("peer", "memory", "storage"))
 
 
-@pytest.mark.parametrize("batch", range(TIMES))
-def test_generated_programs_end_as_if_they_had_not_been_killed(tmp_path, batch):
-    function = partial(programs.failures, range(batch * 50, batch * 50 + 50), tmp_path)
-    assert attempt(function, tmp_path)[0] == {}
+@pytest.mark.parametrize(("workers", "seeds"), [(2, range(100, 105)), (3, range(200, 202))])
+def test_so_they_do_on_every_rank_of_a_group(tmp_path, workers, seeds):
+    found = on_ranks(partial(hunt, seeds), tmp_path, workers)[0]
+    assert not found.failures, str(found)
+    assert any(name.startswith("resumes from") for name in found.counts)
 
 
-@pytest.mark.parametrize("batch", range(TIMES))
-@pytest.mark.parametrize(("workers", "count"), [(2, 16), (3, 6)])
-def test_so_they_do_on_every_rank_of_a_group(tmp_path, batch, workers, count):
-    first = 10_000 * workers + batch * count
-    function = partial(programs.failures, range(first, first + count), tmp_path)
-    assert on_ranks(function, tmp_path, workers) == [{}] * workers
+@pytest.mark.parametrize(
+    ("owner", "method", "bug"),
+    [
+        (Restorer, "put_back", lambda self, saved: {}),
+        (PlacePart, "rewind_to", lambda self, name: None),
+        (IndexedPass, "skip", lambda self, count, skip=IndexedPass.skip: skip(self, min(count, 1))),
+    ],
+    ids=["variables are not put back", "an epoch begins with other draws", "a batch is repeated"],
+)
+def test_they_find_a_planted_bug(tmp_path, monkeypatch, owner, method, bug):
+    """The first test shows that these programs pass without the bug."""
+    monkeypatch.setattr(owner, method, bug)
+    findings = (attempt(partial(hunt, [seed]), tmp_path)[0] for seed in range(30))
+    assert "relight.State(" in str(next(each for each in findings if each.failures))
