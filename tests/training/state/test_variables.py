@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import io
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ import torch
 from torch import nn
 
 import relight
+from tests.training.programs.attempts import Kill, Run, compiled
 from tests.training.ranks import attempt, note, notes
 
 STEPS = 6
@@ -334,3 +336,52 @@ def test_in_a_function_and_at_a_scripts_top_level_on_each_python(tmp_path, pytho
     root = Path(__file__).parents[3]
     output = subprocess.check_output([python, "-c", PROGRAM, tmp_path], cwd=root, text=True)
     assert output == "(10, 4)\n" * 2
+
+
+def test_a_number_that_decays_above_the_inner_loop_is_no_changed_setting(tmp_path):
+    def train():
+        state, scale, seen = relight.State(), 1.0, []
+        for _ in state.epochs(STEPS):
+            scale *= 0.5  # its first result equals a constant of this function
+            for _ in state.batches([0]):
+                seen.append(scale)
+            state.save()
+        return seen
+
+    unbroken = attempt(train, tmp_path / "unbroken")[0]
+    (tmp_path / "broken").mkdir()
+    shutil.copytree(tmp_path / "unbroken" / "1", tmp_path / "broken" / "1")
+    shutil.copy(tmp_path / "unbroken" / "1.metrics", tmp_path / "broken")
+    result, session = attempt(train, tmp_path / "broken")
+    assert (session.from_step, result) == (1, unbroken)
+
+
+def test_a_module_that_is_copied_late_keeps_what_its_state_dict_leaves_out(tmp_path):
+    def train():
+        model, teacher = nn.Dropout(0.0), None
+        model.register_buffer("center", torch.zeros(1), persistent=False)
+        for step in relight.State(model=model).steps(STEPS):
+            model.p += 0.125
+            model.center += 1
+            if step == 2:
+                teacher = copy.deepcopy(model)
+        return teacher.p, teacher.center
+
+    assert is_exact(train, tmp_path)
+
+
+def test_a_rescue_after_an_exception_refuses_a_change_that_no_record_holds(tmp_path):
+    text = """
+import numpy as np, relight
+counts, state = np.zeros(100_000), relight.State()
+def train():
+    for step in state.steps(3):
+        counts[50_001] += 1
+train()
+np.savetxt("counts", [counts.sum()], "%d")
+"""
+    code, run = compiled(text, tmp_path / "program.py"), Run(tmp_path / "work")
+    assert run.attempt(code, Kill(5, "peer after an exception")).was_killed
+    assert run.story[0].endswith("after step 2")
+    run.attempt(code)
+    assert (run.folder / "counts").read_text() == "3\n"

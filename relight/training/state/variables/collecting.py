@@ -168,6 +168,17 @@ def _class_name(value: Any) -> str:
     return f"{type(value).__module__}:{type(value).__qualname__}"
 
 
+def _attributes_of(module: Any) -> dict[str, dict[str, Any]]:
+    """What a module's state dict leaves out, and its copy would else take from another module."""
+    found: dict[str, dict[str, Any]] = {}
+    for scope in scopes.within("", module):
+        for key, value in scope.bound.items():
+            is_tensor = formats.is_plain_tensor(value)
+            if scope.is_variable(key) and (is_tensor or type(value) in values.NUMBERS):
+                found.setdefault(scope.name, {})[key] = value.detach() if is_tensor else value
+    return found
+
+
 def _entry(variable: Variable, form: _Form) -> dict[str, Any]:
     entry = {
         "value": form.value,
@@ -182,6 +193,8 @@ def _entry(variable: Variable, form: _Form) -> dict[str, Any]:
     if form.name == "state" and values.is_module(value):
         entry["training"] = [each.training for each in value.modules()]
         entry["requires_grad"] = [each.requires_grad for each in value.parameters()]
+        if variable.change is Change.REBOUND:
+            entry["attributes"] = _attributes_of(value)
     elif formats.is_plain_tensor(value) and value.is_leaf and value.requires_grad:
         entry["requires_grad"] = True
     if variable.setting is not None:

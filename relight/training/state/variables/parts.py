@@ -74,6 +74,7 @@ class LargeVariablesPart(LoopsOwnPart):
     def at_boundary(self) -> Any:
         """A copy of weights is left in place, as the model's own are."""
         self._weights, saved = {}, dict[str, Any]()
+        self._variables.note_record()
         for label, entry in self._variables.collection().large.items():
             size = values.measure(entry["value"])
             if size and not size.has_tensors and size.size_bytes > values.SMALL_BYTES:
@@ -88,9 +89,8 @@ class LargeVariablesPart(LoopsOwnPart):
         return [tensor for tensors in self._weights.values() for tensor in tensors]
 
     def rescued(self, at_boundary: Any) -> Snapshot:
-        tracker = self._variables.tracker
-        for variable in tracker.unnoticed_changes() if tracker else ():
-            raise NotRescued(f"{variable.label} has changed in place since the last snapshot")
+        for label in self._variables.unrecorded_changes():
+            raise NotRescued(f"{label} has changed in place since the last snapshot")
         saved: Saved = {
             label: unpack(each, self._weights[label]) if isinstance(each, bytes) else each
             for label, each in at_boundary.items()

@@ -10,7 +10,7 @@ from relight.training.session import not_exact, warn
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts import adapters
 from relight.training.state.trees import DICTS
-from relight.training.state.variables import values
+from relight.training.state.variables import scopes, values
 from relight.training.state.variables.collecting import WEIGHT, Saved, model_for
 from relight.training.state.variables.tracker import Tracker
 from relight.training.state.variables.values import UNBOUND
@@ -121,6 +121,10 @@ class Restorer:
                 module.training = is_training
             for weight, is_trained in zip(live.parameters(), entry["requires_grad"], strict=True):
                 weight.requires_grad_(is_trained)
+            for scope in scopes.within("", live):
+                for key, value in entry.get("attributes", {}).get(scope.name, {}).items():
+                    if not adapters.put_in_place(scope.bound.get(key), value):
+                        scope.bind(key, value)
         return live
 
     def _with_weights(self, saved: Any) -> Any:

@@ -122,12 +122,12 @@ class Tracker:
         self.take_hashes(of_large=False)
         return bool(new)
 
-    def look_closely(self, *, only_objects: bool = False) -> bool:
-        """Hash all that seems unchanged. Returns whether anything has changed after all."""
+    def look_closely(self, *, only_objects: bool = False) -> list[Variable]:
+        """Hash all that seems unchanged. Returns the variables that have changed after all."""
         found = self.unnoticed_changes(only_objects=only_objects)
         for each in found:
             self.note_change(each, Change.IN_PLACE)
-        return bool(found)
+        return found
 
     def unnoticed_changes(self, *, only_objects: bool = False) -> list[Variable]:
         quiet = (each for each in self._indexed().quiet if each.change is Change.NONE)
@@ -159,6 +159,7 @@ class Tracker:
         for each in self.changed:
             if each.origin is Origin.EPOCH:
                 each.origin = Origin.SET_UP if each.was_set_up else Origin.TRAINING
+                each.setting = each.set_up_setting
                 self.note_change(each, Change.REBOUND)
 
     def _scopes_of(self, frames: list[FrameType], *, are_inner: bool = False) -> list[Scope]:
@@ -236,6 +237,8 @@ class Tracker:
                 self.note_change(each, Change.REBOUND)
             else:
                 self._forget_scopes(each)
+                if each.origin is Origin.SET_UP:
+                    each.set_up_setting = each.setting
                 each.origin, each.start, self._index = origin, None, None
                 self._adopt(each, value, is_searched=not values.measure(value))
                 self._search(each.inner, Origin.SET_UP, depth=1)

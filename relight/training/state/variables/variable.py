@@ -42,6 +42,8 @@ class Variable:
         self.start_type: type = type(None)
         self.setting: float | None = None
         """The number that it started as, if that number is one of the program's settings."""
+        self.set_up_setting: float | None = None
+        """The same before the loop. The code above an inner loop may bind another for its epoch."""
         self.inner: list[Scope] = []
         """The scopes within the object that was bound."""
         self.is_clock: bool | None = None

@@ -36,6 +36,8 @@ class Variables:
         self._said: set[str] = set()
         self._added: list[str] | None = []
         self._early_looks = 0
+        self._unrecorded: list[str] = []
+        """The variables that a hash has found changed since the last boundary was recorded."""
         self._track([frame])
         # Nothing has been restored yet, so these numbers come from the job or from the code.
         starts = [*(each.start for each in self._every()), *frame.f_code.co_consts]
@@ -100,6 +102,7 @@ class Variables:
             return
         with self.at_boundary(keeps_temporaries=True):
             self.tracker.look(Origin.TRAINING)
+            self.look_closely()
             found = self.collection(is_strict=True)
             small, temporaries = copy.deepcopy((found.small, found.temporaries))
         self._earlier = {
@@ -147,10 +150,22 @@ class Variables:
 
     def look_closely(self) -> bool:
         """Hash all that seems unchanged, before a save. Returns whether anything has changed."""
-        if not (self.tracker and self.tracker.look_closely()):
+        if not (found := self.tracker.look_closely() if self.tracker else []):
             return False
         self._collection = None
+        self._unrecorded += [each.label for each in found]
         return True
+
+    def note_record(self) -> None:
+        self._unrecorded = []
+
+    def unrecorded_changes(self) -> list[str]:
+        """The variables that have changed, and that the last boundary's record therefore lacks.
+
+        A rescue may ask after an exception has ended the loop, and the tracker with it.
+        """
+        unnoticed = self.tracker.unnoticed_changes() if self.tracker else []
+        return [*self._unrecorded, *(each.label for each in unnoticed)]
 
     def collection(self, *, is_strict: bool = False) -> Collection:
         if self.tracker and (not self._collection or is_strict > self._is_strict):
