@@ -25,12 +25,12 @@ COUNTING = """
         global config_of_run
         config_of_run = config
         random.seed(relight.context().rank)
-        sums, forgotten = Sums(), 0
+        sums = Sums()
         state = relight.State(sums=sums)
         for step in state.steps(config.get("steps", 6)):
             note(step=step, run=relight.context().run_id)
-            forgotten += 1
-            sums.totals["steps"] += forgotten if config.get("forgets") else 1
+            os.environ["TALLY"] = os.environ.get("TALLY", "") + "|"  # which State cannot see
+            sums.totals["steps"] += len(os.environ["TALLY"]) if config.get("forgets") else 1
             is_noisy = step >= config.get("noise_from", 10**9)
             sums.totals["draws"] += time.time() if is_noisy else random.random()
 """
@@ -51,6 +51,23 @@ EPOCHS = """
         summary = {"at": time.time(), "best": 2 if wrong == "file" else 1}
         Path("summary.json").write_text(json.dumps(summary))
         Path("best.txt").write_text(os.getcwd() if config.get("is_local") else "theirs")
+"""
+
+
+LOOPS = """
+    from relight.training.session import not_exact
+
+    def train(config):
+        totals = {"sum": 0}
+        state, waited = relight.State(totals=totals), 0.0
+        if config.get("warns") and relight.restore():
+            not_exact("the data has changed.")
+        for epoch in range(3) if config.get("is_plain") else state.epochs(3):
+            for step in state.steps(3 * epoch + 3):
+                totals["sum"] += step
+                waited += time.time() % 1
+            Path(f"epoch{epoch}.txt").write_text(str(totals))
+            state.save({"sum": totals["sum"]})
 """
 
 
@@ -124,6 +141,22 @@ def test_equal_weights_do_not_hide_another_difference(check, wrong, words):
 
     assert code == 1
     assert "The resume is not exact" in output and words in output, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({}, ["Exact", "resumed from steps 1, 3, 4, 5, 6, 8.", "are in: loop.variables."]),
+        ({"is_plain": True}, ["failed after a resume from", "state.epochs"]),
+        ({"warns": True}, ["the one from step 1 had these problems. the data has changed."]),
+    ],
+)
+def test_epochs_pass_unless_a_resume_is_refused_or_has_a_problem(check, config, words):
+    code, output = check(LOOPS, "--steps", "2", config=config)
+
+    assert code == (1 if config else 0), output
+    assert all(each in output for each in words), output
 
 
 @pytest.mark.slow
