@@ -14,6 +14,7 @@ from typing import Any
 from relight.training.session import changed_on_purpose, current, warn
 from relight.training.state.checks.exactness import Exactness
 from relight.training.state.checks.iterators import is_read_by_generator
+from relight.training.state.own_loop import OwnLoop
 from relight.training.state.parts.part import Part
 from relight.training.state.place import PlacePart
 from relight.training.state.position import Kind, Position
@@ -46,6 +47,7 @@ class Loops:
         self._session, self._parts, self._progress = current(), parts, progress
         self._variables, self._place, self._resume = variables, place, resume
         self._exactness, self._reader = exactness, Reader(parts, progress, variables, place)
+        self._own_loop = OwnLoop(variables, place, resume, progress.has_updated)
         self._phase = Phase.SET_UP
         self._loop: object = None
         """Stands for the loop that is running. An iterator that has another one is stale."""
@@ -120,30 +122,30 @@ class Loops:
         self._epoch = None
         self._end_outermost()
 
-    def advance(self) -> None:
+    def advance(self, frame: FrameType) -> None:
         if self._epoch is not None:
             self._session.mistake(
                 "within `state.epochs`, a resume needs to see where the inner loop begins. Use "
                 "`state.batches` or `state.steps` there, in place of `advance`."
             )
+        self._own_loop.before_advance(frame)
         if self._phase is Phase.SET_UP:
-            self._end_set_up(sees_start=False)
-            self._phase, self._progress.position = Phase.OWN_LOOP, Position()
+            self._session.has_trained = True
             if self._resume:
                 self._resume.name_lost_variables()
-            self._resume = None
             self._progress.begin_loop()
-        elif self._phase is Phase.AFTER_LOOP:
+        if self._phase is not Phase.IN_LOOP:
             self._phase, self._progress.position = Phase.OWN_LOOP, Position()
         self._end_step(self._loop)
         self._begin_step()
+        self._own_loop.after_advance()
 
-    def note_question(self) -> None:
+    def note_question(self, frame: FrameType) -> None:
         """The program has asked for the step, as a loop of its own does at its start."""
-        is_own = not self._resume or self._resume.position.kind == "own loop"
-        is_early = self._phase is Phase.SET_UP and is_own
-        if is_early and self._variables.look_before_own_loop() and self._resume:
-            self._resume.put_back_waiting()
+        if self._phase is Phase.SET_UP:
+            self._own_loop.note_early_question(frame)
+        elif self._phase is Phase.OWN_LOOP:
+            self._own_loop.note_question(frame)
 
     def save(self, metrics: dict[str, Any], last: bool) -> None:
         progress = self._progress
@@ -347,7 +349,9 @@ class Loops:
             self._resume.pass_remaining_saves()
         self._progress.save_left_loop(only_if_asked=True)
         if self._phase is Phase.SET_UP:
-            self._end_set_up(sees_start=True)
+            self._session.has_trained = True
+            for part in self._parts:
+                part.end_set_up()
         else:
             self._place.marks.clear()
         self._variables.enter_loop(frame)
@@ -356,11 +360,6 @@ class Loops:
         self._phase = Phase.AFTER_LOOP
         self._variables.leave_loop()
         self._place.mark("after", only_generators=True)
-
-    def _end_set_up(self, *, sees_start: bool) -> None:
-        self._session.has_trained = True
-        for part in self._parts if sees_start else ():
-            part.end_set_up()
 
     def _pending(self) -> Resume | None:
         """The resume, as long as the program has not come back to the place of its checkpoint."""

@@ -24,6 +24,9 @@ class OpenStep:
     def end(self) -> None:
         self.has_begun = self._has_updated = False
 
+    def has_updated(self) -> bool:
+        return self._has_updated
+
     def has_trained(self, otherwise: bool) -> bool:
         """Whether an optimizer has stepped. Without an optimizer, whether an object has changed.
 

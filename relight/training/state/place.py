@@ -5,6 +5,7 @@ data. Each must find the generators and the small variables as it found them the
 begin with a *mark*, which is a copy of those.
 """
 
+import copy
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -66,10 +67,9 @@ class PlacePart(LoopsOwnPart):
         self.notes, self._restored = saved.get("notes", {}), saved
         self.marks = {name: pack(mark, 1 << 62)[0] for name, mark in saved.get("marks", {}).items()}
 
-    def take_restored(self, name: str) -> dict[str, Any]:
-        """The checkpoint's `temporaries`, or its `lost` variables. Each is given once."""
-        found: dict[str, Any] = self._restored.pop(name, {})
-        return found
+    def restored(self, name: str) -> dict[str, Any]:
+        """A copy of the checkpoint's `temporaries`, or of its `lost` variables."""
+        return dict(copy.deepcopy(self._restored.get(name, {})))
 
     def can_stand_in(self, at_boundary: Any) -> bool | None:
         """Each rank's marks are its own, and so is the loss that code after the loop may read."""

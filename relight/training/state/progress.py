@@ -60,6 +60,7 @@ class Progress:
         self._open_step = OpenStep(
             parts, self._rescue.has_changed if self._rescue else lambda: None
         )
+        self.has_updated = self._open_step.has_updated
         self._last_boundary = self._loop_began_at = self.step
         """A step that the program has left early is counted, but has had no boundary."""
         self._ordered_step = self._requested_step = self.step
@@ -67,6 +68,8 @@ class Progress:
         self._scored_step = self.step if restored and restored.checkpoint.metrics else -1
         """The last step that this rank saved with metrics, which a later save of it would lack."""
         self._left: _Left | None = None
+        self._is_within_boundary = False
+        """Stays set if a save raises, so that it is not tried again when the program ends."""
         self._said: set[str] = set()
 
     @property
@@ -94,12 +97,14 @@ class Progress:
 
     def end_step(self, *, is_last: bool = False) -> None:
         """Every rank calls this. The code after a loop's last step may read its temporaries."""
+        self._is_within_boundary = True
         self._saver.finish()
         self._count_step()
         self._place.is_last_step = is_last = is_last or (self.request or NO_REQUEST).last
         with self._variables.at_boundary(keeps_temporaries=is_last):
             self._variables.look_after_step(self.step, is_first=self._is_first_step(self.step))
             self._pass_boundary(self.seed)
+        self._is_within_boundary = False
 
     def end_epoch(self, *, is_last: bool) -> None:
         """The code below an epoch's inner loop has run. It would run again after a resume from
@@ -154,7 +159,7 @@ class Progress:
 
     def save_left_loop(self, *, only_if_asked: bool) -> None:
         """Save the last step of a loop that was left early, if need be. Every rank calls this."""
-        if not (left := self._left) or (self._replicas and self._replicas.has_refused):
+        if not (left := self._left) or self._is_within_boundary:
             return
         self._left = None
         self._saver.finish()

@@ -48,17 +48,23 @@ class Resume:
         self._changes = Changes(self._loaded, manifest)
         for problem in place.notes.pop("problems", ()):
             not_exact(problem)
-        if self.position.kind == "own loop":  # its start cannot be seen
-            for part in objects:
-                part.resume()
-            self._put_back_variables()
-            self._restore_generators()
+        self._lost = place.restored("lost")
+        self._changed_by_set_up: list[Part] = []
+        if self.position.kind == "own loop":
+            self.enter_own_loop(is_at_head=False)
+
+    def enter_own_loop(self, *, is_at_head: bool) -> None:
+        """Put everything back for a loop whose start cannot always be seen."""
+        for part in self._objects:
+            part.resume()
+        self._put_back_variables(is_sure=is_at_head)
+        self._restore_generators()
 
     # A loop that is in no other
 
     def check_loop(self, kind: Kind, total: int) -> None:
         """Stop the run if the checkpoint is from a later loop than the one that begins."""
-        position = self.position
+        position, self._changed_by_set_up = self.position, self._changes.parts()
         if position.epoch is not None and position.is_in_loop:
             self._stop("was taken within `state.epochs`, which the program has not entered")
         if kind == "steps":
@@ -79,20 +85,25 @@ class Resume:
     def arrive(self, *, has_steps: bool = True, is_next_loop: bool = False) -> None:
         """The program has entered its loop. `is_next_loop` if it has skipped the checkpoint's."""
         self.has_arrived = True
-        if changed := [part.name for part in self._changes.parts()]:
+        if changed := [part.name for part in self._changed_by_set_up]:
             not_exact(
                 f"{', '.join(changed)} changed between the restore of step {self.step} and the "
                 "loop, and that is kept. If it is set-up that the checkpoint includes, the resume "
                 "is not exact: do it before State is made, or only `if state.step == 0`."
             )
-        if not (is_next_loop or self.position.kind == "own loop"):
+        if "pass" in self._place.marks:  # the start of the pass was put back, to read it again
+            self._reload(
+                [each for each in self._changes.parts() if each not in self._changed_by_set_up]
+            )
+        if not is_next_loop:
             self._put_back_variables()
         self._go_on(has_steps=has_steps)
 
     def name_lost_variables(self) -> None:
         """Called where training goes on, when the program has bound all that it will by itself."""
         self._waiting = self._variables.put_back(self._waiting)
-        for label, kind in self._place.take_restored("lost").items():
+        lost, self._lost = self._lost, {}
+        for label, kind in lost.items():
             variable = self._variables.find(label)
             if not (
                 variable and variable.origin is Origin.EPOCH and variable.change is Change.NONE
@@ -107,6 +118,7 @@ class Resume:
     def first_epoch(self) -> Position:
         """The position with its epoch, which a program without `state.epochs` did not record."""
         position, length = self.position, current().steps_per_epoch
+        self._changed_by_set_up = self._changes.parts()
         if position.follows_epochs:
             self._stop("is from a loop after the epochs. Skip the epochs yourself, by `state.step`")
         if position.epoch is None:
@@ -186,14 +198,17 @@ class Resume:
 
         The program may hold an iterator already, from which loading would detach a loader.
         """
-        is_rewound = "epoch" in self._place.marks
-        for part in self._loaded if changed or is_rewound else ():
+        for part in self._loaded if changed else ():
             if part in changed or not (part.is_large or part.is_iterable):
                 self._manifest.load(part)
 
-    def _put_back_variables(self) -> None:
+    def _put_back_variables(self, *, is_sure: bool = True) -> None:
+        """If a step may have begun, a variable must still have its first value to be put back."""
         saved = self._read("loop.variables") | self._read("loop.large_variables")
-        self._waiting = self._variables.put_back(saved | self._place.take_restored("temporaries"))
+        saved |= self._place.restored("temporaries")
+        for entry in saved.values() if is_sure else ():
+            entry.pop("start_hash", None)
+        self._waiting = self._variables.put_back(saved)
 
     def _read(self, name: str, *, only_carried: bool = False) -> Saved:
         saved: Saved = (

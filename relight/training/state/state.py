@@ -63,13 +63,13 @@ class State:
     @property
     def step(self) -> int:
         """The number of steps that are done."""
-        self._loops.note_question()
+        self._loops.note_question(caller())
         return self._progress.step
 
     @property
     def ended(self) -> bool:
         """Whether a `save(last=True)` has ended training."""
-        self._loops.note_question()
+        self._loops.note_question(caller())
         return self._progress.ended
 
     # Each loop takes its caller's frame at once, since `tqdm` or `zip` may be what starts it.
@@ -100,7 +100,7 @@ class State:
 
     def advance(self) -> None:
         """End a step in a loop of one's own, and save if that is due. Every rank calls this."""
-        self._loops.advance()
+        self._loops.advance(caller())
 
     def save(self, metrics: Mapping[str, Any] | None = None, *, last: bool = False) -> None:
         """Save at the end of this step or epoch, or at once after the loop. Every rank calls this.

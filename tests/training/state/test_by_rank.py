@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import relight
 from relight.schema.errors import ControllerError
+from relight.training.session import current
 from tests.training.programs.kit import Reader
 from tests.training.ranks import on_ranks
 
@@ -55,6 +56,7 @@ def test_each_distinct_copy_is_stored_once(saved):
         *(f"{name}.pt" for name in ("model", "optimizer", "local", "norm", "equal", "reader")),
         *(f"ranks/{rank}/{name}.pt" for rank in (1, 2) for name in ("model", "local", "norm")),
         "ranks/1/reader.pt",
+        *(f"{folder}loop.place.pt" for folder in ("", "ranks/1/", "ranks/2/")),
     }
     assert "weight" not in torch.load(folder / "2/ranks/1/model.pt")
     positions = [relight.State.read(folder / "2", "reader", rank=rank) for rank in range(3)]
@@ -76,6 +78,7 @@ def disagree():
     for step in state.steps(5):
         state.save(last=(rank, step) == (1, 2))
     relight.Sampler(10 + rank // 2, 4)
+    current().has_trained = False  # which saves starting the ranks again
     with pytest.raises(ControllerError) as raised:
         list(relight.State().steps(1))
     return state.step, str(raised.value)

@@ -126,6 +126,18 @@ def test_a_shuffle_has_the_order_that_it_has_in_a_plain_loop(tmp_path):
     assert attempt(partial(order, through_state), tmp_path)[0] == order(list)
 
 
+def test_one_pass_outside_any_epochs_with_a_schedule(tmp_path):
+    def train():
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1)
+        scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+        for _ in relight.State(optimizer=optimizer, scheduler=scheduler).batches(range(4)):
+            scheduler.step()
+        return scheduler.last_epoch, scheduler.get_last_lr()
+
+    result, sessions = resumed(train, tmp_path, [2])
+    assert (result, sessions[-1].problems) == ((4, [0.0625]), [])
+
+
 def test_a_checkpoint_of_an_epochs_last_step_is_replaced_once_the_epoch_has_ended(tmp_path):
     class Killed(Exception):
         pass

@@ -95,9 +95,9 @@ def test_an_iterator_that_the_loop_reads_by_itself_is_named(tmp_path, caplog, ma
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_nothing_is_said_when_state_has_it_all(tmp_path, caplog, held):
+def test_what_state_was_given_is_not_added_again(tmp_path, caplog, held):
     attempt(partial(train, held=held), tmp_path, every=1)
-    assert caplog.messages == []
+    assert caplog.messages == ["relight: State also keeps loader.generator."]
 
 
 def test_data_of_another_size_is_a_warning(tmp_path, caplog):

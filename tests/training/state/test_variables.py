@@ -158,6 +158,31 @@ def test_a_loop_of_ones_own_keeps_what_it_binds_before_it_asks_for_the_step(tmp_
     assert is_exact(train, tmp_path)
 
 
+def test_a_loop_of_ones_own_is_entered_at_the_line_that_asks_after_each_advance(tmp_path):
+    def loop(state, meter):
+        total, ahead = 0.0, torch.randn(())
+        meter.total = state.step * 0
+        while state.step < STEPS:
+            row, ahead = ahead, torch.randn(())
+            total, meter.total = total + row.item(), meter.total + state.step
+            state.advance()
+        return total, meter
+
+    def train():
+        torch.manual_seed(0)
+        meter = Meter()
+        return loop(relight.State(), meter)
+
+    unbroken, _ = attempt(train, tmp_path / "unbroken")
+    for stop in (2, 3):
+        attempt(train, tmp_path / "later", stop_at=stop)
+    result, session = attempt(train, tmp_path / "later")
+    assert (result, session.problems) == (unbroken, [])
+
+    attempt(train, tmp_path / "first", stop_at=1)  # before that line is known
+    assert "the set-up has drawn" in attempt(train, tmp_path / "first")[1].problems[0]
+
+
 def test_data_that_training_does_not_change_is_not_stored_but_one_changed_element_is(tmp_path):
     def train():
         data, rows = torch.zeros(1 << 20), np.zeros(1 << 20)

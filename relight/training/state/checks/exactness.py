@@ -39,7 +39,9 @@ class Exactness:
         self._counters = {
             each: value - steps_done + 1
             for each, value in numbers.items()
-            if each.origin is Origin.TRAINING and value in (steps_done - 1, steps_done)
+            if each.origin is Origin.TRAINING
+            and each.key != "_"
+            and value in (steps_done - 1, steps_done)
         }
 
     def begin_step(self) -> None:

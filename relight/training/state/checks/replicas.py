@@ -49,8 +49,6 @@ class Replicas:
         restored = session.restore() if self._equal != () else None
         self._agreed_at = restored.step if restored else 0
         self._is_synchronised = True
-        self.has_refused = False
-        """Whether a save was refused. A program that catches the error must not be saved later."""
         for optimizer in self._optimizers.values() if self._equal != () else ():
             if torch_internals.has_step_hooks(optimizer):
                 optimizer.register_step_pre_hook(lambda *_: self._note_update())
@@ -97,7 +95,6 @@ class Replicas:
             elif earlier > (spread.total() <= 1):
                 why = f"{next(iter(spread), names[0])} differs again in the retry"
             else:
-                self.has_refused = True
                 raise _error(names, _groups(digests, names[0]), step)
             warn(f"the program sets the ranks apart: {why}. They are no longer compared.")
         self._equal = ()

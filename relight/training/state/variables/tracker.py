@@ -36,7 +36,7 @@ class Tracker:
         self._holders: dict[Scope, Variable] = {}
         self._sizes: dict[Scope, int] = {}
         """How many names each scope had when it was last searched for new ones."""
-        self._inner_frames: list[Scope] = []
+        self._inner_frames: list[Locals] = []
         self._index: _Index | None = None
         self._looked_at = time.monotonic()
         modules = (scopes.within(*each) for each in self.owned.modules.items())
@@ -109,8 +109,8 @@ class Tracker:
         self._note_bindings(rebound, origin)
         return rebound
 
-    def adopt_new(self, start_hash: Callable[[Any], int | None]) -> bool:
-        """Take the names that are new, and that get a hash, for the set-up's. True if any is."""
+    def adopt_new(self, start_hash: Callable[[Any], int | None]) -> None:
+        """Take the names that are new, and that get a hash, for the set-up's."""
         self._new_variables(everywhere=False)
         new = [each for each in self if each.start is UNBOUND and each.value is not UNBOUND]
         for each in new:
@@ -120,7 +120,6 @@ class Tracker:
                 self._adopt(each, each.value, is_searched=True)
                 self._search(each.inner, Origin.SET_UP, depth=1)
         self.take_hashes(of_large=False)
-        return bool(new)
 
     def look_closely(self, *, only_objects: bool = False) -> list[Variable]:
         """Hash all that seems unchanged. Returns the variables that have changed after all."""
@@ -142,17 +141,18 @@ class Tracker:
         variable.note_change(change)
 
     def enter_frames(self, frames: list[FrameType]) -> None:
-        """Add the functions between the epochs and their inner loop."""
-        found = self._scopes_of(frames, are_inner=True)
-        self._inner_frames = [each for each in found if isinstance(each, Locals)]
-        self._search([each for each in found if each not in self._inner_frames], Origin.SET_UP)
-        for scope in self._inner_frames:
-            self._register(scope)
-
-    def leave_frames(self) -> None:
-        """Forget those functions, whose variables end with them."""
-        while self._inner_frames:
-            self._forget(self._inner_frames.pop())
+        """Track these functions, which the outermost one has called, in place of earlier ones."""
+        for scope in [each for each in self._inner_frames if each.source not in frames]:
+            self._inner_frames.remove(scope)
+            self._forget(scope)
+        tracked = [each.source for each in self._inner_frames]
+        new = [frame for frame in frames if frame not in tracked]
+        for scope in self._scopes_of(new, are_inner=True) if new else ():
+            if isinstance(scope, Locals):
+                self._inner_frames.append(scope)
+                self._register(scope)
+            else:
+                self._search([scope], Origin.SET_UP)
 
     def end_epoch(self) -> None:
         """What the code above the inner loop has bound is now carried into the next epoch."""

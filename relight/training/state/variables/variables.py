@@ -19,7 +19,6 @@ from relight.training.state.variables.variable import Change, Origin, Variable
 ADDED = "variable."
 """Begins the name of an object that `State` has taken by itself."""
 NAMES_SHOWN = 12
-MAX_EARLY_LOOKS = 10
 EARLY_BYTES = 64 << 10
 
 
@@ -35,7 +34,6 @@ class Variables:
         """What an earlier loop knew of each variable: its origin and, if unchanged, its state."""
         self._said: set[str] = set()
         self._added: list[str] | None = []
-        self._early_looks = 0
         self._unrecorded: list[str] = []
         """The variables that a hash has found changed since the last boundary was recorded."""
         self._track([frame])
@@ -80,21 +78,38 @@ class Variables:
         if self.tracker:
             self.tracker.take_hashes()
 
-    def look_before_own_loop(self) -> bool:
-        """Take in what a loop of one's own has bound since `State` was made. True if it has.
+    def look_before_own_loop(self, frame: FrameType, *, is_first: bool) -> None:
+        """Take what the program has bound since `State` was made for a part of its set-up.
 
-        Its start cannot be seen, so this is called whenever the program asks for the step. That may
-        be within the first step, which a variable's `start_hash` shows.
+        The first step may have begun, which a variable's `start_hash` shows at a resume. So large
+        values, which could be that step's activations, are taken only at the first call.
         """
-        self._early_looks += 1
-        if not self.tracker or self._early_looks > MAX_EARLY_LOOKS:
-            return False
+
+        def start_hash(value: Any) -> int | None:
+            size = values.measure(value)
+            if not size or getattr(value, "grad_fn", None):
+                return None
+            return fingerprint(value) if size.size_bytes <= EARLY_BYTES else 0 if is_first else None
+
+        self.follow_own_loop(frame)
+        if self.tracker:
+            with self.reading():
+                self.tracker.adopt_new(start_hash)
+
+    def follow_own_loop(self, frame: FrameType) -> None:
+        """Track the functions between the one that has made `State` and this one."""
+        if self.tracker:
+            self.tracker.enter_frames(scopes.frames_from(frame, self._frame))
+
+    def have_same_bindings(self) -> bool:
+        """Whether nothing that training changes has been bound since the last look."""
         with self.reading():
-            return self.tracker.adopt_new(_is_small_data)
+            changed = self.tracker.changed if self.tracker else ()
+            return all(each.is_bound_to(each.value) for each in changed)
 
     def leave_inner_loop(self) -> None:
         if self.tracker:
-            self.tracker.leave_frames()
+            self.tracker.enter_frames([])
 
     def leave_loop(self) -> None:
         """Let go of the program's values. A later save gets the variables as they are now."""
@@ -244,10 +259,3 @@ def _state_of(variable: Variable) -> Any:
 def _is_worth_naming(entry: dict[str, Any]) -> bool:
     is_changed = entry["change"] != "NONE"
     return entry["origin"] != "TRAINING" and is_changed
-
-
-def _is_small_data(value: Any) -> int | None:
-    """The hash of a value that is small and has no history of operations. Else None."""
-    size = values.measure(value)
-    is_small = size and size.size_bytes <= EARLY_BYTES and not getattr(value, "grad_fn", None)
-    return fingerprint(value) if is_small else None

@@ -1,0 +1,78 @@
+"""Finds the start of a loop of one's own, which calls only `State.advance`.
+
+A resume should put the variables and the generators back after the set-up, and before the first
+step. Such a loop shows that moment by asking for the step, as in `while state.step < total`. The
+set-up and the steps may ask too, so the loop's *head* is the line that asks right after an
+`advance`, with nothing drawn or bound in between. Checkpoints note that line. In case the resumed
+program never reaches it, everything is also put back as soon as `State` is made.
+"""
+
+from collections.abc import Callable
+from types import FrameType
+
+from relight.training import generators
+from relight.training.session import not_exact
+from relight.training.state.place import PlacePart
+from relight.training.state.resume import Resume
+from relight.training.state.variables.variables import Variables
+
+MAX_EARLY_QUESTIONS = 20
+
+
+class OwnLoop:
+    def __init__(
+        self,
+        variables: Variables,
+        place: PlacePart,
+        resume: Resume | None,
+        has_updated: Callable[[], bool],
+    ) -> None:
+        self._variables, self._place, self._has_updated = variables, place, has_updated
+        self._resume = resume if resume and resume.position.kind == "own loop" else None
+        self._questions = MAX_EARLY_QUESTIONS if resume and not self._resume else 0
+        self._advances, self._has_set_up_drawn = 0, False
+        self._drawn = generators.capture() if self._resume else None
+        """The generators as they were restored, or as the first `advance` has left them."""
+
+    def note_early_question(self, frame: FrameType) -> None:
+        """The program has asked for the step before any loop or `advance`."""
+        self._questions += 1
+        if self._questions > MAX_EARLY_QUESTIONS:
+            return
+        self._variables.look_before_own_loop(frame, is_first=self._questions == 1)
+        if self._resume and self._place.notes.get("head") == _line_of(frame):
+            self._resume.enter_own_loop(is_at_head=True)
+            self._questions, self._has_set_up_drawn = MAX_EARLY_QUESTIONS, False
+        elif self._resume:
+            self._resume.put_back_waiting()
+            if self._questions == 1 and self._place.notes.get("head") != "none":
+                self._has_set_up_drawn = not (self._has_updated() or self._has_same_draws())
+
+    def before_advance(self, frame: FrameType) -> None:
+        self._advances += 1
+        self._variables.follow_own_loop(frame)
+        if self._advances == 2 and self._drawn:
+            self._place.notes["head"], self._drawn = "none", None
+        if self._advances == 1 and self._has_set_up_drawn:
+            not_exact(
+                "the set-up has drawn random numbers after State was made, which shifts those of "
+                "a loop of one's own. Draw them before State is made, or loop over state.steps."
+            )
+
+    def after_advance(self) -> None:
+        self._drawn = generators.capture() if self._advances == 1 else None
+
+    def note_question(self, frame: FrameType) -> None:
+        """The program has asked for the step within its loop."""
+        if self._drawn:
+            is_at_rest = self._has_same_draws() and not self._has_updated()
+            is_head = is_at_rest and self._variables.have_same_bindings()
+            self._place.notes["head"], self._drawn = _line_of(frame) if is_head else "none", None
+
+    def _has_same_draws(self) -> bool:
+        return self._drawn == generators.capture()
+
+
+def _line_of(frame: FrameType) -> str:
+    """Names a line by its function, so that an edit elsewhere in the file does not matter."""
+    return f"{frame.f_code.co_name}+{frame.f_lineno - frame.f_code.co_firstlineno}"
