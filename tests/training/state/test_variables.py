@@ -410,3 +410,36 @@ np.savetxt("counts", [counts.sum()], "%d")
     assert run.story[0].endswith("after step 2")
     run.attempt(code)
     assert (run.folder / "counts").read_text() == "3\n"
+
+
+def test_an_emptied_iterator_is_not_missed(tmp_path):
+    def train():
+        actions, total = None, 0
+        for step in relight.State().steps(STEPS):
+            actions = iter([step, 1])
+            total += sum(actions)
+        return total
+
+    assert is_exact(train, tmp_path)
+
+
+def test_a_clocks_reading_is_not_kept_on_its_way_through_a_function(tmp_path, monkeypatch):
+    now = [5e6]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def run_epoch(state, lap):
+        for _ in state.batches([0, 1]):
+            now[0] += 1
+            lap = time.monotonic()
+        now[0] += 1
+        return lap
+
+    def train():
+        state, lap = relight.State(), time.monotonic()
+        for _ in state.epochs(3):
+            now[0] += 1
+            lap = run_epoch(state, lap)
+
+    attempt(train, tmp_path, every=1)
+    for step in range(1, STEPS + 1):
+        assert not [name for name in saved_variables(tmp_path / str(step)) if "lap" in name]

@@ -1,7 +1,9 @@
 """Decides which of the changed variables a checkpoint gets, and in which form."""
 
 import io
+import operator
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,7 +59,7 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
         if form and not (is_strict and any(formats.unloadable(form.value))):
             if _is_worth_storing(variable, value, form):
                 forms[variable], first_with[id(value)] = form, twin
-        elif not (isinstance(value, io.IOBase) and value.closed):
+        elif not _is_used_up(variable, value):
             unkept.add(variable)
             is_needed = variable.was_set_up or variable.is_made_once
             if is_needed and not scopes.does_io(value):
@@ -87,6 +89,15 @@ def _is_wanted(variable: Variable, value: Any, tracker: Tracker, keeps_temporari
     is_dropped = variable.is_temporary and variable.scope.has_temporaries and not keeps_temporaries
     is_needed = not is_dropped or variable.is_made_once or values.is_number(value)
     return is_needed and value is not UNBOUND
+
+
+def _is_used_up(variable: Variable, value: Any) -> bool:
+    """Whether this is a closed file, or an emptied iterator where the set-up has put None."""
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        is_pythons = scopes.origin_of(type(value).__module__) == "python"
+        is_new = variable.start_type is type(None)
+        return is_pythons and is_new and operator.length_hint(value, -1) == 0
+    return isinstance(value, io.IOBase) and value.closed
 
 
 def _is_worth_storing(variable: Variable, value: Any, form: _Form) -> bool:

@@ -39,6 +39,8 @@ class Tracker:
         self._inner_frames: list[Locals] = []
         self._index: _Index | None = None
         self._looked_at = time.monotonic()
+        self._readings: dict[str, float] = {}
+        """The last reading of a clock that each variable has held."""
         modules = (scopes.within(*each) for each in self.owned.modules.items())
         self._search([*itertools.chain(*modules), *self._scopes_of(frames)], Origin.SET_UP)
         self._release()
@@ -227,7 +229,7 @@ class Tracker:
                 continue
             value, each.is_made_once = each.value, False
             if each.is_clock is not False and origin is not Origin.SET_UP:
-                each.is_clock = values.is_clock_reading(value, age_s + 0.01)
+                self._note_clock(each, origin, age_s)
             if each.change is Change.NONE and each.origin is not Origin.EPOCH:
                 if each.start is None or each.start is UNBOUND:
                     made.append(each)
@@ -246,6 +248,16 @@ class Tracker:
             flag.guards = made
         for each in made if flags else ():
             each.is_made_once = True
+
+    def _note_clock(self, variable: Variable, origin: Origin, age_s: float) -> None:
+        """A reading is no longer fresh when a function is handed it, or returns it."""
+        value = variable.value
+        if values.is_clock_reading(value, age_s + 0.01):
+            self._readings[variable.label], variable.is_clock = value, True
+        elif any(value is each for each in self._readings.values()):
+            variable.is_clock = True
+        else:
+            variable.is_clock = None if origin is Origin.EPOCH else False
 
     def _register(self, scope: Scope) -> None:
         self.scopes[scope.name], self._variables[scope], self._index = scope, {}, None
