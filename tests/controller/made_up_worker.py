@@ -72,7 +72,8 @@ class Worker:
         """Then `running`, and then `parked`, `returned`, `failed` or `killed`."""
         self.begun = self.reduced = self.step = self._from_step = from_step
         self.passed = None
-        self.offered, self.snapshots = [], []
+        self.offered, self.snapshots = [], {}
+        """`snapshots` has the step in each buffer. A save takes that buffer if uploads lag."""
         self.is_hung = self.is_known_to_save = False
         self._is_held = self._is_frozen = self._has_called = False
         self._orders, self._blocked, self._action = [], None, m.Action.SAVE
@@ -197,6 +198,7 @@ class Worker:
                 case machine.Grant(granted):
                     world.promises.check_grant(self, granted)
                     self.contents[granted] = None
+                    self.snapshots.pop(granted, None)
                 case machine.Hash(buffer, extents):
                     hashed = machine.Hashed(buffer, tuple(map(_file, extents)), HOLDER)
                     world.after(world.chance.random() * world.hash_s, self._end_work, hashed)
@@ -333,7 +335,7 @@ class Worker:
             self._handle(says.Unreserve(copy.buffer))
             result = says.SnapshotSkipped(step) if is_snapshot else says.SaveVoided(step)
         elif is_snapshot:
-            self.snapshots.append(step)
+            self.snapshots[copy.buffer] = step
             result = says.SnapshotCopied(step, copy)
         else:
             result = says.SaveCopied(step, copy, {}, sharded=program.saves == "State")

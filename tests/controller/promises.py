@@ -148,7 +148,9 @@ class Promises:
             if fault in ("kill", "raise", "hang") and self._could_be_rescued():
                 assert world.saved_step == world.workers[0].step, "a crash cost a step"
             if fault in ("kill", "raise", "hang"):
-                held = set.intersection(*(set(worker.snapshots[-1:]) for worker in world.workers))
+                held = set.intersection(
+                    *(set(worker.snapshots.values()) for worker in world.workers)
+                )
                 assert world.saved_step >= max(held, default=0), "a snapshot went unused"
 
     def _could_be_rescued(self):
