@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as schedulers
 import relight
 from relight.schema.errors import CheckpointMismatch, Diverged
 from relight.training.sampling import Place
+from relight.training.session import current
 from tests.training.ranks import attempt, saved_steps
 
 
@@ -122,6 +123,7 @@ def test_a_changed_rate_wins_over_an_optimizer_inside_another_object(tmp_path, c
 
 def test_an_optimizer_inside_another_object_shows_whether_a_step_has_trained(tmp_path):
     def train():
+        current().rescues = True
         optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
         for step in relight.State(app=Holder(optimizer=optimizer)).steps(9):
             if step == 3:

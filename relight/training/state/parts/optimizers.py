@@ -87,9 +87,12 @@ class OptimizerPart(TensorPart):
         then = [group | settings for group, settings in zip(groups, at_boundary, strict=True)]
         return replace(snapshot, state=snapshot.state | {"param_groups": then})
 
-    def watch_updates(self, before_update: Callable[[], None]) -> bool:
+    def watch_updates(
+        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
+    ) -> bool:
         if has_hooks := torch_internals.has_step_hooks(self.target):
-            self.target.register_step_pre_hook(lambda *_: before_update())
+            self.target.register_step_pre_hook(lambda *_: before())
+            self.target.register_step_post_hook(lambda *_: after())
         return has_hooks
 
     def weights(self) -> Iterator[tuple[str, Any]]:
@@ -243,8 +246,10 @@ class HolderPart(TensorPart):
         for each in self._schedules.values():
             each.follow_changes(self._objects.schedules)
 
-    def watch_updates(self, before_update: Callable[[], None]) -> bool:
-        return sum(each.watch_updates(before_update) for each in self._optimizers.values()) > 0
+    def watch_updates(
+        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
+    ) -> bool:
+        return sum(each.watch_updates(before, after) for each in self._optimizers.values()) > 0
 
 
 def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -114,8 +114,10 @@ class Part:
         assert isinstance(at_boundary, Snapshot)
         return at_boundary
 
-    def watch_updates(self, before_update: Callable[[], None]) -> bool:
-        """If it is an optimizer, call this before each of its steps, and return True."""
+    def watch_updates(
+        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
+    ) -> bool:
+        """If it is or holds an optimizer, call these around each update, and return True."""
         return False
 
     def takes_buffers(self, rank: int) -> bool:

@@ -82,10 +82,8 @@ class Rescue(Rescuer):
         self._is_updating = self._is_frozen = self._has_left_the_step = False
         self._changed = threading.Condition()
         self._costs_s, self._marked_at = deque[float](maxlen=SAMPLES), time.monotonic()
-        optimizers = [part.target for part in parts if part.watch_updates(self._before_update)]
-        self._sees_updates = bool(optimizers)
-        for optimizer in optimizers:
-            optimizer.register_step_post_hook(lambda *_: self._after_update())
+        hooks = self._before_update, self._after_update
+        self._sees_updates = sum(part.watch_updates(*hooks) for part in parts) > 0
 
     def mark(self, step: int, position: Position, request: Request, seed: int | None) -> None:
         """Note a step boundary. With a `seed`, the generators follow from it.
