@@ -5,6 +5,7 @@ A trainer is forked, but must start, import and exit as `python` would. That is 
 
 import atexit
 import ctypes
+import gc
 import io
 import os
 import runpy
@@ -24,6 +25,11 @@ run_module_as_main: Callable[[str], object] = runpy._run_module_as_main  # type:
 def caller() -> FrameType:
     """The frame of the code that has called the function which calls this."""
     return sys._getframe(2)
+
+
+def held_by(iterator: object) -> list[Any]:
+    """The objects that a built-in iterator such as a `zip` refers to. It has no attributes."""
+    return gc.get_referents(iterator)
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:

@@ -19,6 +19,13 @@ def own_buffers(module: Any) -> tuple[dict[str, Any], set[str]]:
     return module._buffers, module._non_persistent_buffers_set
 
 
+def hook_count(module: Any) -> int:
+    """How many hooks a module, its submodules and its parameters have."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    holders = *module.modules(), *module.parameters()
+    return sum(len(getattr(each, kind, None) or ()) for each in holders for kind in kinds)
+
+
 def base_of(value: Any) -> Any:
     """The tensor or the NumPy array of which this is a view, or None."""
     kind = type(value).__name__
@@ -162,6 +169,10 @@ def loader_pass(iterator: Any) -> LoaderPass:
     return LoaderPass(iterator._dataset, sampler, iterator._num_workers, iterator._num_yielded)
 
 
+def has_persistent_workers(iterator: Any) -> bool:
+    return bool(iterator._persistent_workers)
+
+
 def batches_yielded(iterator: Any) -> int | None:
     """How many batches the iterator has given. None for other objects, or a half-built one."""
     return getattr(iterator, "_num_yielded", None)
@@ -177,7 +188,7 @@ def current_iterator(loader: Any) -> Any:
 
 def version(tensor: Any) -> int:
     """Counts a tensor's changes in place, but not those through `.data` or by fused kernels."""
-    count: int = tensor._version
+    count: int = 0 if tensor.is_inference() else tensor._version
     return count
 
 

@@ -100,6 +100,7 @@ def test_a_loader_with_persistent_workers_keeps_its_iterator():
     loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
     assert torch_internals.current_iterator(loader) is None
     assert iter(loader) is torch_internals.current_iterator(loader)
+    assert torch_internals.has_persistent_workers(torch_internals.current_iterator(loader))
 
 
 def test_each_batch_of_a_loader_is_heard_of_for_as_long_as_the_listener_lives():
@@ -129,6 +130,12 @@ def test_a_module_shows_its_own_buffers_and_which_are_not_persistent():
     module.register_buffer("kept", torch.ones(1))
     module.register_buffer("cache", torch.ones(1), persistent=False)
     assert (list(buffers), transient) == (["kept", "cache"], {"cache"})
+
+
+def test_the_hooks_of_a_module_and_of_its_parameters_are_counted():
+    model = torch.nn.Sequential(layer := torch.nn.Linear(1, 1))
+    layer.register_forward_hook(print), layer.weight.register_hook(print)
+    assert torch_internals.hook_count(model) == 2
 
 
 def test_a_view_gives_its_base():

@@ -13,7 +13,6 @@ from typing import Any
 
 from relight.training.session import changed_on_purpose, current, warn
 from relight.training.state.checks.exactness import Exactness
-from relight.training.state.checks.iterators import is_read_by_generator
 from relight.training.state.own_loop import OwnLoop
 from relight.training.state.parts.part import Part
 from relight.training.state.place import PlacePart
@@ -193,16 +192,7 @@ class Loops:
             self._has_advised = True
             warn(f"a resume from this loop on will stop at the loops before it. {USE_EPOCHS}.")
         self._enter_outermost(frame)
-        was = progress.position
-        # A resume, a higher total or a `break` begins no new loop.
-        goes_on = progress.step < was.loop_end or (is_first and not _skips_to(total, was, progress))
-        if goes_on and was.kind in (kind, "own loop"):
-            progress.position = replace(was, kind=kind, loop_end=total, saves_after_loop=0)
-        else:
-            earlier = was.earlier_loops + 1 if was.kind == kind else 0
-            follows = was.follows_epochs or was.epoch is not None
-            position = Position(kind, progress.step, total, earlier_loops=earlier)
-            progress.position = replace(position, follows_epochs=follows)
+        progress.position = progress.position.entering(kind, total, progress.step, is_first)
         return True
 
     def _enter_inner(self, kind: Kind, total: int, frame: FrameType) -> bool:
@@ -225,18 +215,12 @@ class Loops:
 
     def _arrive(self, has_steps: bool = True) -> None:
         progress = self._progress
-        if (pending := self._pending()) and self._epoch is not None:
-            pending.arrive_in_epoch(has_steps=has_steps)
-        elif pending:
-            is_next = pending.position.is_in_loop and (
-                progress.position.loop_start != pending.position.loop_start
-            )
-            pending.arrive(has_steps=has_steps, is_next_loop=is_next)
+        if pending := self._pending():
+            pending.enter_loop(progress.position, has_steps=has_steps)
         elif progress.request and progress.step and self._epoch is not None:
             progress.save_now()  # it was asked for above the loop, of these weights
         if self._resume:
             self._resume.name_lost_variables()
-            self._session.is_resuming = True
             self._exactness.go_on(self._variables, progress.step - progress.position.loop_start)
 
     def _begin_loop(self) -> object:
@@ -290,20 +274,10 @@ class Loops:
         if not (pending := self._pending()):
             self._progress.position = Position("between epochs", epoch=0)
             return range(count)
-        self._progress.position = position = pending.first_epoch()
-        first = position.epoch or 0
+        position = pending.first_epoch()
         self._reader.take_up_iterator(position)
-        if position.is_in_loop and first < count:
-            pending.rewind_to_epoch_start()
-            return range(first, count)
-        to_do = range(first, 0 if position.kind == "left the epochs" else count)
-        pending.arrive(has_steps=bool(to_do) and not self._progress.ended)
-        self._session.is_resuming = True
         self._progress.position = replace(position, saves_after_loop=0)
-        for part in self._parts:
-            if not is_read_by_generator(part.target, self._variables.tracker):
-                part.withdraw_place()
-        return to_do
+        return pending.enter_epochs(count, has_ended=self._progress.ended)
 
     def _begin_epoch(self, epoch: int) -> None:
         self._phase, self._epoch, self._starts = Phase.IN_EPOCH, epoch, []
@@ -364,8 +338,3 @@ class Loops:
     def _pending(self) -> Resume | None:
         """The resume, as long as the program has not come back to the place of its checkpoint."""
         return self._resume if self._resume and not self._resume.has_arrived else None
-
-
-def _skips_to(total: int, saved: Position, progress: Progress) -> bool:
-    """Whether the resumed program has itself skipped the loop that its checkpoint ends."""
-    return saved.loop_start > 0 and progress.step == saved.loop_end < total

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from relight.training.state.fingerprints import bytes_of
+from relight.training.state.fingerprints import bytes_of, is_dense
 
 SMALL_BYTES = 64 << 10
 
@@ -38,7 +38,7 @@ class _Packer(pickle.Pickler):
         self.large: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if not (_torch() and _torch().is_tensor(value)):
+        if not is_dense(value):
             return NotImplemented
         if value.nbytes > self._small_bytes:
             self.large.append(value)

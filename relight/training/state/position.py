@@ -1,7 +1,7 @@
 """The place in the program at which a checkpoint was taken."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 Kind = Literal["own loop", "steps", "batches", "between epochs", "left the epochs"]
@@ -36,6 +36,20 @@ class Position:
         ):
             known |= {"kind": "steps", "earlier_loops": saved["loop_start"] // length}
         return cls(**known)
+
+    def entering(self, kind: Kind, total: int, step: int, is_first: bool) -> "Position":
+        """The position in a loop that begins outside `State.epochs`, after `step` steps.
+
+        `is_first` says that it is the attempt's first. A resume, a higher total or a `break` begins
+        no new loop, but a resumed program may itself have skipped the loop that this position ends.
+        """
+        has_skipped = self.loop_start > 0 and step == self.loop_end < total
+        goes_on = step < self.loop_end or (is_first and not has_skipped)
+        if goes_on and self.kind in (kind, "own loop"):
+            return replace(self, kind=kind, loop_end=total, saves_after_loop=0)
+        earlier = self.earlier_loops + 1 if self.kind == kind else 0
+        follows = self.follows_epochs or self.epoch is not None
+        return Position(kind, step, total, earlier_loops=earlier, follows_epochs=follows)
 
     @property
     def is_in_loop(self) -> bool:

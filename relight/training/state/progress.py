@@ -239,8 +239,9 @@ class Progress:
 
     def _note_problems(self) -> None:
         problems = self.iterators.problems()
-        self._place.notes.pop("problems", None)
-        self._place.notes |= {"problems": problems} if problems else {}
+        for name, found in ("problems", problems), ("started", self.iterators.started_loaders()):
+            self._place.notes.pop(name, None)
+            self._place.notes |= {name: found} if found else {}
         for problem in problems:
             if problem not in self._said and (
                 problem != PLAIN_LOADER or self.iterators.feeds_training

@@ -12,10 +12,12 @@ from typing import NoReturn
 from relight.training import generators
 from relight.training.session import current, not_exact, rank_file
 from relight.training.state.checks.changes import Changes
+from relight.training.state.checks.iterators import is_read_by_generator
 from relight.training.state.manifest import GENERATORS, Manifest
 from relight.training.state.parts.part import Part, read
 from relight.training.state.place import PlacePart
 from relight.training.state.position import Kind, Position
+from relight.training.state.variables import scopes
 from relight.training.state.variables.collecting import Saved
 from relight.training.state.variables.variable import Change, Origin
 from relight.training.state.variables.variables import ADDED, Variables, why_lost
@@ -82,7 +84,15 @@ class Resume:
             f"its weights. {USE_EPOCHS}, or {SKIP_LOOPS}"
         )
 
-    def arrive(self, *, has_steps: bool = True, is_next_loop: bool = False) -> None:
+    def enter_loop(self, position: Position, *, has_steps: bool) -> None:
+        """The program has begun `steps` or `batches` at this position, so load what is left."""
+        if position.epoch is not None:
+            self._arrive_in_epoch(has_steps=has_steps)
+        else:
+            is_next = self.position.is_in_loop and position.loop_start != self.position.loop_start
+            self._arrive(has_steps=has_steps, is_next_loop=is_next)
+
+    def _arrive(self, *, has_steps: bool, is_next_loop: bool = False) -> None:
         """The program has entered its loop. `is_next_loop` if it has skipped the checkpoint's."""
         self.has_arrived = True
         if changed := [part.name for part in self._changed_by_set_up]:
@@ -133,9 +143,19 @@ class Resume:
             self._is_from_plain_loops = True
         return self.position
 
-    def rewind_to_epoch_start(self) -> None:
-        self._variables.put_back(self._read("loop.large_variables", only_carried=True))
-        self._place.rewind_to("epoch")
+    def enter_epochs(self, count: int, *, has_ended: bool) -> range:
+        """Go back to the start of the epoch that was under way. Returns the epochs to do."""
+        position, first = self.position, self.position.epoch or 0
+        if position.is_in_loop and first < count:
+            self._variables.put_back(self._read("loop.large_variables", only_carried=True))
+            self._place.rewind_to("epoch")
+            return range(first, count)
+        left = range(first, 0 if position.kind == "left the epochs" else count)
+        self._arrive(has_steps=bool(left) and not has_ended)
+        for part in self._objects:
+            if not is_read_by_generator(part.target, self._variables.tracker):
+                part.withdraw_place()
+        return left
 
     def check_inner_loop(self, kind: Kind, total: int) -> None:
         is_other = (
@@ -148,7 +168,7 @@ class Resume:
                 f"Use `range`, and {SKIP_LOOPS}"
             )
 
-    def arrive_in_epoch(self, *, has_steps: bool) -> None:
+    def _arrive_in_epoch(self, *, has_steps: bool) -> None:
         """The code above the inner loop has run again, so undo what it did."""
         self.has_arrived = True
         self._reload(self._changes.parts())
@@ -185,6 +205,7 @@ class Resume:
         self._restore_generators()
 
     def _go_on(self, *, has_steps: bool) -> None:
+        current().is_resuming = True
         for part in self._objects:
             part.resume()
         self._restore_generators()
@@ -204,6 +225,9 @@ class Resume:
 
     def _put_back_variables(self, *, is_sure: bool = True) -> None:
         """If a step may have begun, a variable must still have its first value to be put back."""
+        for variable in map(self._variables.find, self._place.notes.pop("started", ())):
+            if variable and scopes.is_loader(variable.start):
+                iter(variable.start)  # it draws the workers' seed now, before the generators return
         saved = self._read("loop.variables") | self._read("loop.large_variables")
         saved |= self._place.restored("temporaries")
         for entry in saved.values() if is_sure else ():

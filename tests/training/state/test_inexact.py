@@ -77,9 +77,10 @@ def counted():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: itertools.chain(DataLoader(range(9))), "the place of a DataLoader"),
-        (counted, "the place of batches"),
-        (lambda: iter(range(9)), "the place of batches"),
+        (lambda: iter(DataLoader(range(9))), "the place of a DataLoader"),
+        (lambda: itertools.cycle("ab"), "the iterator `batches`"),
+        (counted, "the iterator `batches`"),
+        (lambda: iter(range(9)), "the iterator `batches`"),
     ],
 )
 def test_an_iterator_that_the_loop_reads_by_itself_is_named(tmp_path, caplog, make, words):

@@ -258,7 +258,7 @@ def test_what_cannot_be_stored_is_named_at_the_save_and_in_the_verdict(tmp_path,
             scale = scale or partial(max, step)
 
     attempt(train, tmp_path, stop_at=2)
-    assert "training changes scale, and State cannot store its partial" in caplog.text
+    assert "training changes scale, and State cannot store the partial" in caplog.text
     (problem,) = attempt(train, tmp_path)[1].problems
     assert "training changes scale" in problem
 

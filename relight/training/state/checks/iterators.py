@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from relight import python_internals
 from relight.training import torch_internals
 from relight.training.state.parts.part import Part
 from relight.training.state.variables import scopes
@@ -16,6 +17,10 @@ from relight.training.state.variables.variable import Change, Variable
 
 ADVICE = "Read it with `for step, batch in state.batches(...)`."
 PLAIN_LOADER = f"State does not keep the place of a DataLoader, whose epoch starts again. {ADVICE}"
+WRAPPED_LOADER = (
+    "persistent workers carry generators that State cannot restore. Give the DataLoader itself to "
+    "`state.batches`, and put a wrapper such as tqdm around that."
+)
 
 
 class Iterators:
@@ -29,20 +34,38 @@ class Iterators:
         """Each pass that has been read from, and how far it had come at the last boundary."""
         self._suspects: list[tuple[Variable, int]] = []
         self._is_own_read = False
+        self._reads_persistent_workers = False
+        self._persistent: list[Variable] = []
         self._boundaries = 0
 
     def begin(self, tracker: Tracker | None) -> None:
         """A loop begins, so these are the variables that it may read from."""
         if sys.modules.get("torch.utils.data"):
             torch_internals.on_loader_batch(self._note_batch)
+        loaders = (each for each in tracker or () if scopes.is_loader(each.start))
+        self._persistent = [
+            each
+            for each in loaders
+            if each.start.persistent_workers and not self._is_kept(each.start)
+        ]
         found = (each for each in tracker or () if hasattr(type(each.start), "__next__"))
         self._suspects = [
             (each, _left(each.start)) for each in found if self._is_unkept(each.start)
         ]
 
+    def started_loaders(self) -> list[str]:
+        """The loaders whose persistent workers are running. Only their first pass draws a seed."""
+        loaders = (each for each in self._persistent if each.change is Change.NONE)
+        return [
+            each.label
+            for each in loaders
+            if torch_internals.current_iterator(each.start) is not None
+        ]
+
     def excuse(self, source: Any) -> None:
-        """`State.batches` keeps the place in this one."""
-        self._suspects = [each for each in self._suspects if each[0].start is not source]
+        """`State.batches` keeps the place in this one, and in whatever it wraps."""
+        read = {id(each) for each in (source, *_read_by(source))}
+        self._suspects = [each for each in self._suspects if id(each[0].start) not in read]
 
     @contextmanager
     def reading_for_state(self) -> Iterator[None]:
@@ -56,10 +79,11 @@ class Iterators:
         """Why a resume from this boundary would read other data. Called once at each boundary."""
         self._boundaries += 1
         found = [
-            f"State does not keep the place of {each.label}, which starts again. {ADVICE}"
+            f"the iterator `{each.label}` starts again, as State does not keep its place. {ADVICE}"
             for each, left in self._suspects
             if each.change is Change.NONE and _has_moved(each.start, left)
         ]
+        found += [WRAPPED_LOADER] if self._reads_persistent_workers else []
         is_in_mid_pass = False
         for iterator, before in list(self._loaders.items()) if self._loaders else ():
             now = self._loaders[iterator] = torch_internals.batches_yielded(iterator) or 0
@@ -73,6 +97,10 @@ class Iterators:
     def _note_batch(self, iterator: Any) -> None:
         if not self._is_own_read:
             self._loaders.setdefault(iterator, 0)
+        elif torch_internals.has_persistent_workers(iterator) and not hasattr(
+            iterator, "state_dict"
+        ):
+            self._reads_persistent_workers = True
 
     def _resumes(self, iterator: Any) -> bool:
         """Whether a resumed program would read on from where this loader's iterator stands."""
@@ -82,8 +110,9 @@ class Iterators:
         return is_whole or is_kept or _is_ours(dataset) or hasattr(iterator, "state_dict")
 
     def _is_unkept(self, iterator: Any) -> bool:
-        if not inspect.isgenerator(iterator):
-            return not (self._is_kept(iterator) or scopes.does_io(iterator))
+        """Whether this is one of Python's iterators, over nothing whose place is kept."""
+        if type(iterator).__module__ not in ("builtins", "itertools"):
+            return False
         return not any(self._is_kept(each) or _is_ours(each) for each in _read_by(iterator))
 
     def _is_kept(self, value: Any) -> bool:
@@ -96,9 +125,20 @@ def is_read_by_generator(source: Any, tracker: Tracker | None) -> bool:
     return any(source is used for each in generators for used in _read_by(each))
 
 
-def _read_by(generator: Any) -> list[Any]:
-    used = [*generator.gi_frame.f_locals.values()] if generator.gi_frame else []
-    return used + [each.dataset for each in used if scopes.is_loader(each)]
+def _read_by(iterator: Any, depth: int = 4) -> list[Any]:
+    """What a generator, a `zip` or the like reads from."""
+    if inspect.isgenerator(iterator):
+        used = [*iterator.gi_frame.f_locals.values()] if iterator.gi_frame else []
+    elif type(iterator).__module__.startswith("tqdm"):
+        used = [getattr(iterator, "iterable", None)]
+    elif scopes.is_loader(iterator):
+        used = [iterator.dataset]
+    elif torch_internals.batches_yielded(iterator) is not None:
+        used = [torch_internals.loader_pass(iterator).dataset]
+    else:
+        is_wrapper = hasattr(type(iterator), "__next__") or type(iterator) is tuple
+        used = python_internals.held_by(iterator)[:8] if is_wrapper else []
+    return used + [inner for each in used if depth for inner in _read_by(each, depth - 1)]
 
 
 def _is_ours(value: Any) -> bool:
@@ -114,4 +154,4 @@ def _left(iterator: Any) -> int:
 def _has_moved(iterator: Any, left: int) -> bool:
     if inspect.isgenerator(iterator):
         return inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
-    return _left(iterator) != left
+    return left < 0 or _left(iterator) != left

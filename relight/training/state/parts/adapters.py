@@ -8,11 +8,12 @@ import dataclasses
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from relight.training.state import formats
+from relight.training.state.fingerprints import is_dense
 from relight.training.state.trees import DICTS
 
 
@@ -72,6 +73,8 @@ def put_in_place(live: Any, saved: Any) -> bool:
         form = live.shape, live.dtype
         if (getattr(saved, "shape", None), getattr(saved, "dtype", None)) != form:
             return False
+        if not _is_writable(live):
+            return False
         (live if is_array(live) else live.detach())[...] = saved
     elif kind is not type(saved):
         return False
@@ -82,7 +85,9 @@ def put_in_place(live: Any, saved: Any) -> bool:
             live[key] = value
     elif kind in (list, deque, set, bytearray):
         is_aligned = kind is list and len(live) == len(saved)
-        items = list(map(_reused, live, saved)) if is_aligned else saved
+        # A list may have been shuffled, so its rows must not be written into each other.
+        pairs = zip(live, saved, strict=False)
+        items = [_reused(*pair, containers=()) for pair in pairs] if is_aligned else saved
         live.clear()
         (live.update if kind is set else live.extend)(items)
     elif kind in formats.NAMESPACES or dataclasses.is_dataclass(kind):
@@ -92,14 +97,20 @@ def put_in_place(live: Any, saved: Any) -> bool:
     return True
 
 
-def _reused(live: Any, saved: Any) -> Any:
+def _is_writable(live: Any) -> bool:
+    """False for a sparse or a broadcast tensor, and for an array that is read-only."""
+    if is_array(live):
+        return bool(live.flags.writeable)
+    return is_dense(live) and not live.is_inference() and all(live.stride())
+
+
+def _reused(live: Any, saved: Any, containers: Collection[type] = (*DICTS, list, deque)) -> Any:
     """What to put into a container in place of `live`, which is itself reused if it can be.
 
-    A tensor is reused only if an optimizer may hold it. Any other may be a view of the data, or
-    stand in the container twice.
+    A tensor is reused only if an optimizer may hold it, since any other may be a view of the data.
     """
     is_trained = formats.is_plain_tensor(live) and live.requires_grad and live.is_leaf
-    return live if (is_trained or type(live) in DICTS) and put_in_place(live, saved) else saved
+    return live if (is_trained or type(live) in containers) and put_in_place(live, saved) else saved
 
 
 def _must_fit(live: Any, saved: Any) -> None:

@@ -38,6 +38,7 @@ class OptimizerPart(TensorPart):
         self._settings = [_settings(group) for group in target.param_groups]
         self._order = list(range(len(self._settings)))
         """For each of the checkpoint's groups, its index in the optimizer."""
+        self._loaded_settings: set[str] = set()
 
     def snapshot(self) -> Snapshot:
         entry = {
@@ -57,7 +58,7 @@ class OptimizerPart(TensorPart):
         self.target.state.clear()  # or loading for a second time would hold two copies
         super().restore(checkpoint, entry)
         groups = self._groups()
-        if missing := sorted(expected - groups[0].keys()):
+        if missing := sorted(expected - self._loaded_settings):
             raise ValueError(f"it is of another kind of optimizer, with no {', '.join(missing)}")
         for group, old, index in zip(groups, settings, self._order, strict=False):
             self._apply_changes(group, old, self._settings[index])
@@ -150,7 +151,13 @@ class OptimizerPart(TensorPart):
         if self._order != sorted(self._order):
             back = _positions(sorted(self._order), self._order)
             state = state | {"param_groups": _ordered(state["param_groups"], back)}
+        groups = self.target.param_groups
         self.target.load_state_dict(state)
+        # Loading makes new groups, but the program may hold the old ones, to set their rates.
+        self._loaded_settings = set(self.target.param_groups[0])
+        for group, loaded in zip(groups, self.target.param_groups, strict=True):
+            group.update(loaded)
+        self.target.param_groups = groups
 
     def _added_groups(self) -> list[list[str | None]]:
         """The names of the parameters in each group that training has added."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from relight.training import torch_internals
+from relight.training.state import formats
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.neighbours import Neighbours
@@ -51,10 +52,17 @@ def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, A
         name: each
         for name, each in found.items()
         if each not in given
+        and _is_storable(each)
         and (isinstance(each, kinds) or any(id(weight) in trained for weight in each.parameters()))
     }
     inner = {id(part) for each in found.values() for part in _parts_of(each) if part is not each}
     return {name: each for name, each in wanted.items() if id(each) not in inner}
+
+
+def _is_storable(value: Any) -> bool:
+    """A scheduler of the user's own may hold a function. It then stays a variable, and is named."""
+    is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
+    return not (is_scheduler and any(formats.unloadable(value.state_dict())))
 
 
 def _parts_of(value: Any) -> list[Any]:

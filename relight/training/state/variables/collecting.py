@@ -3,7 +3,8 @@
 import io
 import operator
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from relight.training import torch_internals
 from relight.training.state import formats
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts.adapters import Adapter
-from relight.training.state.trees import DICTS, mapped
+from relight.training.state.trees import DICTS
 from relight.training.state.variables import scopes, values
 from relight.training.state.variables.tracker import Tracker
 from relight.training.state.variables.values import SMALL_BYTES, UNBOUND
@@ -54,19 +55,23 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
         value = variable.value
         if not _is_wanted(variable, value, tracker, keeps_temporaries):
             continue
-        twin = variable if type(value) in values.SCALARS else first_with.get(id(value), variable)
+        is_shared = type(value) not in values.SCALARS and value is not UNBOUND
+        twin = first_with.get(id(value), variable) if is_shared else variable
         form = _form(variable, value, tracker) if twin is variable else _same_as(twin)
-        if form and not (is_strict and any(formats.unloadable(form.value))):
+        if form and form.has_text and values.holds_secret(variable.key, form.value):
+            unkept.add(variable)
+        elif form and not (is_strict and any(formats.unloadable(form.value))):
             if _is_worth_storing(variable, value, form):
                 forms[variable], first_with[id(value)] = form, twin
         elif not _is_used_up(variable, value):
             unkept.add(variable)
-            is_needed = variable.was_set_up or variable.is_made_once
-            if is_needed and not scopes.does_io(value):
+            if _is_missed(variable, value):
                 found.lost[variable.label] = type(value).__name__
+    if is_strict and tracker.has_new_hooks():
+        found.lost["a module's list of hooks"] = "function"
     room = SMALL_BYTES
     for variable, form in sorted(forms.items(), key=lambda item: item[1].size_bytes):
-        if any(each.is_made_once and each in unkept for each in variable.guards):
+        if variable.guards_hook or any(each.is_made_once for each in unkept & {*variable.guards}):
             continue  # the resumed program must make the object again
         room -= form.size_bytes
         is_own = variable.origin is Origin.TRAINING and variable.scope.has_temporaries
@@ -76,13 +81,28 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
     return found
 
 
+def _is_missed(variable: Variable, value: Any) -> bool:
+    """Whether training may go another way without a variable that cannot be stored."""
+    is_batch = variable.is_temporary and isinstance(value, Mapping) and type(value) not in DICTS
+    is_bookkeeping = is_batch or _holds_weak_references(value)
+    is_needed = variable.was_set_up or variable.is_made_once
+    return is_needed and not (is_bookkeeping or scopes.does_io(value))
+
+
+def _holds_weak_references(value: Any) -> bool:
+    return type(value) is list and any(type(each) is weakref.ref for each in value)
+
+
 def _is_wanted(variable: Variable, value: Any, tracker: Tracker, keeps_temporaries: bool) -> bool:
     if variable.origin is not Origin.TRAINING:
-        if variable.is_clock:
+        # An object that deletes a private attribute, as a lazy module does, will do so again.
+        if variable.is_clock or (value is UNBOUND and str(variable.key).startswith("_")):
             return False
+        base = torch_internals.base_of(value)
+        if variable.change is Change.IN_PLACE and (holder := tracker.holder_of(base)):
+            return holder.change is not Change.IN_PLACE  # or the whole of it is restored
         is_remade = variable.origin is Origin.EPOCH and not variable.was_set_up
         if is_remade and variable.change is Change.NONE:
-            base = torch_internals.base_of(value)
             is_alias = tracker.holder_of(value) not in (None, variable) or value in tracker.owned
             return not (is_alias or variable.inner or tracker.holder_of(base))
         return True
@@ -121,19 +141,27 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
     holder = tracker.holder_of(value)
     if holder and holder is not variable and holder.origin is Origin.SET_UP:
         return _same_as(holder)
+    if value in tracker.owned:
+        return _Form("layer", name) if (name := tracker.owned.layer_name(value)) else None
     if size := values.measure(value):
         is_remade = variable.origin is Origin.EPOCH and variable.change is Change.NONE
         if is_remade and size.size_bytes > MAX_REMADE_BYTES:
             return _Form("hash", variable.hash or fingerprint(value))
         return _sized("value", value, tracker)
-    if value in tracker.owned:
-        return None
     if keeper := values.stateful(value):
         can_load = variable.change is not Change.REBOUND or _can_remake(variable, value, tracker)
         return _sized("state", keeper.state_dict(), tracker) if can_load else None
-    if variable.change is Change.REBOUND and scopes.is_searched(value):
+    if variable.change is Change.REBOUND and _can_build(variable, value):
         return _sized("fields", values.fields_of(value) or UNBOUND, tracker)
     return None
+
+
+def _can_build(variable: Variable, value: Any) -> bool:
+    """Whether a resumed program can make an object like this one from its attributes alone."""
+    kind = type(value)
+    is_found = kind is variable.start_type or "<locals>" not in kind.__qualname__
+    is_plain = kind.__new__ is object.__new__ and not isinstance(value, Mapping)
+    return is_found and is_plain and scopes.is_searched(value)
 
 
 def _same_as(holder: Variable) -> _Form:
@@ -144,9 +172,7 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
     if not (size := values.measure(contents)):
         return None
 
-    def alone(_: object, leaf: Any) -> Any:
-        if not formats.is_plain_tensor(leaf):
-            return leaf
+    def alone(leaf: Any) -> Any:
         if weight := tracker.owned.weight_in(leaf):
             size.size_bytes -= leaf.nbytes
             return [WEIGHT, weight, type(leaf) is not sys.modules["torch"].Tensor]
@@ -154,7 +180,7 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
         is_view = torch_internals.base_of(leaf) is not None
         return leaf.detach().clone() if is_view else leaf if leaf.is_leaf else leaf.detach()
 
-    contents = mapped(contents, alone) if size.has_tensors else contents
+    contents = values.with_tensors(contents, alone) if size.has_tensors else contents
     return _Form(name, contents, max(size.size_bytes, 0), size.has_text)
 
 
@@ -163,7 +189,7 @@ def _can_remake(variable: Variable, value: Any, tracker: Tracker) -> bool:
     if values.is_module(value):
         return model_for(_class_name(value), tracker) is not None
     if isinstance(values.stateful(value), Adapter):
-        return True
+        return not values.is_tensor_subclass(value)
     # A new optimizer or scheduler works on other objects than the one that the set-up makes.
     is_torchs = any(base.__module__.startswith("torch.optim") for base in type(value).__mro__)
     return type(value) is variable.start_type and not is_torchs

@@ -40,6 +40,8 @@ class Restorer:
                 try:
                     self._put_back(variable, entry)
                 except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as problem:
+                    if entry["origin"] == "TRAINING" and variable.value is UNBOUND:
+                        continue  # code that does need it stops with a NameError
                     raise CheckpointMismatch(
                         f"The loop's variable {label} does not fit what the checkpoint holds of "
                         f"it: {problem!r:.500}. Put the code or settings back as they were, or "
@@ -86,6 +88,8 @@ class Restorer:
                 return UNBOUND
             case "same":
                 return self._tracker.scopes[saved[0]].bound[saved[1]]
+            case "layer":
+                return self._tracker.owned.layers[saved]
             case "hash":
                 if fingerprint(live) != saved:
                     not_exact(

@@ -9,6 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from enum import Enum
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -66,9 +67,10 @@ class Items(Scope):
         return f"{self.name.removesuffix('[]')}[{key!r}]"
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
-        is_long = len(self.bound) > FEW_ITEMS and values.measure(self.bound)
-        has_odd_keys = any(type(key) is not str for key in new_keys)
-        return bool(new_keys and is_long) or has_odd_keys or len(self.bound) > MAX_ITEMS
+        # A dict with texts may be the environment, whose secrets must not be stored with the rest.
+        size = values.measure(self.bound) if new_keys and len(self.bound) > FEW_ITEMS else None
+        has_odd_keys = any(type(key) not in (str, int) for key in new_keys)
+        return bool(size and not size.has_text) or has_odd_keys or len(self.bound) > 2 * MAX_ITEMS
 
 
 class Buffers(Scope):
@@ -116,6 +118,22 @@ class Mirror(Scope):
 
     def _write(self, key: str, value: Any) -> None:
         object.__setattr__(self.source, key, value)
+
+
+class ClassAttributes(Mirror):
+    """The plain data that a class of the user's holds, such as a count of calls."""
+
+    def __init__(self, label: str, source: type) -> None:
+        super().__init__(f"{label}.", source)
+        public = (name for name in vars(source) if not name.startswith("_"))
+        is_data = not issubclass(source, Enum)
+        self.names = [name for name in public if is_data and values.measure(vars(source)[name])]
+
+    def _read(self) -> dict[str, Any]:
+        return {name: vars(self.source).get(name) for name in self.names}
+
+    def _write(self, key: str, value: Any) -> None:
+        setattr(self.source, key, value)
 
 
 class Closure(Mirror):
@@ -177,7 +195,7 @@ def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameT
 def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scope]:
     """The scopes that a value holds directly. With `is_trusted`, whoever has written its class."""
     kind = type(value)
-    if formats.is_plain_tensor(value):
+    if values.is_tensor_subclass(value):
         return
     if values.is_module(value):
         yield from _of_module(label, value)
@@ -186,8 +204,11 @@ def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scop
             yield Closure(f"{label}.", value)
     elif issubclass(kind, dict):
         is_plain = kind.__setitem__ is dict.__setitem__ or origin_of(kind.__module__) == "user"
-        if is_plain and 0 < len(value) <= MAX_ITEMS and all(type(key) is str for key in value):
+        if is_plain and 0 < len(value) <= MAX_ITEMS and _has_variables(value):
             yield Items(f"{label}[]", value)
+    elif issubclass(kind, type):
+        if origin_of(value.__module__) == "user" and (scope := ClassAttributes(label, value)).names:
+            yield scope
     elif kind in (list, tuple):
         # Another variable may hold one of the items too, which must then be restored in place.
         is_short = len(value) <= FEW_ITEMS and not values.is_constant(tuple(value))
@@ -196,6 +217,15 @@ def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scop
     elif (is_trusted or is_searched(value)) and (fields := values.fields_of(value)) is not None:
         ignored, name = torch_internals.LOADER_BOOKKEEPING if is_loader(value) else (), f"{label}."
         yield Scope(name, fields, ignored) if kind.__dictoffset__ else Mirror(name, value)
+
+
+def _has_variables(items: dict[Any, Any]) -> bool:
+    """Whether a dict's items are followed one by one. A table or a document is hashed whole."""
+    if not all(type(key) in (str, int) for key in items):
+        return False
+    size = values.measure(items)
+    is_document = size and len(items) > FEW_ITEMS and size.items > MAX_OBJECTS
+    return not size or not (is_document or type(next(iter(items))) is int)
 
 
 def _of_module(label: str, root: Any) -> Iterator[Scope]:
@@ -229,7 +259,7 @@ def is_searched(value: Any) -> bool:
     origin = origin_of(type(value).__module__)
     if origin == "user" or type(value) in formats.NAMESPACES or is_loader(value):
         return True
-    return origin == "library" and not does_io(value)
+    return origin == "library" and not (hasattr(type(value), "__next__") or does_io(value))
 
 
 def does_io(value: Any) -> bool:
@@ -273,19 +303,32 @@ class Owned:
         self.modules: dict[str, Any] = {}
         self.weights: dict[str, Any] = {}
         """The parameters of those modules, by name."""
+        self.layers: dict[str, Any] = {}
+        """Those modules and their submodules, by name."""
         self._weak = weakref.WeakValueDictionary[int, Any]()
+        self._optimizers: list[Any] = []
         self._given = list(objects.values())
         for name, target in objects.items():
             self._add(name, target, depth=4)
+        self._layer_names = {id(each): name for name, each in self.layers.items()}
         dense = {name: each for name, each in self.weights.items() if formats.is_plain_tensor(each)}
         self._by_storage = {id(each.untyped_storage()): name for name, each in dense.items()}
 
     def __contains__(self, value: object) -> bool:
         if id(value) in self._weak or any(value is each for each in self._given):
             return True
+        for optimizer in self._optimizers if type(value) in (dict, list) else ():
+            if any(value is each for each in (optimizer.param_groups, *optimizer.param_groups)):
+                return True
         # A wrapper such as DDP, around a module that was given without it.
         weights = list(value.parameters()) if values.is_module(value) else []
         return bool(weights) and all(id(each) in self._weak for each in weights)
+
+    def layer_name(self, module: Any) -> str | None:
+        return self._layer_names.get(id(module))
+
+    def hook_count(self) -> int:
+        return sum(map(torch_internals.hook_count, self.modules.values()))
 
     def weight_in(self, tensor: Any) -> str | None:
         """The name of the parameter whose memory this tensor is, as in a module's state dict."""
@@ -302,11 +345,13 @@ class Owned:
             self._weak[id(value)] = value
         if values.is_module(value):
             self.modules[name] = value
+            self.layers |= dict(value.named_modules(prefix=name))
             self.weights |= {f"{name}.{key}": each for key, each in value.named_parameters()}
             self._weak.update({id(each): each for each in (*value.modules(), *value.parameters())})
         elif torch and issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
             self._weak.update({id(each): each for each in torch_internals.inner_schedulers(value)})
         elif torch and issubclass(kind, torch.optim.Optimizer):
+            self._optimizers.append(value)
             self._add(name, getattr(value, "optimizer", None), 0)  # if it wraps another
         elif depth:
             for index, inner in enumerate(_contents(value)):

@@ -23,6 +23,7 @@ from relight.training.state.variables.variable import Change, Origin, Variable
 
 MAX_DEPTH = 12
 """How many objects deep a variable may lie."""
+GLANCES_A_STEP = 32
 
 
 class Tracker:
@@ -38,9 +39,9 @@ class Tracker:
         """How many names each scope had when it was last searched for new ones."""
         self._inner_frames: list[Locals] = []
         self._index: _Index | None = None
-        self._looked_at = time.monotonic()
         self._readings: dict[str, float] = {}
         """The last reading of a clock that each variable has held."""
+        self._looked_at, self._hooks = time.monotonic(), self.owned.hook_count()
         modules = (scopes.within(*each) for each in self.owned.modules.items())
         self._search([*itertools.chain(*modules), *self._scopes_of(frames)], Origin.SET_UP)
         self._release()
@@ -60,6 +61,10 @@ class Tracker:
             self._variables[scope][key].watch(UNBOUND, is_hashed=False)
             self._index = None
         return self._variables[scope][key]
+
+    def has_new_hooks(self) -> bool:
+        """Whether the modules have gained hooks that no flag will have the program add again."""
+        return self.owned.hook_count() > self._hooks
 
     def knows(self, scope: Scope, key: Any) -> bool:
         """Whether the set-up has bound this key."""
@@ -105,7 +110,9 @@ class Tracker:
         has_deleted = any(each.value is UNBOUND for each in rebound)
         if has_deleted or list(map(len, index.bound)) != index.sizes:
             rebound += self._new_variables(everywhere=has_deleted)
-        for each in index.glanced:
+        # A change that is seen late costs only a rescue from a peer, so many variables take turns.
+        index.glanced.rotate(GLANCES_A_STEP)
+        for each in itertools.islice(index.glanced, GLANCES_A_STEP):
             if each.value is each.start and each.looks_changed():
                 self.note_change(each, Change.IN_PLACE)
         self._note_bindings(rebound, origin)
@@ -244,8 +251,10 @@ class Tracker:
                 each.origin, each.start, self._index = origin, None, None
                 self._adopt(each, value, is_searched=not values.measure(value))
                 self._search(each.inner, Origin.SET_UP, depth=1)
+        has_hooked = bool(flags) and self.has_new_hooks()
+        self._hooks = self.owned.hook_count() if has_hooked else self._hooks
         for flag in flags:
-            flag.guards = made
+            flag.guards, flag.guards_hook = made, has_hooked
         for each in made if flags else ():
             each.is_made_once = True
 
@@ -297,7 +306,7 @@ class _Index:
         self.quiet = [each for each in every if each.change is Change.NONE]
         self.active = [each for each in every if each.change is not Change.NONE]
         self.changed = [each for each in every if _differs_from_set_up(each)]
-        self.glanced = [each for each in self.quiet if each.glance]
+        self.glanced = deque(each for each in self.quiet if each.glance)
         self.dicts = [each.scope.bound for each in self.quiet]
         self.keys = [each.key for each in self.quiet]
         self.starts = [each.start for each in self.quiet]

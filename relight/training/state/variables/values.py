@@ -1,20 +1,23 @@
 """Tells what kind of value a variable holds, and whether that value may have changed."""
 
+import copy
 import dataclasses
+import datetime
 import io
 import itertools
 import pickle
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from relight.schema.credentials import is_secret_variable
 from relight.training import torch_internals
 from relight.training.state import formats
 from relight.training.state.parts.adapters import adapted, is_array
-from relight.training.state.trees import DICTS
+from relight.training.state.trees import DICTS, mapped
 
 UNBOUND: Any = type("Unbound", (), {})()
 """The value of a name that is not bound."""
@@ -62,7 +65,7 @@ def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
         times *= len(items) / max(len(first), 1)
         return depth > 0 and all(_add(item, total, times, depth - 1) for item in first)
     else:
-        return not any(formats.unloadable(value))
+        return not (is_tensor_subclass(value) or any(formats.unloadable(value)))
     return True
 
 
@@ -73,6 +76,11 @@ def _items(value: Any) -> Any:
         return (fields_of(value) or {}).values() if formats.is_everyday(type(value)) else None
     is_named_tuple = issubclass(type(value), tuple) and hasattr(value, "_fields")
     return value if type(value) in formats.COLLECTIONS or is_named_tuple else None
+
+
+def is_tensor_subclass(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.Tensor)
 
 
 def is_module(value: Any) -> bool:
@@ -101,6 +109,8 @@ def is_number(value: Any) -> bool:
 
 def is_clock_reading(value: Any, age_s: float) -> bool:
     """Whether this is the time of day, or what a monotonic clock read within the last `age_s`."""
+    if type(value) is datetime.datetime:
+        value = value.timestamp()
     if type(value) is int and value > 1e9:
         value /= 1e9  # nanoseconds
     if type(value) is not float:
@@ -113,6 +123,8 @@ def stateful(value: Any) -> Any:
     kind = type(value)
     if kind in SCALARS or formats.is_plain_tensor(value):
         return None
+    if is_tensor_subclass(value):  # of a sharded tensor, this rank's piece
+        return adapted(value.detach().to_local()) if hasattr(value, "to_local") else None
     # By its class, since any attribute of a proxy or a mock seems to exist.
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         # Asking a loader for its state would start its workers.
@@ -154,18 +166,47 @@ class _Glancer(pickle.Pickler):
         return (tuple, ([glance(value)],)) if is_array(value) else NotImplemented
 
 
+def _objects_in(value: Any, depth: int) -> Iterator[Any]:
+    if depth and (items := _items(value)) is not None:
+        for item in itertools.islice(items, ITEMS_MEASURED):
+            yield from _objects_in(item, depth - 1)
+    elif type(value) not in SCALARS:
+        yield value
+
+
+def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of plain data, with `change(tensor)` in place of each tensor."""
+
+    def change_leaf(_: object, leaf: Any) -> Any:
+        if formats.is_plain_tensor(leaf):
+            return change(leaf)
+        if type(leaf) in formats.COLLECTIONS or _items(leaf) is None:
+            return leaf
+        if isinstance(leaf, tuple):
+            return tuple.__new__(type(leaf), with_tensors(list(leaf), change))
+        record = copy.copy(leaf)
+        for name, item in with_tensors(fields_of(leaf), change).items():
+            object.__setattr__(record, name, item)
+        return record
+
+    return mapped(value, change_leaf)
+
+
+def holds_secret(name: Any, value: Any) -> bool:
+    """Whether this is a token or the like, or a dict that has one."""
+    if type(value) in DICTS:
+        return any(itertools.starmap(holds_secret, value.items()))
+    return type(value) is str and is_secret_variable(str(name), value)
+
+
 class Identity:
     """Recognises an object later on, without keeping its tensors alive."""
 
     def __init__(self, value: Any) -> None:
         self._id, self._held, self._reference = id(value), None, None
-        inner = value
-        # Python reuses addresses at once, so a container is also known by its first item.
-        for _ in range(MAX_DEPTH):
-            if not (items := _items(inner)):
-                break
-            inner = next(iter(items))
-        if type(inner) in SCALARS:
+        # Python reuses addresses at once, so a container is also known by a tensor or object in it.
+        inner = next(_objects_in(value, MAX_DEPTH), None)
+        if inner is None:
             self._held = value
         elif type(inner).__weakrefoffset__:
             self._reference = weakref.ref(inner)

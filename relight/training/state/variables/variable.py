@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
+from relight.training import torch_internals
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.variables import values
 from relight.training.state.variables.scopes import Scope
 from relight.training.state.variables.values import Identity
+
+GLANCE_BYTES = 8192
 
 
 class Origin(Enum):
@@ -55,6 +60,8 @@ class Variable:
         """Whether it was first bound just as a flag flipped, and has not been bound since."""
         self.guards: list[Variable] = []
         """For a flag, the variables that were first bound as it flipped."""
+        self.guards_hook = False
+        """For a flag, whether a hook was registered as it flipped."""
         self.start_hash: int | None = None
         """Only for a variable that a loop of one's own binds after `State` is made."""
         self.glance: Callable[[], Any] | None = None
@@ -77,20 +84,21 @@ class Variable:
         self.glance = self._read = self.hash = None
         if not is_hashed or values.is_constant(value):
             return
-        if keeper := values.stateful(value):
-            self._read = keeper.state_dict
-        elif values.measure(value):
-            self._read = lambda: value
-        if (size := values.measure(self._contents())) is None:
-            return
-        if values.is_module(value):
+        if values.is_module(value):  # not by its state dict, which may need a collective
             tensors = [*value.parameters(), *value.buffers()]
-            self.glance = lambda: list(map(values.glance, tensors))
-        elif size.items <= values.GLANCE_ITEMS or (keeper and size.size_bytes < 8192):
-            self.glance = lambda: values.glance(self._contents())
-        elif not keeper:
-            self.glance = lambda: len(value)
-        self._glanced = self.glance() if self.glance else None
+            self._read = lambda: [*value.parameters(), *value.buffers()]
+            self.glance = lambda: list(map(torch_internals.version, tensors))
+        elif keeper := values.stateful(value):
+            self._read = keeper.state_dict
+            size = values.measure(self._contents())
+            if size and (size.size_bytes < GLANCE_BYTES or size.items <= values.GLANCE_ITEMS):
+                self.glance = lambda: values.glance(self._contents())
+        elif size := values.measure(value):
+            self._read = lambda: value
+            is_short = size.size_bytes < GLANCE_BYTES or not size.has_text
+            is_read = is_short and size.items <= values.GLANCE_ITEMS
+            self.glance = lambda: values.glance(value) if is_read else len(value)
+        self._glanced = self._glance_now()
 
     def is_large(self) -> bool:
         size = values.measure(self._contents())
@@ -102,7 +110,7 @@ class Variable:
 
     def looks_changed(self) -> bool:
         """Whether a glance shows a change in place, which the whole hash confirms."""
-        if not self.glance or self.glance() == self._glanced:
+        if self._glance_now() == self._glanced or not self.glance:
             return False
         self.glance = None  # or a buffer that DDP overwrites would be hashed at each step
         return self.hash is None or self.has_other_contents()
@@ -126,8 +134,23 @@ class Variable:
         except Exception:  # an object that was never fitted may have no state to give
             return None
 
-    def _hash_now(self) -> int:
+    def _glance_now(self) -> Any:
         try:
-            return fingerprint(self._contents())
-        except Exception:  # it has been given something that cannot be pickled
+            return self.glance() if self.glance else None
+        except Exception:  # it holds something that cannot be pickled
+            return None
+
+    def _hash_now(self) -> int:
+        contents = self._contents()
+        with suppress(Exception):
+            return fingerprint(contents)
+        try:
+            return fingerprint(contents, stand_in=_address_if_odd)
+        except Exception:  # it holds itself
             return 0
+
+
+def _address_if_odd(value: Any) -> int | None:
+    """What stands in a hash for a function, a lock or the like."""
+    is_container = isinstance(value, dict | list | tuple | set | deque)
+    return None if is_container or values.measure(value) else id(value)

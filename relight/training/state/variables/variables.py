@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from relight.training.session import warn
 from relight.training.state.fingerprints import fingerprint
@@ -22,6 +22,21 @@ NAMES_SHOWN = 12
 EARLY_BYTES = 64 << 10
 
 
+class _Earlier(NamedTuple):
+    """What one loop knew of a variable, for the next loop to compare with."""
+
+    origin: Origin
+    change: Change
+    address: int
+    contents: Any
+
+    @classmethod
+    def of(cls, variable: Variable) -> "_Earlier":
+        start = variable.start
+        contents = repr(start) if type(start) in values.NUMBERS else variable.hash
+        return cls(variable.origin, variable.change, id(start), contents)
+
+
 class Variables:
     """Tracks the frame that has made `State`, until a loop begins and names its own."""
 
@@ -30,8 +45,7 @@ class Variables:
         self._settings: set[float] = set()
         self._collection: Collection | None = None
         self._is_strict = self._keeps_temporaries = False
-        self._earlier: dict[str, tuple[Origin, Any]] = {}
-        """What an earlier loop knew of each variable: its origin and, if unchanged, its state."""
+        self._earlier: dict[str, _Earlier] = {}
         self._said: set[str] = set()
         self._added: list[str] | None = []
         self._unrecorded: list[str] = []
@@ -51,7 +65,7 @@ class Variables:
 
         held = {each.label: each.start for each in self._every()}
         found = left_out(held, self.tracker.owned)
-        return {ADDED + re.sub(r"\W+", "_", label).strip("_"): found[label] for label in found}
+        return {ADDED + "_".join(re.findall(r"\w+", label)): found[label] for label in found}
 
     def add_objects(self, objects: dict[str, Any]) -> None:
         if objects:
@@ -120,11 +134,8 @@ class Variables:
             self.look_closely()
             found = self.collection(is_strict=True)
             small, temporaries = copy.deepcopy((found.small, found.temporaries))
-        self._earlier = {
-            each.label: (each.origin, _state_of(each) if each.change is Change.NONE else None)
-            for each in self._every()
-            if each.label not in found.lost and not each.is_clock
-        }
+        kept = (each for each in self._every() if not (each.label in found.lost or each.is_clock))
+        self._earlier = {each.label: _Earlier.of(each) for each in kept}
         self.release()
         self._collection = Collection(small, found.large, temporaries, found.lost)
 
@@ -224,16 +235,14 @@ class Variables:
         self.tracker.take_hashes()
         with self.reading():
             for each in list(self.tracker):
-                origin, was = self._earlier.get(each.label, (Origin.SET_UP, _state_of(each)))
-                if each.scope.name in self.tracker.scopes and (
-                    was is None or was != _state_of(each)
-                ):
-                    each.origin, each.was_set_up = origin, origin is Origin.SET_UP
-                    each.is_temporary = origin is Origin.TRAINING
-                    is_mutable = each.was_set_up and each.hash is not None
-                    self.tracker.note_change(
-                        each, Change.IN_PLACE if is_mutable else Change.REBOUND
-                    )
+                was, now = self._earlier.get(each.label), _Earlier.of(each)
+                if not was or each.scope.name not in self.tracker.scopes:
+                    continue
+                if was.change is not Change.NONE or was.contents != now.contents:
+                    each.origin, each.was_set_up = was.origin, was.origin is Origin.SET_UP
+                    each.is_temporary = was.origin is Origin.TRAINING
+                    is_same = was.change is not Change.REBOUND and was.address == now.address
+                    self.tracker.note_change(each, Change.IN_PLACE if is_same else Change.REBOUND)
 
     def _every(self) -> Iterator[Variable]:
         return iter(self.tracker or ())
@@ -246,14 +255,9 @@ class Variables:
 
 def why_lost(label: str, kind: str) -> str:
     return (
-        f"training changes {label}, and State cannot store its {kind}. Make it once before the "
-        "loop, and keep what changes in numbers and tensors or in an object with state_dict()."
+        f"training changes {label}, and State cannot store the {kind} that it holds. Make that "
+        "before the loop, and keep what changes in numbers, tensors or a state dict."
     )
-
-
-def _state_of(variable: Variable) -> Any:
-    """What shows whether an unchanged variable of one loop is still the same in the next."""
-    return variable.hash, repr(variable.start) if type(variable.start) in values.NUMBERS else None
 
 
 def _is_worth_naming(entry: dict[str, Any]) -> bool:
