@@ -15,23 +15,23 @@ from typing import Any
 
 from benchmarks.figures import Figure
 from benchmarks.sitting import Sitting
-from relight.schema import bounds
-from relight.schema.attempt import Pace
-from relight.schema.events import Event, Point
-from relight.schema.job.model import Job
-from relight.schema.records import Claimed
-from relight.schema.run import File, OwnerInfo, Run, now
+from relight import bounds
+from relight.job.model import Job
+from relight.run.attempt import Pace
+from relight.run.events import Event, Point
+from relight.run.model import File, OwnerInfo, Run, now
+from relight.run.records import Claimed
+from relight.runtime.controller import events as e
+from relight.runtime.controller.callbacks import Callbacks
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.launch import RankPlace
+from relight.runtime.controller.loop import Controller, Inbox
+from relight.runtime.controller.reporter import Reporter, Watcher, Watchers
+from relight.runtime.controller.states import Draining, Running, Starting, Stopping
+from relight.runtime.protocol import messages as m
 from relight.storage.runlog import lease
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.store import Store
-from relight.tasks.controller import events as e
-from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.launch import RankPlace
-from relight.tasks.controller.loop import Controller, Inbox
-from relight.tasks.controller.reporter import Reporter, Watcher, Watchers
-from relight.tasks.controller.states import Draining, Running, Starting, Stopping
-from relight.tasks.protocol import messages as m
 from tests.waiting import until
 
 SIZES = 10, 100, 1000

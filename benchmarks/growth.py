@@ -17,12 +17,12 @@ from pathlib import Path
 
 import psutil
 
-from relight.schema.attempt import Progress
-from relight.schema.events import Point
-from relight.schema.job.model import Job
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Ended, Tried
-from relight.schema.run import Commit, OwnerInfo, Status, Trial
+from relight.job.model import Job
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.events import Point
+from relight.run.model import Commit, OwnerInfo, Status, Trial
+from relight.run.records import AttemptEnded, AttemptStarted, Claimed, Ended, Tried
 from relight.storage import checkpoints
 from relight.storage.journal import Journal, read_points
 from relight.storage.managing import runs

@@ -11,7 +11,7 @@ from benchmarks.figures import Figure
 from benchmarks.peers import SAVE_EVERY
 from benchmarks.sitting import Sitting
 from benchmarks.training import RAY_TRAIN, RELIGHT, Training
-from relight.tasks.cluster.drain import drain
+from relight.runtime.cluster.drain import drain
 from tests.ray_cluster import Raylet
 
 NODES = 3

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from relight.tasks.cluster.group.placement import Node, Resources, capacity, place
+from relight.runtime.cluster.group.placement import Node, Resources, capacity, place
 
 RESULT = Path("build/bench/placement.json")
 WORKER = {"CPU": 4.0, "GPU": 1.0}

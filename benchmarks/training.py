@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from relight.tasks.worker.worker import HUGE_PAGES
+from relight.runtime.worker.worker import HUGE_PAGES
 from tests.waiting import kill_family, until
 
 RELIGHT, RAY_TRAIN, TORCHRUN = SYSTEMS = "relight", "Ray Train", "torchrun"

@@ -13,7 +13,7 @@ from benchmarks.figures import Figure
 from benchmarks.peers import SNAPSHOT_MB
 from benchmarks.sitting import Sitting
 from benchmarks.training import RELIGHT, WAIT_S, Training
-from relight.tasks.files import scratch
+from relight.runtime.files import scratch
 from tests.waiting import until
 
 MB = 2**20

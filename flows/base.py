@@ -12,9 +12,8 @@ from prefect.runtime import flow_run
 
 from relight.flows import console
 from relight.flows.server import a_server, configured_or_served
-from relight.schema import credentials
-from relight.schema.job import withholding
-from relight.schema.job.model import Job, parse_job
+from relight.job import credentials, withholding
+from relight.job.model import Job, parse_job
 from relight.storage.paths import new_run_id
 
 console.drop_engine_tracebacks()

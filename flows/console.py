@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TextIO
 
-from relight.schema import bounds
-from relight.schema.errors import RelightError
+from relight import bounds
+from relight.errors import RelightError
 from relight.storage.threads import background
 
 BACKLOG_BYTES = 4 << 20

@@ -6,10 +6,10 @@ from typing import Any
 
 from prefect.client.schemas.objects import FlowRun
 
+from relight.errors import Error, Refused, RelightError, RunIsLive
 from relight.flows.base import job_of, run_id_of
-from relight.schema import history
-from relight.schema.errors import Error, Refused, RelightError, RunIsLive
-from relight.schema.run import Run, Status
+from relight.run import history
+from relight.run.model import Run, Status
 from relight.storage.managing.runs import close_lapsed, close_pending
 from relight.storage.runlog import lease, reader
 from relight.storage.store import Store

@@ -10,8 +10,8 @@ from prefect.client.schemas.objects import State
 from prefect.exceptions import ObjectNotFound, Pause
 from prefect.runtime import flow_run
 
-from relight.schema import bounds
-from relight.tasks.controller.cancel import Cancel
+from relight import bounds
+from relight.runtime.controller.cancel import Cancel
 
 
 def leave_if_suspended(paused: State[object]) -> None:

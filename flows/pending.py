@@ -18,11 +18,11 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
+from relight import bounds
+from relight.errors import Error, RelightError, RunIsLive
 from relight.flows import runners
 from relight.flows.server import configured_or_served
-from relight.schema import bounds
-from relight.schema.errors import Error, RelightError, RunIsLive
-from relight.schema.run import Run, Status, now
+from relight.run.model import Run, Status, now
 from relight.storage.managing.runs import close_pending
 from relight.storage.runlog.heartbeat import note_waiting, read_beat
 from relight.storage.store import Store

@@ -6,7 +6,7 @@ Prefect's clients take their proxy from the environment alone, and make no excep
 import json
 import os
 
-from relight.tasks.embedded.ray_head import USERS_ENV
+from relight.runtime.embedded.ray_head import USERS_ENV
 
 LOOPBACK = "localhost,127.0.0.1,::1"
 NAMES = ("no_proxy", "NO_PROXY")

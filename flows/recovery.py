@@ -5,11 +5,11 @@ from typing import Any
 from prefect import get_client, get_run_logger
 from prefect.states import Completed, Failed
 
+from relight.errors import RelightError
 from relight.flows import pending
 from relight.flows.base import served_flow
-from relight.schema import restarts
-from relight.schema.errors import RelightError
-from relight.schema.run import RECOVERING, Run, Status
+from relight.run import restarts
+from relight.run.model import RECOVERING, Run, Status
 from relight.storage.managing.runs import list_runs
 from relight.storage.store import Store
 from relight.tasks.recovery import (

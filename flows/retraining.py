@@ -1,8 +1,8 @@
 """The flow `relight-retrain`."""
 
 from relight.flows.training import run_across_pauses, training_flow
-from relight.schema.job.model import Job
-from relight.schema.run import Run
+from relight.job.model import Job
+from relight.run.model import Run
 
 
 @training_flow("relight-retrain")

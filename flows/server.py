@@ -15,8 +15,8 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from relight.schema.errors import Refused
-from relight.tasks.embedded import prefect_server, sign_in
+from relight.errors import Refused
+from relight.runtime.embedded import prefect_server, sign_in
 
 
 @contextmanager

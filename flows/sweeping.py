@@ -1,9 +1,9 @@
 """The flow `relight-sweep`."""
 
+from relight.errors import JobError
 from relight.flows.training import run_across_pauses, training_flow
-from relight.schema.errors import JobError
-from relight.schema.job.model import Job
-from relight.schema.run import Run
+from relight.job.model import Job
+from relight.run.model import Run
 
 
 @training_flow("relight-sweep")

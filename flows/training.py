@@ -14,22 +14,22 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 
+from relight.errors import RelightError
 from relight.flows import console, hooks, pausing
 from relight.flows.base import ServedFlow, current_run_id, flow_run_name, served_flow
 from relight.flows.policies import failure, saving, scaling
-from relight.schema.errors import RelightError
-from relight.schema.job.model import Job
-from relight.schema.records import Ended
-from relight.schema.run import Flow, Run, RunNotFinished, Status
+from relight.job.model import Job
+from relight.run.model import Flow, Run, RunNotFinished, Status
+from relight.run.records import Ended
+from relight.runtime.cluster.evaluator import Evaluator
+from relight.runtime.cluster.ray_cluster import RayCluster
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.checkpointing import restore_point
+from relight.runtime.controller.evaluation import EvaluationMachine, Subject
+from relight.runtime.controller.loop import Controller
+from relight.runtime.controller.reporter import Watchers, watchers
 from relight.tasks.attempt import decide, start_group, stop_group, supervise
-from relight.tasks.checkpointing import restore_point
 from relight.tasks.claim import Claim, NothingToDo, Request, claim_run, fork
-from relight.tasks.cluster.evaluator import Evaluator
-from relight.tasks.cluster.ray_cluster import RayCluster
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.evaluation import EvaluationMachine, Subject
-from relight.tasks.controller.loop import Controller
-from relight.tasks.controller.reporter import Watchers, watchers
 from relight.tasks.evaluate import EvaluationTask
 from relight.tasks.finish import (
     ending_for,

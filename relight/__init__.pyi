@@ -1,10 +1,11 @@
-from .schema.errors import ControllerError as ControllerError
-from .schema.errors import RelightError as RelightError
-from .schema.events import Event as Event
-from .schema.job.model import Job as Job
-from .schema.run import Run as Run
-from .schema.run import RunNotFinished as RunNotFinished
-from .schema.run import Status as Status
+from .errors import ControllerError as ControllerError
+from .errors import RelightError as RelightError
+from .job.model import Job as Job
+from .run.events import Event as Event
+from .run.model import Run as Run
+from .run.model import RunNotFinished as RunNotFinished
+from .run.model import Status as Status
+from .runtime.cluster.drain import drain as drain
 from .storage.managing.fetching import fetch as fetch
 from .storage.managing.runs import cancel as cancel
 from .storage.managing.runs import delete as delete
@@ -15,7 +16,6 @@ from .storage.metrics import read_metrics as read_metrics
 from .storage.models import Model as Model
 from .storage.models import promote as promote
 from .storage.models import read_model as read_model
-from .tasks.cluster.drain import drain as drain
 from .training.cached import cached as cached
 from .training.calls import baseline as baseline
 from .training.calls import context as context

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from relight.schema.errors import StorageError
+from relight.errors import StorageError
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from relight.schema import bounds
-from relight.schema.attempt import Progress
-from relight.schema.errors import CheckpointDamaged, Refused, Replaced, StorageError
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import Committed, Retired
-from relight.schema.run import Commit, File, Run
+from relight import bounds
+from relight.errors import CheckpointDamaged, Refused, Replaced, StorageError
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.model import Commit, File, Run
+from relight.run.records import Committed, Retired
 from relight.storage import paths, transfer
 from relight.storage.backends.base import is_temporary
 from relight.storage.best_effort import best_effort

@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from relight.schema.errors import CheckpointDamaged, Refused
-from relight.schema.run import CodeInfo, File, Run, inside
+from relight.errors import CheckpointDamaged, Refused
+from relight.run.model import CodeInfo, File, Run, inside
 from relight.storage import paths, transfer
 from relight.storage.store import Store
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from relight.schema.errors import Refused, StorageError
-from relight.schema.run import CodeInfo, File
+from relight.errors import Refused, StorageError
+from relight.run.model import CodeInfo, File
 from relight.storage import code as stored_code
 from relight.storage import outputs, transfer
 from relight.storage.store import Store

@@ -14,9 +14,9 @@ from typing import Self
 
 from pydantic import AwareDatetime, ValidationError
 
-from relight.schema import bounds
-from relight.schema.data import Data
-from relight.schema.run import now
+from relight import bounds
+from relight.run.data import Data
+from relight.run.model import now
 from relight.storage import paths
 from relight.storage.best_effort import best_effort
 from relight.storage.store import Store

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from relight.schema import bounds
-from relight.schema.errors import StorageError, clip
-from relight.schema.events import Line, Point
+from relight import bounds
+from relight.errors import StorageError, clip
+from relight.run.events import Line, Point
 from relight.storage import paths
 from relight.storage.store import Store
 from relight.storage.threads import in_order

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from relight.schema.metrics import by_name
-from relight.schema.run import Run
+from relight.run.metrics import by_name
+from relight.run.model import Run
 from relight.storage.journal import StoredPoint, read_points
 from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened

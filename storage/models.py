@@ -16,11 +16,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
-from relight.schema.data import Metrics
-from relight.schema.errors import CheckpointDamaged, Refused, StorageError
-from relight.schema.job.project import project_of
-from relight.schema.run import Commit, File, ModelInfo, Run, inside, now
-from relight.schema.wording import listed
+from relight.errors import CheckpointDamaged, Refused, StorageError
+from relight.job.project import project_of
+from relight.run.data import Metrics
+from relight.run.model import Commit, File, ModelInfo, Run, inside, now
 from relight.storage import code, paths, transfer
 from relight.storage.best_effort import best_effort
 from relight.storage.checkpoints import at_step, files_of, read_chosen
@@ -28,6 +27,7 @@ from relight.storage.export import export
 from relight.storage.runlog import checksummed, reader
 from relight.storage.runlog.checksummed import Versioned
 from relight.storage.store import Storage, Store, opened
+from relight.wording import listed
 
 logger = logging.getLogger(__name__)
 

@@ -15,15 +15,15 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from relight.schema.data import Data
-from relight.schema.run import File, inside
-from relight.schema.wording import count, size
+from relight.run.data import Data
+from relight.run.model import File, inside
 from relight.storage import paths, transfer
 from relight.storage.holds import remove_unless_held
 from relight.storage.runlog import checksummed
 from relight.storage.runlog.checksummed import Versioned
 from relight.storage.store import Store
 from relight.storage.threads import in_order
+from relight.wording import count, size
 
 MANIFEST = "manifest.json"
 FILES = "files"

@@ -7,8 +7,8 @@ import re
 import secrets
 from datetime import UTC, datetime
 
-from relight.schema.errors import Refused
-from relight.schema.run import now
+from relight.errors import Refused
+from relight.run.model import now
 
 LOG = "log"
 SUMMARY = "summary.json"

@@ -7,10 +7,10 @@ to be shared on purpose.
 
 from pathlib import Path
 
-from relight.schema.errors import Refused
-from relight.schema.job.model import Job
-from relight.schema.job.project import project_of
-from relight.schema.run import ModelInfo
+from relight.errors import Refused
+from relight.job.model import Job
+from relight.job.project import project_of
+from relight.run.model import ModelInfo
 from relight.storage import models
 from relight.storage.store import Store
 

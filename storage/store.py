@@ -20,9 +20,10 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from relight.schema import bounds, credentials, gate
-from relight.schema.errors import Refused, StorageError
-from relight.schema.run import inside
+from relight import bounds, gate
+from relight.errors import Refused, StorageError
+from relight.job import credentials
+from relight.run.model import inside
 from relight.storage.backends.base import Backend, Parts, Try
 from relight.storage.backends.disk import Destination, Disk
 from relight.storage.best_effort import best_effort

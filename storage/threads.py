@@ -15,7 +15,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from relight.schema import bounds
+from relight import bounds
 
 T = TypeVar("T")
 R = TypeVar("R")

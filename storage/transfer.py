@@ -14,8 +14,8 @@ from pathlib import Path
 
 import xxhash
 
-from relight.schema.errors import CheckpointDamaged, ControllerError, StorageError
-from relight.schema.run import File
+from relight.errors import CheckpointDamaged, ControllerError, StorageError
+from relight.run.model import File
 from relight.storage.backends.base import Parts, temporary
 from relight.storage.best_effort import best_effort
 from relight.storage.store import Store, never

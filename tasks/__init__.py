@@ -1,10 +1,7 @@
-"""Do: the Prefect tasks, and all that they drive.
+"""Do: the Prefect tasks, which drive the machinery in `relight.runtime`.
 
-`claim`, `attempt`, `evaluate`, `promote`, `finish` and `recovery` are the tasks, and a `sweep`
-starts runs as its trials. A run's `host` is what it gets from whoever started it.
-
-The other packages follow a run's processes: the `controller` directs `checkpointing` and, through
-the `cluster`, a `worker` for each rank, which starts a `trainer`. They talk in the `protocol`.
-`files` moves the working folder, `prefect_ui` is what Prefect shows, and `embedded` holds the
-servers that a run starts for itself. `doctor` checks a cluster before a run.
+`claim`, `attempt`, `evaluate`, `promote` and `finish` hold the tasks of a run, in that order.
+`recovery` holds those that close and resume a run whose owner has died. A run's `host` is what it
+gets from whoever started it. `sweep` is the loop that starts runs as trials, and `prefect_ui` is
+what Prefect shows of a run.
 """

@@ -6,17 +6,24 @@ The first three each run the controller's loop until the attempt leaves their st
 import random
 from dataclasses import replace
 
-from relight.schema import restarts
-from relight.schema.errors import Error
-from relight.schema.job.sections import Failure
-from relight.schema.policies import FailurePolicy, GiveUp, Retry
-from relight.schema.records import Ended
-from relight.schema.run import Run, Status
+from relight.errors import Error
+from relight.job.sections import Failure
+from relight.run import restarts
+from relight.run.model import Run, Status
+from relight.run.records import Ended
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.loop import Controller
+from relight.runtime.controller.policies import FailurePolicy, GiveUp, Retry
+from relight.runtime.controller.reporter import Reporter
+from relight.runtime.controller.states import (
+    Draining,
+    Failing,
+    Rescuing,
+    Running,
+    Starting,
+    Stopping,
+)
 from relight.storage.runlog.log import Log
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.loop import Controller
-from relight.tasks.controller.reporter import Reporter
-from relight.tasks.controller.states import Draining, Failing, Rescuing, Running, Starting, Stopping
 from relight.tasks.prefect_ui.states import mark, task_run
 
 

@@ -12,12 +12,20 @@ from typing import Any, NamedTuple
 
 from prefect.runtime import flow_run
 
-from relight.schema import bounds, gate, restarts
-from relight.schema.credentials import JOB_PREFIX
-from relight.schema.errors import Refused, RelightError, RunIsLive, StorageError
-from relight.schema.job.model import Job, parse_job
-from relight.schema.records import Claimed, Rewound
-from relight.schema.run import Flow, OwnerInfo, Run, Status
+from relight import bounds, gate
+from relight.errors import Refused, RelightError, RunIsLive, StorageError
+from relight.job.credentials import JOB_PREFIX
+from relight.job.model import Job, parse_job
+from relight.run import restarts
+from relight.run.model import Flow, OwnerInfo, Run, Status
+from relight.run.records import Claimed, Rewound
+from relight.runtime.controller.callbacks import Callbacks
+from relight.runtime.controller.checkpointing import restore_point
+from relight.runtime.controller.reporter import Reporter, Watcher
+from relight.runtime.files import trial_folder
+from relight.runtime.files.code import Code
+from relight.runtime.files.provenance import Provenance
+from relight.runtime.protocol import environment, secrets
 from relight.storage import code as stored_code
 from relight.storage import paths, projects
 from relight.storage.managing import forks
@@ -26,15 +34,8 @@ from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.log import Log
 from relight.storage.runlog.retraining_lock import acquire_lock
 from relight.storage.store import Store
-from relight.tasks.checkpointing import restore_point
-from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.controller.reporter import Reporter, Watcher
-from relight.tasks.files import trial_folder
-from relight.tasks.files.code import Code
-from relight.tasks.files.provenance import Provenance
 from relight.tasks.host import Host
 from relight.tasks.prefect_ui.states import mark, submission_key, task_run
-from relight.tasks.protocol import environment, secrets
 
 
 class NothingToDo(Exception):

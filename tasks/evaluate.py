@@ -7,11 +7,11 @@ import contextvars
 from concurrent.futures import wait
 from functools import partial
 
-from relight.schema import bounds
-from relight.schema.errors import Error
+from relight import bounds
+from relight.errors import Error
+from relight.runtime.cluster.evaluator import Evaluator
+from relight.runtime.controller.cancel import Cancel
 from relight.storage.threads import spawn
-from relight.tasks.cluster.evaluator import Evaluator
-from relight.tasks.controller.cancel import Cancel
 from relight.tasks.prefect_ui.states import mark, task_run
 
 

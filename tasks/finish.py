@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal
 
-from relight.schema import bounds, history
-from relight.schema.errors import Error, RelightError, Replaced, StorageError
-from relight.schema.events import Event
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import Ended, Entry
-from relight.schema.run import Run, Status, now
+from relight import bounds
+from relight.errors import Error, RelightError, Replaced, StorageError
+from relight.job.sections import Checkpoints
+from relight.run import history
+from relight.run.events import Event
+from relight.run.model import Run, Status, now
+from relight.run.records import Ended, Entry
+from relight.runtime.cluster.ray_cluster import RayCluster
+from relight.runtime.controller.cancel import Cancelled
+from relight.runtime.controller.loop import Controller
+from relight.runtime.controller.reporter import Reporter
 from relight.storage import checkpoints, outputs
 from relight.storage.runlog.log import Log
-from relight.tasks.cluster.ray_cluster import RayCluster
-from relight.tasks.controller.cancel import Cancelled
-from relight.tasks.controller.loop import Controller
-from relight.tasks.controller.reporter import Reporter
 from relight.tasks.prefect_ui.states import task_run
 
 

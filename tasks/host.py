@@ -14,22 +14,22 @@ from typing import Any
 
 from prefect.runtime import deployment
 
-from relight.schema.errors import Refused
-from relight.schema.job.check import check_job, lacks_code
-from relight.schema.job.model import Job
-from relight.schema.run import Flow, Run
+from relight.errors import Refused
+from relight.job.check import check_job, lacks_code
+from relight.job.model import Job
+from relight.run.model import Flow, Run
+from relight.runtime.cluster import connection
+from relight.runtime.cluster.group.worker_pool import WorkerPool
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.loop import Inbox
+from relight.runtime.controller.reporter import Watcher
+from relight.runtime.files import provenance
+from relight.runtime.files.code import Code, read_code
+from relight.runtime.files.provenance import Provenance
 from relight.storage import code as stored_code
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
-from relight.tasks.cluster import connection
-from relight.tasks.cluster.group.worker_pool import WorkerPool
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.loop import Inbox
-from relight.tasks.controller.reporter import Watcher
-from relight.tasks.files import provenance
-from relight.tasks.files.code import Code, read_code
-from relight.tasks.files.provenance import Provenance
 from relight.tasks.prefect_ui.states import is_recovery, submission_key
 
 

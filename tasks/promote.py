@@ -1,15 +1,15 @@
 """The task that offers a finished run's checkpoint as the model with its name."""
 
-from relight.schema.data import Metrics
-from relight.schema.errors import RelightError
-from relight.schema.job.best import Promote
-from relight.schema.metrics import by_name, score
-from relight.schema.records import Offered
-from relight.schema.run import Commit, ModelInfo, Promotion, Run
+from relight.errors import RelightError
+from relight.job.best import Promote
+from relight.run.data import Metrics
+from relight.run.metrics import by_name, score
+from relight.run.model import Commit, ModelInfo, Promotion, Run
+from relight.run.records import Offered
+from relight.runtime.controller.reporter import Reporter
 from relight.storage import models
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
-from relight.tasks.controller.reporter import Reporter
 from relight.tasks.prefect_ui.states import mark, task_run
 
 MAX_SWAPS = 5

@@ -16,16 +16,16 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 
-from relight.schema import history, restarts
-from relight.schema.errors import Error, RelightError, RunIsLive
-from relight.schema.records import Ended
-from relight.schema.run import RECOVERING, Run, Status, now
+from relight.errors import Error, RelightError, RunIsLive
+from relight.run import history, restarts
+from relight.run.model import RECOVERING, Run, Status, now
+from relight.run.records import Ended
+from relight.runtime.cluster import connection
+from relight.runtime.cluster.reservations import Reservations
 from relight.storage import checkpoints, paths
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.store import Store
-from relight.tasks.cluster import connection
-from relight.tasks.cluster.reservations import Reservations
 from relight.tasks.prefect_ui import states
 
 FLOWS = ["relight-train", "relight-retrain", "relight-sweep"]

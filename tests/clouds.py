@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
-from relight.tasks.cluster.connection import answers
+from relight.runtime.cluster.connection import answers
 from tests.s3 import free_port
 from tests.waiting import until
 

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from relight.tasks.worker import reaper
+from relight.runtime.worker import reaper
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,19 +8,26 @@ import uuid
 from contextlib import ExitStack
 
 from relight.flows.policies import saving
-from relight.schema.records import Claimed
+from relight.run.records import Claimed
+from relight.runtime.controller import events as e
+from relight.runtime.controller.callbacks import Callbacks
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.launch import RankPlace
+from relight.runtime.controller.loop import Controller, Inbox
+from relight.runtime.controller.reporter import Reporter, Watcher
+from relight.runtime.controller.states import (
+    Draining,
+    Failing,
+    Rescuing,
+    Running,
+    Starting,
+    Stopping,
+)
+from relight.runtime.files.code import read_code
+from relight.runtime.protocol import messages as m
 from relight.storage.runlog import lease
 from relight.storage.store import Store
 from relight.storage.threads import background
-from relight.tasks.controller import events as e
-from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.launch import RankPlace
-from relight.tasks.controller.loop import Controller, Inbox
-from relight.tasks.controller.reporter import Reporter, Watcher
-from relight.tasks.controller.states import Draining, Failing, Rescuing, Running, Starting, Stopping
-from relight.tasks.files.code import read_code
-from relight.tasks.protocol import messages as m
 from tests.plain.worker import ADDRESS, Actor
 
 STARTS_WARM = False

@@ -5,8 +5,8 @@ It stands for a server that the user has configured, and has no password.
 
 import httpx
 
-from relight.tasks.embedded import prefect_server
-from relight.tasks.embedded.service import Service
+from relight.runtime.embedded import prefect_server
+from relight.runtime.embedded.service import Service
 
 
 class PrefectServer:

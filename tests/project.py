@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import relight
+from relight.errors import RunNotFound
 from relight.flows.starting.launch import launch
-from relight.schema.errors import RunNotFound
+from relight.runtime.controller.reporter import Watcher
 from relight.storage import journal
 from relight.storage.store import Store
-from relight.tasks.controller.reporter import Watcher
 from tests.waiting import kill_family, until
 
 RELIGHT = str(Path(sys.executable).with_name("relight"))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import ray
 
-from relight.tasks.embedded import ray_head
-from relight.tasks.embedded.service import Service
+from relight.runtime.embedded import ray_head
+from relight.runtime.embedded.service import Service
 from tests.waiting import kill_family, until
 
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -20,14 +20,14 @@ HOMES = {
     "relight/training/torchdata_internals.py",
     "storage/backends/s3_connections.py",
     "storage/backends/s3_keys.py",
-    "tasks/cluster/data/ray_data_internals.py",
-    "tasks/embedded/ray_internals.py",
+    "relight/runtime/datasets/ray_data_internals.py",
+    "relight/runtime/embedded/ray_internals.py",
     "tasks/prefect_ui/prefect_internals.py",
 }
 ELSEWHERE = {
     ("relight/training/durable.py", "_iteration"),  # of the user's own class
     ("relight/training/state/parts/optimizers.py", "self.target.add_param_group"),  # one object's
-    ("tasks/worker/preloading.py", "torch._dynamo"),  # only imported early, if it exists
+    ("relight/runtime/worker/preloading.py", "torch._dynamo"),  # only imported early, if it exists
 }
 DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace"}
 DOCUMENTED |= {"sys.argv", "sys.orig_argv", "logging.raiseExceptions", "pickler.persistent_id"}

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 
 import relight
 from relight.cli import build_app
-from relight.schema.job.model import parse_job
+from relight.job.model import parse_job
 from tests.training.ranks import attempt
 
 ROOT = Path(__file__).parents[1]

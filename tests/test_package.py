@@ -86,11 +86,11 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, 
 
 def test_import_linter_sees_a_bad_import_through_the_symlinks(checkout):
     with (checkout / "storage/paths.py").open("a") as module:
-        module.write("import relight.tasks.cluster.group.placement\n")
+        module.write("import relight.runtime.cluster.group.placement\n")
 
     output = run(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=checkout, code=1)
 
-    assert "relight.storage.paths -> relight.tasks.cluster.group.placement" in output
+    assert "relight.storage.paths -> relight.runtime.cluster.group.placement" in output
 
 
 def test_importing_relight_is_light():

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from relight.schema import restarts
-from relight.schema.attempt import Attempt
-from relight.schema.errors import Error
-from relight.schema.job.sections import Failure
-from relight.schema.policies import GiveUp, Retry
-from relight.schema.run import Evaluation, Run
-from relight.schema.wording import count
+from relight.errors import Error
+from relight.job.sections import Failure
+from relight.run import restarts
+from relight.run.attempt import Attempt
+from relight.run.model import Evaluation, Run
+from relight.runtime.controller.policies import GiveUp, Retry
+from relight.wording import count
 
 FIRST_DELAY_S = 1
 MAX_DELAY_S = 60

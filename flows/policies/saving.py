@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
 
-from relight.schema.attempt import RestoredFrom
-from relight.schema.run import Run
+from relight.run.attempt import RestoredFrom
+from relight.run.model import Run
 
 MIN_INTERVAL_S = 1
 MAX_INTERVAL_S = 600

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
-from relight.schema.attempt import Attempt
-from relight.schema.errors import DeviceFailed, Error, ReplicaCorrupted
-from relight.schema.job.sections import Workers
-from relight.schema.policies import StartFailure
-from relight.schema.run import Run
+from relight.errors import DeviceFailed, Error, ReplicaCorrupted
+from relight.job.sections import Workers
+from relight.run.attempt import Attempt
+from relight.run.model import Run
+from relight.runtime.controller.policies import StartFailure
 
 FIRST_AVOIDANCE_S = 30
 MAX_AVOIDANCE_S = 1800

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from relight.bounds import MAX_STEP
 from relight.flows.starting.comparing import Finding, Result, compare
 from relight.flows.starting.launch import launch
-from relight.schema.bounds import MAX_STEP
-from relight.schema.job.model import Job
-from relight.schema.job.sections import Checkpoints, Workers
-from relight.schema.metrics import by_name
-from relight.schema.run import Run, Status
-from relight.schema.wording import first_few
+from relight.job.model import Job
+from relight.job.sections import Checkpoints, Workers
+from relight.run.metrics import by_name
+from relight.run.model import Run, Status
+from relight.runtime.controller.reporter import Watcher
+from relight.runtime.files.check_folder import CheckFolder
+from relight.runtime.trainer.checked_session import EPOCH_END, Plan, PlannedFault, saves_around
 from relight.storage.journal import read_points
 from relight.storage.store import Store
-from relight.tasks.controller.reporter import Watcher
-from relight.tasks.files.check_folder import CheckFolder
-from relight.tasks.trainer.checked_session import EPOCH_END, Plan, PlannedFault, saves_around
 from relight.training.state.checks.differences import Difference
 from relight.training.state.manifest import MANIFEST
+from relight.wording import first_few
 
 MAX_SPREAD_KILLS = 5
 DOUBLINGS = 6

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relight.schema.job.model import Job
-from relight.schema.run import Commit, Run
-from relight.tasks.trainer.checked_session import EPOCH_END
+from relight.job.model import Job
+from relight.run.model import Commit, Run
+from relight.runtime.trainer.checked_session import EPOCH_END
 from relight.training.state.checks.differences import (
     ONLY_ONE,
     OTHER_BYTES,

@@ -8,21 +8,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from relight import bounds
+from relight.errors import Refused
 from relight.flows.console import quieten_prefect
-from relight.schema import bounds
-from relight.schema.errors import Refused
-from relight.schema.events import Event
-from relight.schema.job.model import Job
-from relight.schema.run import Run, Status
+from relight.job.model import Job
+from relight.run.events import Event
+from relight.run.model import Run, Status
+from relight.runtime.controller.cancel import handling_signals
+from relight.runtime.controller.reporter import Watcher, watchers
+from relight.runtime.embedded import allocation, prefect_server, ray_head
+from relight.runtime.protocol import secrets
 from relight.storage.managing.forks import origin_for
 from relight.storage.paths import check_run_id
 from relight.storage.runlog.lease import refuse_if_seen_alive
 from relight.storage.runlog.reader import load
 from relight.storage.store import Store
-from relight.tasks.controller.cancel import handling_signals
-from relight.tasks.controller.reporter import Watcher, watchers
-from relight.tasks.embedded import allocation, prefect_server, ray_head
-from relight.tasks.protocol import secrets
 
 
 class _Ending(Watcher):

@@ -26,22 +26,23 @@ from prefect.settings import (
 )
 from prefect.types.entrypoint import EntrypointType
 
+from relight import bounds
+from relight.errors import Refused
 from relight.flows import console, runners
 from relight.flows.recovery import recover
 from relight.flows.retraining import retrain
 from relight.flows.server import check_server, configured_or_served, link_to
 from relight.flows.sweeping import sweep
 from relight.flows.training import train
-from relight.schema import bounds, credentials
-from relight.schema.errors import Refused
-from relight.schema.job.model import Job
-from relight.schema.job.project import project_of
-from relight.schema.wording import listed
+from relight.job import credentials
+from relight.job.model import Job
+from relight.job.project import project_of
+from relight.runtime.cluster import connection
+from relight.runtime.controller.cancel import handling_signals
+from relight.runtime.embedded import prefect_server
 from relight.storage import projects
 from relight.storage.store import Store
-from relight.tasks.cluster import connection
-from relight.tasks.controller.cancel import handling_signals
-from relight.tasks.embedded import prefect_server
+from relight.wording import listed
 
 MAX_RUNS = 100
 """Prefect's default of 5 would leave recovery waiting behind five long runs."""

@@ -12,14 +12,17 @@ from prefect.client.schemas import filters
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.settings import get_current_settings
 
+from relight.errors import Error, JobError, Refused, RelightError
 from relight.flows import runners
 from relight.flows.server import check_server, configured_or_served, link_to
-from relight.schema.errors import Error, JobError, Refused, RelightError
-from relight.schema.job.check import check_code, lacks_code
-from relight.schema.job.model import Job
-from relight.schema.records import Claimed, Ended, Submitted
-from relight.schema.run import Flow, Run, Status, Submission
-from relight.schema.wording import listed
+from relight.job.check import check_code, lacks_code
+from relight.job.model import Job
+from relight.run.model import Flow, Run, Status, Submission
+from relight.run.records import Claimed, Ended, Submitted
+from relight.runtime.controller.checkpointing import restore_point
+from relight.runtime.files import provenance
+from relight.runtime.files.code import read_code
+from relight.runtime.files.provenance import Provenance
 from relight.storage import code as stored_code
 from relight.storage import paths, projects
 from relight.storage.managing import forks
@@ -28,13 +31,10 @@ from relight.storage.runlog import lease, reader
 from relight.storage.runlog.heartbeat import Heartbeat, note_waiting
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
-from relight.tasks.checkpointing import restore_point
 from relight.tasks.claim import claim_record, is_done
-from relight.tasks.files import provenance
-from relight.tasks.files.code import read_code
-from relight.tasks.files.provenance import Provenance
 from relight.tasks.host import has_code_for
 from relight.tasks.prefect_ui.states import SUBMITTED
+from relight.wording import listed
 
 FLOWS: tuple[Flow, ...] = ("train", "retrain", "sweep")
 

@@ -16,7 +16,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from relight.cli.commands import checking, comparing, deploying, doctor, managing, reading, training
 from relight.cli.exit_code import ExitCode
 from relight.cli.views.terminal import discard_output, harmless
-from relight.schema.errors import Refused, RelightError
+from relight.errors import Refused, RelightError
 
 COMMANDS: dict[str, Sequence[Callable[..., object]]] = {
     "Train": (

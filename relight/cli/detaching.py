@@ -6,8 +6,8 @@ import sys
 
 from relight.cli.exit_code import ExitCode
 from relight.cli.views.terminal import harmless
-from relight.schema.events import Event
-from relight.tasks.controller.reporter import Watcher
+from relight.run.events import Event
+from relight.runtime.controller.reporter import Watcher
 
 
 class Detached(Watcher):

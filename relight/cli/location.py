@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from relight.schema.credentials import withheld
-from relight.schema.job.model import Job, default_storage, load_job
+from relight.job.credentials import withheld
+from relight.job.model import Job, default_storage, load_job
 from relight.storage.store import Store, opened
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from relight.schema.errors import JobError
+from relight.errors import JobError
 
 if TYPE_CHECKING:
     from relight.cli.location import Location

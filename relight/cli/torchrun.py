@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from relight.schema.errors import JobError, Refused
-from relight.schema.job import devices
-from relight.schema.job.model import Job, changed, default_storage, parse_job
-from relight.schema.job.reference import Kind, Reference
-from relight.schema.wording import did_you_mean
+from relight.errors import JobError, Refused
+from relight.job import devices
+from relight.job.model import Job, changed, default_storage, parse_job
+from relight.job.reference import Kind, Reference
+from relight.wording import did_you_mean
 
 OWN = ("run-id", "storage", "storage-option", "cluster", "set", "restart-args")
 HONOURED = (

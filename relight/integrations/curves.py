@@ -1,7 +1,7 @@
 """Selects the metrics that the TensorBoard, MLflow and W&B callbacks plot."""
 
-from relight.schema.events import Event
-from relight.schema.metrics import by_name
+from relight.run.events import Event
+from relight.run.metrics import by_name
 
 
 def scalars(event: Event) -> dict[str, float]:

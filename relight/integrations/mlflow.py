@@ -14,8 +14,8 @@ from mlflow.entities import Metric, Param
 from mlflow.entities import Run as MlflowRun
 
 from relight.integrations.curves import scalars
-from relight.schema.events import Event
-from relight.schema.run import Run, Status
+from relight.run.events import Event
+from relight.run.model import Run, Status
 
 TAG = "relight.run_id"
 CREATED_TAG = "relight.created_at"

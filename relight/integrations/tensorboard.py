@@ -6,8 +6,8 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from relight.integrations.curves import scalars
-from relight.schema.events import Event
-from relight.schema.run import Run
+from relight.run.events import Event
+from relight.run.model import Run
 
 FLUSH_S = 2
 

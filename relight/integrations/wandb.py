@@ -12,8 +12,8 @@ import wandb
 import xxhash
 
 from relight.integrations.curves import scalars
-from relight.schema.events import Event
-from relight.schema.run import Run, Status
+from relight.run.events import Event
+from relight.run.model import Run, Status
 
 STEP = "relight/step"
 """The x-axis of the charts. W&B's own step only grows, so it would refuse a late score."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from relight.schema.metrics import by_name
+from relight.run.metrics import by_name
 from relight.training import calls
 from relight.training.folders import save_folders
 from relight.training.metrics import reportable

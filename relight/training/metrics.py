@@ -7,8 +7,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from relight.schema.bounds import MAX_STEP
-from relight.schema.errors import clip
+from relight.bounds import MAX_STEP
+from relight.errors import clip
 from relight.training.cuda import Readback
 
 MAX_DEPTH = 16

@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from relight.schema.errors import ControllerError
+from relight.errors import ControllerError
 from relight.training.sampling import Sampling
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import httpx
 from gcsfs.core import GCSFileSystem
 from google.auth.exceptions import TransportError
 
-from relight.schema import bounds
+from relight import bounds
 from relight.storage.backends.base import TRANSIENT_STATUSES, Bucket, Parts, prefix_of
 from relight.storage.threads import each
 

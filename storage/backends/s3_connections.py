@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from aiobotocore.httpsession import AIOHTTPSession
 from aiohttp.connector import Connection
 
-from relight.schema import bounds
+from relight import bounds
 from relight.storage.backends.base import Try
 
 T = TypeVar("T")

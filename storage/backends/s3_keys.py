@@ -14,7 +14,7 @@ import s3fs
 from aiobotocore.session import AioSession
 from botocore import exceptions as boto
 
-from relight.schema import bounds
+from relight import bounds
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from relight.schema.errors import CheckpointDamaged, RunNotFound
-from relight.schema.job.best import Mode, mode_by_name
-from relight.schema.run import Run
+from relight.errors import CheckpointDamaged, RunNotFound
+from relight.job.best import Mode, mode_by_name
+from relight.run.model import Run
 from relight.storage import code
 from relight.storage.managing.runs import read_run
 from relight.storage.metrics import Curve, read_curves

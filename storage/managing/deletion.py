@@ -9,10 +9,10 @@ import time
 import uuid
 from contextlib import suppress
 
-from relight.schema import bounds
-from relight.schema.errors import RunIsLive, RunNotFound
-from relight.schema.records import Claimed, Deleted, Ended, Entry, Submitted
-from relight.schema.run import Run, Status, Trial, now
+from relight import bounds
+from relight.errors import RunIsLive, RunNotFound
+from relight.run.model import Run, Status, Trial, now
+from relight.run.records import Claimed, Deleted, Ended, Entry, Submitted
 from relight.storage import paths
 from relight.storage.runlog import checksummed, lease, reader
 from relight.storage.runlog.checksummed import Unreadable

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relight.schema.errors import CheckpointDamaged, Refused
-from relight.schema.run import Commit, Run
-from relight.schema.wording import count
+from relight.errors import CheckpointDamaged, Refused
+from relight.run.model import Commit, Run
 from relight.storage import checkpoints, export, models, paths
 from relight.storage import code as stored_code
 from relight.storage import outputs as stored_outputs
 from relight.storage.holds import Hold
 from relight.storage.runlog import reader
 from relight.storage.store import Storage, Store, opened
+from relight.wording import count
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from relight.schema.errors import Refused, RunNotFound
-from relight.schema.job.model import Job
-from relight.schema.records import Committed
-from relight.schema.run import Commit, File, Parent, Run
+from relight.errors import Refused, RunNotFound
+from relight.job.model import Job
+from relight.run.model import Commit, File, Parent, Run
+from relight.run.records import Committed
 from relight.storage import checkpoints, models, paths, transfer
 from relight.storage.runlog import reader
 from relight.storage.runlog.log import Log

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from relight.schema import history
-from relight.schema.errors import (
+from relight.errors import (
     Error,
     RelightError,
     RunIsLive,
     RunNotFound,
 )
-from relight.schema.records import Ended
-from relight.schema.run import Run, Status, Trial, now
+from relight.run import history
+from relight.run.model import Run, Status, Trial, now
+from relight.run.records import Ended
 from relight.storage import checkpoints, code, models, paths
 from relight.storage import outputs as stored_outputs
 from relight.storage.managing.deletion import delete_run

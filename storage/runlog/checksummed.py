@@ -8,9 +8,9 @@ from typing import TypeVar
 import xxhash
 from pydantic import ValidationError
 
-from relight.schema.data import Data
-from relight.schema.errors import Refused, StorageError
-from relight.schema.records import FORMAT
+from relight.errors import Refused, StorageError
+from relight.run.data import Data
+from relight.run.records import FORMAT
 
 D = TypeVar("D", bound=Data)
 

@@ -12,10 +12,10 @@ from typing import Self
 
 from pydantic import AwareDatetime, ValidationError
 
-from relight.schema import bounds
-from relight.schema.data import Data
-from relight.schema.errors import Replaced
-from relight.schema.run import Pulse, Status, now
+from relight import bounds
+from relight.errors import Replaced
+from relight.run.data import Data
+from relight.run.model import Pulse, Status, now
 from relight.storage import paths
 from relight.storage.best_effort import best_effort
 from relight.storage.runlog.log import Log

@@ -19,10 +19,10 @@ from typing import Any
 
 import psutil
 
-from relight.schema import bounds
-from relight.schema.errors import Refused, RelightError, Replaced, RunIsLive
-from relight.schema.records import Claimed
-from relight.schema.run import OwnerInfo, Run, Status
+from relight import bounds
+from relight.errors import Refused, RelightError, Replaced, RunIsLive
+from relight.run.model import OwnerInfo, Run, Status
+from relight.run.records import Claimed
 from relight.storage import paths
 from relight.storage.runlog import reader
 from relight.storage.runlog.heartbeat import beat_interval_s

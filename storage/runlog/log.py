@@ -7,10 +7,11 @@ index that the old owner would write next, so the old owner's next append fails 
 import threading
 import uuid
 
-from relight.schema import bounds, history
-from relight.schema.errors import Replaced, StorageError
-from relight.schema.records import Claimed, Deleted, Entry, Record, format_of
-from relight.schema.run import OwnerInfo, Run, Status, now
+from relight import bounds
+from relight.errors import Replaced, StorageError
+from relight.run import history
+from relight.run.model import OwnerInfo, Run, Status, now
+from relight.run.records import Claimed, Deleted, Entry, Record, format_of
 from relight.storage import paths
 from relight.storage.best_effort import best_effort
 from relight.storage.runlog import checksummed, reader

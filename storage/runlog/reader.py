@@ -7,17 +7,18 @@ each record changes the run.
 import logging
 from functools import partial
 
-from relight.schema import gate, history
-from relight.schema.errors import RunNotFound
-from relight.schema.job import withholding
-from relight.schema.records import Claimed, Deleted, Entry
-from relight.schema.run import Run
-from relight.schema.wording import listed
+from relight import gate
+from relight.errors import RunNotFound
+from relight.job import withholding
+from relight.run import history
+from relight.run.model import Run
+from relight.run.records import Claimed, Deleted, Entry
 from relight.storage import paths
 from relight.storage.runlog import checksummed
 from relight.storage.runlog.checksummed import NewerFormat, Unreadable, Versioned
 from relight.storage.store import Store
 from relight.storage.threads import in_order
+from relight.wording import listed
 
 logger = logging.getLogger(__name__)
 

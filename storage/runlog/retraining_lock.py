@@ -8,7 +8,7 @@ import logging
 import time
 import uuid
 
-from relight.schema.run import Run
+from relight.run.model import Run
 from relight.storage import paths
 from relight.storage.runlog import checksummed, reader
 from relight.storage.runlog.checksummed import Unreadable, Versioned

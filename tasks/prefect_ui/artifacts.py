@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from relight.schema import restarts
-from relight.schema.attempt import Attempt
-from relight.schema.data import Metrics
-from relight.schema.run import Run
-from relight.schema.trend import Trends, pace
+from relight.run import restarts
+from relight.run.attempt import Attempt
+from relight.run.data import Metrics
+from relight.run.model import Run
+from relight.run.trend import Trends, pace
 
 MAX_ROWS = 20
 CURVE_CHARS = 32

@@ -17,13 +17,13 @@ from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
-from relight.schema import bounds
-from relight.schema.events import Event
-from relight.schema.run import OwnerInfo, Run, Status
-from relight.schema.trend import Trends, pace
+from relight import bounds
+from relight.run.events import Event
+from relight.run.model import OwnerInfo, Run, Status
+from relight.run.trend import Trends, pace
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.reporter import Reporter, Watcher
 from relight.storage.threads import background
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.reporter import Reporter, Watcher
 from relight.tasks.prefect_ui import artifacts, prefect_internals, states
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from prefect import get_run_logger
 from prefect.events import emit_event
 
-from relight.schema.events import Event, Line
-from relight.tasks.controller.reporter import Watcher
+from relight.run.events import Event, Line
+from relight.runtime.controller.reporter import Watcher
 
 LINES_PER_S = 20
 LINES_BURST = 500

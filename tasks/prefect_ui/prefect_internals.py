@@ -12,8 +12,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.utilities import engine
 
-from relight import python_internals
-from relight.schema import bounds
+from relight import bounds, python_internals
 
 CLIENT_LOGGERS = ("prefect._internal.concurrency", "EventsWorker", "APILogWorker")
 """These print an error for each batch of logs or events that the server does not take."""

@@ -15,9 +15,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
-from relight.schema.errors import RelightError
-from relight.schema.run import Run, RunNotFinished, Status
-from relight.tasks.controller.cancel import Cancelled
+from relight.errors import RelightError
+from relight.run.model import Run, RunNotFinished, Status
+from relight.runtime.controller.cancel import Cancelled
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from relight.schema.errors import ClusterLost, Diverged, Error, Replaced, StartFailed, StorageError
-from relight.schema.job.sweep import Sweep
-from relight.schema.metrics import by_name, score
-from relight.schema.run import Run, Status, Trial
+from relight.errors import ClusterLost, Diverged, Error, Replaced, StartFailed, StorageError
+from relight.job.sweep import Sweep
+from relight.run.metrics import by_name, score
+from relight.run.model import Run, Status, Trial
 from relight.tasks.promote import candidate
 
 FIRST_FEW = 3

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from relight.schema import bounds
-from relight.schema.errors import Error, Refused, RelightError, RunIsLive
-from relight.schema.events import Event
-from relight.schema.job.model import Job
-from relight.schema.metrics import score
-from relight.schema.run import Flow, Run
+from relight import bounds
+from relight.errors import Error, Refused, RelightError, RunIsLive
+from relight.job.model import Job
+from relight.run.events import Event
+from relight.run.metrics import score
+from relight.run.model import Flow, Run
+from relight.runtime.cluster.group.worker_pool import WorkerPool
+from relight.runtime.controller.loop import Inbox
+from relight.runtime.controller.reporter import Watcher, watchers
+from relight.runtime.files import trial_folder
+from relight.runtime.files.code import Code
+from relight.runtime.files.provenance import Provenance
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
 from relight.tasks.claim import Claim
-from relight.tasks.cluster.group.worker_pool import WorkerPool
-from relight.tasks.controller.loop import Inbox
-from relight.tasks.controller.reporter import Watcher, watchers
-from relight.tasks.files import trial_folder
-from relight.tasks.files.code import Code
-from relight.tasks.files.provenance import Provenance
 from relight.tasks.host import Host, given_host
 from relight.tasks.prefect_ui import prefect_internals
 

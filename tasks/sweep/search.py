@@ -19,8 +19,8 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState
 
-from relight.schema.job.sweep import LISTS, Kind, Sweep
-from relight.schema.run import Status, Trial
+from relight.job.sweep import LISTS, Kind, Sweep
+from relight.run.model import Status, Trial
 
 REDUCTION = 3
 """A rung is a step at which trials are compared. Each rung's step is this many times that of the

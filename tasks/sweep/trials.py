@@ -12,27 +12,27 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from relight.schema import bounds
-from relight.schema.data import Metrics
-from relight.schema.errors import Error, JobError, StartFailed
-from relight.schema.events import Line
-from relight.schema.job.model import Job
-from relight.schema.records import Ended, Tried
-from relight.schema.run import Run, Status, Trial
-from relight.schema.wording import metrics
+from relight import bounds
+from relight.errors import Error, JobError, StartFailed
+from relight.job.model import Job
+from relight.run.data import Metrics
+from relight.run.events import Line
+from relight.run.model import Run, Status, Trial
+from relight.run.records import Ended, Tried
+from relight.runtime.cluster.connection import SharedHead
+from relight.runtime.cluster.group.worker_pool import WorkerPool
+from relight.runtime.controller.cancel import Cancel
+from relight.runtime.controller.loop import Inbox
 from relight.storage import checkpoints, models, paths
 from relight.storage.journal import NO_RANK
 from relight.storage.runlog import lease, reader
 from relight.storage.threads import background, each
 from relight.tasks.claim import Claim
-from relight.tasks.cluster.connection import SharedHead
-from relight.tasks.cluster.group.worker_pool import WorkerPool
-from relight.tasks.controller.cancel import Cancel
-from relight.tasks.controller.loop import Inbox
 from relight.tasks.promote import promote
 from relight.tasks.sweep import outcomes
 from relight.tasks.sweep.runner import Done, Measured, TrialHost, TrialRunner
 from relight.tasks.sweep.search import Search
+from relight.wording import metrics
 
 
 class Trials:

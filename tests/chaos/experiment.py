@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 
 import relight
+from relight.errors import RunNotFound
 from relight.flows import recover
-from relight.schema.errors import RunNotFound
 from relight.storage.store import Store
 from tests.chaos.job.train import STEP_S
 from tests.chaos.world import BENCH, SEAT

@@ -18,7 +18,7 @@ import ray
 import torch
 
 import relight
-from relight.schema.errors import Refused
+from relight.errors import Refused
 from relight.storage import journal
 from tests.chaos.experiment import JOB
 from tests.ray_cluster import reservations
@@ -273,7 +273,7 @@ def _leftovers(experiment):
             yield f"the trainer {note} is alive"
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if "relight.tasks.worker.fork_server" in process.cmdline():
+            if "relight.runtime.worker.fork_server" in process.cmdline():
                 yield f"the process {process.pid} is alive"
     if held := reservations(experiment.run_id):
         yield f"Ray still has the reservations {held}"

@@ -16,8 +16,16 @@ BUGS = {
         'self.is_iterable or entry.get("by_rank")',
         "self.is_iterable",
     ),
-    "a_crash_costs_no_step": ("tasks/controller/rescue_plan.py", '("lost", "exit", ', '("lost", '),
-    "files_are_kept": ("tasks/files/working_copy.py", "v.content.name not in obsolete", "False"),
+    "a_crash_costs_no_step": (
+        "relight/runtime/controller/rescue_plan.py",
+        '("lost", "exit", ',
+        '("lost", ',
+    ),
+    "files_are_kept": (
+        "relight/runtime/files/working_copy.py",
+        "v.content.name not in obsolete",
+        "False",
+    ),
 }
 """By the check that must catch it: a file, a text in it, and what is put in its place."""
 

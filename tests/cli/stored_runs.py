@@ -2,13 +2,13 @@
 
 from datetime import timedelta
 
-from relight.schema import records
-from relight.schema.attempt import Pace, Progress
-from relight.schema.errors import Error
-from relight.schema.events import Line, Point
-from relight.schema.job.model import Job
-from relight.schema.job.sections import Checkpoints
-from relight.schema.run import Commit, OwnerInfo, Status
+from relight.errors import Error
+from relight.job.model import Job
+from relight.job.sections import Checkpoints
+from relight.run import records
+from relight.run.attempt import Pace, Progress
+from relight.run.events import Line, Point
+from relight.run.model import Commit, OwnerInfo, Status
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.journal import Journal
 from relight.storage.runlog import lease

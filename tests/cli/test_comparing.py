@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import relight as api
-from relight.schema import records, timing
-from relight.schema.attempt import Attempt, Pace
-from relight.schema.events import Point
-from relight.schema.run import now
+from relight.run import records, timing
+from relight.run.attempt import Attempt, Pace
+from relight.run.events import Point
+from relight.run.model import now
 from relight.storage.journal import Journal, read_points
 from relight.storage.store import Store
 from tests.browser import new_page

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from relight.cli import COMMANDS
-from relight.schema.job.check import check_job
-from relight.schema.job.model import Job, load_job
-from relight.schema.job.reading import field_places
+from relight.job.check import check_job
+from relight.job.model import Job, load_job
+from relight.job.reading import field_places
 
 ROOT = Path(__file__).parents[2]
 NAMES = [command.__name__ for commands in COMMANDS.values() for command in commands]

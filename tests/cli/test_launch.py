@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 
 from relight.cli import torchrun
-from relight.schema.job import devices
-from relight.schema.job.model import load_job
+from relight.job import devices
+from relight.job.model import load_job
 from tests.cli.stored_runs import recovered
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from relight.schema.records import Ended
-from relight.schema.run import Status
+from relight.run.model import Status
+from relight.run.records import Ended
 from relight.storage.runlog.heartbeat import Heartbeat
 from tests.cli.stored_runs import failed_once, recovered
 

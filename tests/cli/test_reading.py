@@ -9,8 +9,8 @@ import pytest
 
 from relight.cli.views.plot import plot
 from relight.cli.views.terminal import Terminal
-from relight.schema import records
-from relight.schema.run import Pulse
+from relight.run import records
+from relight.run.model import Pulse
 from relight.storage.runlog.heartbeat import Heartbeat
 from tests.cli.stored_runs import claim, errored, failed_once, recovered
 

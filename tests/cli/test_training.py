@@ -10,8 +10,8 @@ import pytest
 
 from relight.cli.views.live import LiveView
 from relight.cli.views.terminal import Terminal
-from relight.schema.events import Event, Line
-from relight.schema.run import Status
+from relight.run.events import Event, Line
+from relight.run.model import Status
 from tests.cli.stored_runs import errored, recovered
 
 

@@ -17,8 +17,8 @@ from prefect.utilities.templating import apply_values
 from ruamel.yaml import YAML
 
 from relight.flows import train
-from relight.schema.job.check import check_job
-from relight.schema.job.model import parse_job
+from relight.job.check import check_job
+from relight.job.model import parse_job
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CREDENTIAL = re.compile("PASSWORD|TOKEN|SECRET|AUTH_STRING")

@@ -5,9 +5,9 @@ import pytest
 import relight
 from relight.cli.commands.training import resume
 from relight.cli.options import Storage
+from relight.errors import Refused
 from relight.flows.starting import launch
-from relight.schema.errors import Refused
-from relight.schema.records import Claimed
+from relight.run.records import Claimed
 from relight.storage.runlog import lease
 from relight.storage.store import Store
 from tests.storage.owners import finish

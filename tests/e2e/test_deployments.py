@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 from relight.flows import recover
-from relight.schema.records import Ended
+from relight.run.records import Ended
+from relight.runtime.controller.cancel import keeping_handlers
+from relight.runtime.embedded.prefect_server import PASSWORD_FILE, home
 from relight.storage.store import Store
 from relight.storage.threads import spawn
-from relight.tasks.controller.cancel import keeping_handlers
-from relight.tasks.embedded.prefect_server import PASSWORD_FILE, home
 from tests.browser import new_page
 from tests.ray_cluster import reservations
 from tests.served import Served, assert_needs_the_password

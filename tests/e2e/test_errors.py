@@ -3,7 +3,7 @@
 import pytest
 
 from relight.flows import train
-from relight.schema.run import RunNotFinished
+from relight.run.model import RunNotFinished
 from tests.ray_cluster import reservations
 from tests.waiting import is_alive, until
 
@@ -39,7 +39,7 @@ def test_the_error_that_broke_the_collective_is_the_cause(project):
         1,
     )
     assert 'raise ValueError("bad batch")' in first.error.traceback
-    assert "tasks/worker" not in first.error.traceback
+    assert "relight/runtime/worker" not in first.error.traceback
     assert (run.status, run.error.type, run.error.rank) == ("ERRORED", "KeyError", 1)
     assert [(error.rank, error.kind) for error in second.consequences] == [(0, "collective")]
 

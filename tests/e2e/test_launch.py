@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import relight
-from relight.schema.job.model import load_job
+from relight.job.model import load_job
 from tests.s3 import FaultProxy, moto_server
 from tests.waiting import is_alive, until
 

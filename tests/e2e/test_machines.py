@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import relight
-from relight.tasks.cluster.drain import drain
+from relight.runtime.cluster.drain import drain
 from tests.ray_cluster import RAY, reservations
 from tests.waiting import is_alive, until
 

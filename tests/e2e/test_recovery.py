@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from relight.flows import recover
-from relight.schema.records import Claimed
+from relight.run.records import Claimed
 from relight.storage.runlog import lease
 from relight.storage.store import Store
 from relight.tasks import recovery

@@ -9,7 +9,7 @@ import pytest
 import relight
 from relight.examples import growing
 from relight.flows import retrain
-from relight.schema.job.model import load_job
+from relight.job.model import load_job
 from tests.served import Served
 from tests.waiting import until
 

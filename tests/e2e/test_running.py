@@ -50,7 +50,7 @@ def test_embedded_servers_keep_to_loopback_and_ctrl_c_leaves_nothing(alone):
     assert not any("dashboard/dashboard.py" in word for word in chain(*commands))
     addresses = {address.ip for s in chain(*sockets) for address in (s.laddr, s.raddr) if address}
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    folders = {Path(words[4]) for words in commands if "relight.tasks.embedded.service" in words}
+    folders = {Path(words[4]) for words in commands if "relight.runtime.embedded.service" in words}
     assert len(folders) == 2
 
     os.killpg(owner.pid, signal.SIGINT)

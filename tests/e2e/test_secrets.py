@@ -4,9 +4,9 @@ import pytest
 from prefect import get_client
 
 import relight
-from relight.schema.errors import JobError, Refused
-from relight.schema.job.model import changed
-from relight.schema.records import Claimed, Ended
+from relight.errors import JobError, Refused
+from relight.job.model import changed
+from relight.run.records import Claimed, Ended
 from relight.storage.runlog import lease
 from relight.storage.store import Store
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import relight
-from relight.schema import bounds
-from relight.tasks.embedded import allocation
+from relight import bounds
+from relight.runtime.embedded import allocation
 from tests.slurm import IS_INSTALLED, Slurm
 from tests.waiting import until
 

@@ -9,8 +9,8 @@ import pytest
 import relight
 from relight.examples import digits
 from relight.flows import recover, train
-from relight.schema.records import Claimed, Ended, Tried
-from relight.schema.run import OwnerInfo, Trial
+from relight.run.model import OwnerInfo, Trial
+from relight.run.records import Claimed, Ended, Tried
 from relight.storage.managing import forks
 from relight.storage.runlog import lease
 from relight.storage.store import Store

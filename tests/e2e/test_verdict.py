@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from relight.schema.attempt import Resume
-from relight.schema.trend import Trends
+from relight.run.attempt import Resume
+from relight.run.trend import Trends
 from relight.tasks.prefect_ui import artifacts
 
 pytestmark = pytest.mark.plain

@@ -5,7 +5,7 @@ import torch
 
 import relight
 from relight.flows.policies import scaling
-from relight.schema.run import now
+from relight.run.model import now
 
 pytestmark = pytest.mark.plain
 

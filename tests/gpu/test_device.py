@@ -9,7 +9,7 @@ import pytest
 
 import relight
 from relight.flows.policies.scaling import avoided_nodes
-from relight.tasks.controller.reporter import Watcher
+from relight.runtime.controller.reporter import Watcher
 from tests import plain_cluster
 
 pytestmark = pytest.mark.slow

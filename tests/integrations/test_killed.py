@@ -8,7 +8,7 @@ import pytest
 
 import relight
 from relight import examples
-from relight.schema.job.model import load_job
+from relight.job.model import load_job
 from tests.integrations.curves import in_mlflow, in_tensorboard
 from tests.waiting import until
 

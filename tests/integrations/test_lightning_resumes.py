@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relight
+from relight.errors import CheckpointMismatch
 from relight.integrations.lightning import Trainer, fetcher
-from relight.schema.errors import CheckpointMismatch
 from relight.training.state.checks.differences import differences
 from tests.integrations.lightning_jobs import (
     QUIET,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import relight
-from relight.schema.errors import RelightError
+from relight.errors import RelightError
 from relight.training.session import current
 from tests.training.ranks import on_ranks, saved_steps
 

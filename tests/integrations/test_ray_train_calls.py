@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from relight.errors import ControllerError
 from relight.integrations import ray_train
-from relight.schema.errors import ControllerError
 from tests.integrations import jobs
 from tests.training.ranks import attempt, on_ranks, saved_steps
 

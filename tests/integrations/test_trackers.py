@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from relight import Event, Run, Status
-from relight.schema.run import Commit, SetAside, now
+from relight.run.model import Commit, SetAside, now
 from tests.integrations.curves import in_mlflow, in_tensorboard, in_wandb
 
 pytestmark = pytest.mark.slow

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save, save_file
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from relight.errors import CheckpointMismatch, ControllerError
 from relight.integrations.transformers import internals, train, weights
-from relight.schema.errors import CheckpointMismatch, ControllerError
 from relight.training.calls import context
 from relight.training.session import Context
 from relight.training.state.checks.differences import differences

@@ -16,12 +16,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
+from relight.runtime.protocol.channel import Channel
 from relight.storage.threads import background
-from relight.tasks.protocol.channel import Channel
 
 ROOT = Path(__file__).parents[2]
 FOLDER = "RELIGHT_TEST_TEMPLATES"
-WORKER = ["tests.plain.worker", "relight.tasks.trainer.main", "botocore.session"]
+WORKER = ["tests.plain.worker", "relight.runtime.trainer.main", "botocore.session"]
 TEMPLATES = {
     "worker": WORKER,
     "torch worker": [*WORKER, "torch", "torch._dynamo", "relight.training.state.state"],

@@ -12,8 +12,8 @@ from prefect.states import Completed, Failed
 
 from relight.flows import base, server, training
 from relight.flows.starting import launch
+from relight.runtime.controller.reporter import Watcher
 from relight.storage.paths import new_run_id
-from relight.tasks.controller.reporter import Watcher
 from relight.tasks.prefect_ui import logs, prefect_internals
 
 _flow_run = ContextVar("flow run", default=(None, None))

@@ -8,11 +8,11 @@ from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from relight.tasks.cluster import connection
-from relight.tasks.cluster.nodes import RayNode
-from relight.tasks.cluster.reservations import ReservationState
-from relight.tasks.embedded import ray_head
-from relight.tasks.protocol import messages as m
+from relight.runtime.cluster import connection
+from relight.runtime.cluster.nodes import RayNode
+from relight.runtime.cluster.reservations import ReservationState
+from relight.runtime.embedded import ray_head
+from relight.runtime.protocol import messages as m
 from tests.plain.worker import ADDRESS, Actor
 
 NODE = "f" * 56

@@ -10,10 +10,10 @@ import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+from relight.runtime.protocol.channel import Channel
+from relight.runtime.worker import forks
+from relight.runtime.worker.worker import Host, WorkerProcess
 from relight.storage.threads import background
-from relight.tasks.protocol.channel import Channel
-from relight.tasks.worker import forks
-from relight.tasks.worker.worker import Host, WorkerProcess
 from tests.plain import warm
 
 ADDRESS = "127.0.0.1"

@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from relight.schema.attempt import Progress
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import Claimed, Ended
-from relight.schema.run import Commit, OwnerInfo, Run, Status
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.model import Commit, OwnerInfo, Run, Status
+from relight.run.records import Claimed, Ended
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.runlog import lease
 from relight.storage.runlog.log import Log

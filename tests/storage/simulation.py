@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from relight.schema.attempt import Progress
-from relight.schema.errors import Refused, Replaced, StorageError
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import Claimed, Committed, Ended, Entry, Retired
-from relight.schema.run import Commit, OwnerInfo, Status
+from relight.errors import Refused, Replaced, StorageError
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.model import Commit, OwnerInfo, Status
+from relight.run.records import Claimed, Committed, Ended, Entry, Retired
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.backends.base import Backend, Parts, Try
 from relight.storage.runlog import lease, reader

@@ -5,21 +5,21 @@ import json
 import pytest
 
 import relight
-from relight.schema.attempt import Progress
-from relight.schema.errors import JobError, Refused
-from relight.schema.events import Point
-from relight.schema.job.best import Best, Promote, mode_by_name
-from relight.schema.job.model import Job, changed, parse_job
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Evaluated, Tried
-from relight.schema.run import Trial
+from relight.errors import JobError, Refused
+from relight.job.best import Best, Promote, mode_by_name
+from relight.job.model import Job, changed, parse_job
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.events import Point
+from relight.run.model import Trial
+from relight.run.records import AttemptEnded, AttemptStarted, Claimed, Evaluated, Tried
+from relight.runtime.controller.best_metric import missing_metric
+from relight.runtime.controller.callbacks import Callbacks
+from relight.runtime.controller.rank_states import RankStates
+from relight.runtime.controller.reporter import Reporter, Watcher
 from relight.storage import models
 from relight.storage.runlog import lease
 from relight.tasks.claim import claim_record
-from relight.tasks.controller.best_metric import missing_metric
-from relight.tasks.controller.callbacks import Callbacks
-from relight.tasks.controller.rank_states import RankStates
-from relight.tasks.controller.reporter import Reporter, Watcher
 from relight.tasks.promote import candidate, judge
 from relight.tasks.sweep import outcomes
 from tests.storage.owners import commit, finish, put, save, steps

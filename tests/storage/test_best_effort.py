@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from relight.schema.errors import StorageError
+from relight.errors import StorageError
 from relight.storage.best_effort import best_effort
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from relight.schema.errors import CheckpointDamaged, ControllerError, Replaced, StorageError
-from relight.schema.job.sections import Checkpoints
-from relight.schema.records import Damaged, Rewound
-from relight.schema.run import Commit
+from relight.errors import CheckpointDamaged, ControllerError, Replaced, StorageError
+from relight.job.sections import Checkpoints
+from relight.run.model import Commit
+from relight.run.records import Damaged, Rewound
 from relight.storage import checkpoints, paths, transfer
 from relight.storage.backends.base import temporary
 from relight.storage.managing import runs

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 import relight
-from relight.schema.attempt import Pace, Progress
-from relight.schema.errors import RelightError
-from relight.schema.records import AttemptEnded, AttemptStarted, Damaged
-from relight.schema.run import Commit, File, now
+from relight.errors import RelightError
+from relight.run.attempt import Pace, Progress
+from relight.run.model import Commit, File, now
+from relight.run.records import AttemptEnded, AttemptStarted, Damaged
 from relight.storage import checkpoints, paths
 from relight.storage.runlog import checksummed, reader
 from relight.storage.store import Store

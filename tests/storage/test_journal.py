@@ -2,7 +2,7 @@ import math
 import re
 import threading
 
-from relight.schema.events import Line, Point
+from relight.run.events import Line, Point
 from relight.storage.journal import BACKLOG_BYTES, Journal, read_lines, read_points
 from relight.storage.threads import spawn
 from tests.waiting import until

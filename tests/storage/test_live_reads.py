@@ -7,10 +7,10 @@ from datetime import timedelta
 import pytest
 
 import relight
-from relight.schema.errors import CheckpointDamaged, Refused, StorageError
-from relight.schema.job.model import Job
-from relight.schema.records import Claimed
-from relight.schema.run import now
+from relight.errors import CheckpointDamaged, Refused, StorageError
+from relight.job.model import Job
+from relight.run.model import now
+from relight.run.records import Claimed
 from relight.storage import checkpoints, holds, outputs, paths, transfer
 from relight.storage.backends.disk import Disk
 from relight.storage.managing import forks

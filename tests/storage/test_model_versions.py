@@ -3,10 +3,10 @@
 import pytest
 
 import relight
-from relight.schema.attempt import Pace, Progress
-from relight.schema.errors import Refused, StorageError
-from relight.schema.records import AttemptEnded, AttemptStarted, Claimed, Tried
-from relight.schema.run import CodeInfo, Trial, now
+from relight.errors import Refused, StorageError
+from relight.run.attempt import Pace, Progress
+from relight.run.model import CodeInfo, Trial, now
+from relight.run.records import AttemptEnded, AttemptStarted, Claimed, Tried
 from relight.storage import code, models
 from relight.storage.runlog import lease
 from relight.storage.store import Store

@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 import relight
-from relight.schema.errors import CheckpointDamaged, Refused, RunNotFound, StorageError
-from relight.schema.run import Commit
+from relight.errors import CheckpointDamaged, Refused, RunNotFound, StorageError
+from relight.run.model import Commit
 from relight.storage import models, transfer
 from relight.storage.runlog.heartbeat import Heartbeat
 from relight.storage.runlog.retraining_lock import acquire_lock

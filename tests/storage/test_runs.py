@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import relight
-from relight.schema.errors import (
+from relight.errors import (
     CheckpointDamaged,
     Refused,
     RelightError,
@@ -14,8 +14,8 @@ from relight.schema.errors import (
     RunNotFound,
     StorageError,
 )
-from relight.schema.records import Damaged, Deleted
-from relight.schema.run import Commit, Status
+from relight.run.model import Commit, Status
+from relight.run.records import Damaged, Deleted
 from relight.storage import paths
 from relight.storage.runlog import reader
 from relight.storage.runlog.heartbeat import Heartbeat

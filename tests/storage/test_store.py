@@ -12,7 +12,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from relight.schema.errors import Refused, StorageError
+from relight.errors import Refused, StorageError
 from relight.storage.managing import runs
 from relight.storage.managing.fetching import fetch
 from relight.storage.store import Store
@@ -220,7 +220,7 @@ def test_passing_errors_are_retried_until_they_pass_and_the_wait_is_named(s3, pr
 
 def test_a_hung_request_is_dropped_and_tried_again(s3, proxy, monkeypatch):
     s3.probe()
-    monkeypatch.setattr("relight.schema.bounds.FIRST_TRY_S", 0.3)
+    monkeypatch.setattr("relight.bounds.FIRST_TRY_S", 0.3)
     fault = proxy.inject("hang", times=1)
     s3.write("file", b"data")
     assert (fault.fired, s3.read("file")) == (1, b"data")

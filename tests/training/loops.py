@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import relight
-from relight.schema.errors import Diverged
+from relight.errors import Diverged
 from relight.training.session import current
 
 SIZE, BATCH, STEPS = 22, 7, 10  # an epoch has 4 steps, and its last has one sample

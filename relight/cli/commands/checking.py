@@ -31,9 +31,9 @@ def check(
     from relight.cli.views.terminal import Terminal
     from relight.cli.views.verdict import Progress, describe
     from relight.flows.starting import check as checks
-    from relight.schema.job.check import checked
-    from relight.schema.job.model import load_job
-    from relight.tasks.controller.cancel import handling_signals
+    from relight.job.check import checked
+    from relight.job.model import load_job
+    from relight.runtime.controller.cancel import handling_signals
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
     terminal, is_beside_runs = Terminal(), storage.url is not None or job.cluster != "local"

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
 from relight.cli.views.terminal import Terminal, columns, harmless, text
-from relight.schema.errors import Refused, RelightError
+from relight.errors import Refused, RelightError
 
 if TYPE_CHECKING:
     from relight.storage.managing.comparison import Comparison

@@ -38,7 +38,7 @@ def submit(
     """
     from relight.cli.location import Location
     from relight.flows.starting import submitting
-    from relight.schema.job.model import load_job
+    from relight.job.model import load_job
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
     receipt = submitting.submit(job, run_id, deployment=deployment, retrain=retrain, say=say)
@@ -62,8 +62,8 @@ def serve(
         timezone: The schedule's, such as Europe/Berlin. Default: the one that it has, or UTC.
         port: The port of the Prefect server that is started if none is configured.
     """
-    from relight.schema.job.check import check_job
-    from relight.schema.job.model import load_job
+    from relight.job.check import check_job
+    from relight.job.model import load_job
 
     jobs = [
         load_job(each, [*storage.overrides(), *changes.overrides()]) for each in (source, *more)

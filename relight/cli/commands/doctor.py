@@ -29,11 +29,11 @@ def doctor(
         source: The job whose cluster, storage and resources to use. Its code is not run.
     """
     from relight.cli.views.terminal import Terminal, columns, text
-    from relight.schema.job.check import check_job
-    from relight.schema.job.model import load_job
-    from relight.tasks.controller.cancel import handling_signals
-    from relight.tasks.doctor.examination import examine
-    from relight.tasks.doctor.node_checks import FIXES
+    from relight.job.check import check_job
+    from relight.job.model import load_job
+    from relight.runtime.cluster.doctor.examination import examine
+    from relight.runtime.cluster.doctor.node_checks import FIXES
+    from relight.runtime.controller.cancel import handling_signals
 
     job = load_job(source or ANY_JOB, [*storage.overrides(), *changes.overrides()])
     if source:

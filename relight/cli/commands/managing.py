@@ -8,7 +8,7 @@ from cyclopts.validators import Number
 
 from relight.cli.options import DEFAULT_STORAGE, RunId, Storage
 from relight.cli.views.terminal import harmless
-from relight.schema.errors import Refused
+from relight.errors import Refused
 
 Step = Annotated[int | None, Parameter(metavar="N", validator=Number(gte=0))]
 
@@ -54,7 +54,7 @@ def drain(
     if not 0 < within <= 86_400:
         raise Refused("--within takes a number of seconds above 0, up to a day.")
 
-    from relight.tasks.cluster.drain import drain
+    from relight.runtime.cluster.drain import drain
 
     print(harmless(drain(node, within_s=within, address=cluster)))
 

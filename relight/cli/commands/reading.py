@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
+from relight import bounds
 from relight.cli.exit_code import ExitCode
 from relight.cli.options import DEFAULT_STORAGE, Json, RunId, Storage
 from relight.cli.views.terminal import Terminal, harmless
-from relight.schema import bounds
-from relight.schema.errors import Refused
-from relight.schema.wording import count
+from relight.errors import Refused
+from relight.wording import count
 
 if TYPE_CHECKING:
-    from relight.schema.run import Run
+    from relight.run.model import Run
     from relight.storage.store import Store
 
 MAX_PLOTS = 3

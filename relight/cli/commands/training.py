@@ -20,11 +20,11 @@ from relight.cli.options import (
     Storage,
 )
 from relight.cli.views.terminal import Terminal, harmless
-from relight.schema.errors import JobError, Refused
+from relight.errors import JobError, Refused
 
 if TYPE_CHECKING:
     from relight.cli.detaching import Detached
-    from relight.schema.job.model import Job
+    from relight.job.model import Job
 
 
 def run(
@@ -43,7 +43,7 @@ def run(
         args: A script's own arguments, after `--`.
         run_id: Start the run with this id, or go on with it if it exists.
     """
-    from relight.schema.job.model import load_job
+    from relight.job.model import load_job
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()], args=args)
     return _train(job, run_id, retrain=retrain, detached=_detached(detach))
@@ -65,7 +65,7 @@ def sweep(
         run_id: Start the sweep with this id, or go on with it if it exists. Default: go on with
             this job's sweep if that has crashed, or else start a new one.
     """
-    from relight.schema.job.model import load_job
+    from relight.job.model import load_job
 
     job = load_job(source, [*storage.overrides(), *changes.overrides()])
     if not job.sweep:
@@ -119,10 +119,10 @@ def resume(
         job_file: Use this job file in place of the recorded job.
     """
     from relight.cli.location import Location
-    from relight.schema.job.model import changed, load_job
-    from relight.schema.wording import did_you_mean
+    from relight.job.model import changed, load_job
     from relight.storage.managing.runs import read_run
     from relight.storage.runlog.lease import resuming
+    from relight.wording import did_you_mean
 
     detached, overrides = _detached(detach), changes.overrides()
     job = load_job(job_file, [*storage.overrides(), *overrides]) if job_file else None
@@ -160,7 +160,7 @@ def demo(*, changes: Changes = NO_CHANGES, storage: Storage = DEFAULT_STORAGE) -
     from importlib.resources import files
     from importlib.util import find_spec
 
-    from relight.schema.job.model import load_job
+    from relight.job.model import load_job
 
     if not (find_spec("torch") and find_spec("sklearn")):
         raise Refused("The demo needs torch and scikit-learn: run `pip install 'relight[demo]'`.")
@@ -202,8 +202,8 @@ def _train(
 ) -> ExitCode:
     """Run the job in this process. With `has_code`, stored code can stand in for its folder."""
     from relight.flows.console import never_blocking
-    from relight.schema.job.check import checked, lacks_code
-    from relight.tasks.controller.cancel import handling_signals
+    from relight.job.check import checked, lacks_code
+    from relight.runtime.controller.cancel import handling_signals
 
     def is_shown(rank: int) -> bool:
         return local_ranks is None or rank % (job.workers.per_node or 1) in local_ranks

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from relight.schema.run import Run
+from relight.run.model import Run
 
 _FILE_LISTS: Any = {
     "checkpoints": {"__all__": {"files"}},

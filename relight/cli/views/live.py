@@ -15,14 +15,14 @@ from rich.text import Text
 
 from relight.cli.views import phrases, summary
 from relight.cli.views.terminal import Terminal, text
-from relight.schema import restarts
-from relight.schema.data import Metrics
-from relight.schema.events import Event, Line
-from relight.schema.metrics import by_name
-from relight.schema.run import Run
-from relight.schema.trend import Trends, pace
-from relight.schema.wording import count, metrics
-from relight.tasks.controller.reporter import Watcher
+from relight.run import restarts
+from relight.run.data import Metrics
+from relight.run.events import Event, Line
+from relight.run.metrics import by_name
+from relight.run.model import Run
+from relight.run.trend import Trends, pace
+from relight.runtime.controller.reporter import Watcher
+from relight.wording import count, metrics
 
 QUIET_S = 10
 """The least time between two lines of a kind that could otherwise flood."""

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from relight.schema.events import Line
-from relight.schema.run import CodeInfo, now
-from relight.schema.wording import duration
+from relight.run.events import Line
+from relight.run.model import CodeInfo, now
+from relight.wording import duration
 
 COLOURS = {
     "PENDING": "cyan",

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from relight.cli.views.terminal import text
-from relight.schema.errors import Refused
-from relight.schema.wording import listed
+from relight.errors import Refused
 from relight.storage.metrics import Curve
+from relight.wording import listed
 
 HEIGHT, HEIGHT_OF_SEVERAL = 9, 16
 MAX_WIDTH = 100

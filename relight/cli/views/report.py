@@ -14,10 +14,11 @@ import jinja2
 from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
+from relight import wording
 from relight.cli.views import comparison, phrases
 from relight.cli.views.terminal import harmless
-from relight.schema import restarts, timing, wording
-from relight.schema.run import Run, now
+from relight.run import restarts, timing
+from relight.run.model import Run, now
 from relight.storage.managing.comparison import Comparison
 from relight.storage.metrics import Curve
 

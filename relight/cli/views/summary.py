@@ -9,13 +9,13 @@ from rich.text import Text
 from relight.cli.location import Location
 from relight.cli.views import phrases
 from relight.cli.views.terminal import columns, text
-from relight.schema import restarts
-from relight.schema.attempt import Attempt, Resume
-from relight.schema.errors import Error, RelightError
-from relight.schema.metrics import by_name
-from relight.schema.run import Commit, Promotion, Run, Status, now
-from relight.schema.wording import count, duration, metrics, size
+from relight.errors import Error, RelightError
+from relight.run import restarts
+from relight.run.attempt import Attempt, Resume
+from relight.run.metrics import by_name
+from relight.run.model import Commit, Promotion, Run, Status, now
 from relight.storage.outputs import read as read_outputs
+from relight.wording import count, duration, metrics, size
 
 MAX_ATTEMPTS = 20
 MAX_CHECKPOINTS = 20

@@ -16,9 +16,9 @@ from relight.flows.starting.check import (
     Warned,
 )
 from relight.flows.starting.comparing import Finding
-from relight.schema.events import Event, Line
-from relight.schema.wording import first_few
-from relight.tasks.controller.reporter import Watcher
+from relight.run.events import Event, Line
+from relight.runtime.controller.reporter import Watcher
+from relight.wording import first_few
 
 MAX_DIFFERENCES = 10
 

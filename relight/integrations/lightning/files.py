@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from relight.schema.errors import CheckpointMismatch
+from relight.errors import CheckpointMismatch
 from relight.training.session import Writer
 from relight.training.state import formats
 from relight.training.state.checks import loadable

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from relight.schema.errors import CheckpointMismatch
+from relight.errors import CheckpointMismatch
 from relight.training import torch_internals
 from relight.training.session import not_exact
 from relight.training.state.fingerprints import digest, is_dense

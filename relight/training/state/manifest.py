@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from relight.schema.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
+from relight.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
 from relight.training.session import Checkpoint, current, rank_file
 from relight.training.state import checksums, formats
 from relight.training.state.fingerprints import fingerprint, hashing_once

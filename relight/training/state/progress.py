@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from relight.schema.metrics import merged
+from relight.run.metrics import merged
 from relight.training import generators
 from relight.training.session import current, warn
 from relight.training.state.checks.iterators import PLAIN_LOADER, Iterators

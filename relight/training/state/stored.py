@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from relight.training.session import Checkpoint
 
 if TYPE_CHECKING:
-    from relight.schema.run import Commit, ModelInfo
+    from relight.run.model import Commit, ModelInfo
 
 Readable: TypeAlias = "Checkpoint | Commit | ModelInfo | str | os.PathLike[str]"
 

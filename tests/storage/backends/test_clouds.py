@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 
-from relight.schema.errors import Refused, StorageError
+from relight.errors import Refused, StorageError
 from relight.storage import store
 from relight.storage.store import Store
 from tests.clouds import AZURITE, CLOUDS, AzureServer, gcs_server

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from relight.schema.errors import Refused, StorageError
-from relight.schema.events import Line
+from relight.errors import Refused, StorageError
+from relight.run.events import Line
 from relight.storage import transfer
 from relight.storage.journal import Journal, read_lines
 from relight.storage.managing import runs
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow  # needs root
 
 @pytest.fixture
 def mount(tmp_path, monkeypatch):
-    monkeypatch.setattr("relight.schema.bounds.SILENT_RETRIES_S", 0)
+    monkeypatch.setattr("relight.bounds.SILENT_RETRIES_S", 0)
     with small_disk(tmp_path / "small") as folder:
         yield folder
 

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 from botocore.session import Session
 
-from relight.schema.job.model import Job
-from relight.tasks.protocol import environment
-from relight.tasks.protocol.messages import Prepare
+from relight.job.model import Job
+from relight.runtime.protocol import environment
+from relight.runtime.protocol.messages import Prepare
 from tests.s3 import role_server
 
 BARE = {

@@ -8,7 +8,7 @@ import weakref
 import boto3
 import pytest
 
-from relight.schema.errors import Refused, StorageError
+from relight.errors import Refused, StorageError
 from relight.storage.backends.s3_keys import Client
 from relight.storage.store import Store
 from relight.storage.threads import spawn

@@ -5,7 +5,7 @@ import random
 import psutil
 import pytest
 
-from relight.schema.errors import StorageError
+from relight.errors import StorageError
 from relight.storage import transfer
 from relight.storage.runlog.heartbeat import Heartbeat, read_beat
 from relight.storage.threads import spawn

@@ -4,9 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from relight.schema import history
-from relight.schema.attempt import Pace, Progress
-from relight.schema.records import (
+from relight.run import history
+from relight.run.attempt import Pace, Progress
+from relight.run.model import Commit, OwnerInfo, Pulse, Run, Status
+from relight.run.records import (
     AttemptEnded,
     AttemptStarted,
     Claimed,
@@ -17,7 +18,6 @@ from relight.schema.records import (
     Record,
     Rewound,
 )
-from relight.schema.run import Commit, OwnerInfo, Pulse, Run, Status
 from tests.storage.owners import steps
 
 T0 = datetime(2026, 1, 1, tzinfo=UTC)

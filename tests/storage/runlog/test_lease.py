@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from relight.schema.attempt import Progress
-from relight.schema.errors import Error, Refused, RelightError, RunIsLive
-from relight.schema.records import AttemptStarted, Claimed
-from relight.schema.run import OwnerInfo, Pulse, Status
+from relight.errors import Error, Refused, RelightError, RunIsLive
+from relight.run.attempt import Progress
+from relight.run.model import OwnerInfo, Pulse, Status
+from relight.run.records import AttemptStarted, Claimed
 from relight.storage import paths
 from relight.storage.managing import runs
 from relight.storage.runlog import lease, reader

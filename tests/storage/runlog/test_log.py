@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from relight.schema.errors import Refused, Replaced, StorageError
-from relight.schema.records import AttemptStarted, Retired, Rewound
-from relight.schema.run import Commit
+from relight.errors import Refused, Replaced, StorageError
+from relight.run.model import Commit
+from relight.run.records import AttemptStarted, Retired, Rewound
 from relight.storage import paths
 from relight.storage.managing import runs
 from relight.storage.runlog import reader

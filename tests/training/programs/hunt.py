@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
-from relight.schema.errors import RelightError
+from relight.errors import RelightError
 from relight.training.session import current
 from tests.training.programs.attempts import FAULTS, Kill, Run, compiled, on_all_ranks
 from tests.training.programs.source import Program

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import relight
-from relight.schema.errors import ControllerError
+from relight.errors import ControllerError
 from relight.training.session import current
 from tests.training.programs.kit import Reader
 from tests.training.ranks import on_ranks

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import relight
-from relight.schema.errors import CheckpointMismatch
+from relight.errors import CheckpointMismatch
 from tests.training.ranks import attempt
 
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import relight
-from relight.schema.errors import CheckpointMismatch, DeviceFailed
+from relight.errors import CheckpointMismatch, DeviceFailed
 from tests.training.ranks import attempt
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import relight
-from relight.schema.errors import ControllerError
+from relight.errors import ControllerError
 from tests.training.ranks import attempt, on_ranks, saved_steps
 
 

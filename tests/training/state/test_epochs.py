@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import relight
-from relight.schema.errors import ControllerError
+from relight.errors import ControllerError
 from relight.training.session import current
 from tests.training.ranks import attempt, note, notes, on_ranks, saved_steps
 

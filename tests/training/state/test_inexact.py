@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import relight
-from relight.schema.errors import CheckpointMismatch
+from relight.errors import CheckpointMismatch
 from tests.training.ranks import attempt
 
 

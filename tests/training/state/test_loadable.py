@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import relight
-from relight.schema.errors import ControllerError
+from relight.errors import ControllerError
 from relight.training.state import formats
 from relight.training.state.checks import loadable
 from tests.training.ranks import on_ranks, saved_steps

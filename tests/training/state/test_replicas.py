@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import relight
-from relight.schema.errors import RelightError
+from relight.errors import RelightError
 from relight.training.session import current
 from tests.training.ranks import attempt, on_ranks, saved_steps
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import relight
-from relight.schema.errors import CheckpointMismatch, Diverged
+from relight.errors import CheckpointMismatch, Diverged
 from relight.training.sampling import Place
 from relight.training.session import current
 from tests.training.ranks import attempt, saved_steps

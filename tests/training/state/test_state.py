@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 import relight
-from relight.schema.errors import CheckpointMismatch, ControllerError, Diverged
-from relight.schema.records import Ended
+from relight.errors import CheckpointMismatch, ControllerError, Diverged
+from relight.run.records import Ended
 from relight.storage.store import Store
 from tests.storage import owners
 from tests.training.ranks import FolderSession, attempt, note, notes, saved_steps

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from relight.schema.errors import Diverged
+from relight.errors import Diverged
 from relight.training.session import current
 
 NAMES_SHOWN = 3

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from relight.schema.wording import ranks_named
 from relight.training.session import current, not_exact
 from relight.training.state.manifest import Manifest
 from relight.training.state.parts.part import Part
 from relight.training.state.variables.variable import Origin, Variable
 from relight.training.state.variables.variables import Variables
+from relight.wording import ranks_named
 
 
 class Exactness:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from relight.schema.errors import clip
+from relight.errors import clip
 from relight.training.session import Writer, current
 from relight.training.state import formats
 from relight.training.state.parts.part import Part, Snapshot

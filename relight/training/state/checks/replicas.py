@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relight.schema.errors import PeerCorrupted, ReplicaCorrupted, ReplicasDiffer
-from relight.schema.wording import ranks_named
+from relight.errors import PeerCorrupted, ReplicaCorrupted, ReplicasDiffer
 from relight.training import torch_internals
 from relight.training.session import current, warn
 from relight.training.state.fingerprints import checksum
 from relight.training.state.parts import wrappers
+from relight.wording import ranks_named
 
 PIECES = 16
 """Into how many a tensor that differs is cut. A flipped bit changes one of them."""

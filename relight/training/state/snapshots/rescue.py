@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from relight.schema import bounds
-from relight.schema.metrics import merged
+from relight import bounds
+from relight.run.metrics import merged
 from relight.training import cuda, generators
 from relight.training.session import NotRescued, Recovery, Rescuer, Writer, current, rank_file, warn
 from relight.training.state import formats

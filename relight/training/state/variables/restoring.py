@@ -5,7 +5,7 @@ import functools
 import sys
 from typing import Any
 
-from relight.schema.errors import CheckpointMismatch
+from relight.errors import CheckpointMismatch
 from relight.training.session import not_exact, warn
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts import adapters

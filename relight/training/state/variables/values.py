@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from relight.schema.credentials import is_secret_variable
+from relight.job.credentials import is_secret_variable
 from relight.training import torch_internals
 from relight.training.state import formats
 from relight.training.state.parts.adapters import adapted, is_array

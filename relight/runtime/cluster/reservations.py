@@ -1,0 +1,86 @@
+"""The placement groups that hold a run's resources, and what their names tell other runs."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from relight.errors import ClusterLost
+from relight.runtime.cluster.connection import Driver
+
+_NAME = re.compile(r"relight (?P<url>.+) (?P<term>\d+) (?P<queued>queued-)?\d+")
+_POOL = re.compile(r"@\d+$")
+"""Follows a sweep's URL in the name of each of its pools. No run's id holds an @."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReservationState:
+    """What Ray says of a placement group."""
+
+    id: str
+    name: str
+    is_placed: bool
+    lacks_room: bool
+    node: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """One worker's resources. Each is a placement group, so that a resize keeps the others."""
+
+    driver: Driver
+    id: str
+
+    def state(self) -> ReservationState:
+        state: ReservationState = self.driver.call("reservation", self.id)
+        return state
+
+    def release(self) -> None:
+        with suppress(ClusterLost):
+            self.driver.call("release", self.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbours:
+    """The ids of the other runs on the cluster."""
+
+    holding: frozenset[str]
+    queued: frozenset[str]
+    """Those that cannot start, for lack of room."""
+
+
+class Reservations:
+    """Makes the reservations of one owner of a run."""
+
+    def __init__(self, driver: Driver, run_url: str, term: int) -> None:
+        self._driver, self._url, self._term = driver, run_url, term
+        self._serials = itertools.count()
+
+    def reserve(
+        self, demand: Mapping[str, float], where: str | None, *, queued: bool = False
+    ) -> Reservation:
+        """`queued` shows other runs that this one cannot start without it."""
+        name = f"relight {self._url} {self._term} {'queued-' * queued}{next(self._serials)}"
+        return Reservation(self._driver, self._driver.call("reserve", name, demand, where))
+
+    def evict_earlier_owners(self) -> None:
+        """Free what they hold. Ray does that for a dead owner, but not for a paused one."""
+        for state, name in self._of_runs():
+            is_ours = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
+            if is_ours and int(name["term"]) < self._term:
+                Reservation(self._driver, state.id).release()
+
+    def neighbours(self) -> Neighbours:
+        holding, queued = set(), set()
+        for state, name in self._of_runs():
+            run_id = name["url"].rpartition("/")[2]
+            if name["url"] != self._url and name["queued"]:
+                queued.add(run_id)
+            elif name["url"] != self._url and state.is_placed:
+                holding.add(run_id)
+        return Neighbours(frozenset(holding), frozenset(queued))
+
+    def _of_runs(self) -> list[tuple[ReservationState, re.Match[str]]]:
+        states = self._driver.call("reservations")
+        return [(each, name) for each in states if (name := _NAME.fullmatch(each.name))]

@@ -1,0 +1,44 @@
+"""Writes a run's commits in the background, so that slow storage never holds up the loop."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+
+from relight.job.sections import Checkpoints
+from relight.run.attempt import Progress
+from relight.run.model import Commit, Run
+from relight.storage import checkpoints
+from relight.storage.runlog.log import Log
+from relight.storage.threads import spawn
+
+
+class Committer:
+    def __init__(self, log: Log, settings: Checkpoints, wake: Callable[[], None]) -> None:
+        self._log, self._settings, self._wake = log, settings, wake
+        self._writing: Future[Run] | None = None
+
+    def write(self, commit: Commit, progress: Progress, pinned: int | None) -> None:
+        """Begin a commit that does not retire checkpoint `pinned`. No other may be under way."""
+        log, settings = self._log, self._settings
+        self._writing = spawn(
+            lambda: checkpoints.commit(log, commit, progress, settings, pinned=pinned)
+        )
+        self._writing.add_done_callback(lambda _: self._wake())
+
+    def take_written(self) -> Run | None:
+        """Return the run with its new commit once that is written, or raise storage's error."""
+        if not (self._writing and self._writing.done()):
+            return None
+        written, self._writing = self._writing, None
+        return written.result()
+
+    def clean_up(self, retire_from: int | None, sweep_but: Collection[str] | None) -> None:
+        """Retire the attempt's checkpoints from a step on, and delete dropped saves' files."""
+        if self._writing and (sweep_but, retire_from) != (None, None):
+            wait([self._writing])  # The sweep would otherwise delete that commit's files.
+        if retire_from is not None:
+            ours = (
+                c for c in self._log.run.checkpoints if c.attempt == len(self._log.run.attempts)
+            )
+            checkpoints.retire(self._log, [c.index for c in ours if c.step >= retire_from])
+        if sweep_but is not None:
+            checkpoints.sweep(self._log, sweep_but)

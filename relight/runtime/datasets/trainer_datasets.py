@@ -1,0 +1,155 @@
+"""A trainer's datasets: opens them where the checkpoint left them, and adds their place to saves.
+
+Ray and Ray Data are imported only on use, since the controller and workers load this too.
+"""
+
+import functools
+import io
+import os
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from relight.errors import Error
+from relight.runtime.datasets import DatasetError, DatasetShard, not_exact_once, record, warn_once
+from relight.runtime.trainer.session import Datasets
+from relight.training.session import Session, Writer
+
+
+class TrainerDatasets(Datasets):
+    def __init__(
+        self,
+        shards: Mapping[str, DatasetShard],
+        session: Session,
+        meet: Callable[[str], None],
+        fail: Callable[[Error], None],
+    ) -> None:
+        """`meet` waits until every rank is about to read a dataset.
+
+        `fail` ends the attempt with an error, even if the user's code catches that.
+        """
+        self.names = tuple(shards)
+        self._session, self._shards, self._meet, self._fail = session, shards, meet, fail
+        self._with_ids = [name for name, shard in shards.items() if shard.id_column]
+        self._iterators: dict[str, Any] = {}
+        self._sharded_saves = Counter[int]()
+        self._has_begun_steps = False
+        self._opening = threading.Lock()
+
+    def open(self, name: str) -> Any:
+        with self._opening, self._reporting():
+            if name not in self._iterators:
+                self._iterators[name] = self._open(name, self._shards[name])
+            return self._iterators[name]
+
+    def begin_steps(self) -> None:
+        """A loop that has taken a batch before its first step is one batch ahead at every save."""
+        if not self._has_begun_steps:
+            for name in self._iterators.keys() & self._with_ids:
+                self._iterators[name].warn_if_in_pass()
+        self._has_begun_steps = True
+
+    def with_records(
+        self, files: Mapping[str, Writer], step: int, sharded: bool
+    ) -> Mapping[str, Writer]:
+        """A save's files, with this rank's part of the datasets' records."""
+        # A folder that was copied from the last checkpoint holds that checkpoint's records.
+        folders = tuple(map(record.folder, self.names))
+        files = {file: write for file, write in files.items() if not file.startswith(folders)}
+        for name in self._note_passes_without_ids():
+            files[record.in_pass_marker(name)] = functools.partial(_write, b"")
+        for name in self._with_ids:
+            # Opened here too, so that a save before the first read carries the restored place on.
+            iterator = self.open(name)
+            with self._reporting():
+                contents = iterator.record((step, self._sharded_saves[step]) if sharded else None)
+            files |= {file: functools.partial(_write, data) for file, data in contents.items()}
+        return files
+
+    def saved(self, step: int, sharded: bool) -> None:
+        """Count a save that went through, to tell it from the next one at the same step."""
+        if self._with_ids and sharded:
+            self._sharded_saves[step] += 1
+
+    def saved_url(self) -> None:
+        self._note_passes_without_ids()
+        for name in self._with_ids:
+            warn_once(
+                f"a checkpoint that is saved as a URL cannot hold the place in dataset {name!r}, "
+                "so a resume will start it again at epoch 0. Save a folder."
+            )
+
+    def _note_passes_without_ids(self) -> list[str]:
+        """Warn of each dataset without ids that is in mid-epoch, and return their names."""
+        opened = list(self._iterators.items())
+        names = [name for name, each in opened if name not in self._with_ids and each.is_in_pass]
+        for name in names:
+            warn_once(
+                f"a checkpoint was saved in mid-epoch of dataset {name!r}, which a resume will "
+                f"start again from its first row. To go on in mid-epoch, set datasets.{name}."
+                f"id_column{'' if self._shards[name].is_split else ', and split it'}."
+            )
+        return names
+
+    def _open(self, name: str, shard: DatasetShard) -> Any:
+        import ray
+
+        from relight.runtime.datasets.ray_data_internals import PlainIterator, ResumingIterator
+        from relight.runtime.embedded import ray_internals
+
+        progress = shard.id_column and self._restored_progress(name, shard.id_column)
+        if not progress:
+            self._check_pass_had_ended(name)
+        if not ray.is_initialized():
+            ray_internals.join(
+                os.environ["RELIGHT_RAY_ADDRESS"], os.environ["RELIGHT_NODE_ADDRESS"]
+            )
+        source, meet = pickle.loads(shard.source), functools.partial(self._meet, name)
+        if not shard.is_split:
+            return PlainIterator(pickle.loads(ray.get(source.whole.remote(name))), lambda: None)
+        if not progress:
+            return PlainIterator(source, meet)
+        if self._session.context.rank == 0:
+            checkpoint = self._session.restore()
+            consumed = record.read_consumed(checkpoint, name) if checkpoint else {}
+            ray.get(source.resume.remote(consumed))
+        return ResumingIterator(name, source, progress.epoch, self._session, meet, self._reporting)
+
+    def _check_pass_had_ended(self, name: str) -> None:
+        checkpoint = self._session.restore()
+        if checkpoint and record.in_pass_marker(name) in checkpoint.files:
+            not_exact_once(
+                f"dataset {name!r} has no id_column, so the epoch that was under way at step "
+                f"{checkpoint.step} starts again from its first row."
+            )
+
+    def _restored_progress(self, name: str, id_column: str) -> record.Progress:
+        checkpoint = self._session.restore()
+        saved = checkpoint and record.read_progress(checkpoint, name)
+        if checkpoint and not saved:
+            not_exact_once(
+                f"the checkpoint at step {checkpoint.step} holds no place in dataset {name!r}, "
+                "which starts at the first row of epoch 0."
+            )
+        if saved and saved.id_column != id_column:
+            raise DatasetError(
+                f"The checkpoint knows the rows of dataset {name!r} by {saved.id_column!r}, and "
+                f"the job's id_column is {id_column!r}. Put that back, or start a new run."
+            )
+        return saved or record.Progress(id_column, 0)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError as raised:
+            error = getattr(raised, "cause", raised)  # Ray wraps what an actor raises
+            self._fail(Error("DatasetError", str(error), "final"))
+            raise error from None
+
+
+def _write(content: bytes, stream: io.RawIOBase) -> None:
+    stream.write(content)

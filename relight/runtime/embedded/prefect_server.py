@@ -1,0 +1,172 @@
+"""A Prefect server on loopback: a throwaway one for a single process, or one with the UI.
+
+Whoever can call a Prefect server can have it run any command, so each needs a password.
+"""
+
+import atexit
+import fcntl
+import functools
+import gc
+import os
+import secrets
+import shutil
+import socket
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from relight.errors import Refused
+from relight.runtime.embedded.service import Service
+
+ENV = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "DO_NOT_TRACK": "1",
+    # Or the list of runs would begin with an hour of recoveries that have yet to run.
+    "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT2M",
+}
+PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
+PASSWORD_FILE = "relight-serve.password"
+ANNOUNCEMENT = "relight-serve-{port}.url"
+
+
+class Throwaway(NamedTuple):
+    service: Service
+    password: str
+
+
+@functools.cache
+def throwaway() -> Throwaway:
+    """One for the process. Its database goes with it: the run's log is the lasting record."""
+    password = _new_password()
+    server = Service(__name__, {"port": 0, "lasting": False}, ENV | {PASSWORD_VARIABLE: password})
+    atexit.register(server.stop)
+    return Throwaway(server, password)
+
+
+def with_ui(port: int, password: str) -> Service:
+    """It keeps its database where Prefect's own settings say, by default in ~/.prefect."""
+    return Service(__name__, {"port": port, "lasting": True}, ENV | {PASSWORD_VARIABLE: password})
+
+
+@contextmanager
+def holding_password(chosen: str | None = None) -> Iterator[str]:
+    """Yield the password of this user's servers, and keep it valid meanwhile.
+
+    It is replaced whenever nobody holds it, because a browser may have sent it to a stranger who
+    took the port while the server was down. A run that outlives a server holds it, and so can
+    report to the next one.
+    """
+    home().mkdir(0o700, parents=True, exist_ok=True)
+    with open(os.open(home() / PASSWORD_FILE, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file.truncate()
+            print(chosen or _new_password(), file=file, flush=True)
+        fcntl.flock(file, fcntl.LOCK_SH)
+        file.seek(0)
+        password = file.read().strip()
+        if chosen and chosen != password:
+            raise Refused(
+                "A run or another `relight serve` still uses a different password. Stop that "
+                f"first, or unset {PASSWORD_VARIABLE}."
+            )
+        yield password
+
+
+def _new_password() -> str:
+    return f"relight:{secrets.token_hex(16)}"
+
+
+@contextmanager
+def announcing(port: int, url: str) -> Iterator[None]:
+    """Let this user's runs find the server. The lock ends with the process, however that ends."""
+    with tempfile.NamedTemporaryFile("w", dir=home(), delete=False) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        print(url, file=file, flush=True)
+        os.replace(file.name, home() / ANNOUNCEMENT.format(port=port))
+        yield
+
+
+def announced() -> list[str]:
+    """The URLs of the servers that this user's `relight serve` commands have running."""
+    urls = []
+    for path in sorted(home().glob(ANNOUNCEMENT.format(port="*"))):
+        with suppress(OSError), path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                urls.append(file.read().strip())
+    return urls
+
+
+def home() -> Path:
+    return Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+
+
+def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: bool) -> None:
+    listener = socket.create_server(("127.0.0.1", port))
+    # Or each reply on a connection that is reused waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    url, password = f"{origin}/api", os.environ.get(PASSWORD_VARIABLE)
+    os.environ.update(
+        PREFECT_API_URL=url,
+        PREFECT_SERVER_CORS_ALLOWED_ORIGINS=origin,
+        PREFECT_SERVER_UI_API_URL="/api",  # so the UI also works at a tunnel's address
+    )
+    database, blank = folder / "prefect.db", _blank_database()
+    if not lasting:
+        with suppress(OSError):
+            shutil.copyfile(blank, database)
+        os.environ.update(
+            PREFECT_HOME=str(folder),
+            PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
+            PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not database.exists()),
+            PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
+            PREFECT_SERVER_UI_ENABLED="false",
+        )
+    gc.disable()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    from relight.runtime.embedded.sign_in import SignIn
+    from relight.runtime.embedded.sqlite_retries import RetryWhenBusy
+
+    app = create_app(ephemeral=not lasting, final=True)
+    app.api_app.add_middleware(RetryWhenBusy)  # type: ignore[attr-defined]
+    if lasting and password:
+        app.add_middleware(SignIn, password)
+    gc.freeze()
+    gc.enable()
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            if self.started:
+                if not lasting and not blank.exists():
+                    _keep_copy(database, blank)
+                announce(url)
+
+    # With proxy headers, a visitor could tell `SignIn` that it came by another's connection.
+    config = uvicorn.Config(app, log_level="error", lifespan="on", proxy_headers=False)
+    Server(config).run([listener])
+
+
+def _blank_database() -> Path:
+    """Migrating a new database takes several seconds, so only the first start does it."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache / "relight" / f"prefect-{metadata.version('prefect')}.db"
+
+
+def _keep_copy(database: Path, copy: Path) -> None:
+    with suppress(OSError, sqlite3.Error):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as drafts:
+            with closing(sqlite3.connect(database)) as connection:
+                connection.execute("VACUUM INTO ?", [f"{drafts}/draft"])
+            os.replace(f"{drafts}/draft", copy)

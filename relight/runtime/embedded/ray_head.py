@@ -1,0 +1,76 @@
+"""A one-node Ray on loopback, sized for a job. `serve` also starts a Slurm job's nodes."""
+
+import json
+import math
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relight.runtime.embedded.service import Service
+
+if TYPE_CHECKING:
+    from relight.job.model import Job
+
+LOOPBACK = "127.0.0.1"
+SMALL_OBJECT_STORE_BYTES = 100 << 20
+SIZES = ("workers", "resources", "rank_resources", "evaluate")
+ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback alone
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+USERS_ENV = "RELIGHT_USERS_ENV"
+"""Holds, as JSON, what the variables were that the owner has changed for its own use."""
+
+_started_early: list[Service] = []
+
+
+def start(job: "Job") -> Service:
+    if _started_early:
+        return _started_early.pop()
+    cpus = _cpus_for_trials(job) if job.sweep else _cpus(job)
+    settings: dict[str, Any] = {"num_cpus": cpus, "object_store_memory": SMALL_OBJECT_STORE_BYTES}
+    if job.datasets:
+        settings = {"num_cpus": cpus + (os.cpu_count() or 1)}
+    return Service(__name__, settings, ENV)
+
+
+def _cpus(job: "Job") -> int:
+    ranks = sum(job.demand(rank).get("CPU", 0) for rank in range(job.workers.max))
+    return math.ceil(ranks + (job.evaluate.resources.get("CPU", 0) if job.evaluate else 0))
+
+
+def _cpus_for_trials(job: "Job") -> int:
+    """Enough for as many of the largest trial as may run at once."""
+    assert job.sweep
+    sizes = {k: values for k, (_, values) in job.sweep.dimensions.items() if k.startswith(SIZES)}
+    trials = (dict(zip(sizes, values, strict=True)) for values in product(*sizes.values()))
+    return job.sweep.parallel * max(_cpus(job.for_trial(params)) for params in trials)
+
+
+def start_early(job: "Job") -> Callable[[], None]:
+    """Start it beside Prefect's server, for `start` to pick up. The result stops it if none did."""
+    _started_early.append(start(job))
+    return lambda: _started_early.pop().stop() if _started_early else None
+
+
+def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> None:
+    """Start a head or, with a `gcs_address` among the settings, a node that joins one."""
+    from relight.runtime.embedded import ray_internals
+
+    for name, value in json.loads(os.environ.pop(USERS_ENV, "{}")).items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    if str(folder.parent) == tempfile.gettempdir():
+        os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or Ray would run the trainers at nice 15
+    # Ray opens its own folder to every user, so that lies inside the service's private one.
+    defaults = {"node_ip_address": LOOPBACK, "temp_dir": str(folder / "ray")}
+    announce(ray_internals.start_node(**defaults | settings))
+    while True:
+        signal.pause()

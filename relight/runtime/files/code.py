@@ -1,0 +1,250 @@
+"""The job's code as it is when the controller starts, which is what all of its attempts run."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from itertools import chain, islice
+from pathlib import Path
+from urllib.parse import unquote
+
+import xxhash
+
+from relight.errors import JobError
+from relight.job.model import Job
+from relight.job.reference import Reference
+from relight.runtime.files import git
+from relight.runtime.files.ignoring import NEVER_SENT, Rules
+from relight.runtime.protocol.messages import CodeBundle
+
+MAX_CODE_BYTES = 256 << 20
+MAX_SOURCE_BYTES = 64 << 20
+MAX_ENTRIES = 1_000_000
+"""How many entries the search for Python files looks at."""
+MAX_LINKED_ENTRIES = 50_000
+"""A link to a folder with more entries than this is never replaced by a copy."""
+MAX_TRACKED_BYTES = 16 << 20
+"""How much is stored of a folder that is used in place, beside its Python files."""
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    bundle: CodeBundle
+    kept_back: dict[Path, str]
+    """What the nodes of a cluster are not sent, each with the reason."""
+    paths: Collection[Path] = ()
+    """What to store with the run. This and the next two are for `provenance`."""
+    links: dict[str, str] = field(default_factory=dict)
+    is_whole: bool = True
+
+    @property
+    def hash(self) -> str:
+        """The hash of the Python sources."""
+        digest = xxhash.xxh3_128()
+        for name, source in sorted(self.bundle.sources.items()):
+            digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(source), source))
+        return digest.hexdigest()
+
+
+def read_code(job: Job, *, is_sent: bool = False, origin: str | None = None) -> Code:
+    """Read the job's folder. A local run uses it in place, unless it `is_sent` all the same.
+
+    If the folder holds a run's stored code, `origin` is the folder from which that was stored.
+    """
+    root, entry = Path(job.working_dir or ""), Reference.parse(job.entrypoint)
+    script = entry.file if entry.kind != "program" else None
+    folders = [root, *([script.parent] if script and not script.is_relative_to(root) else [])]
+    folders += _editable_projects_around(root)
+    # Stored code has no repository to say which of its files were tracked, and all of it is sent.
+    tracked = root.rglob("*") if origin else chain.from_iterable(map(git.tracked, folders))
+    rules, origin = Rules(Path(job.storage), frozenset(tracked)), origin or job.working_dir
+    with _reading():
+        found = list(_search(folders, rules))
+        sources = _sources(root, script, found)
+        if job.cluster == "local" and not is_sent:
+            return _in_place(root, CodeBundle(sources, origin=origin), found, rules)
+        contents = _Contents(root)
+        contents.collect(rules, entry.file)
+        bundle = CodeBundle(sources, contents.zipped(), contents.links, origin)
+        return Code(bundle, contents.kept_back, contents.paths, contents.links)
+
+
+def files_to_send(folder: Path, job: Job) -> list[Path]:
+    """The files that a node would get of this folder, if it were the job's working folder."""
+    with _reading():
+        contents = _Contents(folder)
+        contents.collect(Rules(Path(job.storage), git.tracked(folder)), None)
+        return sorted(filter(Path.is_file, contents.paths))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(
+            f"working_dir: cannot read {error.filename}: {error.strerror}. "
+            "Make it readable, or list it in .relightignore."
+        ) from None
+
+
+def _editable_projects_around(root: Path) -> Iterator[Path]:
+    """With `pip install -e .`, a script in `scripts/` imports the project's `src/` too."""
+    for package in metadata.distributions():
+        source = json.loads(package.read_text("direct_url.json") or "{}")
+        if source.get("dir_info", {}).get("editable") and package.name != "relight":
+            project = Path(unquote(source["url"]).removeprefix("file://"))
+            yield from [project] * (project in root.parents)
+
+
+def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str, bytes]:
+    """The Python files, by their path from the working folder."""
+    files = {*([entry] if entry else []), *(file for file in found if file.suffix == ".py")}
+    if (size_bytes := sum(map(_size, files))) > MAX_SOURCE_BYTES:
+        raise JobError(
+            f"working_dir {root} has {size_bytes >> 20} MiB of Python files, and a run keeps at "
+            f"most {MAX_SOURCE_BYTES >> 20} as they were at its start. List those that the job "
+            f"does not import in .relightignore. The largest is {max(files, key=_size)}."
+        )
+    sources = {}
+    for file in sorted(files):
+        with suppress(OSError):  # no trainer could import it either
+            sources[os.path.relpath(file, root)] = file.read_bytes()
+    return sources
+
+
+def _in_place(root: Path, bundle: CodeBundle, found: Sequence[Path], rules: Rules) -> Code:
+    """Describe a folder that is used in place. Its sources and what git tracks are stored."""
+
+    @functools.cache
+    def rules_in(folder: Path) -> Rules:
+        return (rules if folder == root else rules_in(folder.parent)).inside(folder)
+
+    @functools.cache
+    def is_kept(path: Path) -> bool:
+        return path == root or (is_kept(path.parent) and not rules_in(path.parent).keeps_back(path))
+
+    paths = {root / name for name in bundle.sources if not name.startswith("../")}
+    tracked = {path for path in rules.tracked if path.is_relative_to(root)} - paths
+    others = [path for path in sorted(tracked) if os.path.isfile(path) and is_kept(path)]
+    room_bytes = MAX_TRACKED_BYTES
+    for path in sorted(others, key=_size):
+        if (room_bytes := room_bytes - _size(path)) >= 0:
+            paths.add(path)
+    links = sorted(path for path in found if path.is_relative_to(root) and path.is_dir())
+    targets = {str(link.relative_to(root)): _target(link, root) for link in links}
+    return Code(bundle, {}, paths, targets, is_whole=bool(rules.tracked) and room_bytes >= 0)
+
+
+def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:
+    """Every Python file and link to a folder, outside what is ignored or hidden."""
+    waiting, seen, total = [(top, top, rules) for top in folders], Counter[Path](), 0
+    for folder, branch, rules in waiting:
+        with suppress(OSError), os.scandir(folder) as listing:
+            rules = rules.inside(folder)
+            entries = list(islice(listing, MAX_ENTRIES + 1))
+            seen[branch] += len(entries)
+            if (total := total + len(entries)) > MAX_ENTRIES:
+                raise JobError(
+                    f"working_dir {folders[0]} has over {MAX_ENTRIES:,} entries, which is too "
+                    "many to search for Python files. List its data in .relightignore. "
+                    f"Most of them are in {seen.most_common(1)[0][0]}."
+                )
+            for entry in entries:
+                with suppress(OSError):
+                    if entry.name.endswith(".py") and entry.is_file():
+                        yield from [Path(entry)] * (not rules.keeps_back(Path(entry)))
+                    elif entry.is_dir() and entry.name[0] != "." and Path(entry) not in folders:
+                        inner = Path(entry)
+                        yield from [inner] * entry.is_symlink()
+                        if not (rules.keeps_back(inner) or _is_loop(inner)):
+                            waiting.append((inner, inner if folder in folders else branch, rules))
+
+
+@dataclass
+class _Contents:
+    """What the nodes of a cluster get of the working folder."""
+
+    root: Path
+    paths: set[Path] = field(default_factory=set)
+    links: dict[str, str] = field(default_factory=dict)
+    kept_back: dict[Path, str] = field(default_factory=dict)
+
+    def collect(self, rules: Rules, entry: Path | None) -> None:
+        linked: list[tuple[Path, Rules]] = []
+        self.paths = {*self._walk(self.root, rules, linked), *([entry] if entry else [])}
+        if (room_bytes := MAX_CODE_BYTES - sum(map(_size, self.paths))) < 0:
+            raise JobError(
+                f"working_dir {self.root} holds {MAX_CODE_BYTES - room_bytes >> 20} MiB, and at "
+                f"most {MAX_CODE_BYTES >> 20} are sent to the nodes. List large files, such as "
+                f"{max(self.paths, key=_size).relative_to(self.root)}, in .relightignore."
+            )
+        # A node that lacks a link's folder gets a copy, if there is room for one.
+        for link, inner_rules in linked:
+            behind = list(islice(self._walk(link, inner_rules, linked), MAX_LINKED_ENTRIES))
+            size_bytes = sum(map(_size, behind))
+            if len(behind) < MAX_LINKED_ENTRIES and size_bytes <= room_bytes:
+                self.paths |= {link, *behind}
+                room_bytes -= size_bytes
+            else:
+                self.kept_back[link] = (
+                    f"it is a link to {link.resolve()}, which is too large to copy"
+                )
+
+    def zipped(self) -> bytes:
+        with zipfile.ZipFile(data := io.BytesIO(), "w", strict_timestamps=False) as archive:
+            for path in sorted(self.paths):
+                archive.write(path, path.relative_to(self.root))
+                # A zip's own times are local, and in steps of 2 s.
+                archive.filelist[-1].comment = b"%d" % path.stat().st_mtime_ns
+        return data.getvalue()
+
+    def _walk(self, folder: Path, rules: Rules, linked: list[tuple[Path, Rules]]) -> Iterator[Path]:
+        """Files and folders. Links to folders are not entered, but added to `linked`."""
+        rules = rules.inside(folder)
+        for path in folder.iterdir():
+            if reason := rules.keeps_back(path):
+                self.kept_back[path] = reason
+            if path.is_symlink() and path.is_dir():
+                self.links[str(path.relative_to(self.root))] = _target(path, self.root)
+                if not (reason or _is_loop(path)):
+                    linked.append((path, rules))
+            elif path.is_dir() and not reason:
+                yield path
+                yield from self._walk(path, rules, linked)
+            elif _is_empty_folder(path) or (path.is_file() and not reason):
+                yield path
+
+
+def _target(link: Path, root: Path) -> str:
+    """Relative if it lies in the working folder, so that it leads into a copy of that."""
+    target = link.resolve()
+    if target.is_relative_to(root.resolve()):
+        return os.path.relpath(target, link.parent.resolve())
+    written = link.readlink()  # a mount may be reached through another link on each machine
+    return str(written if written.is_absolute() else target)
+
+
+def _size(path: Path) -> int:
+    with suppress(FileNotFoundError):  # another run may be writing in this folder
+        return path.stat().st_size if path.is_file() else 0
+    return 0
+
+
+def _is_empty_folder(path: Path) -> bool:
+    """An ignored `out/` is still there for a script to write into."""
+    with suppress(OSError), os.scandir(path) as entries:
+        return path.name not in NEVER_SENT and not any(entries)
+    return False
+
+
+def _is_loop(folder: Path) -> bool:
+    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.parents)

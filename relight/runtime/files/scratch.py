@@ -1,0 +1,79 @@
+"""A folder that a run's workers on a node share, for the code and for restored checkpoints."""
+
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from relight.runtime.files.working_copy import WorkingCopy
+
+PREFIX = "relight-slots-"
+MACHINE_ID = Path("/etc/machine-id")
+
+
+class Scratch:
+    """Each worker holds a shared lock on the folder, so one with no lock is abandoned."""
+
+    def __init__(self, token: str) -> None:
+        root = Path(os.environ.get("RELIGHT_SCRATCH_DIR") or tempfile.gettempdir())
+        self.path = root / f"{own_prefix()}{token}"
+        while True:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # a neighbour's sweep came between
+                self._fd = os.open(self.path, os.O_RDONLY)
+                fcntl.flock(self._fd, fcntl.LOCK_SH)
+                if os.fstat(self._fd).st_nlink:
+                    break
+                os.close(self._fd)
+        sweep(root)
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        """Hold one of the node's locks, so that only one of its workers does that work."""
+        with (self.path / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def close(self) -> None:
+        os.close(self._fd)
+        sweep(self.path.parent)
+
+
+def own_prefix() -> str:
+    """How the names of this node's folders begin.
+
+    On NFS a lock on a folder is local to one client, so to any other node a live folder would look
+    abandoned. A node therefore looks only at its own.
+    """
+    machine = MACHINE_ID.read_bytes() if os.access(MACHINE_ID, os.R_OK) else b""
+    return f"{PREFIX}{xxhash.xxh3_64_hexdigest(socket.gethostname().encode() + machine)}-"
+
+
+def abandoned(root: Path) -> Iterator[Path]:
+    """This node's folders that no worker holds. Each is locked until the next is asked for."""
+    for folder in root.glob(f"{own_prefix()}*"):
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if os.fstat(fd).st_uid == os.getuid():
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    yield folder
+            finally:
+                os.close(fd)
+
+
+def sweep(root: Path) -> None:
+    """Remove the abandoned folders, but never a file of the trainers' that is not stored."""
+    for folder in abandoned(root):
+        with suppress(OSError, ValueError):
+            if WorkingCopy(folder).has_unstored_files():
+                for restored in folder.glob("attempt-*"):
+                    shutil.rmtree(restored)
+            else:
+                shutil.rmtree(folder)

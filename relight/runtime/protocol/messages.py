@@ -1,0 +1,517 @@
+"""What the controller and a worker say to each other. Commands never wait: answers are news."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Any
+
+from relight.errors import Error, clip
+from relight.gate import conceal, conceal_within
+from relight.job.model import Job
+from relight.run.attempt import Pace, RescuedFrom
+from relight.run.data import Metrics
+from relight.run.events import Line, Point
+from relight.run.model import File
+from relight.training.session import Context, Recovery
+
+Extents = dict[str, tuple[int, int]]
+"""Where each file starts and ends in a buffer, by the file's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A worker's buffer with files of a save in it, which it holds until it is filled again."""
+
+    node_id: str
+    path: str
+    """For processes on that node."""
+    address: tuple[str, int]
+    """For other nodes."""
+    stamp: bytes = field(repr=False)
+    """A random value that changes with each filling. Another node needs it to read the buffer."""
+    extents: Extents
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A checkpoint that trainers may fetch."""
+
+    step: int
+    metrics: Metrics
+    url: str
+    folder: str | None
+    """Relative to the job's storage. None if it was saved as a URL."""
+    files: tuple[File, ...]
+    holders: tuple[Holder, ...] = ()
+    is_stored: bool = True
+    """If not, `UploadEnded` follows."""
+
+
+@dataclass(frozen=True, slots=True)
+class CodeBundle:
+    """The job's code. Paths start from the working folder."""
+
+    sources: dict[str, bytes]
+    """The Python files, as they were when the controller started."""
+    archive: bytes | None = None
+    """The whole folder as a zip, or None to use it where it is."""
+    links: dict[str, str] = field(default_factory=dict)
+    """Its links to folders, with their targets."""
+    origin: str | None = None
+    """The job's own working folder, from which a package in editable mode is still imported."""
+    folder: str | None = None
+    """A local trial's own working folder, which its trainers use in place of the job's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    """The first command: all that holds for a run. Another comes with a sweep's next trial."""
+
+    job: Job
+    run_id: str
+    term: int
+    token: str
+    """Names the scratch folder that this controller's workers on one node share."""
+    env: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    code: CodeBundle = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Listen:
+    """Open a new rendezvous store for the next attempt. `Listening` repeats the serial."""
+
+    serial: int
+
+
+DatasetsFactory = Callable[..., Any]
+"""Makes a rank's `trainer.session.Datasets`. It comes from the cluster, which alone knows Ray."""
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    context: Context
+    env: dict[str, str]
+    restore: Source | None
+    baseline: Source | None
+    datasets: DatasetsFactory | None
+    is_evaluation: bool = False
+    """Whether the entry point is to score `restore`, and what it returns to be reported."""
+    config: dict[str, Any] | None = None
+    """In place of the job's."""
+    starts_cold: bool = False
+    """Whether a warm start has failed in this run, so that no worker may try another."""
+    may_be_the_last: bool = False
+    """The script would not be started again after a failed warm start, so it starts cold."""
+    replicas_differed_at: tuple[int, ...] = ()
+    """The steps at which a difference between replicas has ended earlier attempts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Hold the trainer at its next step boundary, until `Release`."""
+
+
+class Action(IntEnum):
+    """What a trainer does at a step boundary. If several are due, the highest is taken."""
+
+    TRAIN = auto()
+    SNAPSHOT = auto()
+    """Copy the state into the worker's memory only. Answered with `Snapshotted`."""
+    SAVE = auto()
+    SAVE_AND_STOP = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Let the trainer go on, and have it take this action when it reaches this step."""
+
+    step: int
+    action: Action
+
+
+@dataclass(frozen=True, slots=True)
+class Gathered:
+    """The answer to `Gathering`: every rank's value."""
+
+    values: tuple[bytes, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Freeze:
+    """A rank has failed: let the trainer begin no more updates. Answered with `Frozen`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rescue:
+    """Have the frozen trainer save all ranks' state. Answered with an `Offer` or `NotRescued`."""
+
+    records: tuple[bytes | None, ...]
+    """Each rank's record of the step at which that trainer is frozen."""
+
+
+@dataclass(frozen=True, slots=True)
+class OfferSnapshot:
+    """Make a save of a snapshot in memory. Answered with an `Offer` or `NotRescued`."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    """Upload an offer's files. Answered with `Uploaded`, `UploadFailed` or `Displaced`."""
+
+    serial: int
+    folder: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class UploadEnded:
+    """The upload of the save that this attempt restores has ended, successfully or not."""
+
+
+Variables = dict[str, str | None]
+"""Environment variables. None stands for one that is not set."""
+
+
+@dataclass(frozen=True, slots=True)
+class Imports:
+    """The libraries that a trainer turned out to import. It is news, and a command for spares."""
+
+    modules: dict[str, Variables] = field(repr=False)
+    """Each with the variables that the program had changed by the time of its import."""
+    sets_variables: bool = False
+    """Whether the user's code sets variables anywhere, which another config may do differently."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hurry:
+    """The stop has a deadline, so its save must not wait for a buffer or for older uploads."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoreOutputs:
+    """Store what the trainers, which are all gone, wrote in the node's working copy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """Give up every save that is not uploaded yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    grace_s: float = 0
+    """If above 0, the trainer gets SIGTERM and this long before it is killed."""
+
+
+@dataclass(frozen=True, slots=True)
+class DumpStack:
+    wake: bool
+    """Continue a trainer that a signal has stopped, so that it can answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    pass
+
+
+Command = (
+    Prepare
+    | Listen
+    | Launch
+    | Hold
+    | Release
+    | Gathered
+    | Freeze
+    | Rescue
+    | OfferSnapshot
+    | Upload
+    | UploadEnded
+    | Imports
+    | Hurry
+    | StoreOutputs
+    | Abandon
+    | Stop
+    | DumpStack
+    | Close
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    gpus: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    host: str
+    port: int
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """How the trainer is doing. Every batch of news starts with one."""
+
+    attempt: int = 0
+    pace: Pace | None = None
+    quiet_s: float = 0
+    """Time since its last sign of life, or since its launch."""
+    called: bool = False
+    uses_barrier: bool = False
+    """Whether it calls `should_save`."""
+    recovery: Recovery = Recovery.STORAGE
+    begun_step: int = 0
+    """The step that its `State` has begun."""
+    sharded_step: int = -1
+    """The step of its last sharded save."""
+    own_step_s: float | None = None
+    """Recent time a step, less the time spent waiting for peers."""
+    collectives: dict[str, int] | None = None
+    """How many it has begun in each of its process groups, as of a second ago."""
+    total_steps: int | None = None
+    entry_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    lines: list[Line]
+    points: list[Point]
+
+
+@dataclass(frozen=True, slots=True)
+class NotExact:
+    """The trainer has found a reason why this attempt's resume is not exact."""
+
+    attempt: int
+    problem: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "problem", clip(conceal(self.problem), 1_000))
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsChanged:
+    """The user has changed a setting since the checkpoint, so repeated steps may differ."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    passed: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Gathering:
+    """The trainer waits for a value from every rank, and this is its own."""
+
+    step: int
+    """The last that it has begun."""
+    value: bytes
+    dataset: str | None = None
+    """The split dataset that it is about to read. If None, it is about to save."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavingToStop:
+    """The trainer has been told to take its last save before a stop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The trainer has taken its last save before a stop, and waits to be killed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    records: dict[int, bytes]
+    """The records of the trainer's last steps, by step. They outlive the trainer."""
+    step: int | None
+    """The step whose state it still holds, if it does."""
+    refusal: str | None = None
+    snapshots: frozenset[int] = frozenset()
+    """The steps of the snapshots that the worker holds."""
+    checksum: int | None = None
+    """The checksum of its replica at `step`, if another survivor may have one to compare."""
+
+
+@dataclass(frozen=True, slots=True)
+class NotRescued:
+    why: str
+
+
+class Purpose(Enum):
+    """Why a save was taken."""
+
+    ROUTINE = "routine"
+    STOP = "stop"
+    PEER_RESCUE = "peer"
+    MEMORY_RESCUE = "memory"
+
+    @property
+    def rescued_from(self) -> RescuedFrom | None:
+        sources: dict[str, RescuedFrom] = {"peer": "peer", "memory": "memory"}
+        return sources.get(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Describes one rank's part of a save. The controller matches the ranks' parts by this."""
+
+    step: int
+    purpose: Purpose
+    _: KW_ONLY
+    sharded: bool = False
+    """Whether the save needs a part from every rank."""
+    repeat: int = 0
+    """How many saves with the same step and the same `sharded` the rank had made before."""
+    metrics: Metrics = field(default_factory=dict)
+    stall_s: float = 0
+    """How long the copy held up training, without its waits for a buffer or for other ranks."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", conceal_within(self.metrics))
+
+
+@dataclass(frozen=True, slots=True)
+class FilesOffered:
+    """The part's files are hashed, and stay in the worker's memory. Answered with `Upload`."""
+
+    part: Part
+    serial: int
+    """Names this offer in later messages to and from its worker."""
+    files: tuple[File, ...]
+    holder: Holder
+
+
+@dataclass(frozen=True, slots=True)
+class UrlOffered:
+    """The program has stored the files by itself, so there is nothing to upload."""
+
+    part: Part
+    url: str
+
+
+@dataclass(frozen=True, slots=True)
+class PartVoided:
+    """The rank has no part after all, because training changed its state during the copy."""
+
+    part: Part
+
+
+Offer = FilesOffered | UrlOffered | PartVoided
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshotted:
+    cost_s: float | None
+    """None if the rank had no free buffer, or its copy was void."""
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    serial: int
+    cost_s: float = 0
+    """The processor time that it took from training."""
+
+
+@dataclass(frozen=True, slots=True)
+class UploadFailed:
+    """This upload has ended without storing its files. The `Failed` before it has the error."""
+
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Displaced:
+    """A queued upload was dropped after `Hurry`, so that a newer save could have its buffer."""
+
+    serial: int
+
+
+@dataclass(frozen=True, slots=True)
+class OutputsStored:
+    left: str | None = None
+    """Which files stay on the node, as they are past the job's limit."""
+    unstored: str | None = None
+    """Where files stay that storage did not take."""
+
+
+@dataclass(frozen=True, slots=True)
+class Abandoned:
+    """No upload is in flight any more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """The trainer ended well, and its saves have been offered and its files stored."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """The trainer's processes are gone, and all that it said and saved has been passed on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    text: str
+    frozen: bool
+    """A signal had stopped the process."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    within_s: float
+    """How soon the node goes. A time would be read on another machine's clock."""
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class NoticesUnreadable:
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """The worker is of no more use. If it is dead or silent, its handle says so for it."""
+
+    reason: str
+
+
+News = (
+    Ready
+    | Listening
+    | Status
+    | Output
+    | NotExact
+    | SettingsChanged
+    | Held
+    | Gathering
+    | SavingToStop
+    | Parked
+    | Frozen
+    | NotRescued
+    | Offer
+    | Snapshotted
+    | Imports
+    | Uploaded
+    | UploadFailed
+    | Displaced
+    | OutputsStored
+    | Abandoned
+    | Failed
+    | Returned
+    | Stopped
+    | Stack
+    | Notice
+    | NoticesUnreadable
+    | Lost
+)

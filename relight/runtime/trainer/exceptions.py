@@ -1,0 +1,102 @@
+"""Describes what went wrong in the user's code as plain data."""
+
+import builtins
+import importlib
+import re
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+from relight.errors import (
+    MAX_MESSAGE_CHARS,
+    MAX_TRACEBACK_CHARS,
+    CheckpointMismatch,
+    ControllerError,
+    Diverged,
+    Error,
+    Kind,
+    PeerCorrupted,
+    clip,
+)
+
+_OURS = (str(Path(__file__).parent), importlib.__file__, "<frozen ")
+_TYPOS = (ImportError, SyntaxError, NameError, AttributeError, TypeError)
+_BROKEN_PEER = re.compile(
+    r"(gloo|nccl).*(closed by|reset by peer|broken pipe|read error|timed out|connectfullmesh"
+    r"|connection refused|remote process exit|communicator was aborted)",
+    re.IGNORECASE | re.DOTALL,
+)
+_WATCHDOG = re.compile(
+    r"Watchdog caught collective operation timeout.*|NCCL error: remote process exited.*"
+)
+_CAUSE_IN_TEXT = re.compile(
+    r".*^ [^\n]*\n([\w.]+)(?:: (.*?))?\n\nThe above exception was the direct cause",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def describe(exception: BaseException, *, loading: bool = False) -> Error:
+    """The exception, with a traceback that starts in the user's code."""
+    frames = exception.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+        frames = frames.tb_next
+    error = Error.of(exception.with_traceback(frames))
+    if error.type == "RayTaskError(UserCodeException)":
+        return _from_pipeline(error, str(exception))
+    return Error.of(exception, _kind(exception, error, loading))
+
+
+def after_empty_loop(error: Error) -> Error:
+    """A variable that only the loop's body sets is unbound, and would be so at every retry."""
+    hint = (
+        "Only an earlier step has bound it, and State keeps such a variable only if it is small. "
+        "The checkpoint is whole: give the variable a value before the loop, and resume the run."
+    )
+    return replace(error, message=f"{error.message}. {hint}", kind="final")
+
+
+def _from_pipeline(error: Error, text: str) -> Error:
+    """Ray Data passes on the user's exception only as text, inside two of its own."""
+    text = re.sub(r"\x1b\[\d+m", "", text)
+    if not (cause := _CAUSE_IN_TEXT.match(text)):
+        return error
+    name = cause[1].rpartition(".")[2]
+    classes = getattr(getattr(builtins, cause[1], None), "__mro__", ())
+    trace = text[: cause.end()].rpartition("\n\n")[0].rpartition("ray.exceptions.RayTaskError")[2]
+    frames = trace.partition("\n")[2]
+    return replace(
+        error,
+        type=name,
+        message=clip(cause[2] or "", MAX_MESSAGE_CHARS),
+        traceback=clip(f"Traceback (in Ray Data's worker):\n{frames}\n", MAX_TRACEBACK_CHARS),
+        bases=(name, cause[1], *(base.__name__ for base in classes[1:-1])),
+    )
+
+
+def from_watchdog(line: str) -> Error | None:
+    """The error, if this line of output is NCCL's watchdog giving up on a peer. It then aborts."""
+    found = _WATCHDOG.search(line)
+    return Error("NcclAborted", clip(found[0], MAX_MESSAGE_CHARS), "collective") if found else None
+
+
+def describe_exit(code: int, last_output: str) -> Error:
+    output = f"Its last output:\n{last_output}" if last_output else None
+    if code >= 0:
+        return Error("TrainerExited", f"exited with code {code}", "exit", traceback=output)
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    hint = " (if nobody sent it, the node may be out of memory)" if name == "SIGKILL" else ""
+    return Error("TrainerKilled", f"killed by {name}{hint}", "exit", traceback=output)
+
+
+def _kind(exception: BaseException, error: Error, loading: bool) -> Kind:
+    if isinstance(exception, ControllerError):
+        return "controller"
+    if isinstance(exception, CheckpointMismatch | Diverged):
+        return "final"
+    if loading and isinstance(exception, _TYPOS):
+        return "final"
+    if error.type in ("DistNetworkError", "DistStoreError", PeerCorrupted.__name__):
+        return "collective"
+    if isinstance(exception, RuntimeError) and _BROKEN_PEER.search(error.message):
+        return "collective"
+    return "exception"

@@ -1,0 +1,76 @@
+"""A thread that samples what the user's code is doing, a few times a second.
+
+It learns which libraries to preload for the next trainer, how much of a step is this rank's own
+work, which shows a slow rank, and how many collectives it has begun, which shows a hung one.
+"""
+
+import random
+import sys
+import threading
+import time
+from itertools import pairwise
+from types import FrameType
+
+from relight import bounds
+from relight.job.reference import Reference
+from relight.runtime.protocol.channel import Channel
+from relight.runtime.protocol.trainer_messages import Collectives, OwnTime
+from relight.runtime.trainer.libraries import ImportRecorder
+from relight.runtime.trainer.session import TrainerSession
+from relight.training import torch_internals
+
+WINDOW_SAMPLES = 100
+WINDOW_STEPS = 10
+
+WAITING_IN = (
+    "/torch/distributed/",
+    "/torch/autograd/",
+    "/relight/runtime/trainer/",
+    "/relight/runtime/protocol/",
+)
+"""DDP waits for its peers inside backward, so all of backward counts as waiting."""
+
+
+class Profiler(threading.Thread):
+    def __init__(self, worker: Channel, calls: TrainerSession, entry: Reference) -> None:
+        super().__init__(name="relight-profiler", daemon=True)
+        self._worker, self._calls, self._entry = worker, calls, entry
+        self._recorder = ImportRecorder(entry)
+        self._random = random.Random()  # the global generator is the user's
+        self._counted_at = time.monotonic()
+
+    def run(self) -> None:
+        patience = time.monotonic() + bounds.SCRIPT_IMPORTS_S
+        while not self._calls.step and (self._entry.function or time.monotonic() < patience):
+            self._sleep(bounds.SAMPLE_S)
+        self._worker.send(self._recorder.finish())
+        while not self._calls.step:
+            self._sleep(1)
+        if self._calls.context.world_size > 1:
+            windows = iter(self._own_step_s, None)
+            for earlier, later in pairwise(windows):  # a pause or a hang spoils only one window
+                self._worker.send(OwnTime(min(earlier, later)))
+
+    def _own_step_s(self) -> float:
+        """Ranks in lockstep all take the same time a step: the slow one never waits."""
+        main, first_step = threading.main_thread().ident or 0, self._calls.step
+        began, samples, own = time.monotonic(), 0, 0
+        while samples < WINDOW_SAMPLES or self._calls.step - first_step < WINDOW_STEPS:
+            # At random, so that it is never in phase with the steps.
+            self._sleep(self._random.uniform(0, 2 * bounds.SAMPLE_S))
+            samples += 1
+            own += not _is_waiting(sys._current_frames().get(main))
+        return own / samples * (time.monotonic() - began) / (self._calls.step - first_step)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+        is_due = time.monotonic() - self._counted_at > bounds.COUNT_COLLECTIVES_S
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        # The main thread may be halfway through importing it.
+        if is_due and hasattr(c10d, "new_group") and self._calls.context.world_size > 1:
+            self._counted_at = time.monotonic()
+            self._worker.send(Collectives(torch_internals.collectives_begun()))
+
+
+def _is_waiting(frame: FrameType | None) -> bool:
+    return frame is None or any(place in frame.f_code.co_filename for place in WAITING_IN)

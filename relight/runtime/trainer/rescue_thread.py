@@ -1,0 +1,51 @@
+"""The thread that answers the worker after a failure, whatever the trainer's main thread does."""
+
+import threading
+import time
+from typing import Any
+
+from relight.runtime.protocol import trainer_messages as say
+from relight.runtime.protocol.buffers import Fillers
+from relight.runtime.protocol.channel import Channel
+from relight.training import cuda
+from relight.training.session import NotRescued, Rescuer, Writer, current
+
+
+class RescueThread(threading.Thread):
+    """It ends when the worker hangs up: the attempt then needs nothing more from this trainer."""
+
+    def __init__(self, worker: Channel, rescuer: Rescuer, buffers: Fillers) -> None:
+        super().__init__(name="relight-rescue", daemon=True)
+        self.rescuer, self._worker, self._buffers = rescuer, worker, buffers
+        self._step: int | None = None
+        self._files: dict[str, Writer] = {}
+        self._metrics: dict[str, Any] = {}
+
+    def run(self) -> None:
+        while (request := self._worker.receive()) is not None:
+            try:
+                self._worker.send(self._answer(request))
+            except NotRescued as refusal:
+                self._worker.send(say.Refused(str(refusal)))
+            except Exception as error:
+                self._worker.send(say.Refused(f"saving it failed: {error!r}"))
+
+    def _answer(
+        self, request: say.Freeze | say.Rescue | say.Fill
+    ) -> say.Frozen | say.Accepted | say.RescueCopied:
+        # The last boundary has waited for the update, so the tensors are ready to be read.
+        reading = cuda.own_stream(current().context.device_name, after_queued_work=False)
+        if isinstance(request, say.Freeze):
+            self._step = self.rescuer.freeze()
+            with reading:
+                return say.Frozen(self._step, self.rescuer.checksum())
+        if isinstance(request, say.Rescue):
+            with reading:
+                self._files, self._metrics = self.rescuer.files(request.records)
+            return say.Accepted()
+        assert self._step is not None
+        buffer = self._buffers.get(request.buffer, *self._worker.receive_fds())
+        with reading:
+            began, extents = time.monotonic(), buffer.fill(self._files)
+        copy = say.Copy(request.buffer, extents, time.monotonic() - began)
+        return say.RescueCopied(self._step, copy, self._metrics)

@@ -1,0 +1,258 @@
+"""The training calls as a trainer carries them out: by talking to its worker."""
+
+import os
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from relight import bounds
+from relight.errors import ControllerError, Error
+from relight.runtime.protocol import buffers
+from relight.runtime.protocol import trainer_messages as say
+from relight.runtime.protocol.channel import Channel
+from relight.runtime.protocol.messages import Action, Failed, SettingsChanged, Source
+from relight.runtime.trainer.cache import Cache
+from relight.runtime.trainer.cache_keys import NotKept
+from relight.runtime.trainer.rescue_thread import RescueThread
+from relight.training.session import Checkpoint, Recovery, Rescuer, Session, T, VoidSnapshot, Writer
+
+
+class Datasets:
+    """A rank's datasets, in a job that has none. The cluster supplies a subclass for the others."""
+
+    names: tuple[str, ...] = ()
+
+    def open(self, name: str) -> Any:
+        raise KeyError(name)
+
+    def begin_steps(self) -> None:
+        pass
+
+    def with_records(
+        self, files: Mapping[str, Writer], step: int, sharded: bool
+    ) -> Mapping[str, Writer]:
+        return files
+
+    def saved(self, step: int, sharded: bool) -> None:
+        pass
+
+    def saved_url(self) -> None:
+        pass
+
+
+class TrainerSession(Session):
+    def __init__(self, worker: Channel, for_rescue: Channel, start: say.Start) -> None:
+        launch, self.rescues = start.launch, start.rescues
+        self.context, self.compares_replicas = launch.context, start.compares_replicas
+        self.replicas_differed_at = launch.replicas_differed_at
+        self._for_rescue = for_rescue
+        self._rescue: RescueThread | None = None
+        self._cache = Cache(start.cache, self._keep_cached)
+        self.step = 0
+        """The highest step that any call has named."""
+        self._worker, self._launch = worker, launch
+        self._buffers = buffers.Fillers()
+        self._recovery = Recovery.STORAGE
+        self._asking = threading.RLock()
+        self._problems: set[str] = set()
+        self._boundary, self._action = -1, Action.TRAIN
+        """The last step boundary that the worker was asked about, and its answer."""
+        self._datasets = Datasets()
+        if launch.datasets:
+            self._datasets = launch.datasets(
+                self, self._meet_to_read, lambda error: worker.send(Failed(error))
+            )
+        self.has_datasets = bool(self._datasets.names)
+        self._peers_s = 0.0
+
+    def report(self, metrics: dict[str, Any], step: int) -> None:
+        self.step = max(self.step, step)
+        self._worker.send(say.Report(step, metrics))
+
+    def should_save(self, step: int) -> bool:
+        if step != self._boundary:
+            self._park_if_stopping()
+            self.step = max(self.step, step)
+            self._boundary, self._action = step, self._ask(say.Boundary(step))
+            # The place in a dataset would have to be read at the boundary.
+            self.may_overlap = self._action != Action.SAVE_AND_STOP and not self._datasets.names
+        return self._action >= Action.SAVE
+
+    def save(
+        self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
+    ) -> None:
+        asked_at = time.monotonic()
+        with self._reserved(waits=True) as (number, buffer):
+            assert buffer and number is not None
+            began, self._peers_s = time.monotonic(), 0
+            extents = buffer.fill(self._datasets.with_records(files, step, sharded))
+        self._datasets.saved(step, sharded)
+        copy = say.Copy(number, extents, time.monotonic() - began - self._peers_s)
+        snapshot = say.SaveCopied(step, copy, metrics, sharded, waited_s=began - asked_at)
+        self._worker.send(snapshot)
+        self._park_if_stopping()
+
+    def snapshot(
+        self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]
+    ) -> None:
+        try:
+            with self._reserved(waits=upload) as (number, buffer):
+                extents = buffer.fill(files) if buffer else {}
+        except VoidSnapshot:
+            self._worker.send(say.SaveVoided(step) if upload else say.SnapshotSkipped(step))
+            raise
+        if number is None:
+            self._worker.send(say.SnapshotSkipped(step, cost_s()))
+        elif upload:
+            self._worker.send(say.SaveCopied(step, say.Copy(number, extents, cost_s()), {}, True))
+        else:
+            self._worker.send(say.SnapshotCopied(step, say.Copy(number, extents, cost_s())))
+
+    def is_snapshot_due(self) -> bool:
+        return self._action == Action.SNAPSHOT
+
+    def expect_recovery(self, recovery: Recovery) -> None:
+        if recovery > self._recovery:
+            self._recovery = recovery
+            self._worker.send(say.Alive(recovery=recovery))
+
+    def begin_step(self, step: int) -> None:
+        # If rank 0's node is lost, only this message shows that it finished the step before.
+        context = self.context
+        has_other_nodes = context.local_world_size < context.world_size
+        is_urgent = context.rank == 0 and has_other_nodes and self._recovery == Recovery.PEER
+        self._worker.send(say.Begun(step, is_urgent))
+
+    def offer_rescue(self, rescuer: Rescuer) -> None:
+        if self._rescue:  # the newest State is the one that trains
+            self._rescue.rescuer = rescuer
+        else:
+            self._rescue = RescueThread(self._for_rescue, rescuer, self._buffers)
+            self._rescue.start()
+            self.expect_recovery(Recovery.PEER)
+
+    def record_step(self, step: int, record: bytes) -> None:
+        self._worker.send(say.StepRecord(step, record))
+
+    def wait_for_rescue(self) -> None:
+        """Keep a failed trainer's state in memory until the attempt has no more use for it."""
+        if self._rescue:
+            self._rescue.rescuer.leave_step()
+            self._rescue.join()
+
+    def cached(self, name: str, inputs: Mapping[str, Any], compute: Callable[[], T]) -> T:
+        try:
+            result: T = self._cache.get(name, inputs, compute)
+        except NotKept as problem:
+            self.mistake(f"{name} cannot be cached: {problem}. Change that, or remove @cached.")
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        if self.context.world_size == 1:
+            return [value]
+        return list(map(pickle.loads, self._ask(say.Gather(pickle.dumps(value)))))
+
+    @contextmanager
+    def waiting_for_peers(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._peers_s += time.monotonic() - began
+
+    def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
+        self._datasets.saved_url()
+        self._worker.send(say.UrlSaved(step, url, metrics))
+        self._park_if_stopping()
+
+    def restore(self) -> Checkpoint | None:
+        return self._checkpoint("restore", self._launch.restore)
+
+    def baseline(self) -> Checkpoint | None:
+        return self._checkpoint("baseline", self._launch.baseline)
+
+    def expect(self, total_steps: int) -> None:
+        self._datasets.begin_steps()
+        self._worker.send(say.Alive(total_steps=total_steps))
+
+    def note_problem(self, problem: str) -> None:
+        if problem not in self._problems and len(self._problems) < bounds.MAX_PROBLEMS:
+            self._problems.add(problem)
+            self._worker.send(say.Problem(problem))
+
+    def note_change(self) -> None:
+        self._worker.send(SettingsChanged(self.context.attempt))
+
+    def heartbeat(self) -> None:
+        self._worker.send(say.Alive())
+
+    def dataset(self, name: str) -> Any:
+        if name not in self._datasets.names:
+            known = ", ".join(self._datasets.names) or "none"
+            self.mistake(f"dataset({name!r}) is not among the job's datasets, which are: {known}.")
+        self.heartbeat()
+        return self._datasets.open(name)
+
+    def mistake(self, message: str) -> NoReturn:
+        frames = [f for f in traceback.extract_stack() if "/relight/runtime/" not in f.filename]
+        calls = "".join(traceback.format_list([f for f in frames if f.filename[0] != "<"]))
+        trace = f"Traceback (most recent call last):\n{calls}ControllerError: {message}\n"
+        self._worker.send(Failed(Error("ControllerError", message, "controller", traceback=trace)))
+        raise ControllerError(message)
+
+    def _keep_cached(self, fd: int, link: Path) -> None:
+        self._ask(say.KeepCached(buffers.path_of(fd), link))
+
+    def _meet_to_read(self, name: str) -> None:
+        # A wait in another thread would keep the main one from asking the worker anything.
+        if self.context.world_size > 1 and threading.current_thread() is threading.main_thread():
+            self._ask(say.Gather(b"", name))
+
+    def _checkpoint(
+        self, which: Literal["restore", "baseline"], source: Source | None
+    ) -> Checkpoint | None:
+        self.heartbeat()
+        if source is None:
+            return None
+
+        def fetch(names: Collection[str] | None) -> Path:
+            return Path(self._ask(say.Fetch(which, None if names is None else list(names))))
+
+        def in_memory(names: Collection[str]) -> dict[str, memoryview]:
+            found: dict[str, memoryview] = {}
+            for holder in (each for each in source.holders if each.node_id == self.context.node_id):
+                if wanted := {n: holder.extents[n] for n in names if n in holder.extents}:
+                    with buffers.opened(holder.path, holder.stamp) as buffer:
+                        found |= buffers.views(buffer.fileno(), wanted) if buffer else {}
+            return found
+
+        names = tuple(file.name for file in source.files)
+        return Checkpoint(source.step, source.metrics, source.url, names, fetch, in_memory)
+
+    @contextmanager
+    def _reserved(self, *, waits: bool) -> Iterator[tuple[int | None, buffers.Filler | None]]:
+        """A buffer and its number, if one is free. It is given back if filling it fails."""
+        with self._asking:
+            number = self._ask(say.Reserve(waits)).buffer
+            fds = [] if number is None else self._worker.receive_fds()
+        try:
+            yield number, self._buffers.get(number, *fds) if fds else None
+        except BaseException:
+            if number is not None:
+                self._worker.send(say.Unreserve(number))
+            raise
+
+    def _ask(self, request: object) -> Any:
+        with self._asking:
+            self._worker.send(request)
+            if (answer := self._worker.receive()) is None:
+                os._exit(1)  # the worker is gone, and the reaper is about to kill us
+            return answer
+
+    def _park_if_stopping(self) -> None:
+        if self._action == Action.SAVE_AND_STOP:
+            self._worker.send(say.Parked())
+            threading.Event().wait()

@@ -1,0 +1,65 @@
+"""The worker's side of a rescue: it relays the controller's requests to the trainer.
+
+It also keeps the trainer's records of its last steps, so that they are available to a surviving
+rank after this trainer has died.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
+
+from relight import bounds
+from relight.runtime.protocol import messages as m
+from relight.runtime.protocol import trainer_messages as says
+from relight.runtime.protocol.channel import Channel
+from relight.runtime.worker.checkpoints.saves import Saves
+from relight.storage.threads import spawn
+
+RECORDS = 2
+"""How many records are kept. The survivor may be one step behind this rank."""
+
+
+class RescueRelay:
+    def __init__(
+        self, trainer: Channel, gone: threading.Event, saves: Saves, tell: Callable[[m.News], None]
+    ) -> None:
+        self._trainer, self._gone, self._saves, self._tell = trainer, gone, saves, tell
+        self._records: dict[int, bytes] = {}
+        self._recorded = threading.Condition()
+
+    def keep_record(self, record: says.StepRecord) -> None:
+        with self._recorded:
+            newest = [*self._records.items(), (record.step, record.data)][-RECORDS:]
+            self._records = dict(newest)
+            self._recorded.notify()
+
+    def freeze(self) -> None:
+        """Stop the trainer before its next update, and report what this rank can contribute."""
+        asking = spawn(lambda: self._ask(says.Freeze()))
+        step, checksum, refusal = None, None, None
+        match asking.result() if wait([asking], bounds.FREEZE_S).done else None:
+            case says.Frozen(frozen_at, of_replica) if frozen_at is not None:
+                with self._recorded:  # The record of that step comes by another channel.
+                    if self._recorded.wait_for(lambda: frozen_at in self._records, 1):
+                        step, checksum = frozen_at, of_replica
+            case says.Refused(why):
+                refusal = why
+        snapshots = self._saves.snapshot_steps()
+        self._saves.announce(m.Frozen(self._records, step, refusal, snapshots, checksum))
+
+    def rescue(self, order: m.Rescue) -> None:
+        """Have the frozen trainer copy the whole checkpoint into a buffer."""
+        # The trainer is asked first, because the only free buffer may hold the snapshot that is
+        # needed if it refuses.
+        answer = self._ask(says.Rescue(order.records))
+        if isinstance(answer, says.Accepted) and (reserved := self._saves.reserve(self._gone)):
+            number, fd = reserved
+            if isinstance(answer := self._ask(says.Fill(number), fd), says.RescueCopied):
+                self._saves.handle(answer)
+                return
+            self._saves.handle(says.Unreserve(number))
+        self._tell(m.NotRescued(answer.why if isinstance(answer, says.Refused) else "it has died"))
+
+    def _ask(self, request: says.Freeze | says.Rescue | says.Fill, *fds: int) -> object:
+        self._trainer.send(request, fds)
+        return self._trainer.receive()

@@ -1,0 +1,321 @@
+"""The worker's side of a save, as a state machine: events go in, and commands come out.
+
+A trainer copies each save into one of its worker's buffers. From then on this machine owns the
+save, and the state of the buffer is the state of the save:
+
+    Free ─▶ Filling ─┬─▶ Copied ─▶ Offered ─▶ Queued ─▶ Uploading ─▶ Free (the save is stored)
+                     │      ▲                               └──────▶ Aborting ─▶ Free
+                     └─▶ Kept
+
+A save is dropped by freeing its buffer early. The machine does no I/O, reads no clock and starts no
+thread. `saves.py` carries out its commands on a real worker, and the simulation does so in tests.
+"""
+
+import itertools
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import TypeVar
+
+from relight.errors import Error
+from relight.run.data import Metrics
+from relight.run.model import File
+from relight.runtime.protocol import messages as m
+from relight.runtime.protocol import trainer_messages as says
+
+BUFFERS = 2
+
+
+# Commands. Any other command is news, which is sent to the controller.
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """Hand this buffer to the trainer that asked for one."""
+
+    buffer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Hash:
+    """Hash the files in a buffer. Answered with `Hashed` or `WorkFailed`."""
+
+    buffer: int
+    extents: m.Extents
+
+
+@dataclass(frozen=True, slots=True)
+class StartUpload:
+    """Upload these files of a buffer. Answered with `Stored` or `WorkFailed`."""
+
+    buffer: int
+    folder: str
+    extents: m.Extents
+    overtakes: bool
+    """Whether an upload that is already running must pause until this one has ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class AbortUploads:
+    """Make the running uploads end as soon as they can."""
+
+
+Command = Grant | Hash | StartUpload | AbortUploads | m.News
+
+
+# Events, besides the messages of the trainer and the controller.
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptBegan:
+    """A new trainer is about to start, and the previous one is gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """Send this news, but only after the offers of all saves that have been copied so far."""
+
+    news: m.News
+
+
+@dataclass(frozen=True, slots=True)
+class Hashed:
+    buffer: int
+    files: tuple[File, ...]
+    holder: m.Holder
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    buffer: int
+    cost_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class WorkFailed:
+    buffer: int
+    error: Error
+
+
+FromTrainer = says.Reserve | says.Unreserve | says.SaveResult | says.RescueCopied | m.SavingToStop
+FromController = m.Upload | m.OfferSnapshot | m.Hurry | m.Abandon
+Event = FromTrainer | FromController | AttemptBegan | Announce | Hashed | Stored | WorkFailed
+
+
+# The states of a buffer.
+
+
+class Free:
+    """No save needs the buffer. A restore may still read the files that were last in it."""
+
+
+class Filling:
+    """The trainer is copying into the buffer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """The buffer holds a snapshot. It is neither hashed nor uploaded unless a rescue needs it."""
+
+    snapshot: says.SnapshotCopied
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    """The buffer holds this rank's part of a save, which is offered once it has been hashed."""
+
+    part: m.Part
+    extents: m.Extents
+
+
+@dataclass(frozen=True, slots=True)
+class Offered:
+    """The controller has yet to say which of the files this worker must upload."""
+
+    serial: int
+    purpose: m.Purpose
+    extents: m.Extents
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """The upload waits for an earlier one to end."""
+
+    serial: int
+    upload: StartUpload
+
+
+@dataclass(frozen=True, slots=True)
+class Uploading:
+    serial: int
+    upload: StartUpload
+
+
+@dataclass(frozen=True, slots=True)
+class Aborting(Uploading):
+    """The save is dropped, but its upload still reads the buffer."""
+
+
+BufferState = Free | Filling | Kept | Copied | Offered | Queued | Uploading | Aborting
+S = TypeVar("S", bound=BufferState)
+
+
+class SaveMachine:
+    """One worker's saves. It lasts across attempts, because an upload may outlive its trainer."""
+
+    def __init__(self) -> None:
+        self.buffers: list[BufferState] = [Free()] * BUFFERS
+        self._last_filled: int | None = None
+        self._serials = itertools.count()
+        self._commands: list[Command] = []
+        self._line = deque[Hash | m.News]()
+        """What must reach the controller in order. Its head is the save that is being hashed."""
+        self._begin_attempt()
+
+    @property
+    def snapshots(self) -> dict[int, says.SnapshotCopied]:
+        """The snapshots that the buffers hold, by step."""
+        return {kept.snapshot.step: kept.snapshot for kept in self._buffers_in(Kept).values()}
+
+    def handle(self, event: Event) -> list[Command]:
+        """`Reserve` gets no `Grant` while all buffers are in use, and may be repeated later."""
+        self._commands = []
+        match event:
+            case Announce(news):
+                self._put_in_line(news)
+            case says.Reserve(waits):
+                self._reserve(may_displace=waits and self._is_hurried)
+            case says.SaveCopied(step, copy, metrics, sharded):
+                self._hash(copy, self._next_part(step, sharded, metrics, copy.stall_s))
+            case Hashed():
+                self._offer(event)
+            case m.Upload():
+                self._queue_upload(event)
+            case Stored() | WorkFailed():
+                self._end_work(event)
+            case AttemptBegan():
+                self._begin_attempt()
+            case says.SnapshotCopied(_, copy):
+                self.buffers[copy.buffer], self._last_filled = Kept(event), copy.buffer
+                self._commands.append(m.Snapshotted(copy.stall_s))
+            case says.SnapshotSkipped():
+                self._commands.append(m.Snapshotted(None))
+            case says.UrlSaved(step, url, metrics):
+                self._put_in_line(m.UrlOffered(self._next_part(step, False, metrics, 0), url))
+            case says.SaveVoided(step):
+                self._put_in_line(m.PartVoided(self._next_part(step, True, {}, 0)))
+            case says.Unreserve(buffer):
+                self.buffers[buffer] = Free()
+            case says.RescueCopied(step, copy, metrics):
+                purpose = m.Purpose.PEER_RESCUE
+                self._hash(copy, m.Part(step, purpose, metrics=metrics, stall_s=copy.stall_s))
+            case m.OfferSnapshot(step) if kept := self.snapshots.get(step):
+                purpose, copy = m.Purpose.MEMORY_RESCUE, kept.copy
+                self._hash(copy, m.Part(step, purpose, sharded=True, stall_s=copy.stall_s))
+            case m.OfferSnapshot():
+                self._commands.append(m.NotRescued("its snapshot is gone"))
+            case m.SavingToStop():
+                self._purpose = m.Purpose.STOP
+                self._commands.append(event)
+            case m.Hurry():
+                self._is_hurried = True
+            case m.Abandon():
+                self._abandon()
+        return self._commands
+
+    def _begin_attempt(self) -> None:
+        """Drop all that the previous attempt left, except its uploads."""
+        self._free(Filling, Kept, Offered)
+        self._purpose, self._is_hurried = m.Purpose.ROUTINE, False
+        self._repeats = Counter[tuple[int, bool]]()
+
+    def _reserve(self, may_displace: bool) -> None:
+        """Grant the first usable buffer, so that the second takes no memory until it is needed.
+
+        The newest snapshot is overwritten last, since it must remain until every rank has the next.
+        """
+        kept = self._buffers_in(Kept)
+        usable = sorted([*self._buffers_in(Free), *kept])
+        if may_displace and not usable and (queued := self._buffers_in(Queued)):
+            usable = [min(queued)]
+            self._commands.append(m.Displaced(queued[usable[0]].serial))
+        if usable:
+            buffer = min(usable, key=lambda each: each in kept and each == self._last_filled)
+            self.buffers[buffer] = Filling()
+            self._commands.append(Grant(buffer))
+
+    def _next_part(self, step: int, sharded: bool, metrics: Metrics, stall_s: float) -> m.Part:
+        repeat = self._repeats[step, sharded]
+        self._repeats[step, sharded] += 1
+        return m.Part(
+            step, self._purpose, sharded=sharded, repeat=repeat, metrics=metrics, stall_s=stall_s
+        )
+
+    def _hash(self, copy: says.Copy, part: m.Part) -> None:
+        self.buffers[copy.buffer], self._last_filled = Copied(part, copy.extents), copy.buffer
+        self._put_in_line(Hash(copy.buffer, copy.extents))
+
+    def _offer(self, hashed: Hashed) -> None:
+        copied, serial = self._buffers_in(Copied)[hashed.buffer], next(self._serials)
+        self.buffers[hashed.buffer] = Offered(serial, copied.part.purpose, copied.extents)
+        self._line[0] = m.FilesOffered(copied.part, serial, hashed.files, hashed.holder)
+        self._advance_line()
+
+    def _put_in_line(self, item: Hash | m.News) -> None:
+        self._line.append(item)
+        if len(self._line) == 1:
+            self._advance_line()
+
+    def _advance_line(self) -> None:
+        """Send the news at the head of the line, and start to hash the next save behind it."""
+        while self._line and not isinstance(self._line[0], Hash):
+            self._commands.append(self._line.popleft())
+        if self._line:
+            self._commands.append(self._line[0])
+
+    def _queue_upload(self, order: m.Upload) -> None:
+        offers = self._buffers_in(Offered)
+        [buffer] = (buffer for buffer in offers if offers[buffer].serial == order.serial)
+        extents = {name: offers[buffer].extents[name] for name in order.names}
+        overtakes = self._is_hurried and offers[buffer].purpose is m.Purpose.STOP
+        upload = StartUpload(buffer, order.folder, extents, overtakes)
+        self.buffers[buffer] = Queued(order.serial, upload)
+        self._start_uploads()
+
+    def _start_uploads(self) -> None:
+        """Run one upload at a time, and beside it at most one that overtakes it."""
+        for queued in sorted(self._buffers_in(Queued).values(), key=lambda each: each.serial):
+            running = self._buffers_in(Uploading).values()
+            if all(each.upload.overtakes != queued.upload.overtakes for each in running):
+                self.buffers[queued.upload.buffer] = Uploading(queued.serial, queued.upload)
+                self._commands.append(queued.upload)
+
+    def _end_work(self, result: Stored | WorkFailed) -> None:
+        was_last_to_abort = self._buffers_in(Aborting).keys() == {result.buffer}
+        match self.buffers[result.buffer], result:
+            case Uploading(serial), Stored(cost_s=cost_s):
+                self._commands.append(m.Uploaded(serial, cost_s))
+            case Aborting(), WorkFailed(error=Error(kind="storage")):
+                pass  # An aborted upload ends with this error.
+            case Copied(), WorkFailed(error=error):
+                self._line[0] = m.Failed(error)
+                self._advance_line()
+            case Uploading(serial), WorkFailed(error=error):
+                self._commands += m.Failed(error), m.UploadFailed(serial)
+        self.buffers[result.buffer] = Free()
+        if was_last_to_abort:
+            self._commands.append(m.Abandoned())
+        self._start_uploads()
+
+    def _abandon(self) -> None:
+        """Answer only when no upload runs any more, since the controller then deletes the files."""
+        self._free(Offered, Queued)
+        running = self._buffers_in(Uploading)
+        for buffer, uploading in running.items():
+            self.buffers[buffer] = Aborting(uploading.serial, uploading.upload)
+        self._commands.append(AbortUploads() if running else m.Abandoned())
+
+    def _buffers_in(self, state: type[S]) -> dict[int, S]:
+        return {buffer: each for buffer, each in enumerate(self.buffers) if isinstance(each, state)}
+
+    def _free(self, *states: type[BufferState]) -> None:
+        self.buffers = [Free() if type(each) in states else each for each in self.buffers]

@@ -1,0 +1,33 @@
+"""Notices from machines whose clocks differ from the controller's, with a stand-in for Ray."""
+
+import time
+from contextlib import closing
+from unittest.mock import Mock
+
+import pytest
+
+from relight.runtime.cluster.nodes import NodeMonitor
+
+
+def left_s(draining, posted):
+    """The least and the most time that the monitor can have given the node, or None."""
+    driver, began = Mock(), time.monotonic()
+    driver.call.side_effect = lambda method, *_: (draining, posted) if method == "notices" else []
+    with closing(NodeMonitor(driver, wake=lambda: None)) as monitor:
+        if eviction := monitor.warned.get("node"):
+            return eviction.deadline - time.monotonic(), eviction.deadline - began
+    return None
+
+
+@pytest.mark.parametrize("skew_s", [-600, 0, 600])
+def test_a_posted_notice_gives_its_time_whatever_the_posters_clock_says(skew_s):
+    least_s, most_s = left_s({}, {"node": [time.time() + skew_s, 30]})
+    assert least_s <= 30 <= most_s
+
+
+def test_a_notice_from_long_ago_is_dropped():
+    assert left_s({}, {"node": [time.time() - 3600, 30]}) is None
+
+
+def test_a_drain_whose_deadline_seems_past_still_leaves_time_to_save():
+    assert left_s({"node": time.time() - 60}, {})[1] >= 120

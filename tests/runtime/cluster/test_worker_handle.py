@@ -1,0 +1,31 @@
+"""The long poll to a worker, with a stand-in for Ray."""
+
+import gc
+from concurrent.futures import Future
+from unittest.mock import Mock
+
+from relight.runtime.cluster.connection import RayFailed
+from relight.runtime.cluster.group.worker_handle import Listener, WorkerHandle
+from relight.runtime.controller.loop import Inbox
+from tests.waiting import until
+
+
+def test_a_poll_that_fails_just_as_the_listener_stops_leaves_no_traceback(caplog):
+    listener, reservation = Listener(), Mock()
+    reservation.driver.submit.return_value = poll = Future()
+    poll.set_running_or_notify_cancel()
+    WorkerHandle(Mock(), {}, reservation, {}).follow(listener, Inbox())
+    until(lambda: reservation.driver.submit.called)
+    stop = listener.loop.stop
+
+    def stop_after_one_more_turn():
+        poll.set_exception(RayFailed("killed by ray.kill"))
+        listener.loop.call_soon(stop)
+
+    listener.loop.stop = stop_after_one_more_turn
+    listener.close()
+    assert poll.done()
+    poll = reservation = listener = None
+    gc.collect()
+
+    assert "never retrieved" not in caplog.text

@@ -1,0 +1,114 @@
+"""Real workers and trainers: whenever a rank fails, the run ends as an unbroken one does."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import relight
+from tests import plain_cluster
+from tests.runtime.rescue import program
+from tests.training.ranks import on_ranks
+
+BEFORE_THE_ALL_REDUCE = "data", "forward", "backward"
+PHASES = *BEFORE_THE_ALL_REDUCE, "all-reduce", "update", "after"
+
+
+@pytest.fixture
+def struck(tmp_path, monkeypatch, pytestconfig):
+    """Runs the program with faults. Gives each fault's attempt, and the steps that it cost."""
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+
+    def run(workers, faults, stall_timeout_s=None, **config):
+        config["steps"] = program.STEPS_AN_ATTEMPT * (len(faults) + 1)
+        (unbroken := tmp_path / "unbroken").mkdir()
+        settings = config | {"faults": [], "folder": str(unbroken)}
+        on_ranks(partial(program.train, settings), unbroken, workers)
+        job = relight.Job(
+            entrypoint=f"{program.__file__}:train",
+            workers=workers,
+            storage=str(tmp_path / "runs"),
+            checkpoint={"every_steps": 1000},
+            failure={"stall_timeout_s": stall_timeout_s},
+            config=config | {"faults": faults, "folder": str(tmp_path)},
+        ).anchored(Path(program.__file__).parent)
+        attempts = plain_cluster.run(job, "struck", max_attempts=len(faults) + 1).attempts
+
+        steps = list(map(int, (tmp_path / "faults").read_text().split()))
+        assert [a.outcome for a in attempts] == ["failed"] * len(faults) + ["finished"]
+        for end in (f"end-{rank}" for rank in range(workers)):
+            assert json.loads((tmp_path / end).read_text()) == json.loads(
+                (unbroken / end).read_text()
+            )
+        costs = [
+            step - 1 - after.from_step for step, after in zip(steps, attempts[1:], strict=True)
+        ]
+        return attempts, costs
+
+    return run
+
+
+def test_a_kill_before_the_all_reduce_costs_no_step_and_a_later_one_no_bit(struck):
+    faults = [[phase, rank, "kill"] for rank in (0, 1) for phase in PHASES]
+    attempts, costs = struck(2, faults, has=["ema", "count"])
+
+    for (phase, victim, _), attempt, after, cost in zip(
+        faults, attempts, attempts[1:], costs, strict=False
+    ):
+        if phase in BEFORE_THE_ALL_REDUCE or after.restored_from == "peer":
+            assert cost == 0 and after.restored_from == "peer"
+            assert attempt.note == f"step {after.from_step} was rescued from rank {1 - victim}"
+        else:
+            why = (
+                "was not finished by rank 0" if victim == 0 else "rank 1 left no record of the step"
+            )
+            assert why in attempt.note
+
+
+@pytest.mark.slow
+def test_with_a_seed_only_code_that_would_be_skipped_costs_a_step_at_three_ranks(struck):
+    unfinished = [["after", 1, "raise"], ["after", 0, "kill"]]
+    faults = unfinished + [[phase, 1 + n % 2, "kill"] for n, phase in enumerate(PHASES)]
+    faults += [["forward", 0, "kill"], ["backward", 0, "raise"]]
+    faults += [["data", 1, "exit"]]
+    faults += [["data", 2, "lose the node"], ["forward", 1, "hang"]]
+    attempts, costs = struck(3, faults, stall_timeout_s=10, seed=7, has=["ema", "two optimizers"])
+
+    notes = [attempt.note for attempt in attempts]
+    assert min(costs[:2]) >= 0, notes  # a cost of -1 is a step that the fault's rank never ended
+    assert max(costs[2:]) == 0, notes
+    assert {attempt.restored_from for attempt in attempts[3:]} == {"peer"}
+    assert [attempt.error.type for attempt in attempts[-3:-1]] == ["WorkerLost", "Stalled"]
+
+
+@pytest.mark.slow
+def test_a_lone_rank_that_raises_rescues_itself_unless_its_update_has_begun(struck):
+    attempts, costs = struck(1, [["backward", 0, "raise"], ["update", 0, "raise"]], has=[])
+
+    assert costs[0] == 0 and attempts[1].restored_from == "peer"
+    assert attempts[2].restored_from != "peer"
+    assert costs[1] == 0 or "as it was in the middle of an update" in attempts[1].note
+
+
+@pytest.mark.slow
+def test_a_momentum_encoder_is_found_out_and_the_next_source_serves(struck):
+    faults = [[phase, 1, "kill"] for phase in PHASES]
+    attempts, _ = struck(2, faults, seed=7, has=["momentum encoder"])
+
+    assert {each.restored_from for each in attempts[1:]} <= {"memory", "storage"}
+    assert all("average changes before the optimizer's step" in a.note for a in attempts[:-1])
+
+
+def test_survivors_that_disagree_are_not_rescued(struck):
+    (first, second), _ = struck(3, [["forward", 2, "kill"]], has=["flipped bit"], seed=1)
+    assert "the surviving ranks' weights or optimizer state differ" in first.note
+    assert second.from_step == 1
+
+
+@pytest.mark.slow
+def test_each_rank_keeps_its_own_buffers_where_ddp_skips_the_next_broadcast(struck):
+    faults = [["forward", 1, "kill"], ["update", 0, "kill"]]
+    attempts, _ = struck(2, faults, seed=7, has=["no_grad"])
+
+    assert attempts[1].restored_from == "peer" != attempts[2].restored_from
