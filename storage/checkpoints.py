@@ -71,7 +71,7 @@ def trim(log: Log, settings: Checkpoints) -> Run:
     return retire(log, surplus(log.settle(), settings))
 
 
-def sweep(log: Log, uploading: Collection[str] = ()) -> None:
+def delete_unneeded(log: Log, uploading: Collection[str] = ()) -> None:
     """Delete uncommitted and retired checkpoint files, except in the `uploading` folders.
 
     Only the folders of this term and earlier terms are touched. That is safe even for a controller

@@ -163,7 +163,7 @@ def problems(run_store: Store) -> list[str]:
     return [line for version, line in found.items() if version in current.get(version.name, ())]
 
 
-def sweep(run_store: Store) -> None:
+def delete_unneeded(run_store: Store) -> None:
     """Delete the files that no manifest needs. Call this only when no node is storing files."""
     store = run_store.at(paths.OUTPUTS)
     if stored := [path for path in store.sizes() if not path.endswith(f"/{MANIFEST}")]:

@@ -74,10 +74,10 @@ def tidy_storage(log: Log, settings: Checkpoints, ending: Ended, reporter: Repor
     with suppress(Replaced):
         try:
             checkpoints.trim(log, settings)
-            checkpoints.sweep(log)
+            checkpoints.delete_unneeded(log)
             # In any other case a node may still be storing its files.
             if ending.status == Status.FINISHED and not log.run.unstored:
-                outputs.sweep(log.store)
+                outputs.delete_unneeded(log.store)
         except StorageError as error:
             reporter.warn(f"Leftover files stay until the next resume or delete: {error}")
 

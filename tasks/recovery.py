@@ -85,7 +85,7 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
         except RunIsLive:  # its clock or its storage was off, or somebody resumed it first
             return seen
         with Heartbeat(log):
-            checkpoints.sweep(log)
+            checkpoints.delete_unneeded(log)
             _free_cluster(log.run)
             run = log.append(ending)
         if flow_run and flow_run.state and not flow_run.state.is_final():

@@ -136,7 +136,7 @@ def close_lapsed(storage: Store, run_id: str, status: Status, error: Error | Non
     if isinstance(log, Run):
         return log
     with Heartbeat(log):
-        checkpoints.sweep(log)
+        checkpoints.delete_unneeded(log)
         return log.append(Ended(status=status, error=error))
 
 

@@ -117,7 +117,7 @@ class Trials:
         run = reader.load(storage.at(trial.run_id))
         if run and run.status == Status.RUNNING and run.owner and run.owner.sweep == sweep_id:
             log = lease.claim(storage, run.run_id, lambda _: lease.tidying(run), sweep=sweep_id)
-            checkpoints.sweep(log)
+            checkpoints.delete_unneeded(log)
             log.append(Ended(status=Status.ABORTED))
         return run.step if run else 0
 

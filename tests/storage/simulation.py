@@ -88,7 +88,7 @@ class Simulation:
         info = OwnerInfo(host="simulated", pid=owner, flow="train", lease_s=1e-12)
         claimed = Claimed(owner=info, job={"checkpoint": {"best": {"metric": "loss"}}})
         log = lease.claim(self._store(owner), "run", lambda run: claimed)
-        checkpoints.sweep(log)
+        checkpoints.delete_unneeded(log)
         point = log.run.checkpoints[-1] if log.run.checkpoints else None
         step = point.step if point else 0
         for serial in range(self.random.randint(1, 6)):
@@ -96,9 +96,9 @@ class Simulation:
             with suppress(StorageError):  # an owner may go on after an error, as an attempt's retry
                 self._save(log, step, serial, pinned=point.index if point else None)
             if self.random.random() < 0.3:
-                checkpoints.sweep(log)
+                checkpoints.delete_unneeded(log)
         checkpoints.trim(log, SETTINGS)
-        checkpoints.sweep(log)
+        checkpoints.delete_unneeded(log)
         log.append(Ended(status=Status.FINISHED))
         self.seen["Ended"] += 1
 
@@ -186,7 +186,7 @@ class Simulation:
         storage = self._store(None)
         claimed = Claimed(owner=OwnerInfo(host="simulated", pid=0))
         log = lease.claim(storage, "run", lambda run: claimed)
-        checkpoints.sweep(log)
+        checkpoints.delete_unneeded(log)
         assert log.run == reader.replay(log.store), "the summary disagrees with the log"
         assert [commit.index for commit in log.run.checkpoints] == list(self._live)
         left = {path for path in self.files if path.startswith(f"{RUN}/checkpoints/")}

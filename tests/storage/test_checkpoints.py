@@ -145,7 +145,7 @@ def test_a_large_upload_survives_a_lost_reply_at_each_stage(s3, server, proxy, l
     fault = proxy.inject("lost_reply", path=request_of, times=1)
     saved = save(log, 1, {"large": large})
     assert fault.fired == 1
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     assert checkpoints.problems(log.store, saved, hashes=True) == []
     assert list(log.store.sizes(saved.folder)) == ["large"]
     assert open_uploads(server, log.store, f"{saved.folder}/large") == []
@@ -209,7 +209,7 @@ def test_checkpoints_set_aside_stay_until_their_step_is_passed(disk):
     log.append(Damaged(commit=newest.index, problem="weights is missing"))
     log.append(Rewound(step=10))
     save(log, 20)
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     assert (steps(log.run), [a.commit for a in log.run.set_aside]) == ([10, 20], [newest])
     assert folders(log) == {saved.folder for saved in checkpoints.stored(log.run)}
 
@@ -223,13 +223,13 @@ def test_a_url_checkpoint_is_neither_checked_nor_deleted(disk):
     assert (steps(log.run), disk.read("mine/weights")) == ([2], b"theirs")
 
 
-def test_a_failed_delete_is_left_to_the_sweep(s3, proxy):
+def test_a_failed_delete_is_left_to_the_clean_up(s3, proxy):
     log = own(s3)
     save(log, 1)
     with proxy.inject("403", method="DELETE") as fault:
         newest = commit(log, put(log, 2), keep=1)
     assert (fault.fired, len(folders(log))) == (1, 2)
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     assert folders(log) == {newest.folder}
 
 
@@ -243,19 +243,19 @@ def test_a_commit_through_an_outage_is_written_once(s3, proxy):
     assert reader.load(log.store).checkpoints == (committed,)
 
 
-def test_a_commit_that_seemed_to_fail_is_neither_swept_nor_doubled(s3, proxy):
+def test_a_commit_that_seemed_to_fail_is_neither_deleted_nor_doubled(s3, proxy):
     log = own(s3)
     saved = put(log, 1)
     proxy.inject("lost_reply", method="PUT", path="/log/", times=1)
     with proxy.inject("403", path="/log/") as fault, pytest.raises(StorageError):
         commit(log, saved)
     assert fault.fired
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     commit(log, saved)
     assert (log.run.log_length, steps(log.run), runs.verify(s3, "run")) == (2, [1], [])
 
 
-def test_the_sweep_takes_what_a_killed_save_left(storage, large):
+def test_the_clean_up_takes_what_a_killed_save_left(storage, large):
     first = own(storage)
     kept = save(first, 1)
     half = put(first, 2)
@@ -263,27 +263,27 @@ def test_the_sweep_takes_what_a_killed_save_left(storage, large):
     if storage.is_local:
         first.store.write(temporary("log/"), b"half a record")
     second = own(storage)
-    checkpoints.sweep(second)
+    checkpoints.delete_unneeded(second)
     assert folders(second) == {kept.folder}
     assert not any(path.endswith(".tmp") for path in second.store.sizes())
 
 
-def test_the_sweep_aborts_the_open_uploads_of_its_run_and_term_only(s3, server):
+def test_the_clean_up_aborts_the_open_uploads_of_its_run_and_term_only(s3, server):
     log, other = own(s3), own(s3, "run2")
     mine, later = (f"{paths.checkpoint_folder(term, 1, 1, 0)}/large" for term in (0, 1))
     begun = [(log.store, mine), (log.store, later), (other.store, mine)]
     for store, path in begun:
         store.begin(path, 2**30)
     assert [len(open_uploads(server, *upload)) for upload in begun] == [1, 1, 1]
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     assert [len(open_uploads(server, *upload)) for upload in begun] == [0, 1, 1]
 
 
-def test_the_sweep_works_without_the_right_to_list_uploads(s3, proxy, caplog):
+def test_the_clean_up_works_without_the_right_to_list_uploads(s3, proxy, caplog):
     log = own(s3)
     put(log, 1)
     fault = proxy.inject("403", method="GET", path=r"\?uploads")
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     assert (fault.fired, folders(log)) == (1, set())
     assert "cannot be aborted" in caplog.text
 
@@ -295,9 +295,9 @@ def test_an_owner_that_wakes_after_a_takeover_harms_nothing(storage):
     committed, uploading = save(second, 2), put(second, 3)
     second.store.write(draft := temporary("log/"), b"")
     late = put(first, 2)
-    checkpoints.sweep(first)
+    checkpoints.delete_unneeded(first)
     with pytest.raises(Replaced, match="on second"):
         commit(first, late, keep=1)
-    checkpoints.sweep(first)
+    checkpoints.delete_unneeded(first)
     assert folders(second) == {inherited.folder, committed.folder, uploading.folder}
     assert (second.store.read(draft), reader.load(second.store)) == (b"", second.run)

@@ -81,7 +81,7 @@ def edited(stored: dict[str, bytes], path: str, place: int, value: Any) -> dict[
 
 def resume(storage: Store) -> None:
     log = own(storage)
-    checkpoints.sweep(log)
+    checkpoints.delete_unneeded(log)
     for step in (3, 4):  # enough to retire the edited checkpoints
         save(log, step)
     finish(log)

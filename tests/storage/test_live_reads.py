@@ -113,10 +113,10 @@ def test_a_hold_outlasts_the_clean_up_and_that_of_a_dead_reader_expires(live, mo
     held = live.run.checkpoints[0].folder
     with holds.Hold(live.store, held):
         commit(live, put(live, 2), keep=1)
-        checkpoints.sweep(live)
+        checkpoints.delete_unneeded(live)
         assert held in folders(live)
         monkeypatch.setattr(holds, "now", lambda: now() + timedelta(seconds=holds.EXPIRY_S))
-        checkpoints.sweep(live)
+        checkpoints.delete_unneeded(live)
         assert held not in folders(live) and live.store.names(paths.HOLDS) == []
 
 

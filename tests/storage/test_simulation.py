@@ -62,18 +62,18 @@ def test_it_catches_a_create_that_overwrites(monkeypatch):
         simulate(range(100))
 
 
-def test_it_catches_a_sweep_that_takes_a_later_term_s_files(monkeypatch):
+def test_it_catches_a_clean_up_that_takes_a_later_term_s_files(monkeypatch):
     monkeypatch.setattr(paths, "term_of", lambda path: 0)
     with pytest.raises(AssertionError, match="a live file is gone"):
         simulate(range(100))
 
 
-def test_it_catches_a_sweep_that_does_not_settle_first(monkeypatch):
-    sweep = checkpoints.sweep
+def test_it_catches_a_clean_up_that_does_not_settle_first(monkeypatch):
+    delete_unneeded = checkpoints.delete_unneeded
 
     def hasty(log):
-        sweep(SimpleNamespace(**vars(log), settle=lambda: log.run, check=log.check))
+        delete_unneeded(SimpleNamespace(**vars(log), settle=lambda: log.run, check=log.check))
 
-    monkeypatch.setattr(checkpoints, "sweep", hasty)
+    monkeypatch.setattr(checkpoints, "delete_unneeded", hasty)
     with pytest.raises(AssertionError, match="a live file is gone"):
         simulate(range(1000))

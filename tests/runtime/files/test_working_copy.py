@@ -259,10 +259,10 @@ def test_an_attempt_waits_to_start_while_the_nodes_disk_is_full(node, tmp_path, 
         assert starting.result() == {}
 
 
-def test_the_sweep_removes_only_what_no_manifest_names(node, store, fetched):
+def test_the_clean_up_removes_only_what_no_manifest_names(node, store, fetched):
     node("a").write({"ckpt": "weights"})
     store.write("outputs/killed/files/upload", b"half")
-    outputs.sweep(store)
+    outputs.delete_unneeded(store)
 
     assert (len(stored_files(store)), fetched()) == (1, {"ckpt": "weights"})
 

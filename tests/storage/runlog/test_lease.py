@@ -198,7 +198,7 @@ def test_a_reader_sees_the_pulse_of_a_live_run_and_the_crash_of_a_silent_one(dis
     assert runs.read_run(disk, "silent").error.type == "OwnerLost"
 
 
-def test_closing_a_lapsed_run_sweeps_and_ends_it_once(storage):
+def test_closing_a_lapsed_run_cleans_up_and_ends_it_once(storage):
     log, error = own(storage), Error("OwnerLost", "gone", "owner")
     kept = save(log, 1)
     put(log, 2)

@@ -41,4 +41,4 @@ class Committer:
             )
             checkpoints.retire(self._log, [c.index for c in ours if c.step >= retire_from])
         if sweep_but is not None:
-            checkpoints.sweep(self._log, sweep_but)
+            checkpoints.delete_unneeded(self._log, sweep_but)
