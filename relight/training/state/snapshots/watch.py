@@ -160,6 +160,8 @@ def checked_writer(name: str, state: Any, tensors: Iterable[Any], void: Exceptio
 
 def writer(name: str, state: Any) -> Writer:
     """Writes a file without setting off any flag. `torch.save` asks for write access."""
+    if name.endswith(".json"):  # it holds no tensor, and the generators are thousands of numbers
+        return formats.unchecked_writer(name, state)
     storages: dict[Any, Any] = {}
 
     def unflagged(_: object, leaf: Any) -> Any:
