@@ -139,7 +139,14 @@ def attempt(function: Callable[[], Any], folder: Path, **options: Any) -> tuple[
         install(None)
 
 
-def on_ranks(function: Callable[[], Any], folder: Path, workers: int, **options: Any) -> list[Any]:
+def on_ranks(
+    function: Callable[[], Any],
+    folder: Path,
+    workers: int,
+    *,
+    deadline_s: float = 60,
+    **options: Any,
+) -> list[Any]:
     """One attempt on a gloo group. Gives each rank's result."""
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (function, folder, workers, Path(scratch), options)
@@ -148,7 +155,7 @@ def on_ranks(function: Callable[[], Any], folder: Path, workers: int, **options:
             for process in ranks:
                 process.start()
             for process in ranks:
-                process.join(60)
+                process.join(deadline_s)
         finally:
             for process in ranks:
                 process.kill()

@@ -13,7 +13,7 @@ from tests.training.ranks import attempt, on_ranks
 
 RANKS = {9: 2, 18: 2, 19: 3}
 ROUND = 200
-"""The seeds that share a group of ranks, which must be done within the group's deadline."""
+"""How many seeds are tried between two lines of progress."""
 
 
 def main():
@@ -31,6 +31,7 @@ def main():
                 found = _on(ranks, partial(hunt, share, options.reduce))
                 findings.add(found)
                 print(found, end="\n\n" if found.failures else "", flush=True)
+        print(f"up to seed {seeds[start:][:ROUND][-1]}: {dict(findings.counts)}", flush=True)
     for outcome, count in sorted(findings.counts.items()):
         print(f"{count:6} {outcome}")
     print(f"{len(findings.failures)} of {len(seeds)} programs failed", *sorted(findings.failures))
@@ -41,7 +42,7 @@ def _on(ranks, function):
     with tempfile.TemporaryDirectory() as folder:
         if ranks == 1:
             return attempt(function, Path(folder))[0]
-        return on_ranks(function, Path(folder), ranks)[0]
+        return on_ranks(function, Path(folder), ranks, deadline_s=1800)[0]
 
 
 if __name__ == "__main__":
