@@ -1,4 +1,4 @@
-"""The Ray actor that a worker lives in."""
+"""The Ray actor that wraps a worker, so that the `worker` package need not import Ray."""
 
 import os
 

@@ -34,18 +34,21 @@ SILENT_PROBES = 10
 
 
 class RayFailed(Exception):
-    """A call raised in the driver. Ray's own exception would import Ray to be unpickled."""
+    """A call raised in the driver. This replaces Ray's exception, whose unpickling imports Ray."""
 
 
 class Driver:
-    """Any thread may call. Methods are named as in `ray_calls.RayCalls`."""
+    """The controller's handle on the driver process.
+
+    Any thread may use it. The `method` of a call names a method of `ray_calls.RayCalls`.
+    """
 
     def __init__(self, wake: Callable[[], None], env: Mapping[str, str] | None = None) -> None:
-        """`env` may hold the cluster's token."""
+        """Start the driver. `env` is added to its environment, and may hold the Ray token."""
         self.lost: str | None = None
-        """Why the cluster is of no more use. Actors that run may still answer for a while."""
+        """Why the cluster is lost, if it is. Running actors may still answer for a while."""
         self.address = ""
-        """The head's, once connected."""
+        """The address of Ray's head, once the driver has connected."""
         self._wake = wake
         self._channel, theirs = Channel.pair()
         self._replies: dict[int, Future[Any]] = {}
@@ -55,7 +58,7 @@ class Driver:
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         if own_address():
-            # The caller's connection may carry settings, such as a runtime environment.
+            # Use the program's own connection, which may carry settings such as a runtime env.
             background(import_module(DRIVER).serve, Channel(theirs))
         else:
             self._process = subprocess.Popen(
@@ -65,13 +68,13 @@ class Driver:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                start_new_session=True,  # or it would get the Ctrl-C that we still need it for
+                start_new_session=True,  # the clean-up after a Ctrl-C still needs the driver
             )
             os.close(theirs)
         background(self._receive)
 
     def connect(self, address: str, check: Callable[[], None], *, embedded: bool) -> None:
-        """`check` is called while waiting, and may raise."""
+        """Join the cluster. `check` is called during the wait, and may raise to end it."""
         reply = self.submit("connect", address, embedded)
         while not wait([reply], bounds.DRIVER_POLL_S).done:
             check()
@@ -86,7 +89,7 @@ class Driver:
         background(self._keep_probing)
 
     def call(self, method: str, *arguments: object) -> Any:
-        """The result. Raises `ClusterLost` where Ray itself would wait for its head."""
+        """Make a call and return its result. Raise `ClusterLost` if the cluster is lost first."""
         self.check()
         reply = self.submit(method, *arguments)
         while not wait([reply], bounds.DRIVER_POLL_S).done:
@@ -111,7 +114,7 @@ class Driver:
             raise ClusterLost(self.lost)
 
     def probe(self) -> list[str]:
-        """Set `lost` if the head or our raylet has died, and return those that did not answer."""
+        """Set `lost` if the head or the local raylet has died. Name those that did not answer."""
         silent = []
         for name, (host, port) in self._endpoints.items():
             try:
@@ -123,7 +126,7 @@ class Driver:
         return silent
 
     def close(self) -> None:
-        """Ray frees all that a driver held once that is gone."""
+        """End the driver. Ray frees everything that a driver held once its process is gone."""
         self._channel.hang_up()
         if self._process:
             self._process.kill()
@@ -146,14 +149,15 @@ class Driver:
                 self._replies.pop(serial).set_exception(error)
             else:
                 self._replies.pop(serial).set_result(result)
-        self.probe()  # the driver's end is most often the consequence of one of those
+        self.probe()  # a driver usually ends because the head or the raylet has died
         self._lose(f"the process that held the connection to Ray has died{self._last_words()}")
         self._ended.set()
         self._fail_replies()
         self._channel.close()
 
     def _last_words(self) -> str:
-        with suppress(ValueError):  # closed, as we have ended it ourselves
+        # `close` has ended the driver and closed the file
+        with suppress(ValueError):
             self._output.seek(0)
             if lines := [line for line in self._output if line[:1].strip() and line[0] not in "/*"]:
                 return f" ({lines[-1].strip():.300})"
@@ -170,7 +174,7 @@ class Driver:
 
 
 class SharedHead:
-    """The embedded Ray of a sweep's trials. The first to find it lost starts another."""
+    """The embedded Ray that a sweep's trials share. The first trial to lose it starts another."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._head, self._lock = job, ray_head.start(job), threading.Lock()
@@ -196,7 +200,7 @@ def join(
     check: Callable[[], None],
     shared: SharedHead | None = None,
 ) -> Driver:
-    """A connection to the job's cluster, which is first started if it is the run's own."""
+    """Connect to the job's cluster, and first start that cluster if the run embeds it."""
     if shared or not job.starts_ray:
         held.callback((driver := Driver(wake)).close)
         driver.connect(
@@ -211,13 +215,13 @@ def join(
 
 
 def own_address() -> str | None:
-    """The address of the head that this process is connected to, if it is."""
+    """Return the address of the Ray head that this process is connected to, if there is one."""
     ray = sys.modules.get("ray")
     return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would try a wrong address for minutes, in silence."""
+    """Refuse an unusable cluster at once. Ray would silently retry a wrong address for minutes."""
     if address == "slurm":
         allocation.job_id()
     if address in ("local", "slurm"):
@@ -253,7 +257,7 @@ def answers(host: str, port: int, timeout_s: float) -> bool:
 
 @contextmanager
 def connected(address: str, *, embedded: bool = False) -> Iterator[None]:
-    """A connection that the caller's process has made itself is used, and left open."""
+    """Connect this process to Ray. If it is already connected, use that and leave it open."""
     if ours := own_address():
         if address != "auto" and address.rpartition(":")[2] != ours.rpartition(":")[2]:
             raise RelightError(f"This process is connected to the Ray at {ours}, not {address}.")

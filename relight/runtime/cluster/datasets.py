@@ -1,4 +1,8 @@
-"""The job's Ray Data pipelines: split anew for each attempt, and shut down after it."""
+"""The controller's side of the job's Ray Data pipelines.
+
+`ray_cluster` has them split anew for each attempt, and shut down after it. The pipelines themselves
+are built by an actor, `runtime/datasets/feeder.py`.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -29,7 +33,7 @@ class Datasets:
             self._start()  # early, since it takes seconds to import Ray Data
 
     def split(self, workers: int) -> DatasetsSplit | None:
-        """Begin to split them. If that takes time, `take_split` has the answer later."""
+        """Begin to split the datasets. If this returns None, `take_split` has the answer later."""
         if not self._job.datasets:
             return DatasetsSplit()
         self._splits, self._is_split = {}, True
@@ -64,7 +68,7 @@ class Datasets:
             self._shutdowns.append(self._driver.submit("call_actor", FEEDER, "shut_down"))
 
     def wait(self) -> None:
-        """For every attempt's shutdown, not only the last."""
+        """Wait for the executors to shut down, including those of earlier attempts."""
         if not self._driver.lost:
             self._shutdowns = list(wait(self._shutdowns, bounds.DATASETS_SHUTDOWN_S + 1).not_done)
 

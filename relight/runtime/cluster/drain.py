@@ -1,4 +1,4 @@
-"""Announce that a node is about to go away."""
+"""`relight drain`: posts a notice that a node is about to go away."""
 
 import os
 import socket

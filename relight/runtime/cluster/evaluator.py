@@ -36,9 +36,9 @@ from relight.storage.runlog.log import Log
 
 
 class Evaluator:
-    """Feeds the machine until it ends. `run` takes a thread, beside the controller's.
+    """Runs the evaluation's machine. `run` needs a thread of its own, beside the controller's.
 
-    It uses the connection of the run's cluster, and follows when the controller makes a new one.
+    It shares the run's connection to Ray, and switches over when the controller makes a new one.
     """
 
     _group: WorkerGroup
@@ -99,7 +99,7 @@ class Evaluator:
                 cluster.make_room()
 
     def _tick(self) -> evaluation.Tick:
-        # This is read before the log is, because the last commit is written before training ends.
+        # Read this before the log. If training is over, the log then has its last commit.
         training: Literal["not begun", "under way", "over"] = "over"
         if not self._is_training_over:
             training = "under way" if self._reporter.pulse.attempt else "not begun"
@@ -162,7 +162,7 @@ class Evaluator:
         return None
 
     def _place(self) -> evaluation.Event | None:
-        """Ask for the worker. There is no answer while the cluster is away."""
+        """Ask the scaler for the worker. Return None while there is no connection to Ray."""
         driver = self._cluster.driver
         if not driver or driver.lost:
             return None
@@ -188,7 +188,7 @@ class Evaluator:
         return evaluation.Launched(subject, number)
 
     def _launch(self, worker: WorkerHandle, source: m.Source, number: int) -> m.Launch:
-        """Leave out torchrun's variables, which make libraries wait for a process group."""
+        """Build the launch without torchrun's variables, which make libraries wait for peers."""
         assert worker.ready
         node, nowhere = worker.node, m.Listening("", 0, 0)
         place = RankPlace(node.id, "", worker.ready.gpus, node_has_gpus="GPU" in node.total)

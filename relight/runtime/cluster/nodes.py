@@ -1,4 +1,7 @@
-"""The cluster's nodes and their notices, kept fresh by a thread so that no call waits."""
+"""The controller's view of the cluster's nodes and their notices.
+
+A thread keeps the view fresh, so the scaler and the controller can read it without calling Ray.
+"""
 
 import logging
 import threading
@@ -26,16 +29,19 @@ class RayNode:
 
 
 class Eviction(NamedTuple):
+    """When a node will go away, and which source gave the notice."""
+
     deadline: float
-    """On this process's monotonic clock."""
+    """The time at which the node goes away, on this process's monotonic clock."""
     source: str
 
 
 class NodeMonitor:
     def __init__(self, driver: Driver, wake: Callable[[], None]) -> None:
         self.nodes: dict[str, RayNode] = {}
-        """The nodes that Ray thinks alive, less those that we know are not."""
+        """The nodes that Ray lists as alive, except suspects whose raylet does not answer."""
         self.warned: dict[str, Eviction] = {}
+        """The eviction of each node that is under a notice, by the node's id."""
         self._driver, self._wake = driver, wake
         self._suspects: set[str] = set()
         self._heard_at: dict[tuple[str, float], float] = {}
@@ -47,7 +53,7 @@ class NodeMonitor:
         self.refresh()
 
     def warn(self, node_id: str, notice: Notice) -> None:
-        """Record a notice for the node. Its time counts from when it is first heard of."""
+        """Record a notice for the node. If there are several, the earliest deadline holds."""
         eviction = Eviction(time.monotonic() + notice.within_s, notice.source)
         with self._lock:
             known = self.warned.get(node_id)
@@ -56,7 +62,7 @@ class NodeMonitor:
                 self._wake()
 
     def suspect(self, node_id: str) -> None:
-        """Leave the node out until its raylet answers: Ray takes 15 to 65 s to give it up."""
+        """Leave the node out until its raylet answers. Ray takes 15 to 65 s to declare it dead."""
         self._suspects.add(node_id)
         self.refresh()
 
@@ -101,7 +107,8 @@ class NodeMonitor:
     def _read_notices(self) -> None:
         now, (draining, posted) = time.time(), self._driver.call("notices")
         for node_id, deadline in draining.items():
-            # Ray gives a time by another's clock. If that seems past, the node is still here.
+            # The deadline is on another machine's clock. One that seems past is not trusted, since
+            # the node is still here.
             is_ahead = deadline and deadline > now
             within_s = deadline - now if is_ahead else bounds.UNSTATED_NOTICE_S
             self.warn(node_id, Notice(within_s, "Ray's drain"))

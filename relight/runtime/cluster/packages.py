@@ -21,11 +21,14 @@ from relight.runtime.trainer.sources import SENT_PROJECT
 
 MAX_LINES = 15
 ON_THE_NODE = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
-"""Where a node's pip finds the files that are sent with the environment."""
+"""The folder in which a node's pip finds the files that are sent with the environment."""
 
 
 def runtime_env(job: Job) -> dict[str, Any]:
-    """Its `working_dir`, if it has one, is a zip of the files that pip needs from this machine."""
+    """Return the Ray runtime environment that installs the job's `pip` packages.
+
+    Its `working_dir`, if it has one, is a zip of the files that pip needs from this machine.
+    """
     found, root = read_requirements(job), Path(job.working_dir or "")
     if not found.lines:
         return {}
@@ -63,13 +66,16 @@ def runtime_env(job: Job) -> dict[str, Any]:
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(name), content)
-    # Ray reuses an environment that has the same lines, whatever the files hold.
+    # Ray reuses an environment with the same lines even if the files differ, so add their hash.
     lines.append(f"# {xxhash.xxh3_128_hexdigest(data.getvalue())}")
     return {"pip": lines, "config": config, "working_dir": data.getvalue()}
 
 
 def _project_files(folder: Path, job: Job) -> list[Path]:
-    """Ray keeps what it is sent, so files with secrets are left out. Trainers still get them."""
+    """List a project's files, except those with secrets: Ray keeps what it is sent.
+
+    Trainers still get those files, with the job's code.
+    """
     secrets = environment.secrets(job)
     return [
         file
@@ -79,14 +85,14 @@ def _project_files(folder: Path, job: Job) -> list[Path]:
 
 
 def _sent_name(path: Path, root: Path) -> str:
-    """Ray puts the zip's top on the workers' `sys.path`, so nothing there may be importable."""
+    """Return the file's name in the zip. It is never at the top, which Ray puts on `sys.path`."""
     if path.is_relative_to(root):
         return str(SENT_PROJECT / path.relative_to(root))
     return f"relight-elsewhere{path}"
 
 
 def install_failure(death: BaseException) -> Error | None:
-    """pip's own last words, if that is why an actor never started."""
+    """Return an error with the end of pip's output, if a failed install stopped the actor."""
     if "RuntimeEnvSetupError" not in (text := str(death)):
         return None
     output = re.split(r"Last \d+ lines of stdout:", text)[-1]

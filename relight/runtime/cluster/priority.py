@@ -1,13 +1,13 @@
-"""Ray runs its workers at nice 15, so any other work on a node would starve the trainers."""
+"""Undoes the nice 15 at which Ray runs workers, which lets other work starve the trainers."""
 
 import os
 from contextlib import suppress
 
 
 def restore() -> int:
-    """Give this Ray worker its raylet's priority. Returns by how much it is still nicer.
+    """Give this Ray worker its raylet's priority, and return by how much it is still nicer.
 
-    Only a privileged process may raise its priority. On Linux each thread has its own.
+    Only a privileged process may raise its priority. On Linux each thread has its own priority.
     """
     wanted = os.getpriority(os.PRIO_PROCESS, os.getppid())
     for thread in os.listdir("/proc/self/task"):

@@ -29,7 +29,10 @@ def without_variable_logins(text: str) -> str:
 
 
 def moved_out(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """Move the requirements to a file under `KEY` if they hold a secret. The driver takes it."""
+    """Replace requirements that hold a secret with the path of a private file.
+
+    The file is returned under `KEY`, which the driver removes before Ray sees the environment.
+    """
     text = "\n".join(runtime_env.get("pip", ()))
     written = without_variable_logins(text)
     if conceal(written) == written:
@@ -40,7 +43,7 @@ def moved_out(runtime_env: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _file_for(text: str) -> PrivateFile:
-    """One path serves all of a run's workers, so that each node builds the environment once."""
+    """Choose one path for all of a run's workers, so that each node builds the environment once."""
     # Ray reads a requirements file on the driver's machine too, unless its path holds a `$`.
     return PrivateFile(f"/tmp/relight-$requirements-{uuid.uuid4().hex}", text)
 

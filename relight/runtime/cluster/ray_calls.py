@@ -31,15 +31,21 @@ from relight.runtime.protocol.channel import Channel
 
 NODE_LABEL = "ray.io/node-id"
 HOLD_FILE_S = 5
-"""Calls to other actors wait meanwhile. Ray takes longer than this to get to pip."""
+"""How long to wait for a node to hold a private file, during which other calls to actors wait.
+
+Ray takes longer than this to start pip.
+"""
 ON_ACTORS = ("start_worker", "start_feeder", "start_on_node", "call_actor", "kill_actor")
-"""These keep their order, and never queue behind a call that waits for the head."""
+"""The calls that run in order on one thread, never behind a call that waits for the head."""
 
 _Worker: Any = ray.remote(concurrency_groups={"poll": 1})(WorkerActor)  # type: ignore[call-overload]
 
 
 class RayCalls:
-    """Reservations are known by their ids, and actors by names that the controller chooses."""
+    """The calls that a controller can make.
+
+    A call refers to a reservation by its id, and to an actor by a name that the controller chose.
+    """
 
     def __init__(self) -> None:
         self._connection = ExitStack()
@@ -51,7 +57,7 @@ class RayCalls:
         self._for_every_node: PrivateFile | None = None
 
     def connect(self, address: str, embedded: bool) -> tuple[str, tuple[str, int]]:
-        """The addresses of the head, and of the raylet that this process has joined."""
+        """Join Ray, and return the addresses of the head and of this process's raylet."""
         self._connection.enter_context(connection.connected(address, embedded=embedded))
         context = ray.get_runtime_context()
         [ours] = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
@@ -76,7 +82,7 @@ class RayCalls:
         return nodes
 
     def notices(self) -> tuple[dict[str, float | None], dict[str, list[float]]]:
-        """Read the notices of the nodes that Ray drains, and of those from `relight drain`."""
+        """Return the nodes that Ray is draining, and the notices that `relight drain` posted."""
         return ray_internals.draining_nodes(), ray_internals.posted_notices()
 
     def remove_notice(self, node_id: str) -> None:
@@ -98,7 +104,7 @@ class RayCalls:
         return [_state_of(group) for group in groups if group["state"] != "REMOVED"]
 
     def release(self, id: str) -> None:
-        """Remove a group, but not just as a node grants it: Ray would then never free it."""
+        """Remove a placement group. Wait if a node is granting it, or Ray would never free it."""
         self._groups.pop(id, None)
         self._reserved_on.pop(id, None)
         group = ray_internals.placement_group_of(id)
@@ -154,7 +160,7 @@ class RayCalls:
     def _hold(
         self, file: PrivateFile, node_ids: Iterable[str], wait_s: float = HOLD_FILE_S
     ) -> None:
-        """Have these nodes hold the file. On one that fails to, pip says that it is missing."""
+        """Have these nodes hold the file. If a node fails to, its pip reports the file missing."""
         for node_id in node_ids:
             if (name := f"{file.path} on {node_id}") not in self._held:
                 self.start_on_node(name, Holder, node_id)
@@ -207,7 +213,7 @@ def _is_being_granted(group: PlacementGroup) -> bool:
 
 
 def _plain(resources: dict[str, float]) -> dict[str, float]:
-    """Without the names that Ray makes up for placement groups, and for the node itself."""
+    """Drop the resources that Ray invents for placement groups and for its internal use."""
     return {
         name: amount
         for name, amount in resources.items()

@@ -1,6 +1,7 @@
-"""All that a run holds in Ray, as the controller sees it.
+"""Everything that a run holds in Ray, as the controller sees it.
 
-It is set up with the first attempt, and again after a lost cluster.
+The controller's loop hands `RayCluster` the attempt's commands, and reads its events. The
+connection is made with the first attempt, and again after the cluster is lost.
 """
 
 import atexit
@@ -51,7 +52,7 @@ class RayCluster:
         self._held = ExitStack()
         self.driver: Driver | None = None
         self.lacks_room = False
-        """Whether an attempt waits for resources, which an idle evaluator then gives up."""
+        """Whether an attempt is waiting for resources. An idle evaluator then gives up its own."""
         self._has_warned_of_notices = False
         self._first_step, self._is_out_of_time = log.run.saved_step, False
         self._earlier_attempts = len(log.run.attempts)
@@ -75,7 +76,8 @@ class RayCluster:
                 self._scaler.withdraw()  # a larger group would need another attempt
             case e.Place(keep) | e.Grow(keep):
                 self.group.uploaders, scaler = keep, self._scaler
-                with suppress(ClusterLost):  # `events` reports that
+                # `events` reports the loss
+                with suppress(ClusterLost):
                     answer = scaler.place() if isinstance(command, e.Place) else scaler.grow()
                     self.lacks_room = isinstance(answer, e.Unplaced) and answer.lacks_room
                     return answer
@@ -95,6 +97,7 @@ class RayCluster:
         return None
 
     def events(self, item: Any) -> Iterator[e.Event]:
+        """Yield the events in an item from the inbox, and then the state of the cluster."""
         if not self.driver:
             if item and self._pool.group:  # a worker of the last trial may have died since
                 list(self._pool.group.receive(*item))
@@ -131,7 +134,7 @@ class RayCluster:
         self.group.assign([])
 
     def make_room(self) -> None:
-        """Let go of the workers, now that training is over and something else still needs Ray."""
+        """Release the workers, now that training is over and the evaluator still needs Ray."""
         self.lacks_room = False
         if self.driver:
             self._scaler.withdraw()
@@ -140,7 +143,7 @@ class RayCluster:
             self.group.keep_only([])
 
     def close(self) -> None:
-        """The pool is left to whoever made it."""
+        """Release what this run holds. The pool stays open, since its creator closes it."""
         if self._slurm:
             self._slurm.close()
         if self._is_out_of_time and not self._cancel.is_requested():
@@ -148,12 +151,12 @@ class RayCluster:
         self._held.close()
 
     def _requeue(self) -> None:
-        """Requeue a Slurm job that has reached its limit. Slurm does so only on a preemption."""
+        """Requeue a Slurm job at its time limit. Slurm itself requeues only after a preemption."""
         run = self._log.run
         has_progressed = any(each.progressed for each in run.attempts[self._earlier_attempts :])
         if run.saved_step > self._first_step or (has_progressed and restarts.may_start_again(run)):
             self._reporter.say("The Slurm job is out of time. It is requeued, and the run goes on.")
-            atexit.register(allocation.requeue)  # not sooner, as that ends this process
+            atexit.register(allocation.requeue)  # only at exit, since a requeue ends this process
         else:
             self._reporter.warn("This Slurm job saved no step, and is not requeued: raise --time.")
 

@@ -11,7 +11,7 @@ from relight.runtime.cluster.connection import Driver
 
 _NAME = re.compile(r"relight (?P<url>.+) (?P<term>\d+) (?P<queued>queued-)?\d+")
 _POOL = re.compile(r"@\d+$")
-"""Follows a sweep's URL in the name of each of its pools. No run's id holds an @."""
+"""The suffix that each of a sweep's pools adds to the sweep's URL. No run's id holds an @."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +47,11 @@ class Neighbours:
 
     holding: frozenset[str]
     queued: frozenset[str]
-    """Those that cannot start, for lack of room."""
+    """The runs that cannot start, for lack of room."""
 
 
 class Reservations:
-    """Makes the reservations of one owner of a run."""
+    """Makes one controller's reservations, and names them with its run's URL and its term."""
 
     def __init__(self, driver: Driver, run_url: str, term: int) -> None:
         self._driver, self._url, self._term = driver, run_url, term
@@ -60,12 +60,12 @@ class Reservations:
     def reserve(
         self, demand: Mapping[str, float], where: str | None, *, queued: bool = False
     ) -> Reservation:
-        """`queued` shows other runs that this one cannot start without it."""
+        """Reserve resources. `queued` tells other runs that this run cannot start without them."""
         name = f"relight {self._url} {self._term} {'queued-' * queued}{next(self._serials)}"
         return Reservation(self._driver, self._driver.call("reserve", name, demand, where))
 
     def evict_earlier_owners(self) -> None:
-        """Free what they hold. Ray does that for a dead owner, but not for a paused one."""
+        """Free what earlier controllers of this run hold. Ray does so only if they are dead."""
         for state, name in self._of_runs():
             is_ours = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
             if is_ours and int(name["term"]) < self._term:

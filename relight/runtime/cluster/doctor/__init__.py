@@ -1,4 +1,4 @@
-"""`relight doctor`: finds what would fail a job on its cluster, before hours are spent.
+"""`relight doctor`: finds what would make a job fail on its cluster, before hours are spent.
 
-The `examination` runs in the command's process. It has the `node_checks` run on every node.
+The `examination` runs in the command's process, and starts the `node_checks` on each usable node.
 """

@@ -22,11 +22,11 @@ from relight.storage.store import Store
 
 CONTROLLER = "controller"
 VITAL = "versions", "devices"
-"""A node that fails one of these would fail the all-reduce of them all."""
+"""A node that fails one of these checks is left out of the all-reduce, which it would break."""
 
 
 def examine(job: Job) -> dict[str, list[Finding]]:
-    """The findings of the controller, and of each node."""
+    """Run every check, and return the findings of the controller and of each node."""
     marker = f".doctor-{uuid.uuid4().hex}"
     with ExitStack() as held:
 
@@ -47,7 +47,7 @@ def examine(job: Job) -> dict[str, list[Finding]]:
             return {CONTROLLER: [*own, Finding("cluster", False, str(error))]}
         own.append(Finding("cluster", True, f"nodes that can hold a worker: {len(nodes)}"))
         found = _NodeExamination(job, driver, nodes, held).run(marker, deadline)
-    if not own[0].is_ok:  # which the nodes would only repeat
+    if not own[0].is_ok:  # the nodes would only repeat the controller's storage failure
         found = {id: [f for f in each if f.check != "storage"] for id, each in found.items()}
     return {CONTROLLER: own} | {f"{node.host} ({node.id[:8]})": found[node.id] for node in nodes}
 
@@ -109,7 +109,7 @@ class _NodeExamination:
     def _answers(
         self, replies: Mapping[str, Future[Any]], check: str, deadline: float
     ) -> dict[str, Any]:
-        """Those that come in time. A node without one has failed the check."""
+        """Return the answers that arrive in time, and fail the check on every other node."""
         wait(replies.values(), max(deadline - time.monotonic(), 0))
         answers = {}
         for id, reply in replies.items():

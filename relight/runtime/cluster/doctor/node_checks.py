@@ -1,4 +1,4 @@
-"""What is checked on each node, by an actor that lives there."""
+"""The checks that `relight doctor` runs in an actor on each node, and the advice for each."""
 
 import os
 import platform
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 
 
 def versions() -> dict[str, str]:
-    """Less a build's suffix: the controller may well have a torch for the CPU."""
+    """Return the versions without build suffixes, since a controller may have a CPU-only torch."""
     found = {name: metadata.version(name) if find_spec(name) else "none" for name in PACKAGES}
     return {"Python": platform.python_version()} | {k: v.split("+")[0] for k, v in found.items()}
 
@@ -56,12 +56,19 @@ def finding(check: str, examine: Callable[[], str]) -> Finding:
 
 
 class NodeChecks:
-    """The job comes with the first call and not at the start, since Ray would store its secrets."""
+    """The actor on one node.
+
+    It has no constructor, since Ray would store the job's secrets with a constructor's arguments.
+    """
 
     def examine(
         self, job: Job, env: dict[str, str], wanted: Mapping[str, str], gpus: int, marker: str
     ) -> list[Finding]:
-        """`gpus` is how many Ray counts here, and the controller has written the file `marker`."""
+        """Run the checks that need no other node.
+
+        `wanted` holds the controller's versions, `gpus` is the number of GPUs that Ray counts here,
+        and `marker` names a file that the controller has written to storage.
+        """
         environment.set_variables(job, env)
         os.environ.update(job.env)
         self._job = job
@@ -132,7 +139,7 @@ def _use_storage(job: Job, marker: str) -> str:
 
 
 def _check_priority() -> str:
-    """A low priority is named, and is no failure: it costs nothing on a node with no other work."""
+    """Describe the ranks' priority. A low one passes, since it costs nothing on an idle node."""
     if nicer_by := priority.restore():
         return (
             f"ranks run {nicer_by} nicer than Ray, and yield to other work. "

@@ -1,4 +1,8 @@
-"""Which node each rank goes to: bin-packing, as a pure function."""
+"""Chooses the node of each rank by bin-packing. These are pure functions that the scaler calls.
+
+A *demand* is the resources that one worker asks for, and a *need* is that demand in whole units. A
+*seat* is room for one worker on a node, and a *plan* lists the node of each rank.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from itertools import groupby
 Resources = Mapping[str, float]
 
 SEARCH_BUDGET = 30_000
-"""How many nodes a search may look at. It is a count, so that the plan never depends on speed."""
+"""How many nodes a search may look at. A time limit would make the plan depend on speed."""
 
 _ON_EVERY_NODE = ("CPU", "memory", "object_store_memory")
 _WHOLE_NODE = "whole node"
@@ -21,7 +25,7 @@ _WHOLE_NODE = "whole node"
 class Node:
     id: str
     free: Resources
-    """What is unused, and what this run's own workers hold."""
+    """The node's unused resources, plus those that this run's own workers hold."""
     total: Resources
     kept: int = 0
     """How many warm workers of this run are on it."""
@@ -30,13 +34,13 @@ class Node:
 def place(
     demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
 ) -> tuple[str, ...] | None:
-    """The node of each rank, or None if the workers do not fit.
+    """Return the node of each rank, or None if the workers do not fit.
 
-    In order, a plan reuses warm workers, keeps workers off nodes with devices or other resources
-    that they do not need, and uses few nodes. For equal demands it is the best plan, and ranks
-    are contiguous on each node. Mixed demands make the problem NP-hard, so where packing fails or
-    scatters the ranks, a bounded search takes over. With `per_node`, each node of the plan gets
-    just that many ranks.
+    In order of priority, a plan reuses warm workers, keeps workers off nodes with devices or other
+    resources that they do not need, and uses few nodes. For equal demands the plan is optimal, and
+    ranks are contiguous on each node. Mixed demands make the problem NP-hard, so where packing
+    fails or scatters the ranks, a bounded search takes over. With `per_node`, each node of the plan
+    gets exactly that many ranks.
     """
     if per_node:
         plan = place(*_by_node(demands, nodes, per_node))
@@ -47,7 +51,7 @@ def place(
 def capacity(
     demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
 ) -> int:
-    """The largest n for which `demands[:n]` can be placed."""
+    """Return the largest n for which `demands[:n]` can be placed."""
     if per_node:
         return per_node * capacity(*_by_node(demands, nodes, per_node))
     cluster, needs = _Cluster(nodes), [need_of(demand) for demand in demands]
@@ -64,7 +68,7 @@ def capacity(
 def shortage(
     demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
 ) -> str:
-    """Why the workers do not fit, as a phrase that names the resource."""
+    """Explain why the workers do not fit, in a phrase that names the resource."""
     if not nodes:
         return "no node is available"
     if per_node and capacity(demands, nodes) == len(demands):
@@ -91,7 +95,7 @@ def shortage(
 def _by_node(
     demands: Sequence[Resources], nodes: Sequence[Node], per_node: int
 ) -> tuple[list[Resources], list[Node]]:
-    """The same problem, with one node's ranks joined into a worker that needs a node of its own."""
+    """Restate the problem so that each `per_node` ranks are one worker that needs its own node."""
     one = {_WHOLE_NODE: 1}
     joined: list[Resources] = []
     for first in range(0, len(demands), per_node):
@@ -101,7 +105,7 @@ def _by_node(
 
 
 class _Cluster:
-    """Nodes are known by their position in the order of their ids."""
+    """The nodes to plan with. Its methods refer to a node by its index, in the order of the ids."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = sorted(nodes, key=lambda node: node.id)
@@ -122,7 +126,7 @@ class _Cluster:
         return None if plan is None else tuple(self.nodes[node].id for node in plan)
 
     def _pack(self, needs: Sequence[Need]) -> dict[int, Counter[Need]] | None:
-        """How many workers of each need go on each node, the most complex needs first."""
+        """Count the workers of each need that go on each node, packing complex needs first."""
         rooms = list(self.rooms)
         seating: dict[int, Counter[Need]] = {}
         for need, workers in sorted(Counter(needs).items(), key=lambda item: _complexity(item[0])):
@@ -138,14 +142,14 @@ class _Cluster:
     def _spread(
         self, need: Need, workers: int, seats: Mapping[int, int], used: Mapping[int, int]
     ) -> Counter[int]:
-        """How many of these equal workers go on each node: warm workers first, then free seats."""
+        """Count the equal workers that go on each node. Warm workers' seats are used first."""
         waste = {node: self._waste(node, need) for node in seats}
         warm = {n: min(self.nodes[n].kept - used.get(n, 0), seats[n]) for n in seats}
         taken: Counter[int] = Counter()
         for offer in (warm, seats):
             left = {n: offer[n] - taken[n] for n in offer if offer[n] > taken[n]}
             while workers and left:
-                # The tightest node that takes all the rest, or else the one that takes the most.
+                # Choose the tightest node that takes all the rest, or else the one that takes most.
                 *_, node = min(
                     (waste[n], n not in taken and n not in used, -min(s, workers), s, n)
                     for n, s in left.items()
@@ -156,7 +160,7 @@ class _Cluster:
         return taken
 
     def _search(self, needs: Sequence[Need], *, contiguous: bool) -> list[int] | None:
-        """Backtracking, with a stack of generators since there can be thousands of ranks."""
+        """Search by backtracking. Thousands of ranks rule out recursion, so it keeps a stack."""
         ranks = list(range(len(needs)))
         if not contiguous:
             ranks.sort(key=lambda rank: _complexity(needs[rank]))
@@ -197,19 +201,19 @@ class _Cluster:
         return None
 
     def _waste(self, node: int, need: Need) -> tuple[bool, int]:
-        """Whether the node has devices that this worker would block, and how much else."""
+        """Return whether the worker would block devices, and how many special resources in all."""
         unneeded = self.specials[node].difference(name for name, _ in need)
         return not unneeded.isdisjoint(DEVICES), len(unneeded)
 
 
 def _deal(needs: Sequence[Need], seating: dict[int, Counter[Need]]) -> list[int]:
-    """Hand the seats out by rank, staying on a node for as long as it has a fitting one."""
+    """Assign the seats in rank order, staying on a node for as long as it has a fitting seat."""
     plan: list[int] = []
     for need in needs:
         if plan and seating[plan[-1]][need]:
             node = plan[-1]
         else:
-            # A node that also waits for another kind of rank comes last, next to that rank.
+            # A node that also has seats for another need comes last, next to those ranks.
             _, node = min(
                 (seats.total() > seats[need], n) for n, seats in seating.items() if seats[need]
             )
@@ -223,7 +227,7 @@ def _is_contiguous(plan: Sequence[int]) -> bool:
 
 
 def _complexity(need: Need) -> tuple[int, int, int, Need]:
-    """Sorts first the needs with the most types of resource, then the largest."""
+    """Return a sort key that puts first the needs with most types of resource, then the largest."""
     devices = sum(amount for name, amount in need if name in DEVICES)
     return -len(need), -devices, -sum(amount for _, amount in need), need
 
@@ -255,7 +259,7 @@ UNIT = 10_000
 """Ray counts in ten-thousandths, so that ten shares of 0.1 fit in 1."""
 
 DEVICES = frozenset({"GPU", "HPU", "NPU", "RBLN", "TPU", "neuron_cores"})
-"""Resources of which Ray takes a fraction from one device only."""
+"""The resources for which a fractional demand must fit on a single device."""
 
 Need = tuple[tuple[str, int], ...]
 """One worker's demand in units, sorted by name, so that equal demands compare equal."""
@@ -272,7 +276,7 @@ def need_of(demand: Mapping[str, float]) -> Need:
 @dataclass(frozen=True, slots=True)
 class FreeResources:
     pools: Mapping[str, tuple[int, ...]]
-    """The free units of each resource: one pool for each device, or else one in all."""
+    """The free units of each resource. Each device is a pool, and any other resource is one."""
 
     @classmethod
     def of(cls, free: Mapping[str, float]) -> FreeResources:
@@ -282,20 +286,20 @@ class FreeResources:
         return sum(self.pools.get(name, ()))
 
     def seats(self, need: Need, at_most: int) -> int:
-        """How many workers with this need fit."""
+        """Return how many workers with this need fit, up to `at_most`."""
         for name, amount in need:
             pieces, size = _pieces(name, amount)
             at_most = min(at_most, sum(p // size for p in self.pools.get(name, ())) // pieces)
         return at_most
 
     def less(self, need: Need, workers: int = 1) -> FreeResources:
-        """The room that is left once these workers, which must fit, are seated."""
+        """Return the resources that are left after seating these workers, which must fit."""
         left = dict(self.pools)
         for name, amount in need:
             pieces, size = _pieces(name, amount)
             pieces *= workers
             pools = []
-            for pool in sorted(left[name]):  # the fullest device first, to keep whole ones whole
+            for pool in sorted(left[name]):  # the fullest device first, to keep others unused
                 taken = min(pool // size, pieces)
                 pieces -= taken
                 pools.append(pool - taken * size)
@@ -308,5 +312,5 @@ def _pools(name: str, amount: int) -> tuple[int, ...]:
 
 
 def _pieces(name: str, amount: int) -> tuple[int, int]:
-    """Into how many pieces an amount falls, and the size of each."""
+    """Return the number of pieces that an amount is taken in, and the size of each."""
     return (-(-amount // UNIT), UNIT) if name in DEVICES and amount > UNIT else (1, amount)

@@ -1,4 +1,8 @@
-"""Gets the group its workers: at an attempt's start, and as capacity comes while it runs."""
+"""Gets the group its workers, at an attempt's start and as capacity appears while it runs.
+
+The controller calls `place` and `grow` repeatedly, and neither waits for a worker to start. The
+scaling policy chooses the size, and `placement` chooses the nodes.
+"""
 
 import math
 import random
@@ -47,7 +51,7 @@ class Scaler:
         self._gathered_at = -math.inf
 
     def place(self) -> Placed | Unplaced:
-        """Called while an attempt starts, until the largest group that fits is ready."""
+        """Work towards the largest group that fits. Call it until it returns `Placed`."""
         self._growing, self._seen = None, (None, 0)
         self._group.assign([])
         if not self._starting or self._is_spoilt(*self._starting):
@@ -66,7 +70,7 @@ class Scaler:
         )
 
     def grow(self) -> Grown | None:
-        """Called while an attempt runs. A size once its new workers are up and warm, else None."""
+        """Work towards a larger group while an attempt runs. Return `Grown` once it is ready."""
         ranks = self._group.ranks
         if len(ranks) == len(self._group.workers) == len(self._wanted):
             return None
@@ -97,12 +101,13 @@ class Scaler:
         return None
 
     def withdraw(self) -> None:
+        """Withdraw the requests for more nodes that Ray's autoscaler has been shown."""
         while self._requests:
             self._requests.pop().release()
         self._requested = None
 
     def _plan(self) -> list[WorkerHandle] | str:
-        """The workers of the best plan, or else what there is to wait for."""
+        """Return the workers of the best plan, or else a phrase that says what to wait for."""
         broken = self._broken_nodes()
         self._group.restart_lost(without=broken)
         avoided = self._policy.avoided_nodes(self._log.run, now())
@@ -133,9 +138,10 @@ class Scaler:
             self._spares.add(ranks, nodes, missing)
 
     def _should_yield(self, neighbours: Neighbours) -> bool:
-        """Runs that each hold part of a group would wait for one another for ever.
+        """Return whether to release this run's incomplete group, so that another run can start.
 
-        Each waits for a random while, so that the first to give up leaves room for another.
+        Runs that each hold part of a group would wait for one another for ever. Each waits for a
+        random time, so that the first to give up leaves room for another.
         """
         if not (neighbours.queued and self._group.workers):
             self._yield_at = math.inf
@@ -144,7 +150,7 @@ class Scaler:
         return time.monotonic() >= self._yield_at
 
     def _lack(self, nodes: Sequence[Node], broken: frozenset[str], neighbours: Neighbours) -> str:
-        """What the smallest group waits for. Raises if waiting cannot help."""
+        """Describe what the smallest group waits for, or raise if waiting cannot help."""
         job, least = self._job, self._demands[: self._workers.sizes[0]]
         workers, per_node = count(len(least), "worker"), self._workers.per_node
         why = placement.shortage(least, nodes, per_node)
@@ -168,7 +174,7 @@ class Scaler:
         return f"room for {workers}: {why}"
 
     def _broken_nodes(self) -> frozenset[str]:
-        """The nodes that are left out for now, as workers cannot start there."""
+        """Return the nodes that are left out for now because workers cannot start there."""
         failures = self._group.start_failures
         broken = frozenset(
             node
@@ -192,6 +198,7 @@ class Scaler:
         return self._group.fill([alive[node_id] for node_id in plan])
 
     def _is_spoilt(self, workers: Sequence[WorkerHandle], since: float) -> bool:
+        """Return whether a planned worker is lost, is losing its node, or got no resources."""
         monitor = self._group.monitor
         for worker in workers:
             node = worker.node.id
@@ -200,7 +207,7 @@ class Scaler:
         return self._kill_unplaced(workers, since)
 
     def _kill_unplaced(self, workers: Sequence[WorkerHandle], since: float) -> bool:
-        """Give up on the workers that Ray has no room for after all. True if there are any."""
+        """Kill the workers that Ray has no room for after all, and return whether there are any."""
         waited_s, refused = time.monotonic() - since, False
         for worker in workers if waited_s > bounds.RESERVATION_REFUSED_S else ():
             state = None if worker.ready else worker.reservation.state()
@@ -216,9 +223,10 @@ class Scaler:
     def _request(self, capacity: int, avoided: frozenset[str], *, queued: bool = False) -> None:
         """Show Ray's autoscaler what is missing, as reservations that fit nowhere yet.
 
-        Unlike `request_resources` they are ours alone, and Ray drops them if we die. One that gets
-        placed has found room, and makes way for a planned worker. Later ones stay off that node:
-        they would take its room again and again, and capacity would never settle.
+        Unlike `request_resources`, reservations belong to this run alone, and Ray drops them if the
+        controller dies. A request that gets placed has found room, and is withdrawn to make way for
+        a planned worker. Later requests stay off that node, because they would take its room again
+        and again, and capacity would never settle.
         """
         if self._job.cluster == "local":
             return

@@ -21,8 +21,8 @@ class Spares:
         self._has_warned = False
 
     def keep(self, ranks: Sequence[WorkerHandle], nodes: Sequence[Node]) -> list[WorkerHandle]:
-        """Let go of every worker that is neither a rank's nor a spare on one of these nodes."""
-        # A new worker of another kind may have been planned into a spare's room.
+        """Return the spares on these nodes, and release all other workers except `ranks`."""
+        # The plan may have put a new worker with another demand in the room that a spare holds.
         claimed = {w.node.id for w in ranks if not w.ready and w.demand not in self.demands[:1]}
         usable, taken = {node.id for node in nodes} - claimed, set(ranks)
         idle = (w for w in self._group.workers if w not in taken and w.node.id in usable)

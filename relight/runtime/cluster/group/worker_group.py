@@ -1,4 +1,8 @@
-"""The worker group: the workers that a run holds, their order as ranks, and their news."""
+"""The workers that a run holds, their order as ranks, and their news.
+
+The scaler decides which workers to start and keep. The group starts them, sends them the job, and
+turns their news into the controller's events.
+"""
 
 from __future__ import annotations
 
@@ -36,11 +40,11 @@ class WorkerGroup:
     def __init__(self, monitor: NodeMonitor, reservations: Reservations, inbox: Inbox) -> None:
         self.monitor, self.reservations = monitor, reservations
         self.start_failures: dict[str, list[StartFailure]] = defaultdict(list)
-        """By node, since a worker last started there."""
+        """Each node's failed starts of workers, since a worker last started there."""
         self.workers: list[WorkerHandle] = []
-        """In the order in which they get a rank: those that had one, and then the spares."""
+        """All workers, in the order in which they get a rank: former ranks, and then spares."""
         self.uploaders: frozenset[str] = frozenset()
-        """The ids of the workers that are kept whatever the plan, as they upload a save."""
+        """The ids of the workers that are uploading a save, and so are kept whatever the plan."""
         self.ranks: Sequence[WorkerHandle] = []
         """The workers of the attempt that runs, or is about to."""
         self.is_training = False
@@ -50,7 +54,7 @@ class WorkerGroup:
         self._releases: list[Future[None]] = []
 
     def begin_run(self, job: Job, run: Run, code: m.CodeBundle) -> None:
-        """Work for this run from now on. The workers of the last stay warm, if they suit it."""
+        """Switch to this run. The previous run's workers stay warm if their settings suit it."""
         suits = bool(self.workers) and _process_settings(job) == _process_settings(self._job)
         self.keep_only([w for w in self.workers if suits and w.ready and not w.lost])
         self._job = job
@@ -64,7 +68,7 @@ class WorkerGroup:
         self.ranks, self._ranked = ranks, set(ranks)
 
     def receive(self, worker: WorkerHandle, batch: Sequence[m.News]) -> Iterator[e.Event]:
-        """Note what a worker's news says of the worker itself, and pass on the rest."""
+        """Handle the news about the worker itself, and yield the rest for the controller."""
         is_starting = worker not in self._ranked or not self.is_training
         passed_on: list[m.News] = []
         for news in batch:
@@ -95,16 +99,17 @@ class WorkerGroup:
         yield e.WorkerNews(worker.id, passed_on)
 
     def preload(self, spares: Iterable[WorkerHandle]) -> None:
-        """Have these workers import what the trainers do, once that is known."""
+        """Have these workers import the libraries that the trainers use, if those are known."""
         for worker in spares:
             if self._imports:
                 worker.tell(self._imports)
 
     def nodes(self, without: frozenset[str]) -> list[Node]:
-        """The nodes that can be planned with, counting what our own workers hold as free."""
+        """Return the nodes to plan with, counting what this group's workers hold as free."""
         held: dict[str, Counter[str]] = defaultdict(Counter)
         without = without.union(self.monitor.warned)
-        # Spares count only as far as they are needed, so that a plan moves no rank for nothing.
+        # Count no more warm workers than there can be ranks, or a plan might needlessly move a rank
+        # to a spare's node.
         warm = [worker.node.id for worker in self.workers if worker.node.id not in without]
         kept = Counter(warm[: self._job.workers.sizes[-1]])
         for worker in self.workers:
@@ -122,7 +127,7 @@ class WorkerGroup:
         return nodes
 
     def fill(self, plan: Sequence[RayNode]) -> list[WorkerHandle]:
-        """A worker for each rank of the plan: one that we hold if there is one, else a new one."""
+        """Return a worker for each rank of the plan, starting one where the group has none."""
         held = defaultdict(list)
         for worker in reversed(self.workers):
             held[worker.node.id, frozenset(worker.demand.items())].append(worker)
@@ -148,6 +153,7 @@ class WorkerGroup:
                 worker.reservation.release()
 
     def keep_only(self, keep: Sequence[WorkerHandle]) -> None:
+        """Release every worker except these and the uploaders, in the background."""
         kept = dict.fromkeys([*keep, *(w for w in self.workers if w.id in self.uploaders)])
         leaving = [worker for worker in self.workers if worker not in kept]
         self.workers = list(kept)
@@ -183,7 +189,7 @@ class WorkerGroup:
         background(each, probe, by_raylet, PROBES_AT_ONCE)
 
     def stacks(self, *, wake: bool) -> dict[int, m.Stack]:
-        """Where each rank is. Any thread may ask."""
+        """Return the stack of each rank's trainer. Any thread may call this."""
         answers = []
         for worker in self.ranks if self.is_training else ():
             worker.stack = Future()
@@ -222,7 +228,7 @@ class WorkerGroup:
 
 
 def _process_settings(job: Job) -> object:
-    """What a worker's processes take from the job as they start."""
+    """Return the job's settings that a worker's processes read only as they start."""
     return job.env, job.backend, job.ports, job.notices, job.notices_url
 
 

@@ -65,7 +65,7 @@ class WorkerHandle:
             self._driver.send("call_actor", self.id, "tell", command)
 
     def close(self) -> Future[None] | None:
-        """Have the worker tidy its node. One that is not up yet, or is lost, is simply killed."""
+        """Have the worker tidy its node. Return None if it is not ready yet, or is lost."""
         if self.ready and not self.lost:
             return self._driver.submit("call_actor", self.id, "tell", m.Close())
         return None
@@ -79,7 +79,8 @@ class WorkerHandle:
         started = False
         while True:
             reply = asyncio.wrap_future(self._driver.submit("call_actor", self.id, "poll"))
-            # Counted in ticks and not on the clock, so that our own pause is not their silence.
+            # Count ticks, not clock time, so that a pause of the controller is not taken for the
+            # worker's silence.
             silent_s = 0
             try:
                 while not (await asyncio.wait([reply], timeout=1))[0]:
@@ -94,11 +95,11 @@ class WorkerHandle:
                 return
             started = True
             for news in (batch := reply.result()):
-                if isinstance(news, m.Stack):  # asked for by threads that don't read the inbox
+                if isinstance(news, m.Stack):  # its asker may not be reading the inbox
                     with suppress(InvalidStateError):  # an answer that came too late
                         self.stack.set_result(news)
             inbox.put((self, batch))
-            for _ in range(20):  # bounded, or the worker would take us for dead
+            for _ in range(20):  # a longer pause would make the worker think the controller dead
                 if inbox.qsize() > MAX_BACKLOG:
                     await asyncio.sleep(0.1)
 

@@ -22,7 +22,7 @@ from relight.runtime.controller.loop import Inbox
 
 class WorkerPool:
     def __init__(self, url: str, term: int, inbox: Inbox, head: SharedHead | None = None) -> None:
-        """`url` and `term` name its reservations, by which a later owner frees them."""
+        """`url` and `term` name the pool's reservations, so a later controller can free them."""
         self.inbox = inbox
         self.group: WorkerGroup | None = None
         self._driver: Driver | None = None
@@ -47,7 +47,7 @@ class WorkerPool:
         group = WorkerGroup(monitor, Reservations(driver, self._url, self._term), self.inbox)
         self._held.callback(group.close)
         if self._term and not job.starts_ray:
-            with suppress(ClusterLost):  # the run hears of that with its next events
+            with suppress(ClusterLost):  # the run learns of the loss with its next events
                 group.reservations.evict_earlier_owners()
         self._driver, self.group = driver, group
         return driver, group
@@ -62,7 +62,7 @@ class WorkerPool:
     def _rejoin(
         self, job: Job, before: Driver, cancel: Cancel, wait_for: Callable[[str], None]
     ) -> Driver:
-        """A new connection, once a cluster answers where the lost one was."""
+        """Wait until a cluster answers at the lost cluster's address, and connect to it."""
         timeout_s = job.failure.start_timeout_s
         if connection.own_address():
             raise ClusterLost(
