@@ -1,8 +1,12 @@
 """How the rows of a job's datasets reach the ranks, and how a checkpoint remembers them.
 
-A dataset with an `id_column` goes through a `Splitter`, which decides the order in which each rank
-gets its rows. A rank's place is then just a count, and a save turns the ranks' counts into ids.
-Only `splitter_actor`, `ray_data_internals` and `trainer_datasets` use Ray.
+The `feeder` runs the job's dataset functions. A dataset with an `id_column` goes through a
+`splitter`, in a `splitter_actor`, which decides the order in which each rank gets the rows of an
+`epoch`. A rank's `reader` then only has to count its rows. A save turns the ranks' counts into the
+`keys` of the consumed ids, and stores them as the dataset's `record`.
+
+`trainer_datasets` is the trainer's entry point, and `ray_data_internals` has the iterators that it
+returns. Only those two, `feeder` and `splitter_actor` use Ray.
 """
 
 import functools
@@ -16,17 +20,21 @@ not_exact_once = functools.cache(not_exact)
 
 
 class DatasetError(RelightError):
-    """A dataset cannot be read in the way that the job asks for. Never retried."""
+    """A dataset cannot be read in the way that the job asks for. The run does not retry this."""
 
 
 @dataclass(frozen=True, slots=True)
 class DatasetShard:
-    """How a rank gets at one dataset. Ray's handles are pickled: the controller has no Ray."""
+    """What a rank needs in order to read one dataset."""
 
     id_column: str | None
     is_split: bool
     source: bytes
-    """The splitter if there is an `id_column`, the feeder if it is not split, else an iterator."""
+    """A Ray handle, pickled because the controller does not import Ray.
+
+    It is the feeder if the dataset is not split, the splitter if it has an `id_column`, and
+    otherwise the rank's iterator.
+    """
 
 
 Splits = dict[str, list[DatasetShard]]

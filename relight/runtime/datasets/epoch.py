@@ -19,17 +19,17 @@ from relight.runtime.datasets.keys import Keys, KeySet, keys_of
 
 
 class BadIds(Exception):
-    """Its message ends a sentence about the id column."""
+    """The id column is unusable. The message completes a sentence whose subject is that column."""
 
 
 class Block(NamedTuple):
     handle: Any
-    """What a rank needs in order to fetch the rows, which never pass through here."""
+    """The reference by which a rank fetches the rows. They never pass through the splitter."""
     ids: pa.ChunkedArray
 
 
 class Shuffle(NamedTuple):
-    """Ray's local shuffle. It is done here, so that every rank's order is known in one place."""
+    """The settings of Ray's local shuffle. The splitter applies it, to know every rank's order."""
 
     rows: int
     seed: int | None
@@ -37,18 +37,18 @@ class Shuffle(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """A rank's next rows. Every rank gets as many, but for one extra row at the epoch's end."""
+    """A rank's next rows. All ranks get equally many, except for an extra row at an epoch's end."""
 
     pieces: Sequence[tuple[Any, NDArray[np.intp]]] = ()
-    """Blocks' handles, each with the numbers of the rows to take from it, in rising order."""
+    """The handles of blocks, each with the numbers of the rows to take from it, in rising order."""
     order: NDArray[np.intp] | None = None
-    """A permutation of all those rows."""
+    """The permutation to apply to the rows of all the pieces, if they are shuffled."""
     is_last: bool = False
     is_uneven: bool = False
     """Whether some ranks have an extra row."""
     has_extra_row: bool = False
     unmet_ids: int = 0
-    """In the last share: how many of the ids to skip were not in the dataset."""
+    """How many of the ids to skip were not in the dataset. Only the last share sets this."""
 
 
 class _Rows(NamedTuple):
@@ -73,7 +73,10 @@ class Epoch:
         self._failure: Exception | None = None
 
     def next_share(self, rank: int, shuffle: Shuffle | None) -> Share:
-        """Reads at most one block for each rank, so the share is empty while rows are skipped."""
+        """Return the rank's next share, after reading at most one more block for each rank.
+
+        The share is therefore empty while consumed rows are being skipped.
+        """
         if not self._shares[rank]:
             with self._reading:
                 if self._failure:  # or the broken stream would look like one that has ended
@@ -87,7 +90,7 @@ class Epoch:
         return self._shares[rank].popleft()
 
     def consumed(self, counts: Sequence[int | None]) -> KeySet:
-        """The keys of so many of each rank's rows (None for all), and of those that it skips."""
+        """Return the skipped keys, plus the first `counts[rank]` keys of each rank (None: all)."""
         given = [pa.chunked_array(list(keys), pa.int64()) for keys in self._given]
         ends = [len(keys[:count]) for keys, count in zip(given, counts, strict=True)]
         if any(end < start for start, end in zip(self._counted, ends, strict=True)):
@@ -104,12 +107,14 @@ class Epoch:
         if is_last:
             each, extra = divmod(sum(sizes), self._ranks)
         else:
-            # Blocks wait until the last shares are sure of a row each, for the extra rows to join.
+            # Hold back enough blocks to give each rank a row in its last share, so that an extra
+            # row never comes alone.
             waiting = (n for n in itertools.accumulate(reversed(sizes)) if n >= self._ranks)
             each, extra = (sum(sizes) - next(waiting, sum(sizes))) // self._ranks, 0
             if shuffle and each < shuffle.rows:
                 each = 0
-        no_rows = [self._held[0].part(slice(0))] if extra else []  # these still have the columns
+        # A rank that gets no row still needs the columns, which an empty slice keeps.
+        no_rows = [self._held[0].part(slice(0))] if extra else []
         unmet = self._unmet if is_last else 0
         shares = []
         for rank in range(self._ranks):
@@ -122,7 +127,8 @@ class Epoch:
                 self._given[rank].append(pa.array(keys if order is None else keys[order]))
             pieces = [(rows.handle, rows.numbers) for rows in taken]
             shares.append(Share(pieces, order, is_last, extra > 0, rank < extra, unmet))
-        # Only now, since rank 0 may save for all ranks as soon as it has its share.
+        # Publish the shares only after recording every rank's keys, since rank 0 may save for all
+        # ranks as soon as it has its share.
         for queue, share in zip(self._shares, shares, strict=True):
             queue.append(share)
 

@@ -1,4 +1,7 @@
-"""The actor that runs the job's dataset functions, and holds their Ray Data pipelines."""
+"""The actor that runs the job's dataset functions, and holds their Ray Data pipelines.
+
+The controller calls it through `cluster/datasets.py`, and passes the shards on to the trainers.
+"""
 
 import os
 import sys
@@ -19,7 +22,7 @@ class Feeder:
     """An actor on the controller's node that runs the user's dataset functions."""
 
     def prepare(self, job: Job, env: dict[str, str]) -> None:
-        """This is no constructor, since Ray would store its arguments, which hold secrets."""
+        """Take the job. Ray would store a constructor's arguments, and these hold secrets."""
         self._job = job
         self._coordinators: list[Any] = []
         self._unsplit: dict[str, Any] = {}
@@ -48,11 +51,14 @@ class Feeder:
         return splits
 
     def whole(self, name: str) -> bytes:
-        """An iterator over all of a dataset. It takes a process, so a rank has to ask for it."""
+        """Return a pickled iterator over a whole dataset. Each costs a process, so ranks ask."""
         return self._streaming_split(self._unsplit[name], 1)[0]
 
     def shut_down(self) -> None:
-        """Killing a coordinator alone would leave its request to the autoscaler for 180 s."""
+        """Shut down each executor, and then kill its coordinator.
+
+        A kill alone would leave the executor's request with Ray's autoscaler for 180 s.
+        """
         coordinators, self._coordinators = self._coordinators, []
         replies = [coordinator.shutdown_executor.remote() for coordinator in coordinators]
         ray.wait(replies, num_returns=len(replies), timeout=bounds.DATASETS_SHUTDOWN_S)
@@ -78,7 +84,7 @@ class Feeder:
         return [ray.cloudpickle.dumps(iterator) for iterator in iterators]
 
     def _send_code_along(self) -> None:
-        """Ray Data's workers cannot import from the working folder."""
+        """Pickle the working folder's modules by value: Ray Data's workers cannot import them."""
         folder = os.path.join(self._job.working_dir or "", "")
         for module in list(sys.modules.values()):
             file = str(getattr(module, "__dict__", {}).get("__file__"))

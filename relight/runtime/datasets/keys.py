@@ -18,7 +18,10 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def keys_of(ids: pa.ChunkedArray) -> Keys:
-    """Whole numbers are their own keys, and texts are hashed. Raises `ValueError` for others."""
+    """Return each id's key. An integer is its own key, and a string or bytes are hashed.
+
+    Raises `ValueError` for a null, or for ids of any other type.
+    """
     if pa.types.is_dictionary(ids.type):
         ids = ids.cast(ids.type.value_type)
     if ids.null_count:
@@ -34,7 +37,7 @@ def keys_of(ids: pa.ChunkedArray) -> Keys:
 @dataclass(frozen=True)
 class _Run:
     keys: Keys
-    """Sorted."""
+    """The keys, in rising order."""
 
     @functools.cached_property
     def parquet(self) -> bytes:
@@ -50,9 +53,9 @@ class _Run:
 
 @dataclass(frozen=True)
 class KeySet:
-    """Sorted runs, each under half the size of the one before.
+    """An immutable set of keys, held as sorted arrays, each under half the size of the one before.
 
-    So most saves encode only their own few keys, and take the large runs as already encoded.
+    Most saves therefore encode only a few new keys, and reuse the encoding of the large arrays.
     """
 
     _runs: tuple[_Run, ...] = ()
@@ -70,7 +73,7 @@ class KeySet:
         return [run.parquet for run in self._runs]
 
     def plus(self, keys: Keys) -> "KeySet":
-        """The set with these keys too, none of which it holds yet."""
+        """Return a set that also has these keys. None of them may be in this set already."""
         if not len(keys):
             return self
         runs, parts = list(self._runs), [keys]
@@ -79,7 +82,7 @@ class KeySet:
         return KeySet((*runs, _Run(np.sort(np.concatenate(parts)))))
 
     def holds(self, keys: Keys) -> NDArray[np.bool_]:
-        """Whether each of the keys is in the set. Sorted keys are much faster to look up."""
+        """Return whether each key is in the set. Sorted keys are much faster to look up."""
         found = np.zeros(len(keys), bool)
         for run in self._runs:
             found |= run.keys.take(run.keys.searchsorted(keys), mode="clip") == keys

@@ -1,7 +1,7 @@
-"""Each use of a private part of Ray Data. Importing this takes seconds, as Ray Data does.
+"""Every use of a private part of Ray Data. Importing this takes seconds, as Ray Data does.
 
-`relight.dataset` returns one of the two iterators, which also know their place in the data. Ray has
-no public way to extend its iterators, or to shut a pipeline down from another thread.
+`relight.dataset` returns one of the two iterators here, which also track their place in the data.
+Ray has no public way to extend its iterators, or to shut a pipeline down from another thread.
 """
 
 import inspect
@@ -30,7 +30,7 @@ _READ_AHEAD = {"lightning", "pytorch_lightning", "accelerate", "transformers"}
 
 
 class PlainIterator(StreamSplitDataIterator):
-    """Ray's own iterator over a dataset with no `id_column`, which calls `meet` before a pass."""
+    """Ray's iterator over a dataset with no `id_column`, extended to call `meet` before a pass."""
 
     def __init__(self, original: StreamSplitDataIterator, meet: Callable[[], None]) -> None:
         vars(self).update(vars(original))
@@ -45,7 +45,7 @@ class PlainIterator(StreamSplitDataIterator):
         return super()._to_ref_bundle_iterator()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A task that is handed this gets Ray's iterator."""
+        """Pickle as Ray's original iterator, so that this one can be passed to a Ray task."""
         return ray.cloudpickle.loads, (ray.cloudpickle.dumps(self._original),)
 
 
@@ -70,11 +70,11 @@ class ResumingIterator(DataIterator):
 
     @property
     def epoch(self) -> int:
-        """The epoch, from 0, that the running loop is in, or else that the next one will be in."""
+        """The epoch of the running loop, or of the next loop if none runs. Epochs count from 0."""
         return self._reader.position.epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """For Ray Train's functions, which save this. The checkpoint's record holds the place."""
+        """Return the epoch, for Ray Train code that saves this. A resume does not rely on it."""
         return {"epoch_idx": self.epoch}
 
     def warn_if_in_pass(self) -> None:
@@ -82,7 +82,10 @@ class ResumingIterator(DataIterator):
             warn_of_lost_batch(self._name)
 
     def record(self, sharded_save: Hashable | None) -> dict[str, bytes]:
-        """This rank's files for a sharded save, or for one that rank 0 takes alone."""
+        """Return this rank's files of the dataset's record.
+
+        `sharded_save` identifies a sharded save, and is None for a save that rank 0 takes alone.
+        """
         position = self._reader.position
         if sharded_save is None:
             return dict(ray.get(self._splitter.record_for_all.remote(position)))
@@ -169,7 +172,7 @@ class ResumingIterator(DataIterator):
 
 
 def split_coordinator(iterator: Any) -> Any:
-    """The actor behind `streaming_split`. Its `shutdown_executor` withdraws its requests."""
+    """Return the actor behind `streaming_split`, whose `shutdown_executor` the feeder calls."""
     return iterator._coord_actor
 
 
@@ -182,7 +185,7 @@ class Pipeline:
         type(dataset.context)._set_current(dataset.context.copy())
 
     def blocks(self) -> Iterator[Any]:
-        """One pass, as references to the blocks that have rows."""
+        """Make one pass over the dataset, and yield a reference to each block that has rows."""
         self._executor = executor = self._dataset._create_executor()
         bundles = self._dataset._build_bundle_iterator(executor)
         executor.set_external_consumer_bytes(0)  # or it would not wait for a slow reader
@@ -195,7 +198,7 @@ class Pipeline:
 
 
 def _who_reads_ahead() -> str | None:
-    """The caller, if it is known to ask for batches before the step that trains on them."""
+    """Name the caller, if it is known to ask for batches before the step that trains on them."""
     if threading.current_thread() is not threading.main_thread():
         return "a background thread"
     modules = (
@@ -212,7 +215,7 @@ def _handed_over(batch: FinalizedData) -> Any:
 
 
 def _rows(block: Any, numbers: Any) -> pa.Table:
-    """The block's rows of these rising numbers, with no copy if they have no gaps."""
+    """Return the block's rows at these rising indices, without a copy if they are contiguous."""
     accessor, count = BlockAccessor.for_block(block), len(numbers)
     first = int(numbers[0]) if count else 0
     has_gaps = count and numbers[-1] - first >= count
@@ -221,7 +224,7 @@ def _rows(block: Any, numbers: Any) -> pa.Table:
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
-    """Unlike Arrow's, Ray's `concat` joins blocks that differ in types or in tensors' shapes."""
+    """Join tables with Ray's `concat`, since Arrow's refuses differing types or tensor shapes."""
     if len(tables) == 1:
         return tables[0]
     return transform_pyarrow.concat(tables, promote_types=True, preserve_order=True)

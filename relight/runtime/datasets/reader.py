@@ -18,10 +18,10 @@ MAX_THREADS = 4
 
 
 class Reader:
-    """A row is consumed once the user's loop is handed it, and never by being fetched ahead.
+    """Reads one rank's rows. A row is consumed when the user's loop gets it, not when prefetched.
 
-    An epoch ends when a loop runs out of rows. The loop after one that was left early goes on
-    with the same epoch, or with the next if nothing was left.
+    An epoch ends when a loop runs out of rows. If a loop is left early, the next loop continues the
+    same epoch, or begins the next epoch if no rows were left.
     """
 
     position: Position
@@ -34,13 +34,13 @@ class Reader:
         fetch: Callable[[Request], tuple[Share, pa.Table | None]],
         heartbeat: Callable[[], None],
     ) -> None:
-        """`fetch` gives the next share with its rows, or with None if it has no pieces."""
+        """`fetch` returns the next share and its rows, which are None if it has no pieces."""
         self._name, self._rank, self._fetch, self._heartbeat = name, rank, fetch, heartbeat
         self._loops = 0
         self._was_left = False
-        """Whether the last loop that was made has not run out."""
+        """Whether the most recently created loop has yet to run out of rows."""
         self._handed = 0
-        """How many batches or single rows all loops were handed."""
+        """How many batches or single rows have been handed to the user's loops in all."""
         self._begin(epoch)
 
     def batches(
@@ -52,7 +52,7 @@ class Reader:
         shuffle: Shuffle | None = None,
         prefetch: int = 1,
     ) -> Iterator[T]:
-        """As many batches as on every other rank. `prepare` makes each in a background thread."""
+        """Return a loop with as many batches as every other rank's. `prepare` runs in a thread."""
 
         def prepared() -> Iterator[tuple[int, T]]:
             cuts = self._cut(size, drop_last, shuffle)
@@ -82,10 +82,10 @@ class Reader:
         return self._loop(single_rows)
 
     def _loop(self, rest_of_epoch: Callable[[], Iterator[tuple[int, T]]]) -> Iterator[T]:
-        """`rest_of_epoch` gives each item with the number of its rows.
+        """Return a loop over `rest_of_epoch`, which yields each item with its number of rows.
 
-        A loop counts from when it is made: after a resume, `zip(state.steps(n), batches)` leaves
-        the loops of finished epochs unstarted.
+        A loop counts from when it is created, not started, because after a resume
+        `zip(state.steps(n), batches)` never starts the loops of finished epochs.
         """
         number = self._loops = self._loops + 1
         may_skip_end, self._was_left = self._was_left, True
@@ -116,7 +116,7 @@ class Reader:
     def _begin(self, epoch: int) -> None:
         self.position = Position(epoch)
         self._tables: deque[pa.Table] = deque()
-        """The rows that have come, less the first `_dropped`."""
+        """The rows that have arrived in this epoch, except the first `_dropped` of them."""
         self._dropped = 0
         self._share = Share()
         self._coming: Future[tuple[Share, pa.Table | None]] | None = None
@@ -124,7 +124,7 @@ class Reader:
     def _cut(
         self, size: int | None, drop_last: bool, shuffle: Shuffle | None
     ) -> Iterator[list[pa.Table]]:
-        """The batches that are left in the epoch. It does not move `position`."""
+        """Yield the tables of each batch that is left in the epoch, without moving `position`."""
         if size is not None and size < 1:
             raise ValueError(f"batch_size should be at least 1, not {size}.")
         self._drop_consumed()
@@ -181,7 +181,7 @@ def warn_of_lost_batch(name: str) -> None:
 
 
 def _last_sizes(rows: int, size: int | None, drop_last: bool, share: Share) -> list[int]:
-    """The sizes of an epoch's last batches. Only the very last differs between the ranks."""
+    """Return the sizes of an epoch's last batches. Only the very last differs between the ranks."""
     common = rows - share.has_extra_row
     if size is None:
         return [rows]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from relight.training.session import Checkpoint
 
 Consumed = Mapping[int, Sequence[bytes]]
-"""Parquet files of keys, by epoch. There are two epochs if a rank had begun the next one."""
+"""Parquet files of the consumed keys, by epoch. There are two epochs if a rank was ahead."""
 
 
 class Progress(NamedTuple):
@@ -23,7 +23,7 @@ def folder(name: str) -> str:
 
 
 def in_pass_marker(name: str) -> str:
-    """The empty file that says that a dataset without ids was in mid-epoch at the save."""
+    """Return the name of the empty file that marks a save in mid-epoch of a dataset without ids."""
     return f"{folder(name)}in-pass"
 
 

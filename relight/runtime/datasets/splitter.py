@@ -1,4 +1,7 @@
-"""Splits a dataset that has an `id_column` for one attempt, and makes its record for each save."""
+"""Splits a dataset that has an `id_column` for one attempt, and makes its record for each save.
+
+It runs in `splitter_actor.py`, where each rank's `Reader` asks it for shares of the rows.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,7 +17,7 @@ class Position(NamedTuple):
 
     epoch: int
     rows: int = 0
-    """How many it has been handed in this epoch and this attempt."""
+    """How many rows the loop has been handed in this epoch, during this attempt."""
 
 
 class Request(NamedTuple):
@@ -25,7 +28,7 @@ class Request(NamedTuple):
 
 
 class Splitter:
-    """Any thread may call it. A save never waits for the pipeline, or for another rank."""
+    """Shares out a dataset, on any thread. A save never waits for the pipeline or another rank."""
 
     def __init__(
         self, name: str, id_column: str, ranks: int, read: Callable[[], Iterator[Block]]
@@ -39,7 +42,7 @@ class Splitter:
         self._is_resumed = threading.Event()
 
     def resume(self, consumed: record.Consumed) -> None:
-        """Skip these rows. No rank gets a share until this has been called."""
+        """Set the rows to skip, which a checkpoint lists. No rank gets a share before this call."""
         for number, files in consumed.items():
             skip = KeySet.from_parquet(files)
             self._epochs[number] = Epoch(number, self._read(), self._ranks, skip)
@@ -62,7 +65,7 @@ class Splitter:
             ) from None
 
     def record_for_all(self, position: Position) -> dict[str, bytes]:
-        """The files for a save by rank 0 alone, at which all ranks have taken equal steps."""
+        """Return the files for a save by rank 0 alone, assuming that all ranks are at its place."""
         with self._lock:
             sizes = {r.batch_size for r in self._requests.values() if r.epoch == position.epoch}
             if position.rows and len(sizes) > 1:
@@ -73,13 +76,13 @@ class Splitter:
             return self._record([position] * self._ranks)
 
     def record_part(self, save: Hashable, rank: int, position: Position) -> dict[str, bytes]:
-        """Note a rank's place in a sharded save. The last rank to come gets the files."""
+        """Note a rank's place in a sharded save. Only the last rank to call gets the files."""
         with self._lock:
             positions = self._saves.setdefault(save, {})
             positions[rank] = position
             if len(positions) < self._ranks:
                 return {}
-            # This one is kept, since a rank whose writer raises may try the same save again.
+            # Forget finished saves except this one, which a rank may retry if its writer raises.
             self._saves = {
                 key: others
                 for key, others in self._saves.items()

@@ -14,7 +14,7 @@ from relight.runtime.datasets.splitter import Splitter
 
 
 def start(name: str, dataset: Dataset, id_column: str, ranks: int) -> Any:
-    """Start one on this node."""
+    """Start a splitter actor on this node, and return its handle."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     # Each rank may wait for a share while it saves, and a shutdown must get through even then.
     actor = ray.remote(SplitterActor).options(
@@ -29,7 +29,7 @@ class SplitterActor(Splitter):
         self._pipeline = Pipeline(dataset)
 
     def shutdown_executor(self) -> None:
-        """It has the name that Ray's coordinator uses, so the feeder shuts both down alike."""
+        """Shut the pipeline down. The name matches Ray's coordinator's, for the feeder to call."""
         self._pipeline.shut_down()
 
     def _blocks(self) -> Iterator[Block]:
@@ -42,7 +42,7 @@ class SplitterActor(Splitter):
 
 @ray.remote(num_cpus=0)
 def _ids(block: Any, column: str) -> tuple[pa.ChunkedArray | None, list[str]]:
-    """A task runs where the block is, so that only its ids travel to the splitter."""
+    """Return a block's ids and column names. The task runs at the block, so only those travel."""
     accessor: Any = BlockAccessor.for_block(block)
     if column not in (columns := accessor.column_names()):
         return None, columns

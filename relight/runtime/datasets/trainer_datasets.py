@@ -1,6 +1,6 @@
 """A trainer's datasets: opens them where the checkpoint left them, and adds their place to saves.
 
-Ray and Ray Data are imported only on use, since the controller and workers load this too.
+Ray and Ray Data are imported only on use, since the controller and workers import this module too.
 """
 
 import functools
@@ -27,9 +27,9 @@ class TrainerDatasets(Datasets):
         meet: Callable[[str], None],
         fail: Callable[[Error], None],
     ) -> None:
-        """`meet` waits until every rank is about to read a dataset.
+        """`meet` waits until every rank is about to read the named dataset.
 
-        `fail` ends the attempt with an error, even if the user's code catches that.
+        `fail` ends the attempt with an error, even if the user's code catches the exception.
         """
         self.names = tuple(shards)
         self._session, self._shards, self._meet, self._fail = session, shards, meet, fail
@@ -46,7 +46,7 @@ class TrainerDatasets(Datasets):
             return self._iterators[name]
 
     def begin_steps(self) -> None:
-        """A loop that has taken a batch before its first step is one batch ahead at every save."""
+        """Warn if a batch was taken before the first step, which puts each save a batch ahead."""
         if not self._has_begun_steps:
             for name in self._iterators.keys() & self._with_ids:
                 self._iterators[name].warn_if_in_pass()
@@ -55,14 +55,14 @@ class TrainerDatasets(Datasets):
     def with_records(
         self, files: Mapping[str, Writer], step: int, sharded: bool
     ) -> Mapping[str, Writer]:
-        """A save's files, with this rank's part of the datasets' records."""
+        """Return a save's files, together with this rank's part of the datasets' records."""
         # A folder that was copied from the last checkpoint holds that checkpoint's records.
         folders = tuple(map(record.folder, self.names))
         files = {file: write for file, write in files.items() if not file.startswith(folders)}
         for name in self._note_passes_without_ids():
             files[record.in_pass_marker(name)] = functools.partial(_write, b"")
         for name in self._with_ids:
-            # Opened here too, so that a save before the first read carries the restored place on.
+            # Open it if need be, so that a save before the first read keeps the restored place.
             iterator = self.open(name)
             with self._reporting():
                 contents = iterator.record((step, self._sharded_saves[step]) if sharded else None)
@@ -70,7 +70,7 @@ class TrainerDatasets(Datasets):
         return files
 
     def saved(self, step: int, sharded: bool) -> None:
-        """Count a save that went through, to tell it from the next one at the same step."""
+        """Count a finished sharded save, to tell it from the next one at the same step."""
         if self._with_ids and sharded:
             self._sharded_saves[step] += 1
 
