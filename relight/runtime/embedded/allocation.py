@@ -15,7 +15,7 @@ from relight.storage.threads import background
 
 TIME_LIMIT, PREEMPTION = "Slurm's time limit", "Slurm's preemption"
 NOTICE_SHARE = 0.25
-"""Of a short time limit, at most this much is set aside for the last save."""
+"""The largest fraction of the time limit that is set aside for the last save."""
 
 
 class Ending(NamedTuple):
@@ -27,7 +27,7 @@ class JobState(NamedTuple):
     left_s: float
     limit_s: float
     is_preempted: bool
-    """Or requeued by hand, which comes to the same."""
+    """Whether the job was preempted, or was requeued by hand, which is treated the same."""
 
 
 def job_id() -> str:
@@ -44,19 +44,19 @@ def nodes() -> int:
 
 
 def run_id(job: Job) -> str:
-    """The same after a requeue, and another for each job that one script runs."""
+    """Return a run id that survives a requeue, and differs for each job that one script runs."""
     digest = hashlib.sha256(job.model_dump_json().encode()).hexdigest()
     return f"{job.name}-slurm-{job_id()}-{digest[:6]}"
 
 
 def requeue() -> None:
-    """Slurm says why, on our stderr, if the job may not be requeued."""
+    """Ask Slurm to requeue this job. If Slurm refuses, it says why on this process's stderr."""
     subprocess.run(["scontrol", "requeue", job_id()], timeout=bounds.SLURM_COMMAND_S, check=False)
 
 
 def read_state() -> JobState | None:
-    """None if Slurm does not answer."""
-    # In an array, a job's own id is also that of the whole array if it is the last.
+    """Ask squeue for this job's state. Return None if Slurm does not answer."""
+    # An array's last job has the same id as the whole array, so squeue may list several rows.
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id()}"]
     command.append("--Format=JobID:|,TimeLeft:|,TimeLimit:|,RestartCnt:|,PreemptTime:|")
     try:
@@ -73,7 +73,7 @@ def read_state() -> JobState | None:
 
 
 def seconds(text: str) -> float:
-    """Of [[DAYS-]HOURS:]MINUTES:SECONDS. A time that has run out is INVALID."""
+    """Parse Slurm's [[DAYS-]HOURS:]MINUTES:SECONDS. Slurm writes INVALID once time has run out."""
     if not text[:1].isdecimal():
         return 0 if text == "INVALID" else float("inf")
     parts = reversed(text.replace("-", ":").split(":"))
@@ -81,7 +81,11 @@ def seconds(text: str) -> float:
 
 
 class Watch:
-    """Tells an eviction from a cancel. Slurm sends SIGTERM for both, so that has it ask."""
+    """Polls Slurm, and sets `ending` when the job is preempted or is near its time limit.
+
+    Slurm sends SIGTERM for a cancel as well as an eviction, so that signal makes the watch ask
+    Slurm which it is.
+    """
 
     def __init__(self, wake: Callable[[], None], cancel: Callable[[str], None]) -> None:
         self.ending: Ending | None = None

@@ -26,7 +26,7 @@ ENV = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "DO_NOT_TRACK": "1",
-    # Or the list of runs would begin with an hour of recoveries that have yet to run.
+    # By default the UI's list of runs would begin with an hour of scheduled recoveries.
     "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT2M",
 }
 PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
@@ -41,7 +41,10 @@ class Throwaway(NamedTuple):
 
 @functools.cache
 def throwaway() -> Throwaway:
-    """One for the process. Its database goes with it: the run's log is the lasting record."""
+    """Start this process's temporary server, or return the one that it has started.
+
+    The server's database ends with it, since the run's log is the lasting record.
+    """
     password = _new_password()
     server = Service(__name__, {"port": 0, "lasting": False}, ENV | {PASSWORD_VARIABLE: password})
     atexit.register(server.stop)
@@ -49,7 +52,7 @@ def throwaway() -> Throwaway:
 
 
 def with_ui(port: int, password: str) -> Service:
-    """It keeps its database where Prefect's own settings say, by default in ~/.prefect."""
+    """Start a server with the UI. Its database is Prefect's usual one, by default in ~/.prefect."""
     return Service(__name__, {"port": port, "lasting": True}, ENV | {PASSWORD_VARIABLE: password})
 
 
@@ -84,7 +87,7 @@ def _new_password() -> str:
 
 @contextmanager
 def announcing(port: int, url: str) -> Iterator[None]:
-    """Let this user's runs find the server. The lock ends with the process, however that ends."""
+    """Let this user's runs find the server, by a file that is locked while this process lives."""
     with tempfile.NamedTemporaryFile("w", dir=home(), delete=False) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         print(url, file=file, flush=True)
@@ -93,7 +96,7 @@ def announcing(port: int, url: str) -> Iterator[None]:
 
 
 def announced() -> list[str]:
-    """The URLs of the servers that this user's `relight serve` commands have running."""
+    """Return the URLs of the servers that this user's `relight serve` commands have running."""
     urls = []
     for path in sorted(home().glob(ANNOUNCEMENT.format(port="*"))):
         with suppress(OSError), path.open() as file:
@@ -109,8 +112,9 @@ def home() -> Path:
 
 
 def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: bool) -> None:
+    """Run the server in the service's process. `lasting` selects the UI and the user's database."""
     listener = socket.create_server(("127.0.0.1", port))
-    # Or each reply on a connection that is reused waits 40 ms for an acknowledgement.
+    # Without this, each reply on a reused connection waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
     url, password = f"{origin}/api", os.environ.get(PASSWORD_VARIABLE)
@@ -152,13 +156,13 @@ def serve(folder: Path, announce: Callable[[str], None], port: int, lasting: boo
                     _keep_copy(database, blank)
                 announce(url)
 
-    # With proxy headers, a visitor could tell `SignIn` that it came by another's connection.
+    # Proxy headers would let a visitor pass off another user's connection as its own to `SignIn`.
     config = uvicorn.Config(app, log_level="error", lifespan="on", proxy_headers=False)
     Server(config).run([listener])
 
 
 def _blank_database() -> Path:
-    """Migrating a new database takes several seconds, so only the first start does it."""
+    """Return the path of a cached empty database, which saves later starts seconds of migration."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return cache / "relight" / f"prefect-{metadata.version('prefect')}.db"
 

@@ -25,7 +25,7 @@ ENV = {
 }
 
 USERS_ENV = "RELIGHT_USERS_ENV"
-"""Holds, as JSON, what the variables were that the owner has changed for its own use."""
+"""The variable that holds, as JSON, the user's values of variables that the controller changed."""
 
 _started_early: list[Service] = []
 
@@ -46,7 +46,7 @@ def _cpus(job: "Job") -> int:
 
 
 def _cpus_for_trials(job: "Job") -> int:
-    """Enough for as many of the largest trial as may run at once."""
+    """Return enough CPUs for `sweep.parallel` copies of the largest trial."""
     assert job.sweep
     sizes = {k: values for k, (_, values) in job.sweep.dimensions.items() if k.startswith(SIZES)}
     trials = (dict(zip(sizes, values, strict=True)) for values in product(*sizes.values()))
@@ -54,7 +54,10 @@ def _cpus_for_trials(job: "Job") -> int:
 
 
 def start_early(job: "Job") -> Callable[[], None]:
-    """Start it beside Prefect's server, for `start` to pick up. The result stops it if none did."""
+    """Start Ray while Prefect's server starts, for a later `start` to pick up.
+
+    Returns a function that stops this Ray if nothing has picked it up.
+    """
     _started_early.append(start(job))
     return lambda: _started_early.pop().stop() if _started_early else None
 
@@ -69,7 +72,7 @@ def serve(folder: Path, announce: Callable[[str], None], **settings: Any) -> Non
     if str(folder.parent) == tempfile.gettempdir():
         os.environ.setdefault("RELIGHT_SCRATCH_DIR", str(folder))  # gone even if we are killed
     os.environ.setdefault("RAY_worker_niceness", "0")  # or Ray would run the trainers at nice 15
-    # Ray opens its own folder to every user, so that lies inside the service's private one.
+    # Ray opens its folder to every user, so it is placed inside the service's private folder.
     defaults = {"node_ip_address": LOOPBACK, "temp_dir": str(folder / "ray")}
     announce(ray_internals.start_node(**defaults | settings))
     while True:

@@ -30,9 +30,9 @@ def loopback_only() -> Iterator[None]:
 
 
 def uploaded(runtime_env: dict[str, Any]) -> dict[str, Any] | None:
-    """Give Ray the zip that is the environment's `working_dir`, and put its URI in its place.
+    """Upload the zip that is the environment's `working_dir`, and put its URI in its place.
 
-    Ray uploads a folder by itself only for a whole job, and drops one that no actor uses.
+    Ray itself uploads a folder only for a whole Ray job, and drops an upload that no actor uses.
     """
     if not (archive := runtime_env.get("working_dir")):
         return runtime_env or None
@@ -48,7 +48,7 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 
 def draining_nodes() -> dict[str, float | None]:
-    """Each with its deadline in Unix time, if it has one."""
+    """Return the nodes that Ray is draining, each with its deadline in Unix time, if it has one."""
     return {node: ms / 1000 or None for node, ms in state.state.get_draining_nodes().items()}
 
 
@@ -57,7 +57,7 @@ def post_notice(node_id: str, at: float, within_s: float) -> None:
 
 
 def posted_notices() -> dict[str, list[float]]:
-    """Each with when it was posted, by the poster's clock, and the seconds that it gives."""
+    """Return each node's notice: when it was posted, by the poster's clock, and its seconds."""
     nodes = internal_kv._internal_kv_list("", namespace=NOTICES)
     values = {n.decode(): internal_kv._internal_kv_get(n, namespace=NOTICES) for n in nodes}
     return {node: json.loads(value) for node, value in values.items() if value}
@@ -72,7 +72,7 @@ def placement_group_of(hex_id: str) -> PlacementGroup:
 
 
 def join(address: str, node_address: str) -> None:
-    """Connect through the raylet that has this address, of several that a machine may have."""
+    """Connect to Ray through the raylet at `node_address`, since a machine may have several."""
     ray.init(
         address, _node_ip_address=node_address, log_to_driver=False, logging_level=logging.ERROR
     )

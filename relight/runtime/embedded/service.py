@@ -1,7 +1,7 @@
-"""A service in a session of its own that dies with the process that started it, whole.
+"""Runs a server in its own session, and kills its process tree when its starter ends.
 
-In our session it would get every Ctrl-C, and a Prefect worker's SIGTERM, before we could use it
-to clean up.
+In the starter's session the server would get every Ctrl-C, and a Prefect worker's SIGTERM, and
+would be gone before the run could use it to clean up.
 """
 
 import json
@@ -24,7 +24,10 @@ from relight.job import credentials
 from relight.runtime.worker import reaper
 
 MAX_TEMP_CHARS = 16
-"""Ray's sockets lie deep in the folder, and a socket's path holds 107 bytes at most."""
+"""The length of the longest temp folder's path that can be used.
+
+Ray's sockets lie deep in that folder, and a socket's path holds 107 bytes at most.
+"""
 
 
 class Service:
@@ -37,7 +40,8 @@ class Service:
         with (self.folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-Pm", __name__, module, self.folder, json.dumps(settings)],
-                # Ray passes its environment on to trainers, and `serve` holds every job's secrets.
+                # Ray passes its environment on to trainers, and `relight serve` holds the secrets
+                # of every job.
                 env={**credentials.without_supplied(os.environ), **env},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -47,7 +51,7 @@ class Service:
         self._output = (self.folder / "output").open(errors="replace")
 
     def address(self, what: str, check: Callable[[], None] = lambda: None) -> str:
-        """Wait until the service is up. `check` may raise, to stop waiting."""
+        """Wait until the service is up, and return its address. `check` may raise to end that."""
         assert self._process.stdout
         deadline = time.monotonic() + bounds.SERVICE_START_S
         while self._address is None:
@@ -71,6 +75,7 @@ class Service:
 
 
 def _main(module: str, folder: str, settings: str) -> None:
+    """Fork the server. Once it ends or stdin closes, kill all descendants and delete the folder."""
     reaper.adopt_orphans()
     announcements = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -29,7 +29,7 @@ def key_for(password: str) -> str:
 
 
 class SignIn:
-    """Answers a link that has the key. Any other visitor gets Prefect's login form."""
+    """Middleware that signs in a link with the key. Other visitors get Prefect's login form."""
 
     def __init__(self, app: ASGIApp, password: str) -> None:
         self._app, self._key = app, key_for(password).encode()
@@ -43,12 +43,12 @@ class SignIn:
     def _is_the_user(self, scope: Scope) -> bool:
         if not hmac.compare_digest(Request(scope).query_params.get(KEY, "").encode(), self._key):
             return False
-        # Root can read the password anyway, and runs the forwarder of ports on some systems.
+        # Root can read the password anyway, and on some systems it runs the port forwarder.
         return owner_of(scope["client"], scope["server"]) in (os.getuid(), 0)
 
 
 def owner_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """The user who made this connection on loopback. An SSH tunnel's belongs to who logged in."""
+    """Return the uid that made this loopback connection. An SSH tunnel has its login's uid."""
     wanted = [_as_listed(*client), _as_listed(*server), ESTABLISHED]
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
     return next((int(row[7]) for row in rows if row[1:4] == wanted), None)

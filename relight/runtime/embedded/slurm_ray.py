@@ -1,7 +1,7 @@
 """A Ray cluster on the nodes of a Slurm allocation, which only holders of its token can join.
 
-The head runs beside the controller. One srun starts this module on every node, and passes on the
-end of its input, at which each node's Ray is killed.
+The head runs beside the controller. One srun starts this module on every node. When the controller
+closes srun's stdin, or dies, each node sees the end of its input and kills its Ray.
 """
 
 import os
@@ -25,7 +25,7 @@ OF_THE_TASK = (
     "SLURM_LOCALID",
     "SLURM_NTASKS_PER_NODE",
 )
-"""Lightning and others would take a trainer's rank from these."""
+"""The variables of srun's task. Lightning and others would take a trainer's rank from them."""
 
 
 class SlurmRay:
@@ -35,13 +35,13 @@ class SlurmRay:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
         }
-        """What a process needs in order to join."""
+        """The environment variables that a process needs in order to join the cluster."""
         self._has_datasets = bool(job.datasets)
         self._srun: subprocess.Popen[bytes] | None = None
         self._head = _service(self.env, self._has_datasets, num_cpus=0, num_gpus=0)
 
     def address(self, what: str, check: Callable[[], None]) -> str:
-        """The head's, once it is up. The nodes join soon after."""
+        """Wait for the head, start the nodes, and return the head's address. They join soon."""
         address, nodes = self._head.address(what, check), allocation.nodes()
         on_every_node = f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"
         with_all_of_it = "--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"
@@ -52,7 +52,7 @@ class SlurmRay:
             ["srun", "--job-name=relight", *options, *node],
             env=os.environ | self.env,
             stdin=subprocess.PIPE,
-            start_new_session=True,  # or it would get the signals after which we still need it
+            start_new_session=True,  # the save after a signal still needs the nodes
         )
         return address
 
@@ -70,7 +70,7 @@ def _service(env: dict[str, str], has_datasets: bool, **settings: Any) -> Servic
 
 
 def _serve_node(address: str, has_datasets: bool) -> None:
-    # The controller learns why from Slurm, and needs the raylet in order to save.
+    # Ignore SIGTERM. The controller learns its cause from Slurm, and needs the raylet to save.
     signal.signal(signal.SIGTERM, lambda *_: None)
     for name in OF_THE_TASK:
         os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""Repeats a request to Prefect's server that met another writer in SQLite.
+"""Middleware that retries a request to Prefect's server when SQLite is busy with another writer.
 
 A transaction that reads and then writes fails at once if the database is busy, and Prefect answers
 503. Its UI does not try again, so a click on Run or Cancel is lost, and its client waits seconds.
