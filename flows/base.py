@@ -1,4 +1,4 @@
-"""What relight's flows share: a server when none is set, and the run's id."""
+"""The base of every flow: it provides a Prefect server, hides secrets, and chooses the run's id."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -24,7 +24,8 @@ if console.SERVED in os.environ:
 class ServedFlow(Flow[..., Any]):
     """A flow that starts a Prefect server for itself, if none is configured.
 
-    Prefect's own temporary server would die of Ctrl-C, and outlive a SIGKILL.
+    Prefect's own temporary server is not used, because Ctrl-C would kill it, and it would keep
+    running after the flow's process got SIGKILL.
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,11 @@ class ServedFlow(Flow[..., Any]):
             return super().__call__(*args, **kwargs)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prefect records the parameters before it has made a `Job` of a plain mapping."""
+        """Remove secrets from the parameters that Prefect records.
+
+        A `Job` withholds its own secrets, but Prefect records a plain mapping before it has
+        converted that mapping to a `Job`.
+        """
         serialized = super().serialize_parameters(parameters)
         if isinstance(job := serialized.get("job"), dict):
             serialized["job"] = withholding.withheld(job)
@@ -64,5 +69,5 @@ def current_run_id() -> str:
 
 
 def flow_run_name() -> str:
-    """Name the flow run after the run, less any braces, which Prefect takes for a format."""
+    """Name the flow run after the run, replacing braces, which Prefect reads as placeholders."""
     return current_run_id().replace("{", "(").replace("}", ")")[:200]

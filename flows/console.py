@@ -1,7 +1,8 @@
-"""The flow's standard output and error: they never wait for their reader, nor repeat themselves.
+"""Keeps a flow's stdout and stderr from blocking, and filters Prefect's messages on the console.
 
-A full pipe, a stalled ssh or Ctrl-S would otherwise stop whichever thread prints next, be that the
-controller's loop or the heartbeat. What Prefect says, and relight has said better, is left out.
+A full pipe, a stalled ssh or Ctrl-S would otherwise stop whichever thread prints next, even the
+controller's loop or the heartbeat. The filters drop Prefect's messages where relight prints its
+own.
 """
 
 import io
@@ -26,6 +27,7 @@ BACKLOG_BYTES = 4 << 20
 
 @contextmanager
 def never_blocking() -> Iterator[None]:
+    """Queue all writes to stdout and stderr for a background thread, so that they never block."""
     writer = _Writer()
     swaps = [(s, _Stream(s, writer)) for s in (sys.stdout, sys.stderr) if _may_block(s)]
     for stream, queued in swaps:
@@ -35,13 +37,16 @@ def never_blocking() -> Iterator[None]:
     try:
         yield
     finally:
-        if writer.drain():  # or the next line would block after all
+        if writer.drain():  # If the reader is stuck, the real streams would block again.
             for stream, queued in swaps:
                 _swap(queued, stream)
 
 
 class _Writer:
-    """One for both streams, so that their lines stay in order."""
+    """Writes queued output on a thread, and drops the oldest output if the backlog is full.
+
+    Stdout and stderr share one writer, so that their lines stay in order.
+    """
 
     def __init__(self) -> None:
         self._backlog: deque[tuple[int, bytes]] = deque()
@@ -62,6 +67,7 @@ class _Writer:
             self._changed.notify_all()
 
     def drain(self) -> bool:
+        """Wait until the backlog is written. Return False if the reader has stopped reading."""
         with self._changed:
             while self._size_bytes:
                 before = self._size_bytes
@@ -111,7 +117,7 @@ class _Stream(io.TextIOBase):
 
 
 def _write_all(fd: int, data: bytes) -> None:
-    with suppress(OSError):  # the reader is gone, or the terminal
+    with suppress(OSError):  # The reader or the terminal is gone.
         while data:
             select.select([], [fd], [])
             data = data[os.write(fd, data) :]
@@ -132,26 +138,28 @@ def _swap(old: Any, new: Any) -> None:
         for handler in logger.handlers:
             if vars(handler).get("stream") is old:
                 vars(handler)["stream"] = new
-                if console := getattr(handler, "console", None):  # Prefect's prints through rich
+                # Prefect's handler prints through a rich console, which holds the stream too.
+                if console := getattr(handler, "console", None):
                     console.file = new
 
 
 SERVED = "RELIGHT_SERVED"
-"""Set for the processes that `relight serve` starts, which share its terminal."""
+"""This variable is set in the processes that `relight serve` starts, which share its terminal."""
 
 
 def quieten_prefect() -> None:
-    """The watcher has the terminal. Prefect's logs still go to its server."""
+    """Keep Prefect's logs off the terminal, which shows the run. They still go to its server."""
     from relight.tasks.prefect_ui.prefect_internals import CLIENT_LOGGERS
 
-    logging.raiseExceptions = False  # or each batch of logs that is not taken prints an error
+    # Otherwise each batch of logs that the server does not accept would print an error.
+    logging.raiseExceptions = False
     for name in CLIENT_LOGGERS:
         logging.getLogger(name).addFilter(lambda record: False)
     _filter_console(lambda record: not record.name.startswith("prefect"))
 
 
 def drop_chatter() -> None:
-    """Keep the runs' own lines, and Prefect's warnings. It would add several for each task."""
+    """Hide the routine lines that Prefect logs for each task. Keep its warnings and our lines."""
     prefects = os.path.join(os.path.dirname(sys.modules["prefect"].__file__ or ""), "")
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -163,7 +171,7 @@ def drop_chatter() -> None:
 
 
 def drop_engine_tracebacks() -> None:
-    """A deployment's engine would follow each cancel or refusal with a traceback of its own."""
+    """Hide the traceback that Prefect's engine logs in a deployment after a cancel or a refusal."""
 
     def is_news(record: logging.LogRecord) -> bool:
         ours = record.exc_info and isinstance(record.exc_info[1], RelightError)

@@ -1,4 +1,8 @@
-"""Ends a run whose flow was killed or refused. Hooks run in another process, on storage alone."""
+"""Records the end of a run whose flow was killed, or whose claim was refused.
+
+Prefect calls the cancellation and crash hooks in another process than the flow's, so they rely on
+storage alone. The flow itself calls `finish_pending`.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +22,7 @@ from relight.tasks.prefect_ui.states import submission_key
 
 
 def finish_cancelled(flow: Any, flow_run: FlowRun, state: Any) -> None:
+    """End the run as ABORTED, or ask its controller to stop if that is still alive."""
     if found := _unended(flow_run):
         storage, run = found
         try:
@@ -27,6 +32,7 @@ def finish_cancelled(flow: Any, flow_run: FlowRun, state: Any) -> None:
 
 
 def finish_crashed(flow: Any, flow_run: FlowRun, state: Any) -> None:
+    """End the run as CRASHED, unless its controller is still alive."""
     if found := _unended(flow_run):
         storage, run = found
         with suppress(RunIsLive):
@@ -34,7 +40,7 @@ def finish_crashed(flow: Any, flow_run: FlowRun, state: Any) -> None:
 
 
 def finish_pending(request: Request, refusal: RelightError | None) -> None:
-    """End a submitted run that this flow run leaves unclaimed, or it would wait for ever."""
+    """End a submitted run that this flow run will not claim, so that it does not stay PENDING."""
     with suppress(RelightError):
         if key := submission_key():
             storage = Store(request.job.storage, request.job.storage_options)
@@ -45,12 +51,12 @@ def finish_pending(request: Request, refusal: RelightError | None) -> None:
 
 
 def _unended(flow_run: FlowRun) -> tuple[Store, Run] | None:
-    """The run, if this flow run is its owner and has not ended it."""
+    """Return the storage and the run, if this flow run claimed the run and has not ended it."""
     try:
         job = job_of(flow_run.parameters).anchored(Path.cwd())
         storage = Store(job.storage, job.storage_options)
         run = reader.existing(storage, run_id_of(flow_run, flow_run.parameters))
-    except Refused:  # it never began
+    except Refused:  # The run never began.
         return None
     ours = run.owner and run.owner.flow_run_id == str(flow_run.id)
     return (storage, run) if ours and run.status == Status.RUNNING else None

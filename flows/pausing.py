@@ -15,16 +15,16 @@ from relight.runtime.controller.cancel import Cancel
 
 
 def leave_if_suspended(paused: State[object]) -> None:
-    """A suspended flow run is resumed in a new process, so this one leaves, and sets no state."""
+    """Exit the flow, setting no state, if it was suspended: Prefect resumes it in a new process."""
     if not paused.is_paused() or paused.state_details.pause_reschedule:
         raise Pause(state=paused)
 
 
 def is_resumed(cancel: Cancel) -> bool:
-    """Wait for Resume. False if the flow run is cancelled instead, or its pause times out."""
+    """Wait for Resume. Return False if the flow run is cancelled, or its pause times out."""
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         while not cancel.is_requested():
-            with suppress(httpx.HTTPError):  # a pause outlasts a restart of the server
+            with suppress(httpx.HTTPError):  # Keep waiting while the server restarts.
                 state = client.read_flow_run(UUID(flow_run.id)).state
                 if state and not state.is_paused():
                     return state.is_running()

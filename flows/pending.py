@@ -1,8 +1,8 @@
 """Looks after a submitted run until its flow run claims it.
 
 Only Prefect knows what such a run waits for, and whether it can still start. `relight-recover` asks
-every minute. `relight show` and `relight logs --follow` ask too, since with no runner or worker up
-there is no recovery either.
+Prefect every minute. `relight show` and `relight logs --follow` ask too, because `relight-recover`
+itself cannot run while no Prefect runner or worker is up.
 """
 
 from contextlib import suppress
@@ -38,7 +38,7 @@ class Ends(NamedTuple):
 
 
 def review(client: SyncPrefectClient, storage: Store, run: Run) -> bool:
-    """Record what the PENDING run waits for, or end it if it can never start. True if it ended."""
+    """Record what a PENDING run waits for. If it can never start, end it and return True."""
     store = storage.at(run.run_id)
     beat = read_beat(store, run.term)
     noted = beat.pulse.waiting_for if beat else None
@@ -46,14 +46,14 @@ def review(client: SyncPrefectClient, storage: Store, run: Run) -> bool:
         case Waits(what) if what != noted:
             note_waiting(store, run.term, what)
         case Ends(status, error):
-            with suppress(RunIsLive):  # it was claimed or cancelled meanwhile
+            with suppress(RunIsLive):  # The run was claimed or cancelled meanwhile.
                 close_pending(storage, run, status, error)
                 return True
     return False
 
 
 def review_if_possible(storage: Store, run: Run) -> None:
-    """The same for a reader, who may have no server, or no right to write to the storage."""
+    """Call `review`, unless this user has no Prefect server or may not write to the storage."""
     with configured_or_served(), suppress(httpx.HTTPError, RelightError):
         if get_current_settings().api.url:
             patience = {"timeout": bounds.PENDING_ASK_S}
@@ -62,7 +62,7 @@ def review_if_possible(storage: Store, run: Run) -> None:
 
 
 def _outlook(client: SyncPrefectClient, run: Run, *, had_flow_run: bool) -> Waits | Ends | None:
-    """None if this server cannot tell."""
+    """Return what the run waits for or how it must end, or None if this server cannot tell."""
     assert run.submission and run.claimed_at
     key = filters.FlowRunFilterIdempotencyKey(any_=[run.submission.key])
     if found := client.read_flow_runs(flow_run_filter=filters.FlowRunFilter(idempotency_key=key)):

@@ -1,6 +1,7 @@
-"""Keeps the owner's calls to loopback away from a proxy, and the trainers' settings as they were.
+"""Makes the controller's calls to loopback bypass an HTTP proxy.
 
 Prefect's clients take their proxy from the environment alone, and make no exception for loopback.
+So `no_proxy` is extended, and its original value is kept in `USERS_ENV` for the trainers.
 """
 
 import json

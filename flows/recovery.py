@@ -1,4 +1,7 @@
-"""The flow `relight-recover`: takes up the runs whose owner died, with no person involved."""
+"""The flow `relight-recover`, which resumes the runs whose controller died.
+
+It is deployed on a schedule, so no person is involved. Its tasks are in `tasks/recovery.py`.
+"""
 
 from typing import Any
 
@@ -25,7 +28,10 @@ from relight.tasks.recovery import (
 
 
 def needs_closing(run: Run, max_recoveries: int) -> bool:
-    """Whether its lease has lapsed, or a crash hook has ended it. A bug is left to a person."""
+    """Return whether the run's lease has lapsed, or a crash hook ended it and it may resume.
+
+    A run that crashed because of a bug is left to a person.
+    """
     if is_lapsed(run):
         return True
     lost = run.status == Status.CRASHED and run.error is not None and run.error.type == "OwnerLost"
@@ -42,18 +48,19 @@ def recover(
     storage_options: dict[str, Any] = {},  # noqa: B006
     max_recoveries: int = 3,
 ) -> Any:
-    """Find runs whose owner died, free what they held, correct their state, and resume them.
+    """Find runs whose controller died, free what they held, correct their state, and resume them.
 
     Args:
-        storages: Where to look, besides the storage of each flow run that is still Running.
+        storages: The storages to search, besides that of each flow run that is still Running.
         storage_options: Options for fsspec. Write a credential as ${VARIABLE}.
-        max_recoveries: How often a run is resumed without making progress in between.
+        max_recoveries: How many times a run may be resumed without making progress in between.
     """
     resumed, problems, changes = [], [], 0
     for url, options in (find_storages() | dict.fromkeys(storages, storage_options)).items():
         try:
             storage = Store(url, options, timeout_s=30)
-            runs = sorted(list_runs(storage), key=is_trial, reverse=True)  # before their sweep
+            # Trials come first, so that they are closed before their sweep is resumed.
+            runs = sorted(list_runs(storage), key=is_trial, reverse=True)
             for run in runs:
                 if run.status == Status.PENDING:
                     with get_client(sync_client=True) as client:
@@ -65,7 +72,7 @@ def recover(
                 if run.error and run.error.type == RECOVERING and schedule_resume(storage, run):
                     resumed.append(run.run_id)
             changes += correct_states(runs)
-        except RelightError as error:  # one storage must not keep the others from recovery
+        except RelightError as error:  # One failing storage must not block the others.
             get_run_logger().error("%s", error)
             problems.append(str(error))
     delete_idle_recoveries()

@@ -1,8 +1,8 @@
-"""Tells whether anything is up to start a deployment's flow runs.
+"""Tells whether a Prefect runner or worker is up to start a deployment's flow runs.
 
 Prefect calls a deployment ready from its runner's first poll until a minute after its last. That is
-too slow for a `relight serve` that is started again at once, so `serve` names its process in the
-deployment's version, and on the same machine that process is looked at.
+too slow for a `relight serve` that is restarted at once. So `serve` names its process in the
+deployment's version, and a caller on the same machine checks whether that process is alive.
 """
 
 import re
@@ -16,13 +16,16 @@ from prefect.client.schemas.responses import DeploymentResponse
 
 
 def version_of(process: psutil.Process) -> str:
-    """The start tells the process from a later one with its id. It is counted from the boot."""
+    """Return the deployment version that identifies this process.
+
+    It includes the start time, in seconds since boot, because a later process may get the same id.
+    """
     started_s = process.create_time() - psutil.boot_time()
     return f"process {process.pid} on {socket.gethostname()}, started at {started_s:.2f}"
 
 
 def local_pid(deployment: DeploymentResponse) -> int | None:
-    """The id of the process that last served the deployment, if that ran on this machine."""
+    """Return the id of the process that last served the deployment, if it ran on this machine."""
     host = re.escape(socket.gethostname())
     named = re.match(rf"process (\d+) on {host},", deployment.version or "")
     return int(named[1]) if named else None
@@ -40,7 +43,7 @@ def has_runner(deployment: DeploymentResponse) -> bool:
 
 
 def lacking(client: SyncPrefectClient, deployment: DeploymentResponse) -> str | None:
-    """What must come up before the deployment's flow runs can start, if anything."""
+    """Describe what must come up before the deployment's flow runs can start, or return None."""
     if not (name := deployment.work_pool_name):
         if has_runner(deployment):
             return None

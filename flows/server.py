@@ -1,4 +1,8 @@
-"""Chooses the Prefect server: the configured one, that of a `relight serve`, or a throwaway."""
+"""Chooses the Prefect server that the flows and the commands talk to.
+
+A configured server comes first, and then one that this user's `relight serve` has started. With
+neither, a flow starts a throwaway server. `runtime/embedded/prefect_server.py` runs the last two.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,7 +51,7 @@ def a_server() -> Iterator[None]:
 
 
 def link_to(path: str) -> str:
-    """A link to a page of the UI. On a server of `relight serve`, it signs this user in."""
+    """Return a link to a page of Prefect's UI. Under `relight serve`, it signs this user in."""
     settings = get_current_settings()
     link = f"{settings.ui_url}/{path}"
     if _served_url() and (password := settings.api.auth_string):
@@ -56,9 +60,9 @@ def link_to(path: str) -> str:
 
 
 def check_server() -> None:
-    """Refuse if the configured server is down, or does not let us in.
+    """Raise `Refused` if the configured server is down, or rejects this user's credentials.
 
-    Prefect's client would print a long traceback.
+    Without this check, Prefect's client would print a long traceback.
     """
     if not (url := get_current_settings().api.url):
         return
@@ -79,7 +83,7 @@ def check_server() -> None:
 
 
 def _served_url() -> str | None:
-    """The configured server if a `relight serve` has started it, or any such if none is set."""
+    """Return the URL of a server that `relight serve` has started, unless another is configured."""
     configured = (get_current_settings().api.url or "").rstrip("/")
     wanted = configured.replace("//localhost:", "//127.0.0.1:")
     return next((url for url in prefect_server.announced() if wanted in ("", url)), None)

@@ -1,4 +1,4 @@
-"""The flow `relight-sweep`."""
+"""The flow `relight-sweep`, which runs the steps in `training` with trials in place of attempts."""
 
 from relight.errors import JobError
 from relight.flows.training import run_across_pauses, training_flow
@@ -12,7 +12,7 @@ def sweep(job: Job, run_id: str | None = None) -> Run:
 
     Args:
         job: What to train, with a `sweep` section that says what to vary.
-        run_id: Start this sweep, or go on with it if it exists. Default: a new id.
+        run_id: Start the sweep with this id, or resume it if it exists. Default: a new id.
     """
     if not job.sweep:
         raise JobError("The job has no sweep. Add a `sweep` section, with a metric and a space.")

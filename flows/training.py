@@ -46,7 +46,10 @@ from relight.tasks.promote import promote
 
 
 def run_across_pauses(job: Job, flow: Flow, from_step: int | None) -> Any:
-    """Run the job, and again after each pause. Returns the run if it finished, else a state."""
+    """Run the job, and resume it after each pause in Prefect.
+
+    Returns the run if it finished, and otherwise the Prefect state that the flow should end in.
+    """
     # A Prefect retry must resume, and not rewind a second time.
     from_step = from_step if flow_run.run_count <= 1 else None
     host = given_host.get() or Host()
@@ -133,7 +136,7 @@ def run_attempts(request: Request, claim: Claim, held: ExitStack) -> Ended:
 def start_evaluation(
     request: Request, claim: Claim, cluster: RayCluster, held: ExitStack
 ) -> EvaluationTask:
-    """Start to score checkpoints beside the attempts, until `held` is closed."""
+    """Start scoring checkpoints in parallel with the attempts, until `held` is closed."""
     job, storage, log, code, reporter, *_ = claim
     host, baseline = request.host, None
     config = host.baseline_config(job, request.flow, claim.secrets)
@@ -171,7 +174,7 @@ def train(job: Job, run_id: str | None = None, from_step: int | None = None) -> 
 
     Args:
         job: What to train, and how. For its other fields, choose Use JSON input in the menu.
-        run_id: Start this run, or go on with it if it exists. Default: a new id.
+        run_id: Start the run with this id, or resume it if it exists. Default: a new id.
         from_step: Go back to the checkpoint at this step. Default: the newest.
     """
     run: Run = run_across_pauses(job, "train", from_step)

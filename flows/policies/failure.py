@@ -1,4 +1,7 @@
-"""Whether to try again after an attempt, and when. A pure function of the run's history."""
+"""Decides whether to retry after an attempt or an evaluation has ended, and after what delay.
+
+The decision is a pure function of the run's history and of the budgets in the job's `failure`.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,14 +18,15 @@ from relight.wording import count
 FIRST_DELAY_S = 1
 MAX_DELAY_S = 60
 MAX_CONTROLLER_FAILURES = 3
-"""With no budget set, a mistake that comes back in every attempt must still end the run."""
+"""The limit on ControllerErrors if the job sets no budget, so that a lasting one ends the run."""
 
 
 def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
-    """What follows the run's last attempt. `jitter` is a random number in [0, 1)."""
+    """Decide what follows the run's last attempt. `jitter` is a random number in [0, 1)."""
     cold = "preloaded libraries may be the cause, so every worker now starts cold"
     excused = dict.fromkeys(_failed_warm_starts(run), cold)
-    # The program may be healthy, and only a retry can tell. So the first one is free.
+    # Replicas can differ in a healthy program, and only a retry shows whether the hardware was the
+    # cause. So the first attempt in which they differ spends no budget.
     first = min(restarts.replicas_differed_at(run), default=0)
     for attempt in run.attempts:
         if attempt.number == first and attempt.error and not _never_retried(attempt.error, failure):
@@ -40,7 +44,10 @@ def decide(run: Run, failure: Failure, jitter: float) -> Retry | GiveUp:
 
 
 def _failed_warm_starts(run: Run) -> set[int]:
-    """The attempts whose warm start failed, unless the attempt before had that very error."""
+    """Return the numbers of the attempts whose failure may be due to preloaded libraries.
+
+    An attempt is left out if the attempt before it had the same error.
+    """
     errors = [None, *(attempt.error for attempt in run.attempts)]
     return {
         attempt.number
@@ -73,7 +80,7 @@ def _by_budgets(
 
 
 def after_evaluation(evaluation: Evaluation, failure: Failure, jitter: float) -> Retry | GiveUp:
-    """What follows a failure of `evaluate`, which has the job's budgets once more to itself."""
+    """Decide what follows a failed evaluation. Its failures are counted apart from training's."""
     assert evaluation.error
     in_a_row, limit = evaluation.in_a_row, failure.max_failures_without_progress
     if hopeless := _never_retried(evaluation.error, failure):
@@ -96,7 +103,10 @@ def _never_retried(error: Error, failure: Failure) -> GiveUp | None:
 def _after_divergence(
     run: Run, attempts: Sequence[Attempt], failure: Failure, jitter: float
 ) -> Retry | GiveUp:
-    """The steps are taken again bit for bit, so only a fault of the hardware does not come back."""
+    """Replay the steps that led to a NaN, or give up if the NaN came back in a replay.
+
+    A replay repeats the steps bit for bit, so the NaN comes back unless the hardware caused it.
+    """
     last = attempts[-1]
     if earlier := [each for each in run.replayed if each.number < last.number]:
         cause = (
@@ -143,6 +153,7 @@ def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float)
 
 
 def _without_progress(attempts: Sequence[Attempt]) -> int:
+    """Count the failures since the run last made progress."""
     seen = 0
     for attempt in attempts:
         seen = (0 if attempt.progressed else seen) + _is_failure(attempt)

@@ -1,4 +1,7 @@
-"""How often to save when the job does not say. Pure functions of the run's history."""
+"""Chooses how often to save and to take snapshots, if the job does not say.
+
+The intervals are pure functions of the run's history and of what earlier saves have cost.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,24 +15,25 @@ MAX_INTERVAL_S = 600
 MAX_SHARE = 0.02
 """The share of the time that saving may take in a run that has never failed."""
 PRIOR_S = 60
-"""A new run is taken to fail this often, so it saves early, and less as it proves steady."""
+"""A new run's assumed time between failures. It saves early, and less often as it proves stable."""
 SAMPLES = 3
-"""A save's cost is the least of this many, since a cold or disturbed one only ever takes longer."""
+"""A save's cost is the minimum of this many recent saves, since noise only makes a save slower."""
 MEASURING_S = 3
 MEASURING_SHARE = 0.2
-"""Until there are enough samples, saves are as close together as these two allow."""
+"""Until `SAMPLES` saves are timed, saving may take this share, at least `MEASURING_S` apart."""
 BACKUP_SHARE = 0.01
 BACKUP_MEASURING_SHARE = 0.05
-"""These replace `MAX_SHARE` and `MEASURING_SHARE` for snapshots that only back up a peer."""
+"""These replace `MAX_SHARE` and `MEASURING_SHARE` for snapshots if peers can rescue the run."""
 
 
 def interval_s(
     run: Run, elapsed_s: float, costs_s: Sequence[float], has_rescues: bool = False
 ) -> float:
-    """The time between two checkpoints, given how much training each of them so far has cost.
+    """Return the time between two checkpoints.
 
-    The run's last attempt has lasted for `elapsed_s`. With rescues, a checkpoint serves only the
-    failures that those cannot, and its cost need not be known soon.
+    `costs_s` holds the training time that each save so far has cost, and `elapsed_s` is how long
+    the current attempt has lasted. With `has_rescues`, checkpoints are needed only for the failures
+    that no rescue covers, so no early saves are made to measure their cost.
     """
     failures = _failures(run, but_for={"peer", "memory"})
     measuring_share = None if has_rescues else MEASURING_SHARE
@@ -39,10 +43,11 @@ def interval_s(
 def snapshot_interval_s(
     run: Run, elapsed_s: float, costs_s: Sequence[float], has_peers: bool
 ) -> float:
-    """The same for snapshots in memory.
+    """Return the time between two snapshots in memory. The arguments are as in `interval_s`.
 
-    They are taken even where every rank `has_peers` that can stand in for it, because no peer can
-    serve a step that rank 0 did not finish. They are rarer there, until peers have fallen short.
+    With `has_peers`, a peer can stand in for any rank. Snapshots are still taken, because no peer
+    can rescue a step that rank 0 did not finish. But they are rarer, until a failure has occurred
+    that no peer could rescue.
     """
     failures = _failures(run, but_for={"peer"})
     if has_peers and not failures:
@@ -53,13 +58,13 @@ def snapshot_interval_s(
 
 
 def carried_over_s(run: Run) -> float:
-    """How long earlier attempts trained past the newest checkpoint.
+    """Return how long earlier attempts trained past the newest checkpoint.
 
-    It counts toward the next save, or attempts that are each shorter than the interval would
-    never save.
+    This time counts toward the next save. Otherwise a run whose attempts are each shorter than the
+    interval would never save.
     """
     if run.attempts and run.attempts[-1].restored_from in ("peer", "memory"):
-        return 0  # that has just been saved
+        return 0  # The rescue has just saved that progress.
     saved_in = run.checkpoints[-1].attempt if run.checkpoints else 0
     total_s = 0.0
     for attempt in run.attempts:
@@ -77,12 +82,12 @@ def _interval_s(
     max_share: float,
     measuring_share: float | None,
 ) -> float:
-    """By Young and Daly, the least time is lost at sqrt(2 * cost * mean time between failures)."""
+    """Apply Young and Daly's optimum, sqrt(2 * cost * mean time between failures), with limits."""
     if not costs_s:
         return MEASURING_S
     cost_s = max(min(list(costs_s)[-SAMPLES:]), 0)
     best_s = math.sqrt(2 * cost_s * (PRIOR_S + _age_s(run) + elapsed_s) / (failures + 1))
-    if not failures:  # the time between them is a guess, which is not worth much saving
+    if not failures:  # The time between failures is only a guess, so cap the cost of saving.
         best_s = max(best_s, cost_s / max_share)
     if measuring_share and len(costs_s) < SAMPLES:
         best_s = min(best_s, max(MEASURING_S, cost_s / measuring_share))
@@ -90,7 +95,7 @@ def _interval_s(
 
 
 def _failures(run: Run, but_for: Collection[RestoredFrom]) -> int:
-    """Less those after which the run went on from one of these sources."""
+    """Count the failures, except those that the run recovered from with a source in `but_for`."""
     return sum(
         attempt.outcome in ("failed", "lost") and not (after and after.restored_from in but_for)
         for attempt, after in zip_longest(run.attempts, run.attempts[1:])

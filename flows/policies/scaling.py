@@ -1,4 +1,7 @@
-"""How large the group should be, and which nodes it should stay off. Pure functions."""
+"""Decides how many workers to run, when to grow the group, and which nodes to avoid.
+
+These are pure functions, which `runtime/cluster/` calls as it places the workers.
+"""
 
 import re
 from collections import Counter
@@ -14,9 +17,9 @@ from relight.runtime.controller.policies import StartFailure
 FIRST_AVOIDANCE_S = 30
 MAX_AVOIDANCE_S = 1800
 GOOD_SERVICE_S = 600
-"""An attempt that trains for this long clears the record of its nodes."""
+"""An attempt that trains for this long clears the strikes against its nodes."""
 CHANCE_LOSSES = 3
-"""This many workers may die as they start before their node is held to be the cause."""
+"""This many workers may die while starting before their node is blamed."""
 
 _HARDWARE = re.compile(
     r"\bECC\b|\bXid\b|NVLink error|or a hardware error|fallen off the bus|busy or unavailable"
@@ -24,23 +27,26 @@ _HARDWARE = re.compile(
     r"|CUDA (error: )?unknown error|CUDA driver (initialization failed|version is insufficient)"
     r"|unsupported display driver"
 )
-"""What the runtime and torch say of a broken GPU or driver. Other CUDA errors are a program's."""
+"""Matches the errors of a broken GPU or driver. Other CUDA errors are blamed on the program."""
 
 
 def size_for(workers: Workers, capacity: int) -> int | None:
-    """The largest size that the job allows and the cluster can hold, if there is one."""
+    """Return the largest size that the job allows and the cluster can hold, or None."""
     size = min(capacity, workers.max)
     size -= size % workers.sizes.step
     return size if size >= workers.min else None
 
 
 def should_grow(workers: Workers, size: int, capacity: int, unchanged_s: float) -> bool:
-    """Whether a larger group fits, on capacity that has stopped changing."""
+    """Return whether a larger group fits, and the cluster's capacity has stopped changing."""
     return unchanged_s >= workers.settle_s and (size_for(workers, capacity) or 0) > size
 
 
 def avoided_nodes(run: Run, now: datetime) -> frozenset[str]:
-    """The nodes that have failed more than once, each for a while that doubles with every time."""
+    """Return the nodes to avoid now, because failures have been blamed on them.
+
+    A node is avoided from its second strike, for a time that doubles with each further strike.
+    """
     strikes: Counter[str] = Counter()
     struck_at: dict[str, datetime] = {}
     for attempt in run.attempts:
@@ -58,7 +64,7 @@ def avoided_nodes(run: Run, now: datetime) -> frozenset[str]:
 
 
 def cannot_start(failures: Sequence[StartFailure], at: float) -> bool:
-    """Whether to leave out a node whose workers fail to start, for a while that doubles."""
+    """Return whether to avoid a node where workers fail to start, for a time that doubles."""
     losses = sum(failure.is_loss for failure in failures)
     strikes = len(failures) - min(losses, CHANCE_LOSSES)
     return strikes > 0 and at - failures[-1].at < _avoidance_s(strikes + 1)
@@ -73,11 +79,11 @@ def _trained_s(attempt: Attempt) -> float:
 
 
 def _suspects(attempt: Attempt, run: Run) -> dict[str, int]:
-    """The nodes that its failure counts against, and how often."""
+    """Return the nodes that the attempt's failure is blamed on, with the strikes for each."""
     error = attempt.error
     if attempt.outcome != "failed" or not error or not error.node:
         return {}
-    if error.type == ReplicaCorrupted.__name__:  # proof, where other failures may be chance
+    if error.type == ReplicaCorrupted.__name__:  # This is proof, so the node is avoided at once.
         return {error.node: 2}
     if attempt.diverged_at is not None:
         # The gradients carry a NaN to every rank, so any of the nodes may have made it.

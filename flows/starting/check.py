@@ -1,4 +1,9 @@
-"""`relight check`: trains a job unbroken and again with kills, and judges the difference."""
+"""`relight check`: tests whether a job resumes exactly.
+
+It trains the job once without interruption (the "unbroken" run), and again with planned kills,
+which `runtime/trainer/checked_session.py` carries out. `comparing` finds the differences, and this
+module turns them into a `Verdict`, which `cli/views/verdict.py` prints.
+"""
 
 import tempfile
 import uuid
@@ -26,11 +31,13 @@ from relight.wording import first_few
 
 MAX_SPREAD_KILLS = 5
 DOUBLINGS = 6
-"""How often a quick job's length is doubled, in the hope of reaching the job's own end."""
+"""How many times a quick job's number of steps may be doubled, to try to reach the job's end."""
 
 
 @dataclass(frozen=True)
 class Exact:
+    """The interrupted runs match the unbroken run, apart from the `excused` differences."""
+
     resumed_from: Sequence[int]
     rescued: Sequence[int]
     last_step: int
@@ -44,7 +51,7 @@ class Exact:
 class Differs:
     findings: Sequence[Finding]
     resumed_from: int | None
-    """None if two unbroken runs differ: the code is not deterministic."""
+    """The step of the resume that is blamed, or None if even two unbroken runs differ."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,16 @@ class Warned:
 
 @dataclass(frozen=True)
 class Failed:
+    """A run failed for another reason than a planned kill."""
+
     run: Run
     resumed_from: int | None
 
 
 @dataclass(frozen=True)
 class StartedOver:
+    """The job ignored its checkpoint: after a resume it saved an earlier step again."""
+
     resumed_from: int
     saved: int
 
@@ -123,7 +134,8 @@ def _judge(
     if epoch_end:
         saves |= saves_around(epoch_end) & {*saved}
         kills |= {*[step for step in early if step >= epoch_end][:2]} | {2 * epoch_end} & {*early}
-    # One more save stops a run that misses the end at which the unbroken one stopped by itself.
+    # If the unbroken run ended by itself, a resumed run may wrongly train past that step. A save
+    # at the next step stops it.
     last_step = unbroken.last_step + is_own_end
     plan = Plan(last_step, sorted({*saves, unbroken.last_step + 1}))
     broken = {"killed": plan._replace(kills=sorted(kills))}
@@ -162,7 +174,10 @@ def _judge(
 
 @contextmanager
 def in_temporary_storage(job: Job, is_beside_runs: bool) -> Iterator[Job]:
-    """Give the job a storage that is removed afterwards. Beside its runs, other nodes see it."""
+    """Give the job a temporary storage, which is removed afterwards.
+
+    With `is_beside_runs` it is a folder in the job's own storage, so that other nodes can reach it.
+    """
     if not is_beside_runs:
         with tempfile.TemporaryDirectory(prefix="relight-check-") as folder:
             yield job.model_copy(update={"storage": folder, "storage_options": {}})
@@ -175,7 +190,7 @@ def in_temporary_storage(job: Job, is_beside_runs: bool) -> Iterator[Job]:
 
 
 def _planned(job: Job, plan: Plan) -> Job:
-    """Set the job to one size, no timed saves, and no retries but for the planned kills."""
+    """Return the job with one size, no timed saves, and retries only for the planned kills."""
     size, budgets = job.workers.sizes[0], {"max_failures_without_progress": 1}
     return job.model_copy(
         update={
@@ -209,7 +224,7 @@ def _epoch_end(unbroken: Result) -> int | None:
 
 
 def _failure(run: Run) -> Failed | None:
-    """The first failure that was no planned kill."""
+    """Return the run's first failure that was not planned, if there is one."""
     for attempt in run.attempts:
         error = attempt.error
         is_planned = (

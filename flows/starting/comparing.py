@@ -1,4 +1,7 @@
-"""Compares what two runs of `relight check` left: last step, checkpoints, metrics and files."""
+"""Compares two runs of `relight check`: their last step, checkpoints, metrics and files.
+
+Each difference is a `Finding`, which `check` then judges.
+"""
 
 import filecmp
 import math
@@ -20,15 +23,20 @@ from relight.training.state.checks.differences import (
 from relight.training.state.stored import opened
 
 LOGS = re.compile(r"\.(log|out|err)$|(^|[/_])logs?\.txt$|tfevents|(^|/)(wandb|mlruns|version_\d+)/")
-"""A Lightning logger begins a new `version_N` in each attempt."""
+"""Matches log files, which may differ. Lightning's loggers begin a `version_N` in each attempt."""
 VARIABLES = re.compile(r"(ranks/\d+/)?loop\.(large_)?variables\.(pt|pkl)")
 MEASURED = re.compile(
     r"(^|[\W_])(time|runtime|duration|elapsed|seconds?|secs?|ms|memory|throughput)$"
 )
-"""A rounded reading can be equal in two unbroken runs by chance, so it is known by its name."""
+"""Matches the names of measurements, such as times, which may differ.
+
+Comparing two unbroken runs would not find them all, since rounded values can be equal by chance.
+"""
 
 
 class Result(NamedTuple):
+    """What one run of the check produced."""
+
     run: Run
     last_step: int
     reports: dict[tuple[int, int, str], Any]
@@ -38,22 +46,25 @@ class Result(NamedTuple):
 
     @property
     def commits(self) -> dict[int, Commit]:
-        """Each step's last checkpoint, of those whose files relight holds."""
+        """Map each step to its last checkpoint, leaving out those that relight does not store."""
         return {commit.step: commit for commit in self.run.checkpoints if commit.folder}
 
 
 class Finding(NamedTuple):
     step: float
-    """Infinite for a file that the job wrote, since those are compared at the end."""
+    """The step that differs. It is infinite for an output file, which is compared at the end."""
     difference: Difference
     subject: object = None
-    """Is the same where two unbroken runs differ in the same thing. None if that must not be."""
+    """Identifies the metric or file, so that it can be ignored if two unbroken runs differ in it.
+
+    It is None for a checkpoint or the last step, in which unbroken runs must not differ.
+    """
     is_excused: bool = False
     """Whether it may differ after an exact resume, as a log or a clock's reading does."""
 
 
 def compare(job: Job, unbroken: Result, other: Result) -> list[Finding]:
-    """Find what differs, the earliest first."""
+    """Return the differences between the two runs, earliest first."""
     ours, theirs = unbroken.last_step, other.last_step
     fate = "went on" if theirs > ours else f"at step {theirs}"
     how = f"the unbroken run ended at step {ours}, and the other {fate}"
@@ -72,7 +83,8 @@ def _checkpoints(job: Job, unbroken: Result, other: Result) -> Iterator[Finding]
         equal = {file.name for file in set(ours.files) & set(theirs.files)}
         with opened(ours, job.storage_options) as one, opened(theirs, job.storage_options) as two:
             folders = one.fetch(names - equal), two.fetch(names - equal)
-            # A loop's variable may hold a duration, and one that matters shows in the rest.
+            # The loop's variables are excused, since one may hold a duration. A variable that
+            # affects training also makes the rest of the state differ.
             found = [
                 Finding(step, each, None, bool(VARIABLES.fullmatch(each.file)))
                 for each in differences(names, *folders, equal)
@@ -91,8 +103,8 @@ def _metrics(unbroken: Result, other: Result) -> Iterator[Finding]:
         if at in ours and at in theirs:
             how = value != theirs[at] and how_values_differ(value, theirs[at])
         elif value == latest.get((rank, name)):
-            continue  # Lightning repeats a latest value, and does so at other steps after a resume
-        else:  # rank 0's kill may catch another rank just before a report
+            continue  # Lightning repeats a metric's last value, at other steps after a resume.
+        else:  # Killing rank 0 may stop another rank just before its report.
             how = rank == 0 and "only one of the runs reported it"
         latest[rank, name] = value
         if how and name != EPOCH_END:
@@ -104,7 +116,7 @@ def _files(unbroken: Result, other: Result) -> Iterator[Finding]:
     equal = set(filecmp.cmpfiles(*folders, names, shallow=False)[0])
     for each in differences(names, *folders, equal, every_key=True):
         subject: object = each.file, each.key, each.how == ONLY_ONE
-        if each.file not in unbroken.files:  # its name may hold the time, and be new in each run
+        if each.file not in unbroken.files:  # A name with a timestamp is new in each run.
             subject = each.file.count("/"), Path(each.file).suffix
         is_excused = bool(LOGS.search(each.file) or MEASURED.search(each.key))
         if each.how == OTHER_BYTES and not each.key and not is_excused:
@@ -113,7 +125,7 @@ def _files(unbroken: Result, other: Result) -> Iterator[Finding]:
 
 
 def _only_repeats_lines(unbroken: Path, other: Path) -> bool:
-    """A step that is done again appends its lines again."""
+    """Return whether `other` differs only by repeated lines, which a repeated step appends."""
     ours, theirs = unbroken.read_bytes().splitlines(), other.read_bytes().splitlines()
     rest = iter(theirs)
     return set(ours) == set(theirs) and all(line in rest for line in ours)

@@ -1,4 +1,7 @@
-"""Runs a flow from this process, with Ray and Prefect starting side by side."""
+"""Runs a flow in this process, for `relight run` and the other commands that train.
+
+To save time, the embedded Ray and Prefect servers start in parallel, while Prefect is imported.
+"""
 
 import gc
 import os
@@ -41,7 +44,7 @@ class _Ending(Watcher):
             self._overdue.start()
 
     def waiting(self, what: str | None) -> None:
-        self.forget()  # the flow is paused, and will go on
+        self.forget()  # The flow is paused and will resume, so its end is not overdue.
 
     def forget(self) -> None:
         if self._overdue:
@@ -56,12 +59,12 @@ def launch(
     retrain: bool = False,
     watcher: Watcher | None = None,
 ) -> Run | None:
-    """Run the job's flow. Returns the run, however it ended, or None for a skipped retraining."""
+    """Run the job's flow. Return the run, however it ended, or None for a skipped retraining."""
     job, watcher = job.anchored(Path.cwd()), watcher or Watcher()
     ending = _Ending(watcher)
-    # The flow checks these too, but by then the servers have taken seconds to start.
+    # The flow repeats the checks below, but only after the servers have taken seconds to start.
     if job.cluster == "slurm":
-        in_this_job = allocation.run_id(job)  # refuses, outside an allocation
+        in_this_job = allocation.run_id(job)  # This raises outside a Slurm allocation.
         run_id = in_this_job if run_id is None else run_id
     job.check_can_rewind(from_step)
     if run_id is not None:
@@ -70,9 +73,9 @@ def launch(
     if run_id is not None:
         refuse_if_seen_alive(storage, run_id)
         run = load(folder := storage.at(run_id)) if job.lacking_secrets else None
-        if run and run.status != Status.FINISHED:  # a finished run may have nothing left to do
+        if run and run.status != Status.FINISHED:  # A finished run may need no secrets.
             secrets.check_supplied(job.with_secrets(secrets.gather(job, folder, {})))
-    if job.start_from and "/" not in job.start_from:  # a folder would be read through twice
+    if job.start_from and "/" not in job.start_from:  # Checking a folder would read it twice.
         origin_for(storage, job, load(storage.at(run_id)) if run_id else None)
 
     with ExitStack() as stack:
@@ -87,7 +90,7 @@ def launch(
 
         try:
             return _run_flow(job, run_id, from_step, retrain)
-        # Prefect answers with a signal if a new owner has already marked this flow run Crashed.
+        # Prefect raises a signal if a new controller has already marked this flow run Crashed.
         except (Exception, KeyboardInterrupt, PrefectSignal) as error:
             if ending.run is None:
                 raise
@@ -96,13 +99,15 @@ def launch(
 
 
 def _start_prefect() -> None:
+    """Start a throwaway Prefect server as early as possible, if there is no other server."""
     if prefect_server.announced():
         return
     home = prefect_server.home()
     sources = [home / "profiles.toml", *map(Path, (".env", "prefect.toml", "pyproject.toml"))]
     may_name_one = any(s.is_file() and b"url" in s.read_bytes().lower() for s in sources)
     if not os.environ.get("PREFECT_API_URL") and not may_name_one:
-        prefect_server.throwaway()  # a second earlier than Prefect's settings could tell us
+        # Nothing can name a server, so do not wait a second for Prefect's settings to import.
+        prefect_server.throwaway()
     from prefect.settings import get_current_settings
 
     if not get_current_settings().api.url:
@@ -110,7 +115,7 @@ def _start_prefect() -> None:
 
 
 def _run_flow(job: Job, run_id: str | None, from_step: int | None, retrain: bool) -> Run | None:
-    gc.disable()  # a third of the time of these imports would go to collections
+    gc.disable()  # Garbage collection would take a third of the time of these imports.
     from relight import flows
     from relight.flows.server import check_server
 

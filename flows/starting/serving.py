@@ -1,4 +1,7 @@
-"""`relight serve`: jobs' deployments, served from this process."""
+"""`relight serve`: registers the jobs' deployments, and runs a Prefect runner in this process.
+
+If no Prefect server is configured, it also starts one, with the UI.
+"""
 
 import asyncio
 import os
@@ -45,7 +48,7 @@ from relight.storage.store import Store
 from relight.wording import listed
 
 MAX_RUNS = 100
-"""Prefect's default of 5 would leave recovery waiting behind five long runs."""
+"""The limit on concurrent flow runs. With Prefect's 5, recovery could wait behind long runs."""
 
 
 def serve(
@@ -56,7 +59,7 @@ def serve(
     port: int = 4200,
     say: Callable[[str], None] = print,
 ) -> None:
-    """Serve the jobs until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs that go on."""
+    """Serve the jobs until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs in progress."""
     jobs = [job.anchored(Path.cwd()) for job in jobs]
     _check_schedule(cron, timezone)
     _check_apart(jobs)
@@ -71,16 +74,18 @@ def serve(
     console.drop_chatter()
     with console.never_blocking(), ExitStack() as stack:
         stack.enter_context(handling_signals(_terminate))
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the runner sets its own
+        # This handler applies until Prefect's runner installs its own.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         settings: dict[Any, Any] = {PREFECT_RUNNER_POLL_FREQUENCY: bounds.RUNNER_POLL_S}
         if not get_current_settings().api.url:
-            with configured_or_served():  # another `serve` may be the reason that the port is taken
+            # If another `serve` has these jobs, say so, and not only that its port is taken.
+            with configured_or_served():
                 _check_names_are_free(jobs)
             settings[PREFECT_API_URL] = _start_server(stack, port, say)
         stack.enter_context(temporary_settings(settings))
         stack.enter_context(configured_or_served())
         _check_names_are_free(jobs)
-        # Not `prefect.serve`: it gives no moment between registering and serving to announce in.
+        # `prefect.serve` would give us no chance to print between registering and serving.
         runner = Runner(limit=MAX_RUNS)
         for job in jobs:
             zone = timezone or _zone_in_prefect(job.name)
@@ -120,13 +125,16 @@ def _recovery(job: Job) -> Any:
 
 
 def _served_here() -> dict[str, Any]:
-    """A flow is named by its module, as a path to its file would hold only from this folder."""
+    """Return the options that all deployments of this process share.
+
+    A flow is named by its module, because a path to its file would be valid only in this folder.
+    """
     version = runners.version_of(psutil.Process())
     return {"entrypoint_type": EntrypointType.MODULE_PATH, "version": version}
 
 
 def _zone_in_prefect(name: str) -> str:
-    """The zone that the job's schedule has now, which somebody may have set in the UI."""
+    """Return the current time zone of the job's schedule, which may have been set in the UI."""
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         for each in client.read_deployment_by_name(f"{retrain.name}/{name}").schedules:
             if zone := getattr(each.schedule, "timezone", None):
@@ -151,7 +159,10 @@ def _start_server(stack: ExitStack, port: int, say: Callable[[str], None]) -> st
 
 
 def _check_names_are_free(jobs: Sequence[Job]) -> None:
-    """Serving a job replaces the deployments with its name, and pauses them at the end."""
+    """Refuse to serve a job if deployments with its name belong to someone else.
+
+    Serving the job would replace those deployments, and pause them when it ends.
+    """
     if not get_current_settings().api.url:
         return
     with get_client(sync_client=True) as client:
@@ -167,7 +178,7 @@ def _check_names_are_free(jobs: Sequence[Job]) -> None:
 
 
 def _holder_of(deployment: DeploymentResponse, job: Job) -> str | None:
-    """Who would lose the deployment if this job were served, if anybody."""
+    """Describe who would lose the deployment if this job were served, or return None."""
     if deployment.work_pool_name:
         return f"the work pool {deployment.work_pool_name}"
     theirs = deployment.parameters.get("job")
@@ -181,6 +192,7 @@ def _holder_of(deployment: DeploymentResponse, job: Job) -> str | None:
 
 
 def _check_apart(jobs: Sequence[Job]) -> None:
+    """Refuse jobs that share a name, or that hold different secrets for one variable."""
     if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
         raise Refused(f"Two jobs are named {twice[0]}. Give each a `name` of its own.")
     variables = {pair for job in jobs for pair in job.written_secrets.items()}

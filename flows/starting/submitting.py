@@ -1,4 +1,7 @@
-"""`relight submit`: stores a run with its code, and has a deployment's work pool take it up."""
+"""`relight submit`: stores a run with its code, and creates a flow run from a deployment.
+
+The run is PENDING until that flow run claims it. Meanwhile `flows/pending.py` looks after it.
+"""
 
 import uuid
 from collections.abc import Callable
@@ -42,9 +45,9 @@ FLOWS: tuple[Flow, ...] = ("train", "retrain", "sweep")
 class Receipt(NamedTuple):
     run_id: str
     link: str | None
-    """To the flow run. None if the run is finished, and its job unchanged."""
+    """The link to the flow run, or None if the run is finished and its job is unchanged."""
     attempts: int = 0
-    """How many the run had made before."""
+    """The number of attempts that the run had made before this submission."""
 
 
 class _Target(NamedTuple):
@@ -116,7 +119,11 @@ def submit(
 
 
 def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool) -> _Target:
-    """Choose the deployment: the named one, the job's own, or the only one on a pool or at all."""
+    """Choose the deployment with this name.
+
+    Without a name, prefer the one named after the job, then the only one on a work pool, and then
+    the only one at all.
+    """
     targets = [
         _Target(flow, deployment)
         for flow in FLOWS
@@ -144,7 +151,10 @@ def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool
 
 
 def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
-    """Give a job with no cluster the deployment's, or it would train on Prefect's worker."""
+    """Give the deployment's cluster to a job that names none.
+
+    The job would otherwise train on the machine of Prefect's worker.
+    """
     theirs = target.deployment.parameters.get("job")
     theirs = theirs if isinstance(theirs, dict) else {}
     if "://" in str(theirs.get("storage")) and "://" not in job.storage:
@@ -155,7 +165,7 @@ def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
 
 
 def _code(job: Job, before: Run | None, say: Callable[[str], None]) -> Provenance:
-    """Pack today's code, or keep the run's stored code if this machine lacks the folder."""
+    """Pack the current code, or keep the run's stored code if this machine lacks the folder."""
     if before and before.code and has_code_for(before, job) and lacks_code(job):
         return Provenance(before.code, {})
     check_code(job)
@@ -184,7 +194,7 @@ def _store(
     submission: Submission,
     from_step: int | None,
 ) -> Run:
-    """Record the submission. A fork is copied here too, as the work pool may not see its folder."""
+    """Record the submission, and copy a fork's checkpoint, which the work pool may not see."""
     origin: forks.Origin | None = None
 
     def record(run: Run | None) -> Claimed:
