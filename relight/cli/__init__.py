@@ -1,8 +1,8 @@
 """The `relight` command. Each command imports what it needs itself, so that `--help` is quick.
 
-This file registers the `commands`, and maps errors to an `exit_code`. They share `options`, find
-the storage through `location`, and print through the `views`. `torchrun` parses the arguments of
-`launch`, and `detaching` lets a run outlive its terminal.
+This file registers the `commands`, and maps errors to an `exit_code`. The commands share `options`,
+find the storage through `location`, and print through the `views`. `torchrun` parses the arguments
+of `launch`, and `detaching` lets a run outlive its terminal.
 """
 
 import io
@@ -43,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if words[:1] == ["launch"] and words[1:2] not in (["--help"], ["-h"]):
-            return training.launch(*words[1:])  # a script's own --help or -- is not ours to read
+            # Bypass cyclopts, which would interpret a `--help` or `--` meant for the script.
+            return training.launch(*words[1:])
         return int(build_app()(words) or ExitCode.OK)
     except CycloptsError as error:
         command = " ".join(["relight", *(error.command_chain or ()), "--help"])

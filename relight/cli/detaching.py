@@ -1,4 +1,8 @@
-"""`--detach`: lets a run go on in the background, once it is sure to have begun."""
+"""`--detach`: moves a run to the background.
+
+The command forks, and the child becomes the run's controller. The parent waits until the child has
+claimed the run, so that a refusal still reaches the terminal and sets the exit code.
+"""
 
 import os
 import signal
@@ -11,7 +15,7 @@ from relight.runtime.controller.reporter import Watcher
 
 
 class Detached(Watcher):
-    """Watches the run in the child, which keeps the terminal for refusals until it has claimed."""
+    """Watches the run in the child process, and releases the parent once the run is claimed."""
 
     def __init__(self, parent_fd: int) -> None:
         self._parent_fd: int | None = parent_fd
@@ -24,6 +28,7 @@ class Detached(Watcher):
         print(harmless(text), file=sys.stderr)
 
     def let_parent_go(self, run_id: str) -> None:
+        """Stop writing to the terminal, and send the run's id to the parent, which then exits."""
         if self._parent_fd is not None:
             _discard(1, 2)
             with open(self._parent_fd, "wb") as parent:
@@ -32,16 +37,16 @@ class Detached(Watcher):
 
 
 def detach() -> Detached:
-    """Returns in a new process, in a session of its own. The caller's prints the id and exits.
+    """Fork, and return in the child, in a new session. The parent prints the run's id and exits.
 
-    It forks, so call it before anything has started a thread or opened storage.
+    Call this before anything has started a thread or opened storage.
     """
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         os.close(reading)
         os.setsid()
         _discard(0)
-        os.dup2(2, 1)  # the id is all that `$(relight run --detach …)` gets
+        os.dup2(2, 1)  # `$(relight run --detach …)` must capture only the run's id.
         return Detached(writing)
     os.close(writing)
     signal.signal(signal.SIGINT, lambda *_: os.kill(child, signal.SIGINT))

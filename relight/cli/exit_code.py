@@ -1,4 +1,4 @@
-"""How the command ends."""
+"""The exit codes of the `relight` command."""
 
 from enum import IntEnum
 
@@ -13,6 +13,6 @@ class ExitCode(IntEnum):
 
     @classmethod
     def of(cls, status: str) -> "ExitCode":
-        """The code for a run that has ended with this status."""
+        """Return the exit code for a run that has ended with this status."""
         codes = {"FINISHED": cls.OK, "ERRORED": cls.ERROR, "ABORTED": cls.ABORTED}
         return codes.get(status, cls.CRASHED)

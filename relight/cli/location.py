@@ -1,4 +1,4 @@
-"""Where runs are kept, and the commands that find them there again."""
+"""The storage that a command works on, and the flags that name it in a suggested command."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ class Location:
 
     @classmethod
     def from_overrides(cls, overrides: Sequence[str]) -> Location:
-        """Read through a job, so that every command takes a storage exactly as `run` does."""
+        """Parse the overrides as a job's, so that every command reads a storage as `run` does."""
         return cls.of(load_job("any.py", overrides))
 
     def open(self) -> Store:
         return opened(self.url, self.options)
 
     def command(self, *words: str) -> str:
-        """A command line for this storage, quoted for a shell, with no credential in it."""
+        """Return a `relight` command for this storage, quoted for a shell, without credentials."""
         usual = default_storage()
         flags = [] if self.url in (usual, str(Path(usual).absolute())) else ["--storage", self.url]
         for key, value in withheld(self.options).items():

@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The options that several commands share. Their attributes' docstrings are shown in `--help`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Reads torchrun's command line as a job."""
+"""Turns torchrun's command line into a job, for `relight launch`.
+
+Each of torchrun's flags is honoured, ignored as needless, or refused. `OWN` has relight's flags.
+"""
 
 import math
 import os
@@ -37,7 +40,7 @@ REFUSED = {
     "signals-to-handle": ("SIGTERM,SIGINT,SIGHUP,SIGQUIT", "signals are not passed on to ranks"),
     "shutdown-timeout": (None, "a script has 5 s after SIGTERM"),
 }
-"""Each with the value that asks for nothing, and with what relight does instead."""
+"""Maps each refused flag to the one value that is accepted, and to what relight does instead."""
 FLAGS = (*HONOURED, *HONOURED_ON_THE_TERMINAL, *NEEDLESS, *REFUSED, *OWN)
 SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank")
 SHORT = {"m": "module", "r": "redirects", "t": "tee"}
@@ -59,7 +62,7 @@ class Command:
 
 
 def parse(words: Sequence[str]) -> Command:
-    """Parse torchrun's arguments, up to the script's own. PET_* variables are defaults."""
+    """Parse torchrun's flags, which end at the script's name. PET_* variables supply defaults."""
     flags, rest = dict[str, list[str]](), list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         flag, value = _flag(word)
@@ -108,9 +111,9 @@ def job_of(command: Command, overrides: Sequence[str]) -> Job:
     fields, per_node = job.model_dump(), job.workers.per_node or 1
     if command.value("nproc-per-node") != "cpu" and (gpus := devices.gpus()):
         sharing = math.ceil(per_node / gpus)
-        fields["resources"]["GPU"] = 1000 // sharing / 1000  # rounded down, so that all fit
+        fields["resources"]["GPU"] = 1000 // sharing / 1000  # Round down, so that all fit.
     is_local = changed(fields, overrides).cluster == "local"
-    if is_local and per_node == 1:  # torchrun leaves a single process all of the threads
+    if is_local and per_node == 1:  # torchrun lets a single process use every core.
         fields["resources"]["CPU"] = devices.cores()
     if is_local and job.workers.min > per_node:
         raise Refused(
@@ -130,7 +133,7 @@ def shown_local_ranks(command: Command) -> set[int] | None:
 
 
 def _flag(word: str) -> tuple[str, str | None]:
-    """The flag's long name, and its value if the word holds that too."""
+    """Return the flag's long name, and its value if the same word holds it, as in `--nnodes=2`."""
     if not word.startswith("--"):
         if word[1:2] not in SHORT:
             raise Refused(f"torchrun has no flag {word}. A script's own go after its name.")
@@ -149,7 +152,7 @@ def _flag(word: str) -> tuple[str, str | None]:
 
 
 def _master(command: Command) -> dict[str, str]:
-    """The variables that say where the ranks meet, if the command fixes that."""
+    """Return MASTER_PORT and MASTER_ADDR, if the command fixes the port of the rendezvous."""
     address, port = command.value("master-addr"), command.value("master-port")
     if port is None:
         return {}

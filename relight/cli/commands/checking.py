@@ -1,4 +1,4 @@
-"""The command that proves a job's resumes exact."""
+"""The command `check`, which tests whether a job resumes exactly, in `flows/starting/check.py`."""
 
 import signal
 from typing import Annotated
@@ -24,8 +24,8 @@ def check(
 
     Args:
         args: A script's own arguments, after `--`.
-        steps: The least number of steps to train. A quick job is trained further.
-        run_id: How the ids of its temporary runs begin.
+        steps: The minimum number of steps to train. A quick job is trained further.
+        run_id: The prefix for the ids of the check's temporary runs.
         retrain: Has no effect: a check promotes nothing.
     """
     from relight.cli.views.terminal import Terminal

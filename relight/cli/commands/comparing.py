@@ -1,4 +1,4 @@
-"""The commands that read runs' metrics, and set runs side by side. They need storage alone."""
+"""The commands that read runs' metrics and compare runs. They need only the storage."""
 
 import csv as spreadsheet
 import sys
@@ -32,7 +32,7 @@ def metrics(
     """List a run's metrics, or print all of their values.
 
     Args:
-        metric: Only this one. Repeat it for more.
+        metric: Show only this metric. Repeat it for more.
         csv: Print a row for each step, with a column for each metric.
     """
     from relight.cli.views import as_json, phrases, plot
@@ -99,7 +99,7 @@ def report(
     output: Annotated[Path, Parameter(alias="-o", metavar="FILE.html")] = Path("report.html"),
     storage: Storage = DEFAULT_STORAGE,
 ) -> None:
-    """Write one HTML file on these runs, which opens with no network.
+    """Write a report on these runs, as one HTML file that opens offline.
 
     Args:
         output: The file to write.

@@ -28,13 +28,14 @@ def submit(
     changes: Changes = NO_CHANGES,
     storage: Storage = DEFAULT_STORAGE,
 ) -> ExitCode:
-    """Store the job's code with a new run, and start that on the team's work pool.
+    """Store the job's code with a new run, and start the run on the team's work pool.
 
     Args:
         args: A script's own arguments, after `--`.
-        deployment: Its name, or FLOW/NAME. Default: the one with the job's name, or the only one.
-        run_id: Start the run with this id, or go on with it if it exists.
-        follow: Print its output until it ends. Ctrl-C leaves it running.
+        deployment: The deployment's NAME or FLOW/NAME. Default: the one with the job's name, or
+            the only one.
+        run_id: Start the run with this id, or resume it if it exists.
+        follow: Print the run's output until it ends. Ctrl-C leaves the run going.
     """
     from relight.cli.location import Location
     from relight.flows.starting import submitting
@@ -59,7 +60,7 @@ def serve(
 
     Args:
         cron: Retrain on this schedule, such as "0 2 * * *".
-        timezone: The schedule's, such as Europe/Berlin. Default: the one that it has, or UTC.
+        timezone: The schedule's time zone, such as Europe/Berlin. Default: its current one, or UTC.
         port: The port of the Prefect server that is started if none is configured.
     """
     from relight.job.check import check_job

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 TITLES = "NODE", "CHECK", "RESULT", "DETAIL"
 ANY_JOB = "relight.examples.digits:train"
-"""Stands in where no job is given. It is never run."""
+"""The placeholder entry point that is used if no job is given. It is never run."""
 
 
 def doctor(

@@ -48,7 +48,7 @@ def drain(
 
     Args:
         node: The node of a Ray cluster. Default: this machine.
-        within: The seconds until it goes.
+        within: The number of seconds until the node goes away.
         cluster: The Ray address of that node's cluster.
     """
     if not 0 < within <= 86_400:
@@ -60,7 +60,7 @@ def drain(
 
 
 def promote(run_id: RunId, /, *, step: Step = None, storage: Storage = DEFAULT_STORAGE) -> None:
-    """Make a run's checkpoint the latest model, whatever its score. Also rolls back.
+    """Make a run's checkpoint the latest model, whatever its score. Use it to roll back too.
 
     Args:
         step: The checkpoint's step. Default: the one that was served, if the run's model has been
@@ -92,7 +92,7 @@ def fetch(
         source: A run's ID, NAME@latest or NAME@VERSION.
         dest: A new or empty folder.
         step: The checkpoint's step. Default: the newest.
-        best: Take the best checkpoint, by the job's checkpoint.best, or else its promote.
+        best: Take the best checkpoint, by the job's `checkpoint.best` or else its `promote` rule.
         outputs: In place of a checkpoint, get what the trainers wrote in their working folder.
         code: In place of a checkpoint, get the code that the run or model was made with.
     """

@@ -1,6 +1,6 @@
-"""The commands that look at runs. They need storage alone, and never load Ray.
+"""The commands that inspect runs. They need only the storage, and never import Ray.
 
-They load Prefect only for a PENDING run, since only Prefect knows whether that can still start.
+They import Prefect only for a PENDING run, since only Prefect knows whether it can still start.
 """
 
 import sys
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MAX_PLOTS = 3
 PLOTTED_SEGMENTS = 24
-"""Of a longer run's metrics, an even sample is drawn."""
+"""`show` plots at most this many segments of a run's stored metrics, evenly spaced."""
 
 
 def ls(*, json: Json = False, storage: Storage = DEFAULT_STORAGE) -> None:
@@ -94,9 +94,9 @@ def logs(
     """Print what the trainers printed.
 
     Args:
-        rank: Only this rank's lines.
-        attempt: Only this attempt's lines.
-        follow: Go on printing until the run ends.
+        rank: Print only this rank's lines.
+        attempt: Print only this attempt's lines.
+        follow: Keep printing until the run ends.
     """
     from relight.storage.managing.runs import read_run
 
@@ -119,6 +119,7 @@ def print_lines(
     follow: bool,
     after_attempt: int = -1,
 ) -> None:
+    """Print the trainers' stored output, leaving out the attempts up to `after_attempt`."""
     from relight.cli.views import phrases
     from relight.storage.journal import read_lines
     from relight.storage.managing.runs import read_run

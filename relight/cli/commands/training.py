@@ -1,4 +1,4 @@
-"""The commands that train."""
+"""The commands that train. They build a job, and run it through `flows/starting/launch.py`."""
 
 import json
 import signal
@@ -41,7 +41,7 @@ def run(
 
     Args:
         args: A script's own arguments, after `--`.
-        run_id: Start the run with this id, or go on with it if it exists.
+        run_id: Start the run with this id, or resume it if it exists.
     """
     from relight.job.model import load_job
 
@@ -62,8 +62,8 @@ def sweep(
     """Run the trials of the job's `sweep` section, and rank them.
 
     Args:
-        run_id: Start the sweep with this id, or go on with it if it exists. Default: go on with
-            this job's sweep if that has crashed, or else start a new one.
+        run_id: Start the sweep with this id, or resume it if it exists. Default: resume this job's
+            last sweep if it has crashed, or else start a new one.
     """
     from relight.job.model import load_job
 
@@ -110,7 +110,7 @@ def resume(
     changes: Changes = NO_CHANGES,
     storage: Storage = DEFAULT_STORAGE,
 ) -> ExitCode:
-    """Go on with a run from its newest checkpoint, or with a sweep.
+    """Resume a run from its newest checkpoint, or resume a sweep.
 
     A submitted run is submitted again and followed, unless --cluster says where to run it.
 
@@ -177,7 +177,7 @@ def _detached(detach: bool) -> "Detached | None":
 
 
 def _crashed_sweep(job: "Job") -> str | None:
-    """The id of this very job's last sweep, if no person has ended it and its owner is dead."""
+    """Return the id of the last sweep of this exact job, if that sweep has crashed."""
     from relight.storage.managing.runs import list_runs
     from relight.storage.runlog.lease import is_live
     from relight.storage.store import Store
@@ -200,7 +200,7 @@ def _train(
     detached: "Detached | None" = None,
     has_code: bool = False,
 ) -> ExitCode:
-    """Run the job in this process. With `has_code`, stored code can stand in for its folder."""
+    """Run the job in this process. With `has_code`, stored code can replace a missing folder."""
     from relight.flows.console import never_blocking
     from relight.job.check import checked, lacks_code
     from relight.runtime.controller.cancel import handling_signals
@@ -225,7 +225,8 @@ def _train(
         if ended is None:
             return ExitCode.OK
         if detached:
-            detached.let_parent_go(ended.run_id)  # if it was finished already
+            # A run that was already finished never starts, so the parent may still be waiting.
+            detached.let_parent_go(ended.run_id)
         terminal.line()
         terminal.lines(summary.ending(ended, location))
     return ExitCode.of(ended.status)

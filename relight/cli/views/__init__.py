@@ -1,6 +1,6 @@
-"""What the commands print.
+"""The views, which format what the commands print.
 
-All goes through `terminal`: `live` while a run trains, `summary` and `plot` for a stored run,
-`comparison` for several, `verdict` for a check, and `as_json` for `--json`. `phrases` formats the
-values in them. `report` fills in the page `report.html`.
+`live` shows a run while it trains, `summary` and `plot` show a stored run, `comparison` shows
+several, and `verdict` shows a check's result. They print through `terminal`, and `phrases` formats
+their values. `as_json` serves `--json`, and `report` fills in the page `report.html`.
 """

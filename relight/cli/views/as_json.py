@@ -1,4 +1,4 @@
-"""Runs and their metrics as strict JSON."""
+"""Formats runs and their metrics for `--json`, as strict JSON: NaN and infinity become strings."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def as_json(runs: Run | Sequence[Run]) -> str:
 def dumps(value: Any, indent: int | None = 2) -> str:
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
-    except (ValueError, TypeError):  # most curves are finite, and far too long to walk for nothing
+    except (ValueError, TypeError):  # `_strict` is slow on long curves, so it is only a fallback.
         return json.dumps(_strict(value), indent=indent, allow_nan=False)
 
 

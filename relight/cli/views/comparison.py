@@ -1,4 +1,4 @@
-"""Runs side by side, as tables for the terminal and the report, and as the fields of JSON."""
+"""Formats a comparison of runs: as a table for the terminal and the report, and as JSON fields."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,7 +34,10 @@ def fields(compared: Comparison) -> dict[str, Any]:
 
 
 def table(compared: Comparison) -> Table:
-    """A row for each fact, with its name and then a cell for each run. The first has their ids."""
+    """Return a header of run ids, and then a row for each fact, with a cell for each run.
+
+    With more than `MAX_COLUMNS` runs, the table is transposed.
+    """
     runs = compared.runs
     rows = [
         ["", *(run.run_id for run in runs)],
@@ -70,7 +73,7 @@ def lines(compared: Comparison, names: Sequence[str], terminal: Console) -> list
 
 
 def _files(compared: Comparison) -> Iterator[list[str]]:
-    """Runs that have the same version of a file have the same letter."""
+    """Yield a row for each file that differs. Runs with the same version get the same letter."""
     for name, checksums in sorted(compared.files.items()):
         versions = list(dict.fromkeys(each for each in checksums if each is not None))
         letters = {each: f"version {chr(ord('A') + n % 26)}" for n, each in enumerate(versions)}

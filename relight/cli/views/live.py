@@ -1,4 +1,4 @@
-"""What the terminal shows while a run trains."""
+"""Shows a run in the terminal while it trains. The controller's reporter calls `LiveView`."""
 
 import math
 import threading
@@ -25,7 +25,7 @@ from relight.runtime.controller.reporter import Watcher
 from relight.wording import count, metrics
 
 QUIET_S = 10
-"""The least time between two lines of a kind that could otherwise flood."""
+"""The minimum time between two lines on one topic, so that they do not flood the terminal."""
 SOURCES = {"peer": "a survivor's state", "memory": "the workers' memory"}
 MAX_METRICS = 6
 CURVE_CHARS = 12
@@ -34,7 +34,8 @@ CURVE_CHARS = 12
 class LiveView(Watcher):
     """Shows a run's events, output and progress.
 
-    Several threads call this while another draws, so its state is replaced, never changed.
+    Several threads call this view while another thread draws it. So its attributes are replaced
+    with new values, and not changed in place.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class LiveView(Watcher):
                 if not self._terminal.is_interactive and self._is_due("progress"):
                     self._print(text(self._progress(), "dim"))
             case "checkpoint":
-                self._advance(event)  # a script may save, and never report
+                self._advance(event)  # A script may save without ever reporting.
                 if self._is_due("checkpoint"):
                     self._print(text(f"Newest checkpoint: step {event.step}.", "dim"))
             case "warning" if self._is_due(f"warning: {event.message}"):

@@ -1,4 +1,4 @@
-"""Times, sizes, metrics and trainers' lines, as a person reads them."""
+"""Formats times, values and trainers' lines for people to read. The other views share these."""
 
 from datetime import datetime
 
@@ -21,7 +21,7 @@ COLOURS = {
     "preempted": "yellow",
     "cancelled": "yellow",
 }
-"""For each status of a run and each outcome of an attempt."""
+"""The colour for each status of a run and each outcome of an attempt."""
 
 
 def ago(then: datetime) -> str:
@@ -49,12 +49,12 @@ def code(info: CodeInfo | None) -> str | None:
 
 
 def headline(words: object, at_most: int = 240) -> str:
-    """The first line of a message, cut short."""
+    """Return the first line of a message, cut to `at_most` characters."""
     first, _, rest = str(words).strip().partition("\n")
     return first if len(first) <= at_most and not rest else f"{first[:at_most]} ..."
 
 
 def printed(line: Line) -> str:
-    """A trainer's line as a terminal would have left it: progress bars overwrite themselves."""
+    """Return a trainer's line as a terminal would leave it, with a progress bar's last state."""
     rows = line.text.rstrip("\r\n").split("\n")
     return "\n".join(line.prefix + row.rstrip("\r").rpartition("\r")[2] for row in rows)

@@ -1,4 +1,4 @@
-"""Runs' metrics, drawn in the terminal."""
+"""Plots runs' metrics in the terminal, for `relight show` and `relight compare`."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -16,9 +16,9 @@ from relight.wording import listed
 HEIGHT, HEIGHT_OF_SEVERAL = 9, 16
 MAX_WIDTH = 100
 LARGEST = 1e100
-"""Beyond this the axis overflows."""
+"""Values of this magnitude or more are left out, because the axis would overflow."""
 MARKS = "123456789"
-"""What tells several runs' curves apart, also where there are no colours."""
+"""The markers that tell several runs' curves apart, even without colours."""
 
 
 def check_names(names: Iterable[str], known: Collection[str], whose: str) -> None:
@@ -28,7 +28,7 @@ def check_names(names: Iterable[str], known: Collection[str], whose: str) -> Non
 
 
 def plot(name: str, curves: Sequence[Curve], terminal: Console) -> list[Text]:
-    """One curve is drawn in dots, and each of several in its number."""
+    """Return the lines of a plot. A single curve is drawn in dots, and several in `MARKS`."""
     drawn = [[point for point in curve if abs(point[1]) < LARGEST] for curve in curves]
     if not (any(drawn) and terminal.encoding.startswith("utf")):
         return []
@@ -39,7 +39,7 @@ def plot(name: str, curves: Sequence[Curve], terminal: Console) -> list[Text]:
     figure = plotext.figure
     figure.clear()
     figure.plot_size(width, HEIGHT if len(drawn) == 1 else HEIGHT_OF_SEVERAL)
-    # The first is drawn last, and so on top.
+    # The first curve is drawn last, so that it lies on top.
     for mark, curve in reversed(list(zip(MARKS, drawn, strict=False))):
         if curve:
             stride = math.ceil(len(curve) / (2 * width))  # a character holds two dots across

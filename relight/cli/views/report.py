@@ -1,4 +1,4 @@
-"""`relight report`: one page with its charts, their data and Plotly itself inside it."""
+"""Builds the page of `relight report`. It embeds its data and Plotly, so it works offline."""
 
 import html
 import math
@@ -24,7 +24,7 @@ from relight.storage.metrics import Curve
 
 MAX_CHARTS = 40
 MAX_POINTS = 300_000
-"""On the whole page. Longer curves keep the lowest and the highest value of each stretch."""
+"""The limit on points in the whole page. Curves that exceed their share are thinned."""
 GREEN, RED, AMBER, BLUE, GREY, PURPLE = (
     "#2e9e6b",
     "#d64545",
@@ -78,6 +78,7 @@ def _curves(compared: Comparison, name: str, room: int) -> Figure:
 
 
 def _thinned(curve: Curve, room: int) -> Curve:
+    """Reduce the curve to about `room` points, keeping each stretch's lowest and highest value."""
     if len(curve) <= room:
         return curve
     stride, value = math.ceil(2 * len(curve) / room), itemgetter(1)
@@ -135,11 +136,14 @@ def _by_run(runs: Sequence[Run], traces: list[dict[str, Any]], **layout: Any) ->
 
 
 def _end(run: Run) -> datetime:
-    """A run whose owner died has no end, and has spent no time since its last step."""
+    """Return the time up to which the run is charted.
+
+    A run whose controller died has no recorded end, so the end of its last attempt is used.
+    """
     last = run.attempts[-1].ended_at if run.attempts else run.created_at
     return now() if run.is_going_on else run.ended_at or last or now()
 
 
 def _label(words: str) -> str:
-    """Plotly reads a few HTML tags in any label, and links among them."""
+    """Escape a label, because Plotly interprets some HTML tags in it, including links."""
     return html.escape(harmless(words), quote=False)

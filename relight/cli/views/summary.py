@@ -41,7 +41,7 @@ def listing(runs: Sequence[Run]) -> list[Text]:
 
 
 def ending(run: Run, location: Location) -> list[Text]:
-    """What is printed once a run that was watched has ended."""
+    """Return the summary that is printed when a watched run has ended."""
     stored = outputs(run, location) + error(run) + next_steps(run, location)
     last = [Text(), verdict] if (verdict := resumes(run)) else []
     return overview(run) + attempts(run) + trials(run) + stored + last
@@ -103,7 +103,7 @@ def checkpoints(run: Run) -> list[Text]:
 
 
 def outputs(run: Run, location: Location) -> list[Text]:
-    """What the trainers wrote in their nodes' copies of the working folder."""
+    """List the files that the trainers wrote in their nodes' copies of the working folder."""
     try:
         found = read_outputs(location.open().within(OUTPUTS_S).at(run.run_id))
     except RelightError as problem:
@@ -146,7 +146,8 @@ def next_steps(run: Run, location: Location) -> list[Text]:
         case _:
             commands = [("resume", id)]
     if not restarts.may_start_again(run) and run.status == Status.ERRORED:
-        commands.remove(("resume", id))  # it would be refused, and the error says what to add
+        # A resume would be refused, and the run's error already says what to add to the job.
+        commands.remove(("resume", id))
     return section("Next", [text(f"  {location.command(*words)}") for words in commands])
 
 
@@ -251,7 +252,7 @@ def _remarks(run: Run, attempt: Attempt) -> Iterator[str]:
 
 def _consequences(errors: Sequence[Error]) -> Iterator[str]:
     for error in errors[:MAX_CONSEQUENCES]:
-        if error.kind == "collective":  # torch's message is a path in its sources, and a port
+        if error.kind == "collective":  # torch's message has only a source path and a port.
             yield f"as a consequence, rank {error.rank}'s collective broke"
         else:
             yield f"also {phrases.headline(error, 120)}"

@@ -1,4 +1,7 @@
-"""Printing. Text from users and from storage is shown as text: never as markup or as escapes."""
+"""Prints to the terminal, for every command and view.
+
+Text from users and from storage is shown literally, and never read as markup or escape codes.
+"""
 
 import os
 import re
@@ -28,7 +31,7 @@ class Terminal(Console):
 
 
 def harmless(words: str) -> str:
-    """The text without colour codes, and with other control characters spelt out."""
+    """Remove colour codes from the text, and spell out its other control characters."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", words))
 
 
@@ -37,7 +40,7 @@ def text(words: object, style: str = "") -> Text:
 
 
 def columns(rows: Sequence[Sequence[Text | str]], indent: int = 0) -> list[Text]:
-    """The rows with their cells lined up. Unlike a table, this never cuts a cell short."""
+    """Return the rows with their cells lined up. Unlike rich's tables, this never cuts a cell."""
     cells = [[cell if isinstance(cell, Text) else text(cell) for cell in row] for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
     lines = []

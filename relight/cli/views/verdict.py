@@ -1,4 +1,4 @@
-"""What `relight check` prints."""
+"""Formats the progress and the verdict of `relight check`."""
 
 from collections.abc import Sequence
 
@@ -82,7 +82,8 @@ def describe(verdict: Verdict) -> list[Text]:
         case Differs(findings, resumed_from):
             step, difference = findings[0][:2]
             what = f"after one from step {resumed_from}, step {step} differs"
-            if findings[0].subject:  # any later resume may have written it again
+            # A later resume may have rewritten a file or a metric, so no one resume is blamed.
+            if findings[0].subject:
                 what = "the files differ" if difference.file else f"step {step}'s metrics differ"
             return _problem(
                 f"The resume is not exact: {what}. Two unbroken runs match in this.",
