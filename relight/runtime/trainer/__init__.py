@@ -1,8 +1,10 @@
-"""What runs in the user's process, for one rank and one attempt. It needs no Ray or Prefect.
+"""The trainer: the process that runs the user's code for one rank in one attempt.
 
-`main` joins the `rendezvous`, runs the `user_code` from a snapshot of its `sources`, describes its
-`exceptions`, and ends through `exiting`. The `session` turns relight's calls into messages to the
-worker; `checked_session` is the one for `relight check`. The `profiler` samples the user's code
-and lists the `libraries` that it imports, `cache` keeps the results of `relight.cached`, and
-`rescue_thread` saves the state after a failure.
+`main` is its entry point. It joins the process group (`rendezvous`), runs the `user_code` with the
+`sources` that the controller read, describes any `exceptions`, and ends through `exiting`.
+
+The `session` turns relight's training calls into messages to the worker, and `checked_session`
+extends it for `relight check`. The `profiler` samples the user's code and reports the `libraries`
+that it imports. `rescue_thread` saves the state after a failure. `cache`, `cache_keys` and `memory`
+implement `relight.cached`. Nothing here needs Ray or Prefect.
 """

@@ -1,6 +1,8 @@
-"""The results of `relight.cached`, each in a memfd that a worker on the node holds open.
+"""Keeps the results of `relight.cached` in a node's memory, across attempts.
 
-A link in the node's scratch folder leads to it through /proc, so all ranks of the node can map it.
+A trainer writes each result into a memfd (a file that exists only in memory), which its worker then
+holds open. A symlink in the node's scratch folder leads to the memfd through /proc, so every rank
+on the node can map it.
 """
 
 import fcntl
@@ -22,7 +24,7 @@ from relight.training import generators
 
 MAX_RESULTS = 200
 MAX_MEMORY_SHARE = 0.5
-"""Of the container's memory, or else the node's, for all of a run's results."""
+"""The share of the container's memory, or else the node's, that a run's results may take."""
 ALIGNMENT = 64
 
 
@@ -37,9 +39,10 @@ class KeptResults:
         self._attempt_began_at = time.time()
 
     def keep(self, file: str, link: Path) -> None:
-        """Hold the result in `file`, and let go of the function's that this attempt has not used.
+        """Hold the result in `file` open, and point `link` at it.
 
-        Otherwise a function whose inputs differ in each attempt would fill the node's memory.
+        Results of the same function that this attempt has not used are released. Otherwise a
+        function whose inputs differ in each attempt would fill the node's memory.
         """
         for earlier in [each for each in self._fds if each.name[:8] == link.name[:8]]:
             with open(f"{earlier}.lock") as lock, suppress(BlockingIOError):
@@ -56,8 +59,10 @@ class KeptResults:
 
 
 class Cache:
+    """The trainer's side: the first rank on a node computes a result, and all of them map it."""
+
     def __init__(self, folder: Path, keep: Callable[[int, Path], None]) -> None:
-        """`keep` has the worker take over a descriptor, and link the path to its own."""
+        """`keep(fd, link)` asks the worker to hold the file open and to point `link` at it."""
         self._folder, self._keep, self._keys = folder, keep, Keys()
 
     def get(self, name: str, inputs: Mapping[str, Any], compute: Callable[[], Any]) -> Any:
@@ -65,7 +70,7 @@ class Cache:
         self._folder.mkdir(exist_ok=True)
         with (self._folder / f"{key}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            os.utime(lock.name, (time.time(),) * 2)  # so that the worker sees it in use
+            os.utime(lock.name, (time.time(),) * 2)  # Tells the worker that this attempt uses it.
             if not _is_kept(link := self._folder / key):
                 self._fill(link, compute)
             return _load(link)
@@ -96,14 +101,17 @@ class Cache:
 
 
 def _is_kept(link: Path) -> bool:
-    """Not if its worker is gone: the link then leads nowhere, or to some other file."""
+    """Return whether a worker still holds this result.
+
+    Once the worker is gone, the link leads nowhere, or to an unrelated process's file.
+    """
     with suppress(OSError):
         return f"relight-cached-{link.name}" in os.readlink(link.readlink())
     return False
 
 
 def _pieces(result: Any) -> list[memoryview]:
-    """The result's pickle, and then the memory of each of its arrays and tensors."""
+    """Return the result's pickle, followed by the memory of each of its arrays and tensors."""
     parts: list[bytes] = []
     buffers: list[pickle.PickleBuffer] = []
     try:
@@ -132,7 +140,7 @@ def _aligned(offset: int) -> int:
 
 
 class _Pickler(pickle.Pickler):
-    """Hands out a tensor's memory as NumPy does an array's, once for all of its views."""
+    """Pickles tensors out of band, as NumPy does arrays. Views of a storage share one buffer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

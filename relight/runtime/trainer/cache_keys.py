@@ -1,8 +1,9 @@
-"""Tells the calls of `relight.cached` apart, alike in every rank and attempt.
+"""Computes the key of a call to a `relight.cached` function, the same in every rank and attempt.
 
-A name is not enough, since all lambdas of a function share one. A function is known by its code and
-by the values that it reads: its defaults, its closure and its module's variables. A partial, a
-bound method and a callable object are pickled, which leads to their functions and their data.
+A function's name is not enough, since all lambdas in a function have the same name. So the key
+covers the function's code and the values that it reads: its defaults, its closure and its module's
+globals. Partials, bound methods and callable objects are pickled, which reaches their functions and
+their data.
 """
 
 import dis
@@ -28,13 +29,13 @@ class NotKept(Exception):
 class Keys:
     def __init__(self) -> None:
         self._seen: dict[FunctionType, int] = {}
-        """The functions of the present key, which may refer to each other."""
+        """The functions already hashed for the current key. This ends recursion among them."""
         self._opaque: dict[tuple[object, str], object] = {}
         """The variables that could not be pickled, such as a lock or a client."""
         self._lock = threading.RLock()
 
     def key(self, name: str, inputs: Mapping[str, Any]) -> str:
-        """The call's key. Its first eight characters are the same for all calls of that name."""
+        """Return the call's key. All keys for one `name` share their first eight characters."""
         with self._lock:
             try:
                 hashes = [self._hash(*item) for item in inputs.items()]
@@ -53,7 +54,7 @@ class Keys:
             ) from None
 
     def _hash_if_possible(self, reader: object, name: str, value: Any) -> object:
-        """A variable that cannot be pickled is left out, for as long as it is the same object."""
+        """Hash a variable. If it cannot be pickled, skip it as long as it stays the same object."""
         try:
             return self._hash(name, value)
         except NotKept:
@@ -62,7 +63,7 @@ class Keys:
             return name
 
     def _stand_in(self, value: Any) -> Any:
-        """What to hash in place of the value, or None for its own pickle."""
+        """Return what to hash in place of the value, or None to hash the value's own pickle."""
         kind, numpy = type(value), sys.modules.get("numpy")
         if kind is FunctionType:
             return self._of_function(value)
@@ -92,7 +93,8 @@ class Keys:
         others |= function.__kwdefaults__ or {}
         if is_users:
             others |= dict(_globals_read(code, function.__globals__))
-        if not is_users or hasattr(function, "__wrapped__"):  # a decorator may keep any tools
+        # A library's or a decorator's closure may hold locks and the like, which cannot be pickled.
+        if not is_users or hasattr(function, "__wrapped__"):
             others, closure = {**others, **closure}, {}
         return (
             identity,
@@ -110,10 +112,10 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 
 def _globals_read(code: CodeType, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What this code, and the code nested in it, reads of its module's variables.
+    """Yield the name and value of each global that this code, or code nested in it, reads.
 
-    Attributes are followed, so `config.split` counts even if `config` is a class or a module, and
-    its other attributes do not.
+    Attribute access is followed. If the code reads `config.split`, that value counts even if
+    `config` is a class or a module, and the other attributes of `config` do not.
     """
     name, value = None, None
     for instruction in dis.get_instructions(code):
@@ -144,7 +146,7 @@ def _is_library(module: object, file: str) -> bool:
 
 
 def _of_array(array: Any) -> Any:
-    """Hash an array with no copy. One that maps a file read-only is known by its place there."""
+    """Hash an array's bytes, or identify a read-only memmap by its file, offset and strides."""
     if getattr(array, "mode", None) != "r" or not array.filename:
         return xxhash.xxh3_64_intdigest(array.ravel().view("uint8").data)
     whole = array

@@ -1,4 +1,8 @@
-"""The trainer's side of `relight check`: it saves at set steps, and kills itself after some."""
+"""The trainer's side of `relight check`, which tests whether a job resumes exactly.
+
+The check passes a `Plan` in an environment variable. `main` then uses a `CheckedSession`, which
+saves at the planned steps and kills the trainer after some of them.
+"""
 
 import json
 import os
@@ -15,41 +19,49 @@ from relight.runtime.trainer.session import TrainerSession
 from relight.training.session import Writer
 
 VARIABLE = "RELIGHT_CHECK"
-"""Holds the plan, as JSON."""
+"""The environment variable that holds the `Plan`, as JSON."""
 EPOCH_END = "relight check: epoch end"
 """The metric by which the first run tells the check where its first epoch ended."""
 QUICK_S = 15
 
 
 class Plan(NamedTuple):
+    """The steps at which one run of the check saves, is killed and ends."""
+
     last_step: int
-    """The run ends at the first checkpoint from here on that is not its only one."""
+    """The run ends at its first checkpoint at or after this step, once it has an earlier one
+    too."""
     saves: Sequence[int]
     kills: Sequence[int] = ()
-    """The steps of the checkpoints to resume from."""
+    """The steps after whose checkpoints the trainer is killed, so that the run resumes from
+    them."""
     faults: Sequence[int] = ()
-    """For each attempt, the step in which rank 0 raises before its update, to be rescued."""
+    """For each attempt, the step in which rank 0 raises before its update, to cause a rescue."""
     limit: int = 0
-    """The first run goes on from `last_step` up to this step, while it has taken under QUICK_S."""
+    """The first run may go past `last_step` up to this step, while it has taken under QUICK_S."""
 
     def as_env(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self)}
 
 
 def saves_around(epoch_end: int) -> set[int]:
-    """A trainer may hear of the first epoch's end too late to save there, so it tries the next."""
+    """Return the steps at which to save around the end of the first epoch.
+
+    A trainer may learn of that end too late to save there, so the second epoch's end is included.
+    """
     return {epoch_end, epoch_end + 1, epoch_end + 2, 2 * epoch_end} if epoch_end else set()
 
 
 class PlannedFault(BaseException):
-    """The user's own `except Exception` lets it pass."""
+    """A failure that the check causes. The user's `except Exception` does not catch it."""
 
 
 class CheckedSession(TrainerSession):
-    """Rank 0 dies at its first call in a later step, so that the kill costs some work.
+    """A session that follows the check's `Plan`.
 
-    The run's last step is followed by a kill too, since no loop can be left from outside. The
-    attempt after that one `is_over`.
+    After a save in `kills`, rank 0 dies at its first call in a later step, so that the kill costs
+    some work. A kill also follows the run's last save, since the user's loop cannot be ended from
+    outside. In the next attempt `is_over` is true, and the user's code is not run.
     """
 
     def __init__(self, worker: Channel, for_rescue: Channel, start: Start) -> None:
@@ -65,7 +77,8 @@ class CheckedSession(TrainerSession):
 
     def expect(self, total_steps: int) -> None:
         super().expect(total_steps)
-        if self._total_steps == self._boundary < total_steps:  # one loop for each epoch
+        # The user's code runs one loop for each epoch.
+        if self._total_steps == self._boundary < total_steps:
             self.end_epoch(self._total_steps)
         self._total_steps = total_steps
 
@@ -86,7 +99,8 @@ class CheckedSession(TrainerSession):
 
     def should_save(self, step: int) -> bool:
         self._die_if_due(step)
-        is_due, self.may_overlap = super().should_save(step), False  # a kill must follow the save
+        # The save must not overlap with training, since it has to be complete before the kill.
+        is_due, self.may_overlap = super().should_save(step), False
         if step == self.steps_per_epoch:
             self.end_epoch(step)
         return is_due or step in (*self._plan.saves, *saves_around(self._epoch_end))
@@ -102,14 +116,19 @@ class CheckedSession(TrainerSession):
         may_end = step >= self._plan.last_step and step > self._first_saved
         is_last = may_end and not self._goes_on(step)
         if sharded and (is_killed or may_end):
-            # After this, every part is with its worker, so the checkpoint is committed.
+            # After this gather every rank's part is with its worker, so a kill cannot lose the
+            # save.
             is_last = self.gather(is_last)[0]
         if is_killed or is_last:
             self._dies_after, self._is_ending = step, is_last
             self._ends_together = is_last and sharded
 
     def _goes_on(self, step: int) -> bool:
-        """Whether the first run is quick, or has an end so near that even a slow one gets there."""
+        """Return whether the first run should train past `last_step`.
+
+        It does while it is quick, and also if the end of its first epoch or of its training is
+        near.
+        """
         ends = (self._total_steps, self.steps_per_epoch + 2)
         is_near = any(step < end <= 2 * self._plan.last_step for end in ends)
         is_quick = time.monotonic() - self._began_at < QUICK_S
@@ -118,7 +137,8 @@ class CheckedSession(TrainerSession):
     def _die_if_due(self, step: int) -> None:
         if self._dies_after is None or step <= self._dies_after:
             return
-        # The files are compared after the last kill, so it must find each run at the same place.
+        # The runs' files are compared after the last kill, so every run must have written the same
+        # data by then.
         if self._is_ending:
             exiting.flush_files()
         if self._ends_together:

@@ -1,4 +1,8 @@
-"""Describes what went wrong in the user's code as plain data."""
+"""Turns a trainer's exception, exit code or NCCL abort into an `Error`, which is plain data.
+
+The error's `kind` lets the controller tell a cause from its consequences, such as a broken
+collective, and tells the failure policy whether a retry could help.
+"""
 
 import builtins
 import importlib
@@ -36,7 +40,10 @@ _CAUSE_IN_TEXT = re.compile(
 
 
 def describe(exception: BaseException, *, loading: bool = False) -> Error:
-    """The exception, with a traceback that starts in the user's code."""
+    """Describe the exception, with a traceback that starts in the user's code.
+
+    While the code is `loading`, an error that looks like a typo is final, and is not retried.
+    """
     frames = exception.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
         frames = frames.tb_next
@@ -47,7 +54,10 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
 
 
 def after_empty_loop(error: Error) -> Error:
-    """A variable that only the loop's body sets is unbound, and would be so at every retry."""
+    """Explain a NameError in a resumed loop that has yet to finish a step, and make it final.
+
+    A variable that only the loop's body sets is unbound then, and would be at every retry.
+    """
     hint = (
         "Only an earlier step has bound it, and State keeps such a variable only if it is small. "
         "The checkpoint is whole: give the variable a value before the loop, and resume the run."
@@ -56,7 +66,7 @@ def after_empty_loop(error: Error) -> Error:
 
 
 def _from_pipeline(error: Error, text: str) -> Error:
-    """Ray Data passes on the user's exception only as text, inside two of its own."""
+    """Recover the user's exception from Ray Data, which passes it on only as traceback text."""
     text = re.sub(r"\x1b\[\d+m", "", text)
     if not (cause := _CAUSE_IN_TEXT.match(text)):
         return error
@@ -74,12 +84,13 @@ def _from_pipeline(error: Error, text: str) -> Error:
 
 
 def from_watchdog(line: str) -> Error | None:
-    """The error, if this line of output is NCCL's watchdog giving up on a peer. It then aborts."""
+    """Return an error if this line of output says that NCCL is aborting the process over a peer."""
     found = _WATCHDOG.search(line)
     return Error("NcclAborted", clip(found[0], MAX_MESSAGE_CHARS), "collective") if found else None
 
 
 def describe_exit(code: int, last_output: str) -> Error:
+    """Describe a trainer that ended without reporting an error. A negative code is a signal."""
     output = f"Its last output:\n{last_output}" if last_output else None
     if code >= 0:
         return Error("TrainerExited", f"exited with code {code}", "exit", traceback=output)

@@ -1,4 +1,7 @@
-"""What Python does at its exit, less the slow and crash-prone unloading of every library."""
+"""Ends a trainer as Python would, but without unloading the libraries.
+
+Unloading them is slow and can crash. Exit handlers still run, and open files are still flushed.
+"""
 
 import ctypes
 import gc
@@ -14,7 +17,7 @@ _CODE = (ModuleType, FunctionType, BuiltinFunctionType, type)
 
 
 def flush_files() -> None:
-    """Write out what Python's and C's open files have buffered, unless one of them is stuck."""
+    """Flush all open Python and C files. A thread does it, so that a stuck file cannot hang us."""
     (thread := threading.Thread(target=_flush_files, daemon=True)).start()
     thread.join(bounds.FLUSH_FILES_S)
 
@@ -26,23 +29,25 @@ def _flush_files() -> None:
         try:
             file.flush()
         except ValueError:
-            pass  # it is closed, or only for reading
+            pass  # The file is closed or read-only.
         except Exception as error:
             os.write(2, f"relight: {file!r} could not be flushed: {error!r}\n".encode())
     ctypes.CDLL(None).fflush(None)
 
 
 def exit(code: int, folders: tuple[str, ...]) -> NoReturn:
-    """Run the exit handlers, and let go of what the user's modules in these folders hold.
+    """Run the exit handlers, clear the globals of the user's modules in `folders`, and exit.
 
-    That finishes the files which only closing makes whole, such as a gzip or a zip.
+    Clearing the globals closes the files that they hold. A gzip or zip file is incomplete until it
+    is closed.
     """
     python_internals.run_exit_handlers()
     flush_files()
     for name, module in reversed(list(sys.modules.items())):
         names = getattr(module, "__dict__", {})
         if _is_users(name, str(names.get("__file__")), folders):
-            # Code stays, and the newest go first, as a `__del__` may use what came before it.
+            # A `__del__` may use functions, modules and earlier globals. So code is kept, and the
+            # other globals are cleared newest first.
             for key, kind in reversed([(key, type(value)) for key, value in names.items()]):
                 if not (key.startswith("__") or issubclass(kind, _CODE)):
                     names[key] = None

@@ -1,4 +1,7 @@
-"""Notes which installed libraries the user's code imports, so that a worker can preload them."""
+"""Records which installed libraries the user's code imports, so that a worker can preload them.
+
+The `profiler` starts the recording, and sends the result to the worker (`worker/preloading.py`).
+"""
 
 import ast
 import functools
@@ -21,11 +24,12 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class ImportRecorder:
-    """A finder that finds nothing. It notes each import, with the variables set by then.
+    """An import hook that only records each import, with the environment variables set by then.
 
-    A preloaded library is imported before any of the user's code has run. So the record ends where
-    that could matter: when the folder changes, or when a script has done more than import and set
-    variables, since it may have patched or configured what the next library builds on.
+    A preloaded library is imported before any of the user's code has run. So recording stops where
+    that could make a difference: when the working directory changes, or when a script has done more
+    than import modules and set environment variables. The script may then have patched or
+    configured something that the next library depends on.
     """
 
     def __init__(self, entry: Reference) -> None:
@@ -48,13 +52,13 @@ class ImportRecorder:
             self._environment, now = raw_environment().copy(), dict(os.environ)
             names = (n for n in now.keys() | self._given.keys() if now.get(n) != self._given.get(n))
             self._changes = {name: now.get(name) for name in names}
-        self._imports.pop(name, None)  # it may only have been looked for before
+        self._imports.pop(name, None)  # An earlier lookup may not have led to an import.
         self._imports[name] = self._changes
 
     def finish(self) -> Imports:
         """Stop recording, and list the modules of installed packages in the order of import."""
         self._is_over = True
-        # The user's code may be installed too.
+        # The user's own package may be installed too, and must not be preloaded.
         users = "" if self._entry.file else self._entry.source.partition(".")[0]
         modules = {
             name: changes
@@ -74,6 +78,7 @@ class ImportRecorder:
             return True
 
     def _script_has_acted(self) -> bool:
+        """Return whether a script, or a module of the user's, has reached its first side effect."""
         if self._entry.function:
             return False
         if self._is_users(latest := _globals_of(next(reversed(self._imports), ""))):
@@ -97,7 +102,10 @@ class ImportRecorder:
 
 @functools.cache
 def _first_action(file: str) -> float:
-    """The first line of a module that calls or changes something, other than a variable."""
+    """Return the first line at which a module makes a call, or assigns to an attribute or item.
+
+    Uses of `os.environ` do not count, and neither do the bodies of functions and classes.
+    """
     try:
         return min(_actions(ast.parse("".join(linecache.getlines(file)))), default=math.inf)
     except (SyntaxError, ValueError, RecursionError):  # such as a compiled extension

@@ -1,4 +1,8 @@
-"""The trainer: the process that runs the user's code for one rank in one attempt."""
+"""The trainer's entry point, which the worker's fork server calls in a new process.
+
+The process may be forked ahead of time, and waits for the worker's `Start`. It then installs the
+session, runs the user's function, script or program, and tells the worker how that ended.
+"""
 
 import faulthandler
 import inspect
@@ -66,7 +70,8 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
     loading = True
     try:
         if entry.kind == "program":
-            signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # it has no handler for that, and would die
+            # The program has no handler for the signal that asks for stacks, and would die of it.
+            signal.signal(STACK_SIGNAL, signal.SIG_IGN)
             user_code.become_program(entry.source, start.args)
         elif entry.function is None:
             with _ending_well():
@@ -90,13 +95,15 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
             exiting.flush_files()
         return code
     except BaseException as exception:
-        if entry.function is None:  # a script has no end to its loading
+        if entry.function is None:  # A script has no separate loading phase.
             loading = isinstance(exception, ImportError | SyntaxError)
         error = exceptions.describe(exception, loading=loading)
         if isinstance(exception, NameError) and session.current().is_resuming:
             error = exceptions.after_empty_loop(error)
         exiting.flush_files()
-        if error.kind != "collective":  # its peer's restart does not wait for a mere consequence
+        # A broken collective only follows from a peer's failure, so the restart need not wait for
+        # this trainer to exit.
+        if error.kind != "collective":
             worker.send(Exiting(1))
         worker.send(Failed(error))
         calls.wait_for_rescue()
@@ -105,14 +112,14 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
 
 @contextmanager
 def _ending_well() -> Iterator[None]:
-    """Ends the session, unless the user's code fails."""
+    """End the session if the user's code returns, or exits with code 0."""
     try:
         yield
     except SystemExit as request:
         if request.code:
             raise
     session.current().end()
-    cuda.wait_for_device()  # or an error in the last kernels would be lost
+    cuda.wait_for_device()  # Otherwise an error in the last CUDA kernels would go unnoticed.
 
 
 def _exit_code(request: SystemExit) -> int:
@@ -133,14 +140,14 @@ def _arguments(function: Callable[..., Any], start: Start) -> list[Any]:
 
 
 def _scoring(score: Callable[..., Any], calls: TrainerSession, name: str) -> Callable[[Any], None]:
-    """A function that takes the config as a training function does, and reports the scores."""
+    """Wrap a score function as a training function, which takes the config and reports scores."""
     checkpoint = calls.restore()
     assert checkpoint
     try:
         inspect.signature(score).bind(checkpoint, {})
     except TypeError:
         raise TypeError(f"{name} should take two arguments: a checkpoint, and the config") from None
-    calls.step = checkpoint.step  # with which the profiler lists what has been imported
+    calls.step = checkpoint.step  # The profiler reports the imports once a step is set.
 
     def evaluate(config: Any) -> None:
         if not isinstance(scores := score(checkpoint, config), Mapping):
@@ -151,7 +158,10 @@ def _scoring(score: Callable[..., Any], calls: TrainerSession, name: str) -> Cal
 
 
 def _use_own_gpu(device: str, torch: Any) -> None:
-    """Make it the default once CUDA starts, before which a script may still choose others."""
+    """Make this rank's GPU the default device when CUDA starts.
+
+    A script that has changed CUDA_VISIBLE_DEVICES by then has chosen its own device.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def set_default() -> None:
@@ -163,7 +173,7 @@ def _use_own_gpu(device: str, torch: Any) -> None:
 
 
 def _reseed() -> None:
-    """Reseed the generators, which a fork inherits. Python's own does this itself."""
+    """Reseed NumPy and torch, whose state a fork inherits. Python's `random` reseeds itself."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

@@ -1,4 +1,4 @@
-"""How much memory this process may use. In a container that is less than the machine has."""
+"""Finds how much memory this process may use, which in a container is less than the machine has."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ import psutil
 
 
 def limit_bytes(root: Path = Path("/")) -> int:
-    """The lowest limit of this process's control groups, or else the machine's memory."""
+    """Return the lowest limit of this process's cgroups, or else the machine's memory."""
     limits = [int(psutil.virtual_memory().total)]
     for file in _limit_files(root):
         with suppress(OSError, ValueError):  # the group is not mounted here, or it reads "max"
@@ -17,7 +17,7 @@ def limit_bytes(root: Path = Path("/")) -> int:
 
 
 def _limit_files(root: Path) -> Iterator[Path]:
-    """A limit may be set on any group above our own, as Slurm's and a Kubernetes pod's are."""
+    """Yield the limit files of our cgroups and their ancestors, which Slurm and Kubernetes set."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -1,7 +1,8 @@
 """A thread that samples what the user's code is doing, a few times a second.
 
-It learns which libraries to preload for the next trainer, how much of a step is this rank's own
-work, which shows a slow rank, and how many collectives it has begun, which shows a hung one.
+It tells the worker three things. The libraries that were imported are preloaded for the next
+trainer. The time that this rank works in a step, as opposed to waiting, reveals a slow rank. The
+number of collectives that it has begun reveals a hung rank.
 """
 
 import random
@@ -28,7 +29,7 @@ WAITING_IN = (
     "/relight/runtime/trainer/",
     "/relight/runtime/protocol/",
 )
-"""DDP waits for its peers inside backward, so all of backward counts as waiting."""
+"""Time in these folders counts as waiting. That includes all of backward, in which DDP waits."""
 
 
 class Profiler(threading.Thread):
@@ -36,7 +37,7 @@ class Profiler(threading.Thread):
         super().__init__(name="relight-profiler", daemon=True)
         self._worker, self._calls, self._entry = worker, calls, entry
         self._recorder = ImportRecorder(entry)
-        self._random = random.Random()  # the global generator is the user's
+        self._random = random.Random()  # Drawing from the global generator would change training.
         self._counted_at = time.monotonic()
 
     def run(self) -> None:
@@ -48,15 +49,19 @@ class Profiler(threading.Thread):
             self._sleep(1)
         if self._calls.context.world_size > 1:
             windows = iter(self._own_step_s, None)
-            for earlier, later in pairwise(windows):  # a pause or a hang spoils only one window
+            # A pause or a hang inflates only one window, so the lower of two is reported.
+            for earlier, later in pairwise(windows):
                 self._worker.send(OwnTime(min(earlier, later)))
 
     def _own_step_s(self) -> float:
-        """Ranks in lockstep all take the same time a step: the slow one never waits."""
+        """Measure how many seconds of a step this rank works, as opposed to waiting for peers.
+
+        The whole step time would not reveal a slow rank, since ranks in lockstep all have the same.
+        """
         main, first_step = threading.main_thread().ident or 0, self._calls.step
         began, samples, own = time.monotonic(), 0, 0
         while samples < WINDOW_SAMPLES or self._calls.step - first_step < WINDOW_STEPS:
-            # At random, so that it is never in phase with the steps.
+            # The interval is random, so that the samples are never in phase with the steps.
             self._sleep(self._random.uniform(0, 2 * bounds.SAMPLE_S))
             samples += 1
             own += not _is_waiting(sys._current_frames().get(main))

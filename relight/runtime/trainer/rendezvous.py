@@ -1,4 +1,8 @@
-"""Where an attempt's ranks meet. Each attempt gets a new store, by default on a free port."""
+"""Sets up the TCPStore through which an attempt's ranks form their process group.
+
+Each attempt gets a new store, by default on a free port. A worker opens the socket with
+`listen_for` and runs `serve` in a process of its own. The trainers then call `join`.
+"""
 
 import errno
 import re
@@ -17,10 +21,11 @@ from relight.job.model import Job
 
 
 def listen_for(job: Job, address: str) -> tuple[str, socket.socket]:
-    """Open an attempt's socket, on the port that a script's `env` names if it names one.
+    """Open the socket for an attempt's store, and return it with the host name for the ranks.
 
-    Such a script may spell out the address too. So on a cluster the port is open on every
-    interface, as under torchrun. A node that is on loopback stays there, unless told otherwise.
+    A script whose `env` sets MASTER_PORT gets that port. Such a script may hard-code the address
+    too, so on a cluster the port is opened on every interface, as under torchrun. A node whose
+    address is loopback listens only there, unless `env` sets MASTER_ADDR.
     """
     if not (job.is_script and (port := job.env.get("MASTER_PORT"))):
         return listen(address, job.port_range)
@@ -29,7 +34,8 @@ def listen_for(job: Job, address: str) -> tuple[str, socket.socket]:
     where = "::" if ":" in address else "0.0.0.0"
     if address == "127.0.0.1":
         where = address = job.env.get("MASTER_ADDR", address)
-    deadline = time.monotonic() + bounds.WORKER_CLOSE_S  # the last attempt's store may be closing
+    # The previous attempt's store may still hold the port for a moment.
+    deadline = time.monotonic() + bounds.WORKER_CLOSE_S
     while True:
         try:
             return address, _server(where, int(port))
@@ -43,9 +49,13 @@ def listen_for(job: Job, address: str) -> tuple[str, socket.socket]:
 
 
 def listen(address: str, ports: range) -> tuple[str, socket.socket]:
-    """The socket stays open, so nobody else can take its port."""
+    """Listen on the first free port, and return the host name to connect to and the socket.
+
+    The socket stays open until the store takes it over, so no other process can take its port.
+    """
     if address == "127.0.0.1":
-        # torch would reach that as ::ffff:127.0.0.1, and ask a name server what that is called.
+        # torch would connect to 127.0.0.1 as ::ffff:127.0.0.1, and make a reverse DNS lookup for
+        # that address.
         with suppress(OSError, ValueError):
             if re.search(r"(?m)^::1\s(.*\s)?localhost(\s|$)", Path("/etc/hosts").read_text()):
                 return "localhost", listen_on("::1", ports)
@@ -86,27 +96,30 @@ def join(backend: str, device: str, stall_timeout_s: float | None) -> None:
 
     if device != "cpu":
         torch.cuda.set_device(device)
-    # Above the stall timeout, so that a hang is reported with stacks and not as a bare timeout.
+    # The timeout exceeds the stall timeout, so that a hang is reported with stack traces and not as
+    # a bare timeout.
     timeout_s = (
         min(stall_timeout_s * 2 + 60, bounds.NO_TIMEOUT_S)
         if stall_timeout_s
         else bounds.NO_TIMEOUT_S
     )
     dist.init_process_group(
-        # With both, collectives on CPU tensors work in a GPU job too.
+        # With both backends, collectives on CPU tensors work in a GPU job too.
         "cpu:gloo,cuda:nccl" if backend == "nccl" else backend,
         timeout=timedelta(seconds=timeout_s),
     )
-    # Or a rank that returns at once would hang up on peers that are still connecting.
+    # Without this barrier, a rank that returns at once would hang up on peers that are still
+    # connecting.
     dist.all_reduce(torch.zeros(1))
 
 
 def interface(address: str) -> dict[str, str]:
-    """The variables that point gloo and NCCL at the interface which has the node's address.
+    """Return the variables that point gloo and NCCL at the network interface with this address.
 
-    By itself gloo follows the host name, often to loopback, and NCCL takes the first that it finds.
+    By default gloo resolves the host name, often to loopback, and NCCL takes the first interface.
     """
     for name, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
-            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # = is "exactly"
+            # NCCL takes the name for a prefix unless it begins with "=".
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     return {}

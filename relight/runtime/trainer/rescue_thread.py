@@ -1,4 +1,8 @@
-"""The thread that answers the worker after a failure, whatever the trainer's main thread does."""
+"""The thread that saves a trainer's state after a failure, when the worker asks for a rescue.
+
+The main thread cannot do it, since it may be stuck in a collective. The worker sends `Freeze` to
+stop further updates, `Rescue` to prepare the files, and `Fill` to have them copied into a buffer.
+"""
 
 import threading
 import time
@@ -12,7 +16,7 @@ from relight.training.session import NotRescued, Rescuer, Writer, current
 
 
 class RescueThread(threading.Thread):
-    """It ends when the worker hangs up: the attempt then needs nothing more from this trainer."""
+    """Answers the worker until it closes the channel, which means that no rescue is needed."""
 
     def __init__(self, worker: Channel, rescuer: Rescuer, buffers: Fillers) -> None:
         super().__init__(name="relight-rescue", daemon=True)
@@ -33,7 +37,8 @@ class RescueThread(threading.Thread):
     def _answer(
         self, request: say.Freeze | say.Rescue | say.Fill
     ) -> say.Frozen | say.Accepted | say.RescueCopied:
-        # The last boundary has waited for the update, so the tensors are ready to be read.
+        # The last step boundary waited for the update, so the tensors can be read without waiting
+        # for queued GPU work.
         reading = cuda.own_stream(current().context.device_name, after_queued_work=False)
         if isinstance(request, say.Freeze):
             self._step = self.rescuer.freeze()

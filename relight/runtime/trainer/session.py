@@ -1,4 +1,8 @@
-"""The training calls as a trainer carries them out: by talking to its worker."""
+"""The trainer's `Session`, which carries out relight's training calls by messaging the worker.
+
+A save only copies the files into one of the worker's shared buffers. The worker hashes and uploads
+them while training goes on. The messages are in `protocol/trainer_messages.py`.
+"""
 
 import os
 import pickle
@@ -23,7 +27,7 @@ from relight.training.session import Checkpoint, Recovery, Rescuer, Session, T, 
 
 
 class Datasets:
-    """A rank's datasets, in a job that has none. The cluster supplies a subclass for the others."""
+    """A rank's datasets. This base class serves a job with none, and `datasets/` has the other."""
 
     names: tuple[str, ...] = ()
 
@@ -79,7 +83,8 @@ class TrainerSession(Session):
             self._park_if_stopping()
             self.step = max(self.step, step)
             self._boundary, self._action = step, self._ask(say.Boundary(step))
-            # The place in a dataset would have to be read at the boundary.
+            # A save cannot overlap with the next step if the job has datasets, since their
+            # positions must be read at the step boundary.
             self.may_overlap = self._action != Action.SAVE_AND_STOP and not self._datasets.names
         return self._action >= Action.SAVE
 
@@ -129,7 +134,7 @@ class TrainerSession(Session):
         self._worker.send(say.Begun(step, is_urgent))
 
     def offer_rescue(self, rescuer: Rescuer) -> None:
-        if self._rescue:  # the newest State is the one that trains
+        if self._rescue:  # If there are several States, the newest is the one that trains.
             self._rescue.rescuer = rescuer
         else:
             self._rescue = RescueThread(self._for_rescue, rescuer, self._buffers)
@@ -197,6 +202,7 @@ class TrainerSession(Session):
         return self._datasets.open(name)
 
     def mistake(self, message: str) -> NoReturn:
+        """Report a misuse of relight and raise. The attempt fails even if the user catches it."""
         frames = [f for f in traceback.extract_stack() if "/relight/runtime/" not in f.filename]
         calls = "".join(traceback.format_list([f for f in frames if f.filename[0] != "<"]))
         trace = f"Traceback (most recent call last):\n{calls}ControllerError: {message}\n"
@@ -207,7 +213,8 @@ class TrainerSession(Session):
         self._ask(say.KeepCached(buffers.path_of(fd), link))
 
     def _meet_to_read(self, name: str) -> None:
-        # A wait in another thread would keep the main one from asking the worker anything.
+        # Only the main thread waits for its peers. Another thread would hold `_asking` meanwhile,
+        # and block all of the main thread's requests.
         if self.context.world_size > 1 and threading.current_thread() is threading.main_thread():
             self._ask(say.Gather(b"", name))
 
@@ -234,7 +241,10 @@ class TrainerSession(Session):
 
     @contextmanager
     def _reserved(self, *, waits: bool) -> Iterator[tuple[int | None, buffers.Filler | None]]:
-        """A buffer and its number, if one is free. It is given back if filling it fails."""
+        """Reserve one of the worker's buffers, and yield its number and its `Filler`.
+
+        Both are None if no buffer is free. The buffer is given back if filling it fails.
+        """
         with self._asking:
             number = self._ask(say.Reserve(waits)).buffer
             fds = [] if number is None else self._worker.receive_fds()
@@ -249,10 +259,11 @@ class TrainerSession(Session):
         with self._asking:
             self._worker.send(request)
             if (answer := self._worker.receive()) is None:
-                os._exit(1)  # the worker is gone, and the reaper is about to kill us
+                os._exit(1)  # The worker is gone, and the reaper is about to kill this process.
             return answer
 
     def _park_if_stopping(self) -> None:
+        """After the save for a stop, block until the worker kills this trainer."""
         if self._action == Action.SAVE_AND_STOP:
             self._worker.send(say.Parked())
             threading.Event().wait()

@@ -1,8 +1,9 @@
-"""Has a trainer import the Python files as they were when its controller started.
+"""Makes a trainer import the user's Python files as they were when its controller started.
 
-The worker keeps a snapshot of them, each under the whole of its own path. Modules keep their true
-`__file__`, so that what lies beside them is still found. Only the text comes from the snapshot,
-and only for a file that has since been changed or deleted.
+An edit during a run then cannot change what a later attempt runs. The worker keeps a snapshot of
+the sources, in which each file lies under its full original path. Modules keep their real
+`__file__`, so that data files beside them are still found. Only the source text comes from the
+snapshot.
 """
 
 import filecmp
@@ -37,7 +38,7 @@ def write(snapshot: Path, working_dir: Path, sources: Mapping[str, bytes]) -> No
 
 
 def install(snapshot: Path) -> None:
-    """From now on, imports and `io.open_code` read from the snapshot."""
+    """Make imports and `io.open_code` read from the snapshot of the sources."""
     open_code = io.open_code
 
     def finder(entry: str) -> _Finder:
@@ -47,7 +48,7 @@ def install(snapshot: Path) -> None:
         return _Finder(folder, copy)
 
     def open_snapshot(path: str) -> IO[bytes]:
-        """How a script is read: by the trainer, and by `runpy` in a child that it spawns."""
+        """Open a script for the trainer, or for `runpy` in a child process that it spawns."""
         copy = _in_snapshot(snapshot, Path(path).absolute())
         return io.BytesIO(_read(copy, path)) if copy.is_file() else open_code(path)
 
@@ -62,11 +63,13 @@ def install(snapshot: Path) -> None:
 
 
 def _is_path_finder(finder: object) -> bool:
-    """A site may have put a subclass in the place of Python's own finder."""
+    """Return whether this is Python's `PathFinder`, or a subclass that has replaced it."""
     return isinstance(finder, type) and issubclass(finder, machinery.PathFinder)
 
 
 class _Finder(machinery.FileFinder):
+    """Finds the modules of one folder, and loads changed or deleted ones from the snapshot."""
+
     def __init__(self, folder: str, copy: Path) -> None:
         super().__init__(folder, *_LOADERS)
         self._copy = copy
@@ -85,7 +88,7 @@ class _Finder(machinery.FileFinder):
 
 
 class _EditableFinder:
-    """Some editable installs add a finder of their own, which leads straight to today's files."""
+    """Redirects the finders that some editable installs add, which would bypass the snapshot."""
 
     def __init__(self, snapshot: Path) -> None:
         self._snapshot = snapshot
@@ -118,9 +121,10 @@ class _Loader(machinery.SourceFileLoader):
 
 
 def _in_working_copy(entry: str) -> str:
-    """Lead a path of `-e .` into the working copy, where what is written beside a module is kept.
+    """Redirect a `sys.path` entry that `pip install -e .` added, into the node's working copy.
 
-    It stays if pip has built files there that the copy lacks.
+    Files that are written beside a module are then stored with the run. The entry is unchanged if
+    pip has built modules there that the working copy lacks.
     """
     _, is_sent, inner = entry.partition(f"/{SENT_PROJECT}")
     if not is_sent or inner[:1] not in ("", "/"):
@@ -135,7 +139,10 @@ def _in_snapshot(snapshot: Path, file: Path) -> Path:
 
 
 def _read(copy: Path, file: str) -> bytes:
-    """Also has tracebacks quote this text: an entry with no time is never read again."""
+    """Read a file from the snapshot, and make tracebacks quote that text.
+
+    `linecache` never reloads an entry whose modification time is None.
+    """
     source = copy.read_bytes()
     if lines := linecache.getlines(str(copy)):
         linecache.cache[file] = len(source), None, lines, file

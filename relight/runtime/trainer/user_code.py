@@ -1,4 +1,8 @@
-"""Imports or runs the user's code, as `python` would."""
+"""Imports or runs the job's entrypoint in a trainer, as `python` would.
+
+The entrypoint is a function (`load`), a script or module (`run_as_main`), or another program
+(`become_program`).
+"""
 
 import builtins
 import functools
@@ -24,7 +28,7 @@ _ALIAS = "_relight_"
 
 
 def load(text: str, working_dir: str) -> Callable[..., Any]:
-    """The function that `FILE:FUNC` or `MODULE:FUNC` names."""
+    """Import and return the function that `FILE:FUNC` or `MODULE:FUNC` names."""
     reference = Reference.parse(text)
     assert reference.function, "a script is run, not loaded"
     _put_on_path(reference, working_dir)
@@ -37,7 +41,7 @@ def load(text: str, working_dir: str) -> Callable[..., Any]:
 
 
 def run_as_main(reference: Reference, args: Sequence[str], working_dir: str) -> None:
-    """Run a script, or a module as `python -m` does. `__main__` stays, for exit handlers."""
+    """Run a script, or a module as `python -m` does. Its `__main__` is kept for exit handlers."""
     _put_on_path(reference, working_dir)
     name = reference.source
     if reference.file and reference.file.is_relative_to(working_dir):
@@ -56,7 +60,8 @@ def run_as_main(reference: Reference, args: Sequence[str], working_dir: str) -> 
 
 
 def become_program(program: str, args: Sequence[str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec passes that on
+    # Python ignores these signals, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvp(program, [program, *args])
 
@@ -71,7 +76,7 @@ def use_snapshot(snapshot: Path) -> None:
 
 @dataclass(frozen=True)
 class _InChild:
-    """A spawned child unpickles this before it imports any of the user's code."""
+    """Calls `use_snapshot` when a spawned child unpickles it, before any user code is imported."""
 
     snapshot: Path
 
@@ -80,7 +85,7 @@ class _InChild:
 
 
 class _Aliases:
-    """Finds a module whose name spells out its file's path, so any process can import it."""
+    """Finds a module whose name encodes its file's path, so that any process can import it."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -102,7 +107,7 @@ def _allow_aliases() -> None:
 
 
 def _put_on_path(reference: Reference, working_dir: str) -> None:
-    """As `python FILE` would, so that the file's neighbours can be imported."""
+    """Add the working folder and the file's folder to `sys.path`, so that neighbours import."""
     for folder in (working_dir, *([str(reference.file.parent)] if reference.file else [])):
         if folder not in sys.path:
             sys.path.insert(0, folder)
@@ -110,12 +115,12 @@ def _put_on_path(reference: Reference, working_dir: str) -> None:
 
 
 def _module_name(file: Path, working_dir: Path) -> str:
-    # Its natural name, so that relative imports work and its classes can be pickled.
+    # Prefer the module's usual name, so that relative imports work and its classes can be pickled.
     in_package = (file.parent / "__init__.py").exists() and working_dir in file.parent.parents
     parts = file.relative_to(working_dir).with_suffix("").parts if in_package else [file.stem]
     if not any("." in part for part in parts) and _origin(name := ".".join(parts)) == file:
         return name
-    # The natural name is no name, or belongs to another module.
+    # The usual name is invalid or belongs to another module, so use an alias.
     _allow_aliases()
     return f"{_ALIAS}{bytes(file).hex()}"
 
