@@ -1,4 +1,7 @@
-"""Gives each run of `relight check` a fresh copy of the user's folder, and keeps what it wrote."""
+"""Gives each run of `relight check` a fresh copy of the user's folder, and keeps what it wrote.
+
+The check compares the files of its runs, and the copy protects the user's own files from them.
+"""
 
 import json
 import os
@@ -19,7 +22,7 @@ from relight.wording import first_few
 
 
 class CheckFolder:
-    """The copy has the same path in every run, as a job may write that path into its files."""
+    """Makes the copies. All have the same path, since a job may write that path into its files."""
 
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job, self._scratch, self._home = job, scratch, scratch / "copy"
@@ -28,7 +31,7 @@ class CheckFolder:
         self._originals = self._stamps()
 
     def prepare(self) -> Job:
-        """Return the job for the next run. On a cluster, the nodes make their own copies."""
+        """Make a fresh copy and return the job that runs in it. Cluster nodes make their own."""
         if self._job.cluster != "local":
             return self._job
         shutil.rmtree(self._home, ignore_errors=True)
@@ -52,7 +55,10 @@ class CheckFolder:
         return f"These are not copied, so are neither protected nor compared: {first_few(shared)}."
 
     def collect(self, run: Run, say: Callable[[str], None]) -> tuple[Path, set[str]]:
-        """Gather the files that the run wrote. Their names have RUN_ID in place of its id."""
+        """Move the files that the run wrote into a new folder, and return it with their names.
+
+        The run's id is replaced by RUN_ID in each name, so that the names match across runs.
+        """
         run_id = run.run_id
         kept = self._scratch.joinpath("written", run_id, *["up"] * trial_folder.LEVELS_UP)
         kept.mkdir(parents=True)
@@ -73,7 +79,7 @@ class CheckFolder:
         return kept, {name.replace(run_id, "RUN_ID") for name in names}
 
     def changed_originals(self) -> list[str]:
-        """Name what has changed in the user's own folder since the check began."""
+        """List the files that have changed in the user's own folder since the check began."""
         changed = self._stamps().items() ^ self._originals.items()
         return sorted({str(path.relative_to(self._root)) for path, _ in changed})
 
@@ -85,7 +91,11 @@ class CheckFolder:
         return stamps
 
     def _may_copy(self, folder: Path) -> bool:
-        """Links are followed, and the storage is entered: a job may keep its own files in runs/."""
+        """Return whether to copy this folder, as opposed to linking to it.
+
+        Linked folders are copied, and so is the storage folder except for its runs, since a job may
+        keep its own files in `runs/`.
+        """
         is_run = os.path.isdir(folder / paths.LOG) and os.path.isfile(folder / paths.SUMMARY)
         is_loop = Path(os.path.realpath(folder.parent)).is_relative_to(os.path.realpath(folder))
         return not (is_run or is_loop or trial_folder.is_foreign(folder, self._rules))

@@ -1,4 +1,9 @@
-"""The job's code as it is when the controller starts, which is what all of its attempts run."""
+"""Reads the job's code when the controller starts. All of that controller's attempts run it.
+
+The result always has the Python sources, from which trainers import (`trainer/sources.py`). For a
+cluster it also has a zip of the working folder, which each node unpacks. A local run uses the
+folder in place.
+"""
 
 from __future__ import annotations
 
@@ -28,20 +33,22 @@ from relight.runtime.protocol.messages import CodeBundle
 MAX_CODE_BYTES = 256 << 20
 MAX_SOURCE_BYTES = 64 << 20
 MAX_ENTRIES = 1_000_000
-"""How many entries the search for Python files looks at."""
+"""The most directory entries that the search for Python files may look at."""
 MAX_LINKED_ENTRIES = 50_000
 """A link to a folder with more entries than this is never replaced by a copy."""
 MAX_TRACKED_BYTES = 16 << 20
-"""How much is stored of a folder that is used in place, beside its Python files."""
+"""For a folder that is used in place, the most bytes to store besides its Python files."""
 
 
 @dataclass(frozen=True, slots=True)
 class Code:
+    """The job's code: the `bundle` for the workers, and what to store with the run."""
+
     bundle: CodeBundle
     kept_back: dict[Path, str]
-    """What the nodes of a cluster are not sent, each with the reason."""
+    """The paths that are not sent to a cluster's nodes, each with the reason."""
     paths: Collection[Path] = ()
-    """What to store with the run. This and the next two are for `provenance`."""
+    """The paths to store with the run. `provenance` reads this, `links` and `is_whole`."""
     links: dict[str, str] = field(default_factory=dict)
     is_whole: bool = True
 
@@ -55,15 +62,16 @@ class Code:
 
 
 def read_code(job: Job, *, is_sent: bool = False, origin: str | None = None) -> Code:
-    """Read the job's folder. A local run uses it in place, unless it `is_sent` all the same.
+    """Read the job's working folder. A local run uses it in place, unless `is_sent` is true.
 
-    If the folder holds a run's stored code, `origin` is the folder from which that was stored.
+    If the folder holds a run's unpacked stored code, `origin` is the folder where that code came
+    from.
     """
     root, entry = Path(job.working_dir or ""), Reference.parse(job.entrypoint)
     script = entry.file if entry.kind != "program" else None
     folders = [root, *([script.parent] if script and not script.is_relative_to(root) else [])]
     folders += _editable_projects_around(root)
-    # Stored code has no repository to say which of its files were tracked, and all of it is sent.
+    # Stored code has no git repository, so all of its files count as tracked and are sent.
     tracked = root.rglob("*") if origin else chain.from_iterable(map(git.tracked, folders))
     rules, origin = Rules(Path(job.storage), frozenset(tracked)), origin or job.working_dir
     with _reading():
@@ -78,7 +86,7 @@ def read_code(job: Job, *, is_sent: bool = False, origin: str | None = None) -> 
 
 
 def files_to_send(folder: Path, job: Job) -> list[Path]:
-    """The files that a node would get of this folder, if it were the job's working folder."""
+    """List the files that a node would get if this were the job's working folder."""
     with _reading():
         contents = _Contents(folder)
         contents.collect(Rules(Path(job.storage), git.tracked(folder)), None)
@@ -97,7 +105,10 @@ def _reading() -> Iterator[None]:
 
 
 def _editable_projects_around(root: Path) -> Iterator[Path]:
-    """With `pip install -e .`, a script in `scripts/` imports the project's `src/` too."""
+    """Yield the projects that contain `root` and were installed with `pip install -e`.
+
+    A script in such a project's `scripts/` can import from its `src/`, outside the working folder.
+    """
     for package in metadata.distributions():
         source = json.loads(package.read_text("direct_url.json") or "{}")
         if source.get("dir_info", {}).get("editable") and package.name != "relight":
@@ -106,7 +117,7 @@ def _editable_projects_around(root: Path) -> Iterator[Path]:
 
 
 def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str, bytes]:
-    """The Python files, by their path from the working folder."""
+    """Read the Python files, keyed by their path relative to the working folder."""
     files = {*([entry] if entry else []), *(file for file in found if file.suffix == ".py")}
     if (size_bytes := sum(map(_size, files))) > MAX_SOURCE_BYTES:
         raise JobError(
@@ -116,13 +127,13 @@ def _sources(root: Path, entry: Path | None, found: Sequence[Path]) -> dict[str,
         )
     sources = {}
     for file in sorted(files):
-        with suppress(OSError):  # no trainer could import it either
+        with suppress(OSError):  # A trainer could not import an unreadable file either.
             sources[os.path.relpath(file, root)] = file.read_bytes()
     return sources
 
 
 def _in_place(root: Path, bundle: CodeBundle, found: Sequence[Path], rules: Rules) -> Code:
-    """Describe a folder that is used in place. Its sources and what git tracks are stored."""
+    """Describe a folder that is used in place. Only its sources and tracked files are stored."""
 
     @functools.cache
     def rules_in(folder: Path) -> Rules:
@@ -145,7 +156,7 @@ def _in_place(root: Path, bundle: CodeBundle, found: Sequence[Path], rules: Rule
 
 
 def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:
-    """Every Python file and link to a folder, outside what is ignored or hidden."""
+    """Yield every Python file and every link to a folder, skipping ignored and hidden folders."""
     waiting, seen, total = [(top, top, rules) for top in folders], Counter[Path](), 0
     for folder, branch, rules in waiting:
         with suppress(OSError), os.scandir(folder) as listing:
@@ -171,7 +182,7 @@ def _search(folders: list[Path], rules: Rules) -> Iterator[Path]:
 
 @dataclass
 class _Contents:
-    """What the nodes of a cluster get of the working folder."""
+    """The part of the working folder that is sent to a cluster's nodes."""
 
     root: Path
     paths: set[Path] = field(default_factory=set)
@@ -187,7 +198,7 @@ class _Contents:
                 f"most {MAX_CODE_BYTES >> 20} are sent to the nodes. List large files, such as "
                 f"{max(self.paths, key=_size).relative_to(self.root)}, in .relightignore."
             )
-        # A node that lacks a link's folder gets a copy, if there is room for one.
+        # A link's target may not exist on a node, so send a copy of it if there is room.
         for link, inner_rules in linked:
             behind = list(islice(self._walk(link, inner_rules, linked), MAX_LINKED_ENTRIES))
             size_bytes = sum(map(_size, behind))
@@ -203,12 +214,12 @@ class _Contents:
         with zipfile.ZipFile(data := io.BytesIO(), "w", strict_timestamps=False) as archive:
             for path in sorted(self.paths):
                 archive.write(path, path.relative_to(self.root))
-                # A zip's own times are local, and in steps of 2 s.
+                # A zip's timestamps are in local time and in steps of 2 s, so add the exact one.
                 archive.filelist[-1].comment = b"%d" % path.stat().st_mtime_ns
         return data.getvalue()
 
     def _walk(self, folder: Path, rules: Rules, linked: list[tuple[Path, Rules]]) -> Iterator[Path]:
-        """Files and folders. Links to folders are not entered, but added to `linked`."""
+        """Yield the files and folders to send. Links to folders are added to `linked` instead."""
         rules = rules.inside(folder)
         for path in folder.iterdir():
             if reason := rules.keeps_back(path):
@@ -225,11 +236,12 @@ class _Contents:
 
 
 def _target(link: Path, root: Path) -> str:
-    """Relative if it lies in the working folder, so that it leads into a copy of that."""
+    """Return a link's target. One inside the working folder is relative, to work in a copy too."""
     target = link.resolve()
     if target.is_relative_to(root.resolve()):
         return os.path.relpath(target, link.parent.resolve())
-    written = link.readlink()  # a mount may be reached through another link on each machine
+    # An absolute target is kept as written, since it may resolve differently on each machine.
+    written = link.readlink()
     return str(written if written.is_absolute() else target)
 
 
@@ -240,7 +252,7 @@ def _size(path: Path) -> int:
 
 
 def _is_empty_folder(path: Path) -> bool:
-    """An ignored `out/` is still there for a script to write into."""
+    """Return whether this is an empty folder. Even an ignored `out/` is sent, to be written to."""
     with suppress(OSError), os.scandir(path) as entries:
         return path.name not in NEVER_SENT and not any(entries)
     return False

@@ -1,4 +1,4 @@
-"""What git says of the working folder: its commit, what it tracks and what it ignores."""
+"""Asks git about the working folder: its commit, and which files are tracked or ignored."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ class NoAnswer(Exception):
 
 
 def commit(folder: Path, storage: Path) -> tuple[str | None, bool | None]:
-    """The commit, and whether the folder differs from it. Both are None outside a repository."""
+    """Return the commit and whether the folder has changes. Both are None outside a repository."""
     ours = [":(exclude,glob)**/__pycache__/**"]
     if storage != folder and storage.is_relative_to(folder):
         ours.append(f":(exclude,literal){storage.relative_to(folder)}")
@@ -28,16 +28,16 @@ def commit(folder: Path, storage: Path) -> tuple[str | None, bool | None]:
 
 
 def tracked(folder: Path) -> frozenset[Path]:
-    """The files under this folder that git tracks, and the folders that lead to them."""
+    """Return the files under this folder that git tracks, and the folders that contain them."""
     with suppress(NoAnswer):
         return _tracked(folder)
     return frozenset()
 
 
 def ignored(paths: Collection[Path], root: Path) -> set[Path]:
-    """Those of these paths under `root` that git ignores, in whichever repository each one lies.
+    """Return those of the `paths` under `root` that git ignores, each in its own repository.
 
-    A `root` that is ignored as a whole is no part of the repository around it.
+    If a repository ignores `root` itself, none of that repository's rules apply.
     """
 
     @functools.cache
@@ -62,7 +62,8 @@ def ignored(paths: Collection[Path], root: Path) -> set[Path]:
 
 
 def _ignored_in(top: Path, places: set[Path]) -> set[Path]:
-    # With its index, git would take the `*` in a file's name for a pattern.
+    # Without --no-index, git would take a `*` in a file's name for a pattern. With it, git reports
+    # tracked files too, so they are removed below.
     names = "".join(f"{place}\0" for place in places)
     answer = _ask(top, "check-ignore", "--no-index", "--stdin", "-z", text=names)
     matches = set(map(Path, answer.split("\0")[:-1]))
@@ -75,7 +76,7 @@ def _tracked(folder: Path) -> frozenset[Path]:
 
 
 def _with_folders(paths: Collection[Path], root: Path) -> set[Path]:
-    """The paths, and the folders between `root` and them."""
+    """Return the paths, together with the folders between `root` and them."""
     found = {root}
     for path in paths:
         while path not in found and path != path.parent:
@@ -92,6 +93,6 @@ def _ask(folder: Path, *words: str, text: str = "") -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoAnswer(str(error)) from None
-    if done.returncode not in (0, 1):  # with 1, `check-ignore` says that it found nothing
+    if done.returncode not in (0, 1):  # `check-ignore` exits with 1 if nothing is ignored.
         raise NoAnswer(" ".join(done.stderr.decode(errors="replace").split()))
     return os.fsdecode(done.stdout)

@@ -1,4 +1,8 @@
-"""Which entries of the working folder are neither sent to nodes nor stored."""
+"""Decides which entries of the working folder are neither sent to nodes nor stored.
+
+These are whatever a `.gitignore` or `.relightignore` matches, the storage folder, Python
+environments, and the names in NEVER_SENT.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,15 @@ ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    """The rules that hold in one folder. As in git, the innermost and last that matches decides."""
+    """The ignore rules in force in one folder. As in git, the innermost and last match decides."""
 
     storage: Path
     tracked: frozenset[Path] = frozenset()
-    """What git tracks. No `.gitignore` applies to it."""
+    """The paths that git tracks. No `.gitignore` applies to them."""
     files: tuple[tuple[Path, list[str], pathspec.GitIgnoreSpec], ...] = ()
 
     def inside(self, folder: Path) -> Rules:
+        """Return these rules, extended by the ignore files in `folder`."""
         found = []
         for file in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
             lines = list(filter(None, file.read_text("utf-8-sig", "replace").splitlines()))
@@ -31,7 +36,7 @@ class Rules:
         return Rules(self.storage, self.tracked, (*self.files, *found))
 
     def keeps_back(self, path: Path) -> str | None:
-        """The reason, as a phrase, if this entry of the folder is left out."""
+        """Return a phrase that says why this entry is left out, or None if it is not."""
         is_folder = path.is_dir()
         if path.name in NEVER_SENT or path == self.storage:
             return f"{path.name} is never sent"

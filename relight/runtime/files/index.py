@@ -1,4 +1,8 @@
-"""What a working copy holds, and what of that is stored. The index serves as git's does."""
+"""The index of a working copy, which records the state of each file when it was last stored.
+
+As with git's index, comparing a file's stamp with the recorded one finds changes without reading
+the file. `working_copy` keeps the index as JSON beside the copy.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,6 +18,8 @@ MAX_FILES = 100_000
 
 
 class Stamp(NamedTuple):
+    """The parts of a file's status that show whether it has changed."""
+
     size_bytes: int
     mtime_ns: int
     inode: int
@@ -24,13 +30,16 @@ class Stamp(NamedTuple):
 
 
 class Known(BaseModel):
+    """What the index records about one file."""
+
     stamp: Stamp
     ids: tuple[str, ...] = ()
-    """The stored versions that have this content. None for a file that came with the code."""
+    """The ids of the stored versions with this content. Empty if the file came with the code."""
     hash_while_open: str | None = None
-    """Set if it was stored while open. Its stamp then proves nothing: it may be memory-mapped."""
+    """The file's hash, if it was open for writing when it was stored. Its stamp then cannot be
+    trusted, since a memory-mapped file can change without a new stamp."""
     hash: str | None = None
-    """Of the stored content. None for a file that came with the code."""
+    """The hash of the stored content. None if the file came with the code."""
 
 
 class Index(BaseModel):
@@ -38,7 +47,7 @@ class Index(BaseModel):
     copy_id: str
     max_bytes: int
     rank: int = 0
-    """The first on this node."""
+    """The lowest rank on this node."""
     world_size: int = 1
     attempt: int = 0
     shipped: frozenset[str] = frozenset()
@@ -46,6 +55,7 @@ class Index(BaseModel):
     manifest: Manifest = Manifest()
 
     def changed(self, found: Mapping[str, Stamp]) -> set[str]:
+        """Return the files in `found` that are new, or may differ from their recorded version."""
         return {
             name
             for name, stamp in found.items()
@@ -53,7 +63,7 @@ class Index(BaseModel):
         }
 
     def fitting(self, found: Mapping[str, Stamp], changed: set[str]) -> set[str]:
-        """Those of the changed files that the limits leave room for, the smallest first."""
+        """Return the changed files that fit within the limits, preferring the smallest."""
         stored = [name for name in found.keys() - changed if self.known[name].ids]
         room_bytes = self.max_bytes - sum(found[name].size_bytes for name in stored)
         fitting: set[str] = set()
@@ -64,7 +74,7 @@ class Index(BaseModel):
         return fitting
 
     def whole_size(self, name: str) -> int | None:
-        """The size of the file's last whole version: one that was closed when it was stored."""
+        """Return the size of the file's recorded version, unless that was stored while open."""
         known = self.known.get(name)
         return known.stamp.size_bytes if known and not known.hash_while_open else None
 
@@ -73,7 +83,10 @@ class Index(BaseModel):
 
 
 def scan(root: Path) -> dict[str, Stamp]:
-    """The files and links. What lies behind a link is on a disk of the user's choice."""
+    """Return the stamp of each file and link under `root`.
+
+    Links are not followed, since the user chose to keep their targets on another disk.
+    """
     found, folders = {}, [""]
     for folder in folders:
         with suppress(FileNotFoundError, NotADirectoryError):

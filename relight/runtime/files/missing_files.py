@@ -1,4 +1,7 @@
-"""Adds to a trainer's "file not found" where that file is, and how to let the trainers see it."""
+"""Adds a hint to a trainer's "file not found" error: where the file is, and how to reach it.
+
+The file may have been left out of what the nodes were sent, or lie outside the working folder.
+"""
 
 import os
 import re
@@ -22,7 +25,11 @@ MAX_NAMES = 50
 
 
 def explained(error: Error, job: Job, kept_back: Mapping[Path, str]) -> Error:
-    """Libraries name the file in their own ways, so each path in the message is looked for."""
+    """Return the error, with a hint appended if it is about a file that exists elsewhere.
+
+    Each library words such an error differently, so everything in it that looks like a path is
+    tried.
+    """
     is_missing = "FileNotFoundError" in error.bases or _NOT_FOUND.search(error.message)
     if error.kind not in ("exception", "final") or not is_missing:
         return error
@@ -48,7 +55,8 @@ def _not_sent(folder: Path, name: str, kept_back: Mapping[Path, str]) -> str | N
     if not kept_back:
         return None
     path = Path(os.path.normpath(folder / name))
-    # A file that is about to be written lacks only its folder.
+    # If the file does not exist here either, the trainer may have been creating it, and then only
+    # its folder was missing.
     needed = path if os.path.exists(path) else path.parent
     culprit = next((each for each in (needed, *needed.parents) if each in kept_back), None)
     if not (culprit and os.path.exists(needed)):

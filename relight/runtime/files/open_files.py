@@ -1,9 +1,10 @@
 """Finds out which files a trainer was writing when it was killed.
 
 The kernel closes a dead process's files before anybody can look at them, and a half-written file
-then looks like a whole one. So each trainer shares its table of open files with an idle child,
-which outlives it. The reaper lists that table in the trainer's *note*, a file that the trainer
-keeps locked while it lives and removes when it ends as Python does.
+then looks complete. So each trainer shares its file descriptor table with an idle child, which
+outlives it. The reaper lists that table's files in the trainer's *note*. The note is a file that
+the trainer keeps locked while it lives, and removes if it exits normally. `overwrites` uses the
+notes to undo the unfinished writes.
 """
 
 import atexit
@@ -24,8 +25,9 @@ CLONE_FILES = 0x400
 STACK_BYTES = 1 << 16
 
 Use = Literal["updated", "replaced", "streamed"]
-"""An updated file is appended to or changed in place. The others are written from their start,
-and a streamed one is also write-only, so it cannot be mapped into memory."""
+"""How an open file was being written. "updated" means appended to or changed in place. "replaced"
+and "streamed" both mean written from the start. A streamed file is also write-only, so it cannot be
+memory-mapped."""
 
 
 class Kills(NamedTuple):
@@ -40,16 +42,16 @@ class Kills(NamedTuple):
 
 
 def watch(scratch: Path, *, is_program: bool) -> None:
-    """Leave a note of this trainer, if it runs in a working copy."""
+    """Create this trainer's note and its idle child, if the trainer runs in a working copy."""
     if not (scratch / NOTES).is_dir():
         return
-    # Another program gets a table of its own at `exec`, so its files cannot be listed.
+    # `exec` unshares the descriptor table, so the files of a program entrypoint cannot be listed.
     note = scratch / NOTES / f"{uuid.uuid4().hex}.{'program' if is_program else 'python'}"
     draft = scratch / note.name
     fcntl.flock(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
     draft.rename(note)
     libc, stack = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(STACK_BYTES)
-    # The child runs `pause` alone. It has no exit signal, so the user's `os.wait` never sees it.
+    # The child only calls `pause`. It has no exit signal, so the user's `os.wait` never sees it.
     child = libc.clone(libc.pause, ctypes.byref(stack, STACK_BYTES), CLONE_FILES, None)
     if child < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -63,27 +65,28 @@ def _remove(note: Path, trainer: int) -> None:
 
 
 def record(code: int | None) -> None:
-    """In the reaper, complete the note of a trainer that has ended with this exit code."""
+    """Write or remove the note of a trainer that has ended with `code`. The reaper calls this."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return  # a restart need not wait for a search of all processes
+        return  # There is no child, so spare the restart a scan of all processes.
     files = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            process.suspend()  # or it could begin another file before it is killed
+            process.suspend()  # Otherwise it could open another file before it is killed.
             files += process.open_files()
     written = [file for file in files if file.mode != "r"]
     for note in {Path(file.path) for file in written if Path(file.path).parent.name == NOTES}:
-        # A shell exits with 128 and the signal's number when its command was killed.
+        # A shell whose command was killed exits with 128 plus the signal's number.
         if code == 0 or (note.suffix == ".program" and code in range(128)):
             note.unlink(missing_ok=True)
         elif note.suffix == ".python":
-            with suppress(OSError):  # an empty note is safe too
+            with suppress(OSError):  # An empty note is safe: it means "files unknown".
                 note.write_text(json.dumps({file.path: _use_of(file) for file in written}))
 
 
 def kills(scratch: Path) -> Kills:
+    """Read the notes that killed trainers have left on this node."""
     notes, open_files, is_complete, has_survivors = [], dict[str, Use](), True, False
     for note in (scratch / NOTES).glob("*"):
         with suppress(FileNotFoundError), note.open("r+") as file:
@@ -103,7 +106,7 @@ def kills(scratch: Path) -> Kills:
 
 
 def _use_of(file: Any) -> Use:
-    """A database writes at offsets of its own, which leaves its file's position at 0."""
+    """Classify an open file. A database uses `pwrite`, which leaves the file's position at 0."""
     with suppress(OSError):
         if not file.flags & os.O_APPEND and (file.position or not os.path.getsize(file.path)):
             return "streamed" if file.mode == "w" else "replaced"

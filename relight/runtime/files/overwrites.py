@@ -1,4 +1,8 @@
-"""Undoes a script's own save that a kill cut short, so that the last whole one stays stored."""
+"""Undoes a script's own save that a kill interrupted, so that the last complete one stays stored.
+
+`working_copy` calls `undo` before it stores or restores files. `open_files` says which files the
+killed trainers were writing.
+"""
 
 import os
 from contextlib import suppress
@@ -14,7 +18,7 @@ HEAD_BYTES = 4096
 
 
 def longest_write_s(size_bytes: int) -> float:
-    """A file of this size that stays open for longer is a log, and not a part of a save."""
+    """Return how long a save of this size may take. A file that stays open longer is a log."""
     return bounds.OPEN_FILE_S + size_bytes / SLOWEST_BYTES_PER_S
 
 
@@ -25,8 +29,9 @@ def is_text_log(path: Path) -> bool:
 def undo(folder: Path, index: Index, kills: Kills) -> None:
     """Drop the half-written files from the copy and its index, so that a restore replaces them.
 
-    What the same save had replaced or deleted comes back too, or new weights would be paired with
-    an old optimizer. A half-written file that is new gets a name under which no script finds it.
+    Files that the same save had already replaced or deleted are dropped too. Otherwise new weights
+    could be paired with an old optimizer state. A half-written file with no earlier version is
+    renamed to `.NAME.unfinished`, so that the script does not load it.
     """
     folder, found = folder.resolve(), scan(folder)
     changed = {name: kills.open_files.get(str(folder / name)) for name in index.changed(found)}
@@ -39,9 +44,9 @@ def undo(folder: Path, index: Index, kills: Kills) -> None:
         elif use == "updated" or _has_only_grown(folder / name, index.known[name]):
             continue
         elif use is None:
-            # Where it is not known what was open, a file that has shrunk cannot be trusted.
+            # If the open files could not be listed, a file that has shrunk may be half written.
             (halves if size_bytes < whole_bytes and not kills.is_complete else closed).add(name)
-        elif use == "streamed" or size_bytes != whole_bytes:  # a mapped file keeps its size
+        elif use == "streamed" or size_bytes != whole_bytes:  # A mapped file keeps its size.
             halves.add(name)
 
     def is_part_of_the_last_save(name: str) -> bool:

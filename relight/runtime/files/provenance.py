@@ -1,4 +1,8 @@
-"""What a run records of its code: the files less any secrets, the git commit and the packages."""
+"""Builds the record of a run's code: its files without secrets, its git commit and its packages.
+
+The claim stores this with the run, so that the run can be reproduced, or resumed on a machine that
+lacks the working folder.
+"""
 
 import functools
 import io
@@ -40,20 +44,21 @@ MAX_COMMENT_BYTES = 65_535
 class Provenance(NamedTuple):
     info: CodeInfo
     contents: dict[File, bytes]
-    """Of the files that `info` names, unless they are stored already."""
+    """The contents of the files that `info` names, except those that are stored already."""
     withheld: tuple[str, ...] = ()
-    """The files that are left out, as they hold a secret."""
+    """The files that are not stored because they hold a secret."""
     ignored: tuple[str, ...] = ()
-    """The files that trainers get and that are left out, as git ignores them."""
+    """The files that trainers get, but that are not stored because git ignores them."""
     problem: str | None = None
     """Why the run could not start from its stored code, if it could not."""
 
 
 def of(job: Job, code: Code) -> Provenance:
+    """Zip the job's code for storage, leaving out secrets and the files that git ignores."""
     root, secrets = Path(job.working_dir or ""), environment.secrets(job)
     commit, is_dirty = git.commit(root, Path(job.storage))
     info = CodeInfo(hash=code.hash, git_commit=commit, git_dirty=is_dirty)
-    # A link to a file is stored as that file's content, so it is judged by that file too.
+    # A link to a file is stored as its target's content, so the target is checked too.
     behind = {path: path.resolve() for path in code.paths if path.is_symlink() and path.is_file()}
     try:
         ignored = git.ignored({*code.paths, *behind.values()}, root)
@@ -64,7 +69,7 @@ def of(job: Job, code: Code) -> Provenance:
         )
         return with_packages(Provenance(info, {}, problem=problem))
     ignored = {path for path in code.paths if {path, behind.get(path)} & ignored}
-    # An ignored `out/` is still there, empty, for a script to write into.
+    # An ignored folder such as `out/` is stored empty, so that a script can write into it.
     ignored -= {path for path in ignored if path.is_dir() and path.parent not in ignored}
     withheld, is_whole = [], code.is_whole
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
@@ -79,7 +84,7 @@ def of(job: Job, code: Code) -> Provenance:
                     withheld.append(name)
                 else:
                     archive.writestr(_member(path, name), content)
-            except (OSError, UnicodeError):  # a local run does not need it to be readable
+            except (OSError, UnicodeError):  # A local run can do without an unreadable file.
                 is_whole = False
         links = json.dumps(code.links, sort_keys=True).encode()
         has_all_links = len(links) <= MAX_COMMENT_BYTES
@@ -118,6 +123,7 @@ def _member(path: Path, name: str) -> zipfile.ZipInfo:
 
 
 def is_secret(name: str, content: bytes, secrets: Iterable[str]) -> bool:
+    """Return whether the file's name or content shows that it holds a secret."""
     least = MIN_SECRET_CHARS if name.endswith(SETTINGS) else MIN_UNUSUAL_CHARS
     values = (secret.encode(errors="surrogateescape") for secret in secrets if len(secret) >= least)
     if name.endswith((".yaml", ".yml", ".json")) and is_job_with_secrets(content):
@@ -131,7 +137,8 @@ def _installed() -> bytes:
     versions: dict[str, str] = {}
     for fields in (package.metadata for package in metadata.distributions()):
         if fields and "Name" in fields:
-            versions.setdefault(fields["Name"], fields["Version"])  # the first is the one imported
+            # Python imports the first one on the path.
+            versions.setdefault(fields["Name"], fields["Version"])
     return "".join(
         f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower)
     ).encode()

@@ -1,4 +1,7 @@
-"""A folder that a run's workers on a node share, for the code and for restored checkpoints."""
+"""A folder that a run's workers on a node share, for the code and for restored checkpoints.
+
+Whenever a worker opens or closes its folder, it also deletes those that no worker uses any more.
+"""
 
 import fcntl
 import os
@@ -18,14 +21,14 @@ MACHINE_ID = Path("/etc/machine-id")
 
 
 class Scratch:
-    """Each worker holds a shared lock on the folder, so one with no lock is abandoned."""
+    """A worker's shared lock on the folder. A folder that no worker has locked is abandoned."""
 
     def __init__(self, token: str) -> None:
         root = Path(os.environ.get("RELIGHT_SCRATCH_DIR") or tempfile.gettempdir())
         self.path = root / f"{own_prefix()}{token}"
         while True:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # a neighbour's sweep came between
+            with suppress(FileNotFoundError):  # Another worker has just deleted it as abandoned.
                 self._fd = os.open(self.path, os.O_RDONLY)
                 fcntl.flock(self._fd, fcntl.LOCK_SH)
                 if os.fstat(self._fd).st_nlink:
@@ -46,17 +49,17 @@ class Scratch:
 
 
 def own_prefix() -> str:
-    """How the names of this node's folders begin.
+    """Return the prefix of the names of this node's scratch folders.
 
     On NFS a lock on a folder is local to one client, so to any other node a live folder would look
-    abandoned. A node therefore looks only at its own.
+    abandoned. A node therefore looks only at its own folders.
     """
     machine = MACHINE_ID.read_bytes() if os.access(MACHINE_ID, os.R_OK) else b""
     return f"{PREFIX}{xxhash.xxh3_64_hexdigest(socket.gethostname().encode() + machine)}-"
 
 
 def abandoned(root: Path) -> Iterator[Path]:
-    """This node's folders that no worker holds. Each is locked until the next is asked for."""
+    """Yield this node's abandoned folders. Each stays locked until the caller asks for the next."""
     for folder in root.glob(f"{own_prefix()}*"):
         with suppress(OSError):
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -69,7 +72,7 @@ def abandoned(root: Path) -> Iterator[Path]:
 
 
 def sweep(root: Path) -> None:
-    """Remove the abandoned folders, but never a file of the trainers' that is not stored."""
+    """Delete the abandoned folders. One with unstored files loses only its restored checkpoints."""
     for folder in abandoned(root):
         with suppress(OSError, ValueError):
             if WorkingCopy(folder).has_unstored_files():

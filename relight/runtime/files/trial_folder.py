@@ -1,8 +1,8 @@
-"""A working folder of its own for each trial that runs on this machine.
+"""Gives each local trial of a sweep a working folder of its own.
 
 Trials would otherwise overwrite each other's files. While a trial runs, its folder mirrors the
-job's: small files are copied, and the rest are links, so that data is read where it lies. When the
-trial ends, the mirror is taken away and only what the trial wrote remains.
+job's: small files are copied and the rest are symlinked, so that data is not duplicated. When the
+trial ends, the mirrored entries are removed and only what the trial wrote remains.
 """
 
 import json
@@ -26,15 +26,15 @@ from relight.runtime.files.working_copy import has_a_writer
 LEVELS_UP = 2
 """How many folders above the working folder are mirrored, so that `../data` is found."""
 MAX_ENTRIES, MAX_FOLDER_ENTRIES = 5_000, 1_000
-"""A folder that does not fit in these is taken for data and linked whole, unless it has weights."""
+"""A folder that exceeds these is taken for a dataset and symlinked, unless it holds weights."""
 MAX_BYTES, MAX_WEIGHTS_BYTES = 64 << 20, 4 << 30
 WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".keras")
-"""A trial is likely to overwrite these, if an earlier run left them. So more of them are copied."""
+"""A trial is likely to overwrite such files from an earlier run, so they have a larger limit."""
 MIRRORED, SHARED_CHANGES = ".relight-mirrored.json", ".relight-shared-changes"
 
 
 def code_for(run: Run, job: Job, code: Code, held: ExitStack) -> Code:
-    """Give a local trial its folder until `held` is closed. Any other run keeps its `code`."""
+    """Give a local trial its folder until `held` is closed. For other runs, return `code` as is."""
     root = Path(job.working_dir or "")
     if not run.sweep or code.bundle.archive is not None or not os.access(root, os.W_OK):
         return code
@@ -42,7 +42,7 @@ def code_for(run: Run, job: Job, code: Code, held: ExitStack) -> Code:
     try:
         home.mkdir(parents=True, exist_ok=True)
         (home.parent / ".gitignore").write_text("*\n")
-        _clear(home)  # an owner that was killed has left its mirror
+        _clear(home)  # A controller that was killed may have left its mirror behind.
         held.callback(_end, home)
         rules = Rules(Path(job.storage).resolve())
         folder = mirror(
@@ -54,7 +54,7 @@ def code_for(run: Run, job: Job, code: Code, held: ExitStack) -> Code:
 
 
 def shared_change(run: Run, job: Job) -> Error | None:
-    """The error of an ended trial, if something that it shared with the others has changed."""
+    """Return an error if a file or folder that this ended trial shared with others has changed."""
     note = _home(run, Path(job.working_dir or "")) / SHARED_CHANGES
     if not note.exists():
         return None
@@ -68,12 +68,15 @@ def shared_change(run: Run, job: Job) -> Error | None:
 
 
 def _home(run: Run, root: Path) -> Path:
-    """The time keeps it apart from the folder of a deleted run that had the same id."""
+    """Return the folder for a trial's mirror. The time tells it from a deleted run with its id."""
     return root / TRIALS / f"{run.run_id}-{run.created_at:%Y%m%d-%H%M%S}"
 
 
 def mirror(root: Path, home: Path, rules: Rules, may_enter: Callable[[Path], bool]) -> Path:
-    """Add what the trial's folder lacks, and return that folder."""
+    """Mirror `root` and its nearest parents into `home`, and return the mirror of `root`.
+
+    Entries that `home` already has are kept. Those that are added are listed in the file MIRRORED.
+    """
     above = root.parents[:LEVELS_UP]
     top = above[-1] if above else root
     folders, files, links = plan(root, may_enter)
@@ -91,7 +94,8 @@ def mirror(root: Path, home: Path, rules: Rules, may_enter: Callable[[Path], boo
                 place.mkdir()
                 print(json.dumps([str(place.relative_to(home)), *[None] * 3]), file=record)
                 continue
-            # An entry is recorded before it is in place, or a kill would leave it as the trial's.
+            # Record each entry before it is put in place. Otherwise, after a kill in between, it
+            # would pass for a file that the trial wrote.
             with suppress(FileNotFoundError):
                 draft.unlink(missing_ok=True)
                 shared = None
@@ -109,7 +113,7 @@ def mirror(root: Path, home: Path, rules: Rules, may_enter: Callable[[Path], boo
 def plan(
     root: Path, may_enter: Callable[[Path], bool]
 ) -> tuple[dict[Path, None], list[Path], list[Path]]:
-    """The folders to make, the files, and the entries to link. The nearest folders come first."""
+    """Return the folders to create, the files, and the entries to symlink, breadth first."""
     folders, files, links = dict[Path, None](), list[Path](), list[Path]()
     waiting, room = [root], MAX_ENTRIES
     for folder in waiting:
@@ -120,7 +124,7 @@ def plan(
             links.append(folder)
             continue
         weights = sum(entry.name.endswith(WEIGHTS) for entry in entries)
-        holds_checkpoints = 0 < weights <= MAX_FOLDER_ENTRIES  # more are a dataset of tensors
+        holds_checkpoints = 0 < weights <= MAX_FOLDER_ENTRIES  # More are a dataset of tensors.
         is_too_large = len(entries) > min(room, MAX_FOLDER_ENTRIES)
         if folder != root and is_too_large and not holds_checkpoints:
             links.append(folder)
@@ -137,7 +141,7 @@ def plan(
 
 
 def _small(files: list[Path]) -> Iterator[Path]:
-    """The files that there is room to copy, the smallest first."""
+    """Yield the files that fit within the limits on copying, the smallest first."""
     room_bytes = {True: MAX_WEIGHTS_BYTES, False: MAX_BYTES}
     sizes = {}
     for file in sorted(files, key=lambda file: file.suffix not in (".py", *WEIGHTS))[:MAX_ENTRIES]:
@@ -150,14 +154,17 @@ def _small(files: list[Path]) -> Iterator[Path]:
 
 
 def is_foreign(folder: Path, rules: Rules) -> bool:
-    """Whether it is the storage, a repository's own folder or a Python environment."""
+    """Return whether the folder is the storage, a Python environment or one such as `.git`."""
     with suppress(OSError):
         return rules.keeps_back(folder) is not None
     return True
 
 
 def _is_watched(path: Path, root: Path, rules: Rules) -> bool:
-    """Whether the trials share this only for its size. The user's own links are meant for that."""
+    """Return whether to report a change to this path, which is shared only because of its size.
+
+    The user's own symlinks are meant to be shared, so they are not watched.
+    """
     if not path.is_relative_to(root):
         return False
     if os.path.isfile(path) and os.access(path, os.R_OK):
@@ -167,21 +174,24 @@ def _is_watched(path: Path, root: Path, rules: Rules) -> bool:
 
 
 def _summary(path: Path) -> str:
-    """Describe a file by its stamp, and a folder by its names, which a brief lock leaves alone."""
+    """Describe a file by its stamp, and a folder by the names in it.
+
+    A folder's stamp would change with every short-lived lock file.
+    """
     if path.is_dir():
         return xxhash.xxh3_64_hexdigest(os.fsencode("/".join(sorted(os.listdir(path)))))
     return str(Stamp.of(path.stat()))
 
 
 def _end(home: Path) -> None:
-    with suppress(OSError):  # the trial's next owner clears what is left
+    with suppress(OSError):  # The trial's next controller clears whatever is left.
         if changed := _clear(home):
             (home / SHARED_CHANGES).write_bytes(os.fsencode(changed[0]))
         home.rmdir()
 
 
 def _clear(home: Path) -> list[str]:
-    """Remove what was mirrored and is unchanged. Returns the shared paths that have changed."""
+    """Remove the mirrored entries that are unchanged, and return the shared paths that changed."""
     changed = []
     with suppress(FileNotFoundError):
         for line in reversed((home / MIRRORED).read_text().split("\n")[:-1]):

@@ -1,6 +1,8 @@
-"""A node's copy of the working folder: what trainers change in it is stored with the run.
+"""A node's copy of the working folder, whose changes are stored with the run.
 
-Its index lies beside it, so any process on the node can tell what is not stored yet, and store it.
+`worker/output_sync.py` calls `store` to upload the changes, and `restore` to fetch those of other
+nodes and earlier attempts. The `index` is a file beside the copy, so any process on the node can
+tell which files are not stored yet, and store them.
 """
 
 import errno
@@ -43,7 +45,7 @@ class WorkingCopy:
     def unpack(
         self, archive: bytes, links: Mapping[str, str], run_url: str, max_bytes: int
     ) -> None:
-        """Make the copy, unless another worker on the node has."""
+        """Unpack the code into the copy, unless another worker on the node already has."""
         self._archive = archive
         with self._locked():
             (self._scratch / open_files.NOTES).mkdir(exist_ok=True)
@@ -62,16 +64,21 @@ class WorkingCopy:
         return self._index_file.exists() and bool(self._read().changed(scan(self.folder)))
 
     def store(self, run_store: Store) -> Left | None:
-        """Store what has changed, but for files that are being written. Returns what must stay."""
+        """Store the changed files, except those that are still being written.
+
+        Return a summary of the files that exceed the limits and so stay on the node, if any do.
+        """
         with self._locked():
             index, kills = self._read(), open_files.kills(self._scratch)
             if kills.notes and kills.has_survivors:
-                return index.manifest.left  # the attempt has failed, and its end stores the rest
+                # A trainer was killed while others still run. The attempt's end stores the rest.
+                return index.manifest.left
             self._undo_overwrites(run_store, index, kills)
             found = scan(self.folder)
             fitting = index.fitting(found, changed := index.changed(found))
             left = self._left({name: found[name] for name in changed - fitting})
-            # The files of one checkpoint replace the stored ones together.
+            # The files of a script's own save must replace the stored ones together, so none is
+            # replaced while one is being overwritten.
             if is_saving := any(self._is_being_overwritten(index, name) for name in fitting):
                 fitting = {name for name in fitting if index.whole_size(name) is None}
             uploaded: _Uploaded = {}
@@ -84,10 +91,12 @@ class WorkingCopy:
             try:
                 each(upload, fitting, TRANSFERS)
             finally:
-                if open_files.kills(self._scratch).notes:  # a half file may be among the uploads
+                # A trainer was killed meanwhile, so an upload may be of a half-written file.
+                if open_files.kills(self._scratch).notes:
                     run_store.at(paths.OUTPUTS).remove(v.content.name for v, _ in uploaded.values())
                     uploaded, is_saving = {}, True
-                # An old checkpoint stays until the new one, which made it needless, is stored.
+                # A script deletes its old save after it writes a new one. So deletions are
+                # published only once the new files are stored.
                 waiting = fitting - uploaded.keys()
                 is_behind = is_saving or not all(map(index.hash_while_open, waiting))
                 deleted = set() if is_behind else index.known.keys() - found.keys()
@@ -95,7 +104,7 @@ class WorkingCopy:
             return left
 
     def restore(self, run_store: Store, context: Context) -> None:
-        """Bring in what the other nodes have stored, once for each attempt."""
+        """Update the copy from the run's stored files, once for each attempt."""
         with self._locked():
             index, self._open_since = self._read(), {}
             if index.attempt == context.attempt:
@@ -103,7 +112,8 @@ class WorkingCopy:
             index.rank, index.world_size = context.rank - context.local_rank, context.world_size
             self._undo_overwrites(run_store, index, open_files.kills(self._scratch))
             failed_before: dict[Version, CheckpointDamaged] = {}
-            # A node whose trainers have begun may replace a version while we fetch it.
+            # Another node's trainers may have begun, and replace a version while we fetch it. So a
+            # version counts as damaged only if it fails twice.
             while failed := self._restore(run_store, index):
                 for version in failed.keys() & failed_before.keys():
                     raise StorageError(
@@ -123,7 +133,7 @@ class WorkingCopy:
             note.unlink(missing_ok=True)
 
     def _restore(self, run_store: Store, index: Index) -> dict[Version, CheckpointDamaged]:
-        """Returns the versions that could not be had."""
+        """Make one pass over the stored files, and return the versions that failed to download."""
         stored, found = outputs.read(run_store), scan(self.folder)
         wanted, unstored = stored.for_rank(index.rank), index.changed(found)
         for name in found.keys() - wanted.keys() - unstored:
@@ -157,12 +167,13 @@ class WorkingCopy:
 
     def _delete(self, name: str) -> None:
         (self.folder / name).unlink()
-        with suppress(OSError):  # or `out/checkpoint-500` would stay, and look like a checkpoint
+        # Remove emptied folders too, or `out/checkpoint-500` would still look like a checkpoint.
+        with suppress(OSError):
             for folder in Path(name).parents[:-2]:
                 (self.folder / folder).rmdir()
 
     def _has_room_for(self, name: str) -> bool:
-        """Not if this node has a folder of that name, or a file or link where it needs one."""
+        """Return False if a folder has this file's name, or a parent of it is a file or a link."""
         path, folders = self.folder / name, [self.folder / up for up in Path(name).parents[:-1]]
         is_folder = path.is_dir() and not path.is_symlink()
         return not (is_folder or any(up.is_symlink() or up.is_file() for up in folders))
@@ -180,7 +191,7 @@ class WorkingCopy:
                     return None
                 is_short = status.st_size < (index.whole_size(name) or 0)
                 if is_open and is_short and not overwrites.is_text_log(path):
-                    return None  # its writer is stuck, however long it has been open
+                    return None  # It is half overwritten, however long it has been open.
                 self._open_since.pop(name, None)
                 content = transfer.describe_file(id, file.fileno(), status.st_size)
                 is_idle = content and is_open and content.hash == index.hash_while_open(name)
@@ -205,7 +216,7 @@ class WorkingCopy:
         return version, known
 
     def _portable_target(self, link: Path) -> str:
-        """Another node's copy has another path."""
+        """Return the link's target. One inside the copy is made relative, to work on any node."""
         if (target := link.readlink()).is_relative_to(self.folder):
             return os.path.relpath(target, link.parent)
         return os.readlink(link)
@@ -219,6 +230,7 @@ class WorkingCopy:
         return False
 
     def _is_log_due(self, name: str, size_bytes: int) -> bool:
+        """Return whether the file has been open for so long that it is to be stored as a log."""
         open_s = time.monotonic() - self._open_since.setdefault(name, time.monotonic())
         return open_s >= overwrites.longest_write_s(size_bytes)
 
@@ -266,7 +278,7 @@ class WorkingCopy:
         draft.replace(self._index_file)
 
     def _write_patiently(self, run_store: Store, index: Index) -> None:
-        """Wait while the node's disk is full, as a download does."""
+        """Write the index. If the node's disk is full, wait for space as a download does."""
         run_store.writing_to(self._scratch)(lambda: self._write(index))
 
     @contextmanager
@@ -277,9 +289,10 @@ class WorkingCopy:
 
 
 def has_a_writer(fd: int) -> bool:
-    """Linux refuses a read lease on a file that any process has open for writing."""
+    """Return whether any process has the file open for writing. Linux then refuses a read lease."""
     try:
-        # A writer that comes before the unlock would send us SIGIO, which kills. SIGURG does not.
+        # A writer that opens the file during our lease triggers a signal. The default, SIGIO, would
+        # kill this process, while SIGURG is ignored.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
