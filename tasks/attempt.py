@@ -1,6 +1,7 @@
 """The tasks of one attempt: start the group, supervise it, stop it, and decide what follows.
 
-The first three each run the controller's loop until the attempt leaves their states.
+`flows/training.py` calls them in a loop. Each of the first three runs the controller's loop for as
+long as the attempt is in one of that task's states (`controller/states.py`).
 """
 
 import random
@@ -55,7 +56,7 @@ def stop_group(controller: Controller) -> None:
 def decide(
     run: Run, policy: FailurePolicy, budgets: Failure, reporter: Reporter, cancel: Cancel
 ) -> Ended | None:
-    """How the run ends after its last attempt, or None once it is time for the next."""
+    """Return how the run ends, or None if another attempt follows. Any back-off is waited out."""
     ended = run.attempts[-1]
     if ended.outcome == "finished":
         if run.parent and run.step == run.parent.step > 0:
@@ -67,7 +68,9 @@ def decide(
     if ended.error and ended.error.kind == "bug":
         return Ended(status=Status.CRASHED, error=ended.error)
     cancel.check()
-    if ended.error:  # or what a callback made of this error would fail the next attempt
+    # A callback may have raised in response to this error. Only warn of that, or it would fail the
+    # next attempt.
+    if ended.error:
         reporter.warn_of_callback_error()
     match policy.decide(run, budgets, random.Random().random()):
         case GiveUp(reason, cause):

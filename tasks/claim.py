@@ -1,7 +1,7 @@
 """The tasks before the first attempt: claim the run, store its code, and copy its starting point.
 
-A claim makes this process the run's one owner. It takes the run's lease in storage and starts the
-heartbeat that keeps it. Every check that can refuse the run comes before the claim is written.
+A claim makes this process the run's only controller. It takes the run's lease in storage and starts
+the heartbeat that renews it. Every check that can refuse the run comes before the claim is written.
 """
 
 import json
@@ -39,7 +39,7 @@ from relight.tasks.prefect_ui.states import mark, submission_key, task_run
 
 
 class NothingToDo(Exception):
-    """The run needs no owner: it is finished, or another retraining of its name is under way."""
+    """There is no run to claim: it is finished or was withdrawn, or another retraining is live."""
 
     def __init__(self, reason: str, run: Run | None = None) -> None:
         super().__init__(reason)
@@ -66,16 +66,16 @@ class Claim(NamedTuple):
     code: Code
     reporter: Reporter
     predecessor: OwnerInfo | None
-    """The previous owner, if it died or was replaced before it could end the run."""
+    """The previous controller, if it died or was replaced before it could end the run."""
     origin: forks.Origin | None
     """The checkpoint that the job's `start_from` names, if the run has yet to copy it."""
     secrets: Mapping[str, str] = {}
-    """The job's secrets, each under the variable that stands for it in the record."""
+    """The job's secrets, keyed by the variable names that replace them in the recorded job."""
 
 
 @task_run("claim run")
 def claim_run(request: Request, watcher: Watcher, held: ExitStack) -> Claim | NothingToDo:
-    """Become the run's owner, until `held` is closed. A refusal leaves no trace in storage."""
+    """Become the run's controller until `held` is closed. A refusal leaves no trace in storage."""
     job, run_id, flow, from_step, host = request
     cancel = host.cancel
     paths.check_run_id(run_id)

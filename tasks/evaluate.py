@@ -30,7 +30,7 @@ class EvaluationTask:
         self._task = spawn(partial(contextvars.copy_context().run, evaluate, evaluator))
 
     def finish(self, cancel: Cancel, *, keeps_workers: bool) -> Error | None:
-        """Wait until the last checkpoint is scored. Returns the error, if scoring was given up."""
+        """Wait until the last checkpoint is scored. Return the error if scoring was given up."""
         self._evaluator.end_training()
         while not self._task.done():
             self._evaluator.serve_cluster(keeps_workers=keeps_workers)

@@ -1,4 +1,7 @@
-"""The tasks after the attempts: clean up, and finish the run."""
+"""The tasks after the last attempt: release the workers, tidy the storage, and record the end.
+
+The flow runs them however the run ends, so they report most of their own failures as warnings.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +24,7 @@ from relight.tasks.prefect_ui.states import task_run
 
 
 def ending_for(error: Exception) -> Ended:
-    """Say how a run ends after this exception. Only our bug, or a new owner, makes it CRASHED."""
+    """Return how a run ends after this exception. It is CRASHED only by our bug or a takeover."""
     match error:
         case Cancelled():
             return Ended(status=Status.ABORTED)
@@ -39,7 +42,10 @@ def ending_for(error: Exception) -> Ended:
 def storing_pending(
     controller: Controller, cluster: RayCluster, reporter: Reporter
 ) -> Iterator[None]:
-    """However the attempts end, wait for the saves that were left to a next one."""
+    """After the attempts, finish storing any save that was left pending for a next attempt.
+
+    This is skipped after a storage failure, a takeover by another controller, or a bug of ours.
+    """
     can_store = True
     try:
         yield
@@ -62,7 +68,7 @@ def storing_pending(
 def release_workers(held: ExitStack, reporter: Reporter) -> None:
     try:
         held.close()
-    except Exception as error:  # Ray frees the rest when this process leaves
+    except Exception as error:  # Ray frees the rest when this process exits.
         reporter.warn(f"Ray did not release everything: {error}")
     reporter.wait_for(None)
 
@@ -70,12 +76,13 @@ def release_workers(held: ExitStack, reporter: Reporter) -> None:
 @task_run("clean up: storage")
 def tidy_storage(log: Log, settings: Checkpoints, ending: Ended, reporter: Reporter) -> None:
     if ending.error and ending.error.kind in ("storage", "owner"):
-        log.store = log.store.within(bounds.LAST_CLEAN_UP_S)  # it has had its time already
+        # Storage has failed or the run was taken over, so do not wait the full timeout again.
+        log.store = log.store.within(bounds.LAST_CLEAN_UP_S)
     with suppress(Replaced):
         try:
             checkpoints.trim(log, settings)
             checkpoints.delete_unneeded(log)
-            # In any other case a node may still be storing its files.
+            # Unless the run finished with all outputs stored, a node may still be uploading.
             if ending.status == Status.FINISHED and not log.run.unstored:
                 outputs.delete_unneeded(log.store)
         except StorageError as error:
@@ -84,6 +91,7 @@ def tidy_storage(log: Log, settings: Checkpoints, ending: Ended, reporter: Repor
 
 @task_run("finish run")
 def finish_run(log: Log, ending: Ended, reporter: Reporter) -> Run:
+    """Record the run's end and return the ended run, even if storage cannot take the record."""
     # Callbacks hear of the end before it is stored, as their error can still change it.
     reporter.callbacks.drain()
     ending = _unless_a_callback_failed(reporter, ending)
@@ -111,4 +119,5 @@ def _unless_a_callback_failed(reporter: Reporter, ending: Ended) -> Ended:
 
 
 def _as_if(run: Run, ending: Ended) -> Run:
+    """Return the run as it would be with this ending, without storing anything."""
     return history.apply(run, Entry(term=run.term, nonce="", at=now(), record=ending))

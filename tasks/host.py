@@ -1,8 +1,8 @@
-"""What a run gets from whoever started it: its code, its workers and its way to be cancelled.
+"""Supplies a run with its code, its workers and its cancel flag.
 
-A run that is started by itself has a plain `Host`, which makes all of these anew. A sweep hands
-each trial a `TrialHost`, which lends the sweep's own. The flow and its tasks call the same methods
-on either, so they never ask whether a run is a trial.
+A run that is started on its own has a plain `Host`, which creates all of these. A sweep gives each
+trial a `TrialHost`, which lends the sweep's code and workers. The flow and its tasks call the same
+methods on either, so they never ask whether a run is a trial.
 """
 
 import tempfile
@@ -37,7 +37,7 @@ class Host:
     """Serves one claim of one run. A run that goes on after a pause gets a new host."""
 
     sweep_id: str | None = None
-    """The sweep that is recorded with the run's owner."""
+    """The id of the sweep that runs this trial, which is recorded in the claim."""
     secrets: Mapping[str, str] = {}
     """The secrets that are known before the run looks for its own."""
     keeps_workers = False
@@ -101,7 +101,7 @@ class Host:
 
 
 given_host: ContextVar[Host | None] = ContextVar("given_host", default=None)
-"""A flow's caller hands it a host this way, because Prefect would store a parameter."""
+"""The host for the next flow that is called. It is no parameter, as Prefect would store that."""
 
 
 def has_code_for(run: Run | None, job: Job) -> bool:

@@ -1,4 +1,8 @@
-"""The task that offers a finished run's checkpoint as the model with its name."""
+"""The task that promotes a finished run's checkpoint to be the model with the job's name.
+
+It runs at the end of a retraining. If the job names a metric, the checkpoint must beat the
+currently promoted model.
+"""
 
 from relight.errors import RelightError
 from relight.job.best import Promote
@@ -21,7 +25,10 @@ class NotPromotable(RelightError):
 
 @task_run("promote")
 def promote(run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
-    """`run` is the log's own, or the best trial of a sweep."""
+    """Promote `run`'s checkpoint if it is better, and record the verdict in `log`.
+
+    `run` is the log's own run, or the best trial if the log belongs to a sweep.
+    """
     rule = log.run.rules.promote
     commit, metrics = candidate(run)
     for _ in range(MAX_SWAPS):
@@ -31,7 +38,7 @@ def promote(run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
             after = current.version if current else None
             model = models.publish(storage, run, commit, after=after, metrics=metrics)
             if model is None:
-                continue  # somebody promoted another meanwhile, so that is the one to beat
+                continue  # Another model was promoted meanwhile, so compare with that one.
             verdict = verdict.model_copy(update={"version": model.version})
         break
     else:
@@ -46,7 +53,11 @@ def promote(run: Run, storage: Store, log: Log, reporter: Reporter) -> None:
 
 
 def candidate(run: Run) -> tuple[Commit, Metrics]:
-    """The best checkpoint, else the newest. What was last reported describes only the newest."""
+    """Return the best checkpoint, or else the newest, with the metrics by which it is judged.
+
+    The run's last reported metrics are added only if the checkpoint is of the run's last step. The
+    `baseline_` metrics describe the promoted model, so they are always added.
+    """
     if not run.checkpoints:
         raise NotPromotable("The run saved no checkpoint, so there is no model to promote.")
     commit = run.best_of(run.checkpoints) or run.checkpoints[-1]
@@ -63,6 +74,10 @@ def candidate(run: Run) -> tuple[Commit, Metrics]:
 def judge(
     run: Run, commit: Commit, metrics: Metrics, rule: Promote | None, current: ModelInfo | None
 ) -> Promotion:
+    """Decide whether the checkpoint should replace `current`, the promoted model.
+
+    That model's score is the one that this run measured for it, or else the one stored with it.
+    """
     ours = score(metrics, rule.metric) if rule else None
     if rule and ours is None:
         raise NotPromotable(

@@ -1,4 +1,8 @@
-"""The tasks of `relight-recover`."""
+"""The tasks of the `relight-recover` flow, which looks after runs whose controller has died.
+
+They close such a run, resume it through a deployment if one can run it, and correct the states of
+flow runs whose end Prefect missed.
+"""
 
 import itertools
 import uuid
@@ -32,28 +36,29 @@ FLOWS = ["relight-train", "relight-retrain", "relight-sweep"]
 UNENDED = [StateType.RUNNING, StateType.CANCELLING]
 LOOK_BACK = timedelta(days=7)
 OWN_TURN = timedelta(seconds=10)
-"""For this long after a run has ended, its flow gets to set its state by itself."""
+"""How long a flow gets to set its own state after its run has ended, before recovery does."""
 FALSE_STARTS = StateType.CRASHED, StateType.FAILED
 MAX_FALSE_STARTS = 5
 PAGE = 200
 IDLE = "Idle"
-"""The name of the state of a recovery that found nothing to do."""
+"""The state name of a recovery flow run that found nothing to do."""
 
 _task = partial(task, cache_policy=NO_CACHE, persist_result=False)
 
 
 def is_lapsed(run: Run) -> bool:
+    """Return whether the run's lease has expired and nobody has recorded its end."""
     return run.status == Status.CRASHED and run.ended_at is None
 
 
 def is_trial(run: Run) -> bool:
-    """Whether its sweep was running it, and so is the one to take it up again."""
+    """Return whether a sweep was running this run. If so, only that sweep should resume it."""
     return bool(run.trained_by and run.trained_by.sweep)
 
 
 @_task(name="find storages")
 def find_storages() -> dict[str, dict[str, Any]]:
-    """Find the storages, with their options, of the flow runs that Prefect thinks are going on."""
+    """Return the storage URL and options of each flow run that Prefect thinks is still running."""
     found = {}
     with get_client(sync_client=True) as client:
         for flow_run in _unended_flow_runs(client):
@@ -67,7 +72,7 @@ def find_storages() -> dict[str, dict[str, Any]]:
 
 @_task(name="close run", task_run_name="close {seen.run_id}")
 def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
-    """Take the run from its dead owner, free what that held, and end it."""
+    """Take over a run from its dead controller, free what that held, and record the run's end."""
     with get_client(sync_client=True) as client:
         flow_run = next(_flow_runs(client, [seen]), None)
         lost = seen.error or history.lapsed(seen).error
@@ -82,7 +87,9 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
             return seen
         try:
             log = lease.claim_unchanged(storage, seen)
-        except RunIsLive:  # its clock or its storage was off, or somebody resumed it first
+        # The controller is alive after all (its clock or its storage was off), or somebody has
+        # resumed the run first.
+        except RunIsLive:
             return seen
         with Heartbeat(log):
             checkpoints.delete_unneeded(log)
@@ -98,9 +105,9 @@ def close_run(storage: Store, seen: Run, *, resume: bool) -> Run:
 
 
 def schedule_resume(storage: Store, run: Run) -> bool:
-    """Create a flow run that resumes the run.
+    """Create a flow run that resumes the run, and return whether one is under way.
 
-    It is harmless to repeat: a new flow run is made only if the last died before it could claim.
+    This is safe to repeat. Another flow run is made only if the last died before its claim.
     """
     with get_client(sync_client=True) as client:
         deployment = _deployment(client, run, next(_flow_runs(client, [run]), None))
@@ -118,7 +125,7 @@ def schedule_resume(storage: Store, run: Run) -> bool:
                 get_run_logger().info("%s resumes in flow run %s.", run.run_id, resumed.id)
                 return True
             if reader.existing(storage, run.run_id).term != run.term:
-                return False  # it did claim the run, after we looked
+                return False  # The flow run did claim the run, after we had read it.
             if resumed.state_type == StateType.CANCELLED:
                 _leave_to_a_person(run, "somebody cancelled the flow run that was to resume it")
                 return False
@@ -127,7 +134,7 @@ def schedule_resume(storage: Store, run: Run) -> bool:
 
 
 def delete_idle_recoveries() -> None:
-    """Delete the earlier recoveries that did nothing. One a minute would fill Prefect's list."""
+    """Delete earlier recovery flow runs that did nothing. One a minute would flood Prefect's UI."""
     state = filters.FlowRunFilterState(name=filters.FlowRunFilterStateName(any_=[IDLE]))
     with get_client(sync_client=True) as client:
         for flow_run in client.read_flow_runs(
@@ -139,7 +146,7 @@ def delete_idle_recoveries() -> None:
 
 
 def correct_states(runs: Sequence[Run]) -> int:
-    """Tell Prefect how runs ended that it did not hear of, since it was down. Returns how many."""
+    """Correct the flow runs whose end Prefect missed while it was down, and return their number."""
     corrected = 0
     ended = [r for r in runs if r.ended_at and OWN_TURN < now() - r.ended_at < LOOK_BACK]
     by_id = {run.trained_by.flow_run_id: run for run in ended if run.trained_by}
@@ -148,7 +155,8 @@ def correct_states(runs: Sequence[Run]) -> int:
             run, state = by_id[str(flow_run.id)], flow_run.state
             true_state = states.state_of(run)
             if state and run.ended_at and state.type != true_state.type:
-                # One that began to run after the end is a retry, on its way to claim the run.
+                # A flow run that started after the run's end is a retry, which is about to claim
+                # it.
                 stale = state.is_running() and state.timestamp < run.ended_at
                 if stale or state.is_crashed() or state.is_cancelling():
                     client.set_flow_run_state(flow_run.id, true_state, force=True)
@@ -194,9 +202,13 @@ def _was_cancelled(storage: Store, run: Run, flow_run: FlowRun | None) -> bool:
 
 
 def _deployment(client: SyncPrefectClient, run: Run, flow_run: FlowRun | None) -> uuid.UUID | None:
-    """The one that started the run, else one of the same flow, by choice with the job's name."""
+    """Choose the deployment that will resume the run, among those of the same flow.
+
+    The one that started the run is preferred, and then one with the job's name.
+    """
     flow = run.trained_by and run.trained_by.flow
-    names = [f"relight-{flow}", *["relight-train"] * (flow == "sweep")]  # that runs sweeps too
+    # `relight-train` can run a sweep too.
+    names = [f"relight-{flow}", *["relight-train"] * (flow == "sweep")]
     name = filters.FlowFilterName(any_=names)
     deployments = client.read_deployments(flow_filter=filters.FlowFilter(name=name))
     own = flow_run.deployment_id if flow_run else None

@@ -1,4 +1,4 @@
-"""The run as a page of Markdown, for Prefect's UI."""
+"""Renders a run's summary as Markdown, which `flow_run_page` shows as an artifact in Prefect."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ MAX_CELL_CHARS = 300
 
 
 def key(run: Run) -> str:
-    """Prefect's keys hold lower-case letters, digits and dashes."""
+    """Return the run's artifact key. Prefect allows only lower-case letters, digits and dashes."""
     return re.sub(r"[^a-z0-9]+", "-", run.run_id.lower()).strip("-") or "run"
 
 
@@ -94,6 +94,6 @@ def _number(value: object) -> object:
 
 
 def _text(value: object) -> str:
-    """Users' text stays text: nothing in it can be taken for Markdown, HTML or a link."""
+    """Shorten and escape a value, so that none of it is rendered as Markdown, HTML or a link."""
     text = " ".join(str(value).split())[:MAX_CELL_CHARS]
     return re.sub(r"[\\`*_\[\]<>|&~!#@]|:(?=//)|(?<=www)\.", r"\\\g<0>", text)

@@ -1,6 +1,7 @@
-"""The flow run's page in Prefect: its summary, its progress bar, and its buttons.
+"""Keeps the flow run's page in Prefect up to date, and reacts to its Cancel and Pause buttons.
 
-Each call is made from a thread of our own, since with the server down one blocks for a minute.
+Every call to Prefect is made from a background thread, since a call blocks for a minute while the
+server is down.
 """
 
 import contextvars
@@ -34,7 +35,7 @@ class FlowRunPage(Watcher):
         context = FlowRunContext.get()
         self._first_state = context.flow_run.state if context and context.flow_run else None
         self.paused: State[object] | None = None
-        """The state that made the run stop, if it is to go on later, here or in a new process."""
+        """The Prefect state that paused the run, which will resume in this or a new process."""
         self._closed = threading.Event()
         self._total_steps: int | None = None
         self._trends = Trends()
@@ -46,7 +47,7 @@ class FlowRunPage(Watcher):
         self._repeat(self._look_for_cancel, bounds.CANCEL_POLL_S)
 
     def follow(self, reporter: Reporter, predecessor: OwnerInfo | None) -> None:
-        """Keep the page up to date, and end the flow run of the owner that this one replaced."""
+        """Start updating the page, and mark the flow run of a replaced controller as Crashed."""
         self._reporter, self._predecessor = reporter, predecessor
         self._updater = self._repeat(self._update, bounds.PAGE_UPDATE_S)
 
@@ -85,7 +86,10 @@ class FlowRunPage(Watcher):
     def _missed_suspension(
         self, client: SyncPrefectClient, state: State[object]
     ) -> State[object] | None:
-        """Resume does not raise `run_count`, so only the history shows that there was a Suspend."""
+        """Return the Suspended state, if the flow run was suspended and resumed between two polls.
+
+        Resuming does not increase `run_count`, so only the history of states shows this.
+        """
         if not self._first_state or state.id == self._first_state.id:
             return None
         history = client.read_flow_run_states(self._flow_run_id)
@@ -104,7 +108,7 @@ class FlowRunPage(Watcher):
             self._predecessor = None
 
     def _show(self, client: SyncPrefectClient, kind: str, data: object, run: Run) -> None:
-        """The description is what the flow run's page shows without a click."""
+        """Create or update an artifact. Its description is what the page shows without a click."""
         words = pace(run, self._total_steps) if run.at_step else None
         if kind not in self._shown:
             key = artifacts.key(run) + "-progress" * (kind == "progress")
@@ -118,7 +122,7 @@ class FlowRunPage(Watcher):
             self._shown[kind] = id, (data, words)
 
     def _repeat(self, work: Callable[[SyncPrefectClient], None], every_s: float) -> Future[object]:
-        """Until closed, and once more then."""
+        """Call `work` on a background thread every `every_s`, and a last time after `close`."""
 
         def repeat() -> None:
             with get_client(sync_client=True) as client:

@@ -1,4 +1,7 @@
-"""Reports a run in Prefect's logs and events, which its client queues."""
+"""Reports a run through Prefect's logs and events.
+
+Prefect's client queues both, so these calls do not block while its server is down.
+"""
 
 import logging
 import math
@@ -14,7 +17,8 @@ from relight.runtime.controller.reporter import Watcher
 LINES_PER_S = 20
 LINES_BURST = 500
 RECORDS_PER_MIN = 120
-"""Prefect Cloud's smallest plan takes 500 for the whole account. One record holds many lines."""
+"""The most log records of output to send a minute, each with many lines. Prefect Cloud's smallest
+plan allows 500 a minute for the whole account."""
 
 
 class PrefectLogs(Watcher):

@@ -1,4 +1,4 @@
-"""Each use of a private part of Prefect, so that an upgrade has one file to check."""
+"""Holds every use of Prefect's private API, so that an upgrade has only one file to check."""
 
 import signal
 import threading
@@ -15,16 +15,16 @@ from prefect.utilities import engine
 from relight import bounds, python_internals
 
 CLIENT_LOGGERS = ("prefect._internal.concurrency", "EventsWorker", "APILogWorker")
-"""These print an error for each batch of logs or events that the server does not take."""
+"""The loggers that print an error for each batch of logs or events that fails to send."""
 
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Let a run save when the Prefect runner that started its process wants it to end.
+    """Defer Prefect's termination and suspension of the flow, so that the run can save first.
 
-    Before its SIGTERM a runner says why: to cancel the flow run, or to reschedule it. Prefect's
-    engine agrees to that only while its own handler is installed, and a runner that reschedules
-    kills a flow that has not agreed, before it can save.
+    Before a Prefect runner sends SIGTERM, it announces whether it means to cancel the flow run or
+    to reschedule it. Prefect's engine acknowledges that only while its own SIGTERM handler is
+    installed. A runner that reschedules kills a flow that has not acknowledged, before it can save.
     """
     with _deferring_termination(), _deferring_suspension():
         yield
@@ -32,10 +32,10 @@ def deferring() -> Iterator[None]:
 
 @contextmanager
 def _deferring_termination() -> Iterator[None]:
-    """Pass the present SIGTERM handler off as Prefect's, and raise what that would at the end.
+    """Make Prefect take our SIGTERM handler for its own, and raise its exception on leaving.
 
-    The runner then sets the flow run's state alone. It does so seconds after this process has
-    ended, which would undo a retry if the flow had set Cancelled first.
+    After a `TerminationSignal`, only the runner sets the flow run's state. It does so seconds after
+    this process has ended, which would undo a retry if the flow had set Cancelled first.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -52,7 +52,7 @@ def _deferring_termination() -> Iterator[None]:
 
 @contextmanager
 def _deferring_suspension() -> Iterator[None]:
-    """Prefect leaves a suspended flow at its next task, which would be our save and clean-up."""
+    """Hide a suspension from Prefect, which would otherwise skip our save and clean-up tasks."""
     context = FlowRunContext.get()
     assert context
     with context.model_copy(update={"flow_run_suspension_request": FlowRunSuspensionRequest()}):
@@ -61,10 +61,10 @@ def _deferring_suspension() -> Iterator[None]:
 
 @contextmanager
 def new_subflows() -> Iterator[None]:
-    """Give each flow that is called a new flow run.
+    """Give each subflow that is called in this block a new flow run.
 
-    Prefect matches subflows to those of its parent's earlier tries by their order, which says
-    nothing of which trial they were.
+    When a flow run is retried, Prefect matches its subflows to the earlier ones by call order. In a
+    sweep, that order does not identify the trial.
     """
     context = FlowRunContext.get()
     assert context
@@ -73,10 +73,10 @@ def new_subflows() -> Iterator[None]:
 
 
 def bound_exit() -> None:
-    """Bound the wait, at exit, for the logs and events that Prefect's client has yet to send.
+    """Limit the wait, at exit, for the logs and events that Prefect's client has yet to send.
 
-    With its server down it would spend seconds on each. Call this after the flow's work, since
-    exit handlers run last in, first out.
+    With the server down, the client would spend seconds on each. Call this after the flow's work,
+    since exit handlers run last in, first out.
     """
     python_internals.before_threads_are_joined(_flush_or_drop)
 

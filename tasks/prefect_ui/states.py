@@ -1,4 +1,7 @@
-"""The states that Prefect shows: for each task of a run, and for the flow run as a whole."""
+"""Sets the states that Prefect shows for each task of a run, and for the flow run as a whole.
+
+`task_run` is the decorator that makes a run's tasks, and `mark` lets a task name its final state.
+"""
 
 import functools
 from collections.abc import Callable
@@ -30,7 +33,7 @@ _last: ContextVar[tuple[str, Any]] = ContextVar("last task", default=("", None))
 
 
 def submission_key() -> str | None:
-    """The idempotency key of this flow run, if `relight submit` made it."""
+    """Return this flow run's idempotency key if `relight submit` created it, and otherwise None."""
     return key if (key := _idempotency_key()).startswith(SUBMITTED) else None
 
 
@@ -45,20 +48,20 @@ def _idempotency_key() -> str:
 
 
 def mark(name: str, message: str, *, failed: bool = False) -> None:
-    """Set how the running task shows in the UI."""
+    """Set the name and message of the state in which the current task will end."""
     _mark.get().append((Failed if failed else Completed)(name=name, message=message))
 
 
 def task_run(
     name: str, attempt: Callable[..., int] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Makes a function a Prefect task, with an edge from the task before.
+    """Make a function a Prefect task, which the UI's graph links to the previous task.
 
-    `attempt` gets the function's arguments, and gives the number for the task's title. Arguments
-    and results bypass Prefect, which would walk through them and try to hash them.
+    `attempt` is called with the function's arguments, and returns the attempt number for the task's
+    title. Arguments and results bypass Prefect, which would traverse them and try to hash them.
     """
 
-    # Retries are the failure policy's alone.
+    # Only relight's failure policy retries, never Prefect.
     @task(
         name=name, task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False, retries=0
     )
@@ -94,7 +97,7 @@ def task_run(
             if raised:
                 raise raised[0]
             if not results:
-                state.result()  # raises what a bug of ours raised
+                state.result()  # Re-raise the unexpected exception, which is a bug of ours.
             return results[0]
 
         return call
@@ -116,7 +119,7 @@ def state_of(run: Run, **fields: Any) -> State[Any]:
 
 
 def mark_replaced(client: SyncPrefectClient, flow_run_id: str) -> None:
-    """A flow whose process was killed would stay Running for ever."""
+    """Mark a replaced controller's flow run as Crashed, or it would stay Running for ever."""
     try:
         state = client.read_flow_run(UUID(flow_run_id)).state
     except ObjectNotFound:  # it ran on another server

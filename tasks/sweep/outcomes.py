@@ -50,7 +50,10 @@ def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
 
 
 def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
-    """List the trials that a resume takes up. An error that stopped the sweep may be fixed now."""
+    """List the trials that a resumed sweep continues.
+
+    They include those whose error stopped the sweep, since its cause may have been fixed.
+    """
     trials, over = _still_relevant(trials, settings), ["PRUNED", Status.FINISHED]
     if not _common_error(trials, settings):
         over.append(Status.ERRORED)

@@ -106,7 +106,7 @@ class Search:
             (self._worked if trial.status == "PRUNED" else self._failed).append(trial.params)
 
     def _short_of_failures(self, params: Params) -> Params:
-        """Pull a proposed number back if it lies past the values that worked, towards failures.
+        """Pull a proposed value back if it lies beyond those that worked, towards one that failed.
 
         The best learning rate often lies just below the one that diverges. TPE samples on both
         sides of its best trials, so there it would fail more often than random draws do. Only the
@@ -153,6 +153,7 @@ class Search:
 
 
 def _towards(kind: Kind, worked: float, failed: float, reach: float) -> float:
+    """Return the value that lies the fraction `reach` of the way from `worked` to `failed`."""
     if kind == "loguniform":
         return worked * math.pow(failed / worked, reach)
     if kind == "int":

@@ -73,7 +73,7 @@ class Trials:
         return Ended(status=Status.ERRORED if error else Status.FINISHED, error=error)
 
     def close(self, cancel: Cancel) -> None:
-        """Have the trials that still run save and stop, and let go of the cluster."""
+        """Make the running trials save and stop, and release the cluster."""
         self._claim.reporter.wait_for("its trials to save and stop" if self._running else None)
         with self._held:
             self._held.callback(self._close_idle)
@@ -91,11 +91,12 @@ class Trials:
         if failure:
             raise failure
         for trial in self._log.run.trials:
-            if trial.status == Status.RUNNING:  # An earlier owner began it, and it never resumed.
+            # An earlier controller began this trial, and it was never resumed.
+            if trial.status == Status.RUNNING:
                 self._record(trial, status=Status.ABORTED, step=self._end_leftover(trial))
 
     def _begin(self) -> None:
-        """Make the pools, and take up the trials of the sweep's earlier owners from its log."""
+        """Create the worker pools, and queue the unfinished trials from the sweep's log."""
         run, head = self._log.run, None
         if self._job.cluster == "local":
             head = SharedHead(self._job)
@@ -112,7 +113,7 @@ class Trials:
         self._search = Search(self._settings, run.run_id, self._log.run.trials)
 
     def _end_leftover(self, trial: Trial) -> int:
-        """End a trial's run, if the sweep's last owner died with it. Returns its step."""
+        """End a trial's run that the sweep's previous controller left RUNNING. Return its step."""
         storage, sweep_id = self._claim.storage, self._log.run.run_id
         run = reader.load(storage.at(trial.run_id))
         if run and run.status == Status.RUNNING and run.owner and run.owner.sweep == sweep_id:
@@ -166,6 +167,7 @@ class Trials:
         return trial_job.config | self._job.config | theirs
 
     def _take_turn(self) -> None:
+        """Handle the next message from a trial, or return after one tick without any."""
         with suppress(queue.Empty):
             match self._inbox.get(timeout=bounds.TICK_S):
                 case Measured() as measured:
@@ -182,7 +184,7 @@ class Trials:
                         self._note_end(trial, result)
 
     def _take_back(self, trial: Trial) -> None:
-        """Go on with a trial that was taken over, unless that was to cancel it.
+        """Queue a trial again after another process took it over, unless that was to cancel it.
 
         Recovery closes the trials of a silent sweep before it closes the sweep. A process that was
         only paused can therefore wake up and still own the sweep, but not its trials. Nobody else
