@@ -160,24 +160,24 @@ def quieten_prefect() -> None:
 
 def drop_chatter() -> None:
     """Hide the routine lines that Prefect logs for each task. Keep its warnings and our lines."""
-    prefects = os.path.join(os.path.dirname(sys.modules["prefect"].__file__ or ""), "")
+    prefect_folder = os.path.join(os.path.dirname(sys.modules["prefect"].__file__ or ""), "")
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         raised = record.exc_info and record.exc_info[1]
         routine = record.levelno == logging.INFO or record.name == "prefect.task_runs"
-        return bool(raised or not (routine and record.pathname.startswith(prefects)))
+        return bool(raised or not (routine and record.pathname.startswith(prefect_folder)))
 
-    _filter_console(is_news)
+    _filter_console(is_shown)
 
 
 def drop_engine_tracebacks() -> None:
     """Hide the traceback that Prefect's engine logs in a deployment after a cancel or a refusal."""
 
-    def is_news(record: logging.LogRecord) -> bool:
-        ours = record.exc_info and isinstance(record.exc_info[1], RelightError)
-        return not (ours and "Engine execution exited" in record.getMessage())
+    def is_shown(record: logging.LogRecord) -> bool:
+        is_relight_error = record.exc_info and isinstance(record.exc_info[1], RelightError)
+        return not (is_relight_error and "Engine execution exited" in record.getMessage())
 
-    logging.getLogger("prefect.flow_runs").addFilter(is_news)
+    logging.getLogger("prefect.flow_runs").addFilter(is_shown)
 
 
 def _filter_console(shown: Callable[[logging.LogRecord], bool]) -> None:

@@ -23,7 +23,7 @@ from relight.tasks.prefect_ui.states import submission_key
 
 def finish_cancelled(flow: Any, flow_run: FlowRun, state: Any) -> None:
     """End the run as ABORTED, or ask its controller to stop if that is still alive."""
-    if found := _unended(flow_run):
+    if found := _owned_running_run(flow_run):
         storage, run = found
         try:
             close_lapsed(storage, run.run_id, Status.ABORTED)
@@ -33,7 +33,7 @@ def finish_cancelled(flow: Any, flow_run: FlowRun, state: Any) -> None:
 
 def finish_crashed(flow: Any, flow_run: FlowRun, state: Any) -> None:
     """End the run as CRASHED, unless its controller is still alive."""
-    if found := _unended(flow_run):
+    if found := _owned_running_run(flow_run):
         storage, run = found
         with suppress(RunIsLive):
             close_lapsed(storage, run.run_id, Status.CRASHED, history.lapsed(run).error)
@@ -50,7 +50,7 @@ def finish_pending(request: Request, refusal: RelightError | None) -> None:
                 close_pending(storage, run, Status.ERRORED if error else Status.ABORTED, error)
 
 
-def _unended(flow_run: FlowRun) -> tuple[Store, Run] | None:
+def _owned_running_run(flow_run: FlowRun) -> tuple[Store, Run] | None:
     """Return the storage and the run, if this flow run claimed the run and has not ended it."""
     try:
         job = job_of(flow_run.parameters).anchored(Path.cwd())
@@ -58,5 +58,5 @@ def _unended(flow_run: FlowRun) -> tuple[Store, Run] | None:
         run = reader.existing(storage, run_id_of(flow_run, flow_run.parameters))
     except Refused:  # The run never began.
         return None
-    ours = run.owner and run.owner.flow_run_id == str(flow_run.id)
-    return (storage, run) if ours and run.status == Status.RUNNING else None
+    is_owner = run.owner and run.owner.flow_run_id == str(flow_run.id)
+    return (storage, run) if is_owner and run.status == Status.RUNNING else None

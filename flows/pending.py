@@ -71,8 +71,8 @@ def _outlook(client: SyncPrefectClient, run: Run, *, had_flow_run: bool) -> Wait
     if not (run.submission.flow_id and _has_flow(client, run.submission.flow_id)):
         return None
     if had_flow_run:
-        return _never("its flow run was deleted")
-    return _never("`relight submit` died halfway") if _is_overdue(run.claimed_at) else None
+        return _not_started("its flow run was deleted")
+    return _not_started("`relight submit` died halfway") if _is_overdue(run.claimed_at) else None
 
 
 def _outlook_of(client: SyncPrefectClient, flow_run: FlowRun) -> Waits | Ends:
@@ -81,20 +81,20 @@ def _outlook_of(client: SyncPrefectClient, flow_run: FlowRun) -> Waits | Ends:
     if state.is_cancelled():
         return Ends(Status.ABORTED)
     if state.is_final():
-        return _never(f"its flow run is {state.name}: {state.message}")
+        return _not_started(f"its flow run is {state.name}: {state.message}")
     if state.is_running():
         if _is_overdue(state.timestamp):
-            return _never("its flow run began, and died before it could claim the run")
+            return _not_started("its flow run began, and died before it could claim the run")
         return Waits("its flow run to claim it")
     try:
         deployment = flow_run.deployment_id and client.read_deployment(flow_run.deployment_id)
     except ObjectNotFound:
         deployment = None
     if not deployment:
-        return _never("its deployment was deleted")
+        return _not_started("its deployment was deleted")
     lacking = runners.lacking(client, deployment)
     if lacking and state.is_pending() and _is_overdue(state.timestamp):
-        return _never("the worker or runner that took its flow run is gone")
+        return _not_started("the worker or runner that took its flow run is gone")
     return Waits(lacking or "its flow run to start")
 
 
@@ -107,5 +107,5 @@ def _is_overdue(since: datetime) -> bool:
     return (now() - since).total_seconds() > bounds.UNCLAIMED_S
 
 
-def _never(why: str) -> Ends:
+def _not_started(why: str) -> Ends:
     return Ends(Status.ERRORED, Error("NotStarted", why, "final"))

@@ -85,12 +85,14 @@ def after_evaluation(evaluation: Evaluation, failure: Failure, jitter: float) ->
     in_a_row, limit = evaluation.in_a_row, failure.max_failures_without_progress
     if hopeless := _never_retried(evaluation.error, failure):
         return hopeless
-    if _over(evaluation.failures, failure.max_failures):
-        return _spent(count(evaluation.failures, "failure"), "max_failures", failure.max_failures)
-    if _over(in_a_row, limit):
+    if _exceeds(evaluation.failures, failure.max_failures):
+        return _budget_spent(
+            count(evaluation.failures, "failure"), "max_failures", failure.max_failures
+        )
+    if _exceeds(in_a_row, limit):
         what = f"{count(in_a_row, 'failure')} in a row"
-        return _spent(what, "max_failures_without_progress", limit)
-    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_of(limit)}")
+        return _budget_spent(what, "max_failures_without_progress", limit)
+    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_limit_suffix(limit)}")
 
 
 def _never_retried(error: Error, failure: Failure) -> GiveUp | None:
@@ -125,20 +127,20 @@ def _after_divergence(
 
 def _after_preemption(attempts: Sequence[Attempt], failure: Failure) -> Retry | GiveUp:
     seen = sum(attempt.outcome == "preempted" for attempt in attempts)
-    if _over(seen, failure.max_preemptions):
-        return _spent(count(seen, "preemption"), "max_preemptions", failure.max_preemptions)
-    return Retry(0, f"preemption {seen}{_of(failure.max_preemptions)}")
+    if _exceeds(seen, failure.max_preemptions):
+        return _budget_spent(count(seen, "preemption"), "max_preemptions", failure.max_preemptions)
+    return Retry(0, f"preemption {seen}{_limit_suffix(failure.max_preemptions)}")
 
 
 def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float) -> Retry | GiveUp:
-    in_all = sum(map(_is_failure, attempts))
-    if _over(in_all, failure.max_failures):
-        return _spent(count(in_all, "failure"), "max_failures", failure.max_failures)
+    total = sum(map(_is_failure, attempts))
+    if _exceeds(total, failure.max_failures):
+        return _budget_spent(count(total, "failure"), "max_failures", failure.max_failures)
 
-    in_a_row, limit = _without_progress(attempts), failure.max_failures_without_progress
+    in_a_row, limit = _failures_without_progress(attempts), failure.max_failures_without_progress
     what = f"{count(in_a_row, 'failure')} in a row without progress"
-    if _is_controllers(attempts[-1]):
-        mistakes = sum(map(_is_controllers, attempts))
+    if _is_controller_failure(attempts[-1]):
+        mistakes = sum(map(_is_controller_failure, attempts))
         if limit is None and failure.max_failures is None and mistakes > MAX_CONTROLLER_FAILURES:
             return GiveUp(
                 f"{mistakes} ControllerErrors: fix their cause, or set failure.max_failures "
@@ -147,12 +149,12 @@ def _after_failure(attempts: Sequence[Attempt], failure: Failure, jitter: float)
         if mistakes >= in_a_row:
             in_a_row = mistakes
             what = f"{count(mistakes, 'ControllerError')}, which progress does not forgive"
-    if _over(in_a_row, limit):
-        return _spent(what, "max_failures_without_progress", limit)
-    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_of(limit)}")
+    if _exceeds(in_a_row, limit):
+        return _budget_spent(what, "max_failures_without_progress", limit)
+    return Retry(_delay_s(in_a_row, jitter), f"failure {in_a_row} in a row{_limit_suffix(limit)}")
 
 
-def _without_progress(attempts: Sequence[Attempt]) -> int:
+def _failures_without_progress(attempts: Sequence[Attempt]) -> int:
     """Count the failures since the run last made progress."""
     seen = 0
     for attempt in attempts:
@@ -170,18 +172,18 @@ def _is_failure(attempt: Attempt) -> bool:
     return attempt.outcome == "failed" and not (attempt.error and attempt.error.kind == "damage")
 
 
-def _is_controllers(attempt: Attempt) -> bool:
+def _is_controller_failure(attempt: Attempt) -> bool:
     error = attempt.error
     return attempt.outcome == "failed" and error is not None and error.kind == "controller"
 
 
-def _over(seen: int, limit: int | None) -> bool:
+def _exceeds(seen: int, limit: int | None) -> bool:
     return limit is not None and seen > limit
 
 
-def _spent(what: str, field: str, limit: int | None) -> GiveUp:
+def _budget_spent(what: str, field: str, limit: int | None) -> GiveUp:
     return GiveUp(f"{what}, and failure.{field} allows {limit}")
 
 
-def _of(limit: int | None) -> str:
+def _limit_suffix(limit: int | None) -> str:
     return "" if limit is None else f", of {limit} allowed"

@@ -35,7 +35,7 @@ def interval_s(
     the current attempt has lasted. With `has_rescues`, checkpoints are needed only for the failures
     that no rescue covers, so no early saves are made to measure their cost.
     """
-    failures = _failures(run, but_for={"peer", "memory"})
+    failures = _failures(run, excluded={"peer", "memory"})
     measuring_share = None if has_rescues else MEASURING_SHARE
     return _interval_s(run, elapsed_s, costs_s, failures, MAX_SHARE, measuring_share)
 
@@ -49,7 +49,7 @@ def snapshot_interval_s(
     can rescue a step that rank 0 did not finish. But they are rarer, until a failure has occurred
     that no peer could rescue.
     """
-    failures = _failures(run, but_for={"peer"})
+    failures = _failures(run, excluded={"peer"})
     if has_peers and not failures:
         return _interval_s(run, elapsed_s, costs_s, 0, BACKUP_SHARE, BACKUP_MEASURING_SHARE)
     if not costs_s:
@@ -94,10 +94,10 @@ def _interval_s(
     return min(max(best_s, MIN_INTERVAL_S), MAX_INTERVAL_S)
 
 
-def _failures(run: Run, but_for: Collection[RestoredFrom]) -> int:
-    """Count the failures, except those that the run recovered from with a source in `but_for`."""
+def _failures(run: Run, excluded: Collection[RestoredFrom]) -> int:
+    """Count the failures, except those that the run recovered from with a source in `excluded`."""
     return sum(
-        attempt.outcome in ("failed", "lost") and not (after and after.restored_from in but_for)
+        attempt.outcome in ("failed", "lost") and not (after and after.restored_from in excluded)
         for attempt, after in zip_longest(run.attempts, run.attempts[1:])
     )
 

@@ -65,23 +65,26 @@ class Finding(NamedTuple):
 
 def compare(job: Job, unbroken: Result, other: Result) -> list[Finding]:
     """Return the differences between the two runs, earliest first."""
-    ours, theirs = unbroken.last_step, other.last_step
-    fate = "went on" if theirs > ours else f"at step {theirs}"
-    how = f"the unbroken run ended at step {ours}, and the other {fate}"
-    found = [Finding(min(ours, theirs), Difference("", "", how))] * (ours != theirs)
+    expected, actual = unbroken.last_step, other.last_step
+    fate = "went on" if actual > expected else f"at step {actual}"
+    how = f"the unbroken run ended at step {expected}, and the other {fate}"
+    found = [Finding(min(expected, actual), Difference("", "", how))] * (expected != actual)
     found += [*_checkpoints(job, unbroken, other), *_metrics(unbroken, other)]
     return sorted([*found, *_files(unbroken, other)], key=lambda finding: finding.step)
 
 
 def _checkpoints(job: Job, unbroken: Result, other: Result) -> Iterator[Finding]:
     commits = other.commits
-    for step, ours in sorted(unbroken.commits.items()):
-        if not (theirs := commits.get(step)):
+    for step, expected in sorted(unbroken.commits.items()):
+        if not (actual := commits.get(step)):
             yield Finding(step, Difference("", "", "only one of the runs saved this step"))
             return
-        names = {file.name for file in (*ours.files, *theirs.files)}
-        equal = {file.name for file in set(ours.files) & set(theirs.files)}
-        with opened(ours, job.storage_options) as one, opened(theirs, job.storage_options) as two:
+        names = {file.name for file in (*expected.files, *actual.files)}
+        equal = {file.name for file in set(expected.files) & set(actual.files)}
+        with (
+            opened(expected, job.storage_options) as one,
+            opened(actual, job.storage_options) as two,
+        ):
             folders = one.fetch(names - equal), two.fetch(names - equal)
             # The loop's variables are excused, since one may hold a duration. A variable that
             # affects training also makes the rest of the state differ.
@@ -95,13 +98,13 @@ def _checkpoints(job: Job, unbroken: Result, other: Result) -> Iterator[Finding]
 
 
 def _metrics(unbroken: Result, other: Result) -> Iterator[Finding]:
-    ours, theirs = unbroken.reports, other.reports
+    expected, actual = unbroken.reports, other.reports
     latest: dict[tuple[int, str], Any] = {}
-    for at in sorted(ours.keys() | theirs.keys()):
+    for at in sorted(expected.keys() | actual.keys()):
         step, rank, name = at
-        value = ours[at] if at in ours else theirs[at]
-        if at in ours and at in theirs:
-            how = value != theirs[at] and how_values_differ(value, theirs[at])
+        value = expected[at] if at in expected else actual[at]
+        if at in expected and at in actual:
+            how = value != actual[at] and how_values_differ(value, actual[at])
         elif value == latest.get((rank, name)):
             continue  # Lightning repeats a metric's last value, at other steps after a resume.
         else:  # Killing rank 0 may stop another rank just before its report.
@@ -126,6 +129,6 @@ def _files(unbroken: Result, other: Result) -> Iterator[Finding]:
 
 def _only_repeats_lines(unbroken: Path, other: Path) -> bool:
     """Return whether `other` differs only by repeated lines, which a repeated step appends."""
-    ours, theirs = unbroken.read_bytes().splitlines(), other.read_bytes().splitlines()
-    rest = iter(theirs)
-    return set(ours) == set(theirs) and all(line in rest for line in ours)
+    expected, actual = unbroken.read_bytes().splitlines(), other.read_bytes().splitlines()
+    rest = iter(actual)
+    return set(expected) == set(actual) and all(line in rest for line in expected)

@@ -62,7 +62,7 @@ def serve(
     """Serve the jobs until Ctrl-C, SIGTERM or SIGHUP, which also cancel the runs in progress."""
     jobs = [job.anchored(Path.cwd()) for job in jobs]
     _check_schedule(cron, timezone)
-    _check_apart(jobs)
+    _check_no_conflicts(jobs)
     for job in jobs:
         (storage := Store(job.storage, job.storage_options)).probe()
         projects.check_may_retrain(storage, job)
@@ -109,22 +109,24 @@ def _terminate(number: int, frame: object) -> None:
 
 
 def _deployments(job: Job, schedule: Schedule | None) -> Iterator[Any]:
-    whole = {"job": job.model_dump(mode="json")}
+    full_job = {"job": job.model_dump(mode="json")}
     one_run = {"job": job.model_copy(update={"sweep": None}).model_dump(mode="json")}
-    yield train.to_deployment(job.name, parameters=one_run, **_served_here())
-    yield retrain.to_deployment(job.name, parameters=whole, schedule=schedule, **_served_here())
+    yield train.to_deployment(job.name, parameters=one_run, **_common_options())
+    yield retrain.to_deployment(
+        job.name, parameters=full_job, schedule=schedule, **_common_options()
+    )
     if job.sweep:
-        yield sweep.to_deployment(job.name, parameters=whole, **_served_here())
+        yield sweep.to_deployment(job.name, parameters=full_job, **_common_options())
 
 
 def _recovery(job: Job) -> Any:
     options = job.model_dump(mode="json")["storage_options"]
     where = {"storages": [job.storage], "storage_options": options}
     every_s = bounds.RECOVER_EVERY_S
-    return recover.to_deployment(job.name, parameters=where, interval=every_s, **_served_here())
+    return recover.to_deployment(job.name, parameters=where, interval=every_s, **_common_options())
 
 
-def _served_here() -> dict[str, Any]:
+def _common_options() -> dict[str, Any]:
     """Return the options that all deployments of this process share.
 
     A flow is named by its module, because a path to its file would be valid only in this folder.
@@ -181,17 +183,19 @@ def _holder_of(deployment: DeploymentResponse, job: Job) -> str | None:
     """Describe who would lose the deployment if this job were served, or return None."""
     if deployment.work_pool_name:
         return f"the work pool {deployment.work_pool_name}"
-    theirs = deployment.parameters.get("job")
-    project = project_of(theirs) if isinstance(theirs, dict) else None
+    deployed_job = deployment.parameters.get("job")
+    project = project_of(deployed_job) if isinstance(deployed_job, dict) else None
     is_served = runners.has_runner(deployment)
-    is_in_our_folder = isinstance(theirs, dict) and theirs.get("working_dir") == job.working_dir
+    is_in_our_folder = (
+        isinstance(deployed_job, dict) and deployed_job.get("working_dir") == job.working_dir
+    )
     if project and project != project_of(dict(job)) and not is_in_our_folder:
         has_moved = not is_served and not Path(project).exists()
         return None if has_moved else f"another project, {project}"
     return "another `relight serve`, which is still running" if is_served else None
 
 
-def _check_apart(jobs: Sequence[Job]) -> None:
+def _check_no_conflicts(jobs: Sequence[Job]) -> None:
     """Refuse jobs that share a name, or that hold different secrets for one variable."""
     if twice := [name for name, n in Counter(job.name for job in jobs).items() if n > 1]:
         raise Refused(f"Two jobs are named {twice[0]}. Give each a `name` of its own.")
@@ -208,9 +212,11 @@ def _check_schedule(cron: str | None, timezone: str | None) -> None:
             f"{listed(timezone, named or zones)}."
         )
     if timezone and cron is None:
-        raise Refused("--timezone is that of the schedule. Give one, as in --cron '0 2 * * *'.")
+        raise Refused("--timezone needs a schedule. Give one, as in --cron '0 2 * * *'.")
     try:
         if cron is not None:
             CronSchedule(cron=cron)
     except ValueError:
-        raise Refused(f"{cron!r} is no cron schedule. Each night at 2 is '0 2 * * *'.") from None
+        raise Refused(
+            f"{cron!r} is not a cron schedule. For 2:00 each night, use '0 2 * * *'."
+        ) from None

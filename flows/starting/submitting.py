@@ -134,18 +134,18 @@ def _choose(client: SyncPrefectClient, job: Job, name: str | None, retrain: bool
     fitting = ["retrain"] if retrain else ["sweep", "train"] if job.sweep else ["train"]
     usable = [t for t in targets if t.flow != "sweep" or job.sweep]
     for flow in [*fitting, *(["retrain"] if name else [])]:
-        ours = [target for target in usable if target.flow == flow]
-        choices = [[t for t in ours if name in (str(t), t.deployment.name)]]
+        candidates = [target for target in usable if target.flow == flow]
+        choices = [[t for t in candidates if name in (str(t), t.deployment.name)]]
         if name is None:
-            own = [target for target in ours if target.deployment.name == job.name]
-            choices = [own, [t for t in ours if t.deployment.work_pool_name], ours]
+            own = [target for target in candidates if target.deployment.name == job.name]
+            choices = [own, [t for t in candidates if t.deployment.work_pool_name], candidates]
         if found := next((each[0] for each in choices if len(each) == 1), None):
             return found
     if not targets:
         raise Refused(
             "Prefect has no deployment of relight's. Register them with deploy/register.sh."
         )
-    problem = f"No deployment {name!r} can run this job" if name else "No one deployment fits"
+    problem = f"No deployment {name!r} can run this job" if name else "No single deployment fits"
     known = listed(name or f"relight-{fitting[0]}/{job.name}", map(str, targets))
     raise Refused(f"{problem}. Choose a --deployment of: {known}.")
 
@@ -155,13 +155,13 @@ def _for_pool(job: Job, target: _Target, say: Callable[[str], None]) -> Job:
 
     The job would otherwise train on the machine of Prefect's worker.
     """
-    theirs = target.deployment.parameters.get("job")
-    theirs = theirs if isinstance(theirs, dict) else {}
-    if "://" in str(theirs.get("storage")) and "://" not in job.storage:
+    deployed_job = target.deployment.parameters.get("job")
+    deployed_job = deployed_job if isinstance(deployed_job, dict) else {}
+    if "://" in str(deployed_job.get("storage")) and "://" not in job.storage:
         say(f"Warning: the run is kept in {job.storage}, which the work pool must see too.")
-    if "cluster" in job.model_fields_set or not theirs.get("cluster"):
+    if "cluster" in job.model_fields_set or not deployed_job.get("cluster"):
         return job
-    return job.model_copy(update={"cluster": theirs["cluster"]})
+    return job.model_copy(update={"cluster": deployed_job["cluster"]})
 
 
 def _code(job: Job, before: Run | None, say: Callable[[str], None]) -> Provenance:

@@ -136,7 +136,7 @@ def _flag(word: str) -> tuple[str, str | None]:
     """Return the flag's long name, and its value if the same word holds it, as in `--nnodes=2`."""
     if not word.startswith("--"):
         if word[1:2] not in SHORT:
-            raise Refused(f"torchrun has no flag {word}. A script's own go after its name.")
+            raise Refused(f"torchrun has no flag {word}. Put a script's flags after its name.")
         return SHORT[word[1]], word[2:].removeprefix("=") or None
     written, equals, value = word.partition("=")
     name = written[2:].replace("_", "-")
@@ -145,9 +145,8 @@ def _flag(word: str) -> tuple[str, str | None]:
         raise Refused(f"{written} could be --{' or --'.join(meant)}. Write it out.")
     if not meant:
         hint = did_you_mean(f"--{name}", (f"--{flag}" for flag in FLAGS))
-        raise Refused(
-            f"torchrun has no flag {written}.{hint or ' A script has its own after its name.'}"
-        )
+        hint = hint or " Put a script's flags after its name."
+        raise Refused(f"torchrun has no flag {written}.{hint}")
     return meant[0], value if equals else None
 
 

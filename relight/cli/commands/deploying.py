@@ -32,8 +32,7 @@ def submit(
 
     Args:
         args: A script's own arguments, after `--`.
-        deployment: The deployment's NAME or FLOW/NAME. Default: the one with the job's name, or
-            the only one.
+        deployment: NAME or FLOW/NAME. Default: the deployment named after the job, or the only one.
         run_id: Start the run with this id, or resume it if it exists.
         follow: Print the run's output until it ends. Ctrl-C leaves the run going.
     """

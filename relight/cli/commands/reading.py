@@ -61,7 +61,7 @@ def show(
 
     location = storage.locate()
     store = location.open()
-    run = _reviewed(store, run_id)
+    run = _read_and_review(store, run_id)
     if json:
         print(as_json(run))
         return
@@ -128,7 +128,7 @@ def print_lines(
         return follow and read_run(store, run_id).is_going_on
 
     waiting_for = None
-    while follow and (run := _reviewed(store, run_id)).status == "PENDING":
+    while follow and (run := _read_and_review(store, run_id)).status == "PENDING":
         if run.waiting_for != waiting_for:
             waiting_for = run.waiting_for
             print(harmless(f"Waiting for {waiting_for}."), file=sys.stderr)
@@ -143,7 +143,7 @@ def print_lines(
             print(harmless(phrases.printed(line)))
 
 
-def _reviewed(store: "Store", run_id: str) -> "Run":
+def _read_and_review(store: "Store", run_id: str) -> "Run":
     """Read the run. If it is PENDING, first ask Prefect what it waits for."""
     from relight.storage.managing.runs import read_run
 
