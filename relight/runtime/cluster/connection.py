@@ -50,7 +50,7 @@ class Driver:
         self.address = ""
         """The address of Ray's head, once the driver has connected."""
         self._wake = wake
-        self._channel, theirs = Channel.pair()
+        self._channel, driver_fd = Channel.pair()
         self._replies: dict[int, Future[Any]] = {}
         self._serials = itertools.count()
         self._endpoints: dict[str, tuple[str, int]] = {}
@@ -59,18 +59,18 @@ class Driver:
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         if own_address():
             # Use the program's own connection, which may carry settings such as a runtime env.
-            background(import_module(DRIVER).serve, Channel(theirs))
+            background(import_module(DRIVER).serve, Channel(driver_fd))
         else:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pm", DRIVER, str(theirs)],
-                pass_fds=[theirs],
+                [sys.executable, "-Pm", DRIVER, str(driver_fd)],
+                pass_fds=[driver_fd],
                 env={**os.environ, **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 start_new_session=True,  # the clean-up after a Ctrl-C still needs the driver
             )
-            os.close(theirs)
+            os.close(driver_fd)
         background(self._receive)
 
     def connect(self, address: str, check: Callable[[], None], *, embedded: bool) -> None:
@@ -150,12 +150,12 @@ class Driver:
             else:
                 self._replies.pop(serial).set_result(result)
         self.probe()  # a driver usually ends because the head or the raylet has died
-        self._lose(f"the process that held the connection to Ray has died{self._last_words()}")
+        self._lose(f"the process that held the connection to Ray has died{self._last_output()}")
         self._ended.set()
         self._fail_replies()
         self._channel.close()
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         # `close` has ended the driver and closed the file
         with suppress(ValueError):
             self._output.seek(0)
@@ -258,9 +258,9 @@ def answers(host: str, port: int, timeout_s: float) -> bool:
 @contextmanager
 def connected(address: str, *, embedded: bool = False) -> Iterator[None]:
     """Connect this process to Ray. If it is already connected, use that and leave it open."""
-    if ours := own_address():
-        if address != "auto" and address.rpartition(":")[2] != ours.rpartition(":")[2]:
-            raise RelightError(f"This process is connected to the Ray at {ours}, not {address}.")
+    if current := own_address():
+        if address != "auto" and address.rpartition(":")[2] != current.rpartition(":")[2]:
+            raise RelightError(f"This process is connected to the Ray at {current}, not {address}.")
         yield
         return
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")

@@ -35,7 +35,7 @@ HOLD_FILE_S = 5
 
 Ray takes longer than this to start pip.
 """
-ON_ACTORS = ("start_worker", "start_feeder", "start_on_node", "call_actor", "kill_actor")
+ACTOR_CALLS = ("start_worker", "start_feeder", "start_on_node", "call_actor", "kill_actor")
 """The calls that run in order on one thread, never behind a call that waits for the head."""
 
 _Worker: Any = ray.remote(concurrency_groups={"poll": 1})(WorkerActor)  # type: ignore[call-overload]
@@ -60,8 +60,8 @@ class RayCalls:
         """Join Ray, and return the addresses of the head and of this process's raylet."""
         self._connection.enter_context(connection.connected(address, embedded=embedded))
         context = ray.get_runtime_context()
-        [ours] = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
-        return context.gcs_address, (ours["NodeManagerAddress"], ours["NodeManagerPort"])
+        [own_node] = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+        return context.gcs_address, (own_node["NodeManagerAddress"], own_node["NodeManagerPort"])
 
     def nodes(self) -> list[RayNode]:
         free = ray_internals.free_resources()
@@ -71,8 +71,8 @@ class RayCalls:
                 node["NodeManagerHostname"],
                 node["NodeManagerAddress"],
                 node["NodeManagerPort"],
-                _plain(node["Resources"]),
-                _plain(free.get(node["NodeID"], {})),
+                _without_internal(node["Resources"]),
+                _without_internal(free.get(node["NodeID"], {})),
             )
             for node in ray.nodes()
             if node["Alive"]
@@ -184,7 +184,7 @@ def serve(controller: Channel) -> None:
 
     while request := controller.receive():
         serial, method, arguments = request
-        thread = for_actors if method in ON_ACTORS else for_the_head
+        thread = for_actors if method in ACTOR_CALLS else for_the_head
         running = thread.submit(getattr(calls, method), *arguments)
         if serial is not None:
             running.add_done_callback(partial(answer, serial))
@@ -212,7 +212,7 @@ def _is_being_granted(group: PlacementGroup) -> bool:
             return bool(table) and table["state"] == "PREPARED"
 
 
-def _plain(resources: dict[str, float]) -> dict[str, float]:
+def _without_internal(resources: dict[str, float]) -> dict[str, float]:
     """Drop the resources that Ray invents for placement groups and for its internal use."""
     return {
         name: amount

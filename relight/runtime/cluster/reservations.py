@@ -66,14 +66,14 @@ class Reservations:
 
     def evict_earlier_owners(self) -> None:
         """Free what earlier controllers of this run hold. Ray does so only if they are dead."""
-        for state, name in self._of_runs():
-            is_ours = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
-            if is_ours and int(name["term"]) < self._term:
+        for state, name in self._list_with_names():
+            is_this_run = _POOL.sub("", name["url"]) == _POOL.sub("", self._url)
+            if is_this_run and int(name["term"]) < self._term:
                 Reservation(self._driver, state.id).release()
 
     def neighbours(self) -> Neighbours:
         holding, queued = set(), set()
-        for state, name in self._of_runs():
+        for state, name in self._list_with_names():
             run_id = name["url"].rpartition("/")[2]
             if name["url"] != self._url and name["queued"]:
                 queued.add(run_id)
@@ -81,6 +81,6 @@ class Reservations:
                 holding.add(run_id)
         return Neighbours(frozenset(holding), frozenset(queued))
 
-    def _of_runs(self) -> list[tuple[ReservationState, re.Match[str]]]:
+    def _list_with_names(self) -> list[tuple[ReservationState, re.Match[str]]]:
         states = self._driver.call("reservations")
         return [(each, name) for each in states if (name := _NAME.fullmatch(each.name))]

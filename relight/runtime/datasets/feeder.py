@@ -39,18 +39,18 @@ class Feeder:
             try:
                 function = user_code.load(spec.load, self._job.working_dir or "")
                 loading = False
-                self._send_code_along()
+                self._pickle_user_code_by_value()
                 if not isinstance(dataset := function(), Dataset):
                     message = f"{spec.load} returned a {type(dataset).__name__}, not a Ray Dataset"
                     return Error("TypeError", message, "final")
-                self._send_code_along()
+                self._pickle_user_code_by_value()
                 sources = self._sources(name, spec, dataset, workers)
             except Exception as exception:
                 return exceptions.describe(exception, loading=loading)
             splits[name] = [DatasetShard(spec.id_column, spec.split, each) for each in sources]
         return splits
 
-    def whole(self, name: str) -> bytes:
+    def unsplit_iterator(self, name: str) -> bytes:
         """Return a pickled iterator over a whole dataset. Each costs a process, so ranks ask."""
         return self._streaming_split(self._unsplit[name], 1)[0]
 
@@ -83,12 +83,12 @@ class Feeder:
         self._coordinators.append(split_coordinator(iterators[0]))
         return [ray.cloudpickle.dumps(iterator) for iterator in iterators]
 
-    def _send_code_along(self) -> None:
+    def _pickle_user_code_by_value(self) -> None:
         """Pickle the working folder's modules by value: Ray Data's workers cannot import them."""
         folder = os.path.join(self._job.working_dir or "", "")
         for module in list(sys.modules.values()):
             file = str(getattr(module, "__dict__", {}).get("__file__"))
-            ours = module.__name__.partition(".")[0] == "relight" if file != "None" else True
-            if not ours and file.startswith(folder) and "site-packages" not in file:
+            is_excluded = module.__name__.partition(".")[0] == "relight" if file != "None" else True
+            if not is_excluded and file.startswith(folder) and "site-packages" not in file:
                 with suppress(ValueError):
                     ray.cloudpickle.register_pickle_by_value(module)

@@ -35,7 +35,7 @@ def keys_of(ids: pa.ChunkedArray) -> Keys:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _SortedKeys:
     keys: Keys
     """The keys, in rising order."""
 
@@ -58,12 +58,12 @@ class KeySet:
     Most saves therefore encode only a few new keys, and reuse the encoding of the large arrays.
     """
 
-    _runs: tuple[_Run, ...] = ()
+    _runs: tuple[_SortedKeys, ...] = ()
 
     @classmethod
     def from_parquet(cls, files: Iterable[bytes]) -> Self:
         tables = (pq.ParquetFile(pa.BufferReader(file)).read() for file in files)
-        runs = (_Run(table["key"].to_numpy()) for table in tables)
+        runs = (_SortedKeys(table["key"].to_numpy()) for table in tables)
         return cls(tuple(sorted(runs, key=lambda run: -len(run.keys))))
 
     def __len__(self) -> int:
@@ -79,7 +79,7 @@ class KeySet:
         runs, parts = list(self._runs), [keys]
         while runs and len(runs[-1].keys) <= 2 * sum(map(len, parts)):
             parts.append(runs.pop().keys)
-        return KeySet((*runs, _Run(np.sort(np.concatenate(parts)))))
+        return KeySet((*runs, _SortedKeys(np.sort(np.concatenate(parts)))))
 
     def holds(self, keys: Keys) -> NDArray[np.bool_]:
         """Return whether each key is in the set. Sorted keys are much faster to look up."""

@@ -37,9 +37,9 @@ class Reader:
         """`fetch` returns the next share and its rows, which are None if it has no pieces."""
         self._name, self._rank, self._fetch, self._heartbeat = name, rank, fetch, heartbeat
         self._loops = 0
-        self._was_left = False
+        self._is_loop_unfinished = False
         """Whether the most recently created loop has yet to run out of rows."""
-        self._handed = 0
+        self._items_handed = 0
         """How many batches or single rows have been handed to the user's loops in all."""
         self._begin(epoch)
 
@@ -88,21 +88,21 @@ class Reader:
         `zip(state.steps(n), batches)` never starts the loops of finished epochs.
         """
         number = self._loops = self._loops + 1
-        may_skip_end, self._was_left = self._was_left, True
-        handed_before = self._handed
+        may_skip_end, self._is_loop_unfinished = self._is_loop_unfinished, True
+        handed_before = self._items_handed
 
         def items() -> Iterator[T]:
             yield from hand_over()
-            if may_skip_end and self._handed == handed_before:
+            if may_skip_end and self._items_handed == handed_before:
                 yield from hand_over()
-            self._was_left = False
+            self._is_loop_unfinished = False
 
         def hand_over() -> Iterator[T]:
             for rows, item in rest_of_epoch():
-                if handed_before == self._handed == 1 and self.position.rows:
+                if handed_before == self._items_handed == 1 and self.position.rows:
                     warn_of_lost_batch(self._name)  # as after `sample = next(iter(batches))`
                 self.position = Position(self.position.epoch, self.position.rows + rows)
-                self._handed += 1
+                self._items_handed += 1
                 yield item
                 if number != self._loops:
                     raise DatasetError(
@@ -119,7 +119,7 @@ class Reader:
         """The rows that have arrived in this epoch, except the first `_dropped` of them."""
         self._dropped = 0
         self._share = Share()
-        self._coming: Future[tuple[Share, pa.Table | None]] | None = None
+        self._next_share: Future[tuple[Share, pa.Table | None]] | None = None
 
     def _cut(
         self, size: int | None, drop_last: bool, shuffle: Shuffle | None
@@ -140,8 +140,8 @@ class Reader:
 
     def _receive(self, request: Request) -> list[pa.Table]:
         self._drop_consumed()
-        self._share, table = (self._coming or self._ask(request)).result()
-        self._coming = None if self._share.is_last else self._ask(request)
+        self._share, table = (self._next_share or self._ask(request)).result()
+        self._next_share = None if self._share.is_last else self._ask(request)
         if self._share.unmet_ids:
             not_exact_once(
                 f"{self._share.unmet_ids} ids that the checkpoint holds as consumed were not in "

@@ -109,7 +109,8 @@ class TrainerDatasets(Datasets):
             )
         source, meet = pickle.loads(shard.source), functools.partial(self._meet, name)
         if not shard.is_split:
-            return PlainIterator(pickle.loads(ray.get(source.whole.remote(name))), lambda: None)
+            pickled = ray.get(source.unsplit_iterator.remote(name))
+            return PlainIterator(pickle.loads(pickled), lambda: None)
         if not progress:
             return PlainIterator(source, meet)
         if self._session.context.rank == 0:

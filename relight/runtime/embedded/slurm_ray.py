@@ -18,7 +18,7 @@ from relight.job.model import Job
 from relight.runtime.embedded import allocation, ray_head
 from relight.runtime.embedded.service import Service
 
-OF_THE_TASK = (
+TASK_VARIABLES = (
     "SLURM_NTASKS",
     "SLURM_NPROCS",
     "SLURM_PROCID",
@@ -72,7 +72,7 @@ def _service(env: dict[str, str], has_datasets: bool, **settings: Any) -> Servic
 def _serve_node(address: str, has_datasets: bool) -> None:
     # Ignore SIGTERM. The controller learns its cause from Slurm, and needs the raylet to save.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    for name in OF_THE_TASK:
+    for name in TASK_VARIABLES:
         os.environ.pop(name, None)
     cpus = int(os.environ["SLURM_CPUS_ON_NODE"])
     raylet = _service({}, has_datasets, gcs_address=address, num_cpus=cpus)

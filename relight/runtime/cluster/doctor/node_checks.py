@@ -110,10 +110,10 @@ class NodeChecks:
 
 
 def _compare_versions(wanted: Mapping[str, str]) -> str:
-    ours = versions()
-    if others := [name for name, version in ours.items() if wanted[name] not in (version, "none")]:
-        raise ValueError(", ".join(f"{name} {ours[name]}, not {wanted[name]}" for name in others))
-    return ", ".join(f"{name} {version}" for name, version in ours.items())
+    here = versions()
+    if others := [name for name, version in here.items() if wanted[name] not in (version, "none")]:
+        raise ValueError(", ".join(f"{name} {here[name]}, not {wanted[name]}" for name in others))
+    return ", ".join(f"{name} {version}" for name, version in here.items())
 
 
 def _use_gpus(count: int) -> str:

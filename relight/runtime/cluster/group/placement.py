@@ -81,14 +81,15 @@ def shortage(
         if not largest:
             return f"no node has any {name}"
         if largest < amount:
-            return f"no node has {_say(name, amount)} (the largest has {_say(name, largest)})"
+            most = _quantity(name, largest)
+            return f"no node has {_quantity(name, amount)} (the largest has {most})"
     rooms = [FreeResources.of(node.free) for node in nodes]
     for name, amount in _sum(needs).items():
         if (free := sum(room.free(name) for room in rooms)) < amount:
-            return f"{_say(name, amount)} needed, {_say(name, free)} free"
+            return f"{_quantity(name, amount)} needed, {_quantity(name, free)} free"
     if (fit := capacity(demands, nodes)) == len(demands):
         return "nothing is short"
-    wanted = " and ".join(_say(*item) for item in needs[fit])
+    wanted = " and ".join(_quantity(*item) for item in needs[fit])
     return f"{fit} of {len(needs)} workers fit: no node has {wanted} left in one piece"
 
 
@@ -116,7 +117,7 @@ class _Cluster:
         if any(sum(r.free(name) for r in self.rooms) < n for name, n in _sum(needs).items()):
             return None
         seating = self._pack(needs)
-        plan = None if seating is None else _deal(needs, seating)
+        plan = None if seating is None else _assign_seats(needs, seating)
         if len(set(needs)) > 1 and (plan is None or not _is_contiguous(plan)):
             plan = (
                 self._search(needs, contiguous=True)
@@ -174,13 +175,13 @@ class _Cluster:
             budget -= len(rooms)
             used = Counter(path)
             closed = set(path if contiguous else path[-1:])
-            unlike: dict[object, int] = {}  # of nodes with equal room, trying one is enough
+            distinct: dict[object, int] = {}  # of nodes with equal room, trying one is enough
             for node in sorted(
                 (n for n in range(len(rooms)) if n not in closed),
                 key=lambda n: (self.nodes[n].kept <= used[n], self._waste(n, need), not used[n]),
             ):
-                unlike.setdefault(tuple(rooms[node].pools.items()), node)
-            yield from unlike.values()
+                distinct.setdefault(tuple(rooms[node].pools.items()), node)
+            yield from distinct.values()
 
         def try_seats(need: Need) -> Iterator[bool]:
             for node in candidates(need):
@@ -206,7 +207,7 @@ class _Cluster:
         return not unneeded.isdisjoint(DEVICES), len(unneeded)
 
 
-def _deal(needs: Sequence[Need], seating: dict[int, Counter[Need]]) -> list[int]:
+def _assign_seats(needs: Sequence[Need], seating: dict[int, Counter[Need]]) -> list[int]:
     """Assign the seats in rank order, staying on a node for as long as it has a fitting seat."""
     plan: list[int] = []
     for need in needs:
@@ -249,7 +250,7 @@ def _sum(needs: Sequence[Need]) -> Counter[str]:
     return total
 
 
-def _say(name: str, amount: int) -> str:
+def _quantity(name: str, amount: int) -> str:
     if name.endswith("memory"):
         return f"{amount / UNIT / 2**30:.4g} GiB of {name}"
     return f"{amount / UNIT:g} {name}"

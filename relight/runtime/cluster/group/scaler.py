@@ -48,13 +48,13 @@ class Scaler:
         self._growing: tuple[list[WorkerHandle], float] | None = None
         self._broken: frozenset[str] = frozenset()
         self._yield_at = math.inf
-        self._gathered_at = -math.inf
+        self._placed_at = -math.inf
 
     def place(self) -> Placed | Unplaced:
         """Work towards the largest group that fits. Call it until it returns `Placed`."""
         self._growing, self._seen = None, (None, 0)
         self._group.assign([])
-        if not self._starting or self._is_spoilt(*self._starting):
+        if not self._starting or self._has_plan_failed(*self._starting):
             self._starting = None
             if isinstance(plan := self._plan(), str):
                 return Unplaced(plan, lacks_room=True)
@@ -63,7 +63,7 @@ class Scaler:
         if not all(worker.ready for worker in workers):
             what = "to install the job's packages and start" if self._job.pip else "to start"
             return Unplaced(f"{count(len(workers), 'worker')} {what}", lacks_room=False)
-        self._starting, self._gathered_at = None, time.monotonic()
+        self._starting, self._placed_at = None, time.monotonic()
         self._group.assign(workers)
         return Placed(
             *zip(*((each.id, each.node.id, each.node.host) for each in workers), strict=True)
@@ -77,7 +77,7 @@ class Scaler:
         if self._growing:
             workers, since = self._growing
             late = time.monotonic() - since > self._job.failure.start_timeout_s
-            if not (late or self._is_spoilt(workers, since)):
+            if not (late or self._has_plan_failed(workers, since)):
                 return Grown(len(workers)) if all(worker.ready for worker in workers) else None
             self._spares.keep(ranks, self._group.nodes(without=frozenset()))
             self._growing, self._seen = None, (None, 0)
@@ -95,8 +95,8 @@ class Scaler:
             self._growing = workers, time.monotonic()
             self._spares.keep(workers + [w for w in ranks if w not in workers], nodes)
         else:
-            self._keep_spares(
-                ranks, nodes, time.monotonic() - self._gathered_at > bounds.NEW_SPARE_S
+            self._maintain_spares(
+                ranks, nodes, time.monotonic() - self._placed_at > bounds.NEW_SPARE_S
             )
         return None
 
@@ -119,16 +119,16 @@ class Scaler:
         self._request(capacity, without, queued=not workers)
         if workers:
             self._yield_at = math.inf
-            self._keep_spares(workers, nodes, may_add=self._gathered_at == -math.inf)
+            self._maintain_spares(workers, nodes, may_add=self._placed_at == -math.inf)
             return workers
         neighbours = self._group.reservations.neighbours()
         usable = set() if self._should_yield(neighbours) else {node.id for node in nodes}
         self._group.keep_only(
             [worker for worker in self._group.workers if worker.node.id in usable]
         )
-        return self._lack(nodes, broken, neighbours)
+        return self._describe_shortage(nodes, broken, neighbours)
 
-    def _keep_spares(
+    def _maintain_spares(
         self, ranks: Sequence[WorkerHandle], nodes: Sequence[Node], may_add: bool
     ) -> None:
         spares = self._spares.keep(ranks, nodes)
@@ -149,7 +149,9 @@ class Scaler:
             self._yield_at = time.monotonic() + random.Random().uniform(0, bounds.YIELD_S)
         return time.monotonic() >= self._yield_at
 
-    def _lack(self, nodes: Sequence[Node], broken: frozenset[str], neighbours: Neighbours) -> str:
+    def _describe_shortage(
+        self, nodes: Sequence[Node], broken: frozenset[str], neighbours: Neighbours
+    ) -> str:
         """Describe what the smallest group waits for, or raise if waiting cannot help."""
         job, least = self._job, self._demands[: self._workers.sizes[0]]
         workers, per_node = count(len(least), "worker"), self._workers.per_node
@@ -159,7 +161,7 @@ class Scaler:
         if broken:
             failure = self._group.start_failures[min(broken)][-1].why
             # Where no worker has ever trained, the cause is more likely the job than the node.
-            if needs_more_nodes and (job.cluster == "local" or self._gathered_at == -math.inf):
+            if needs_more_nodes and (job.cluster == "local" or self._placed_at == -math.inf):
                 raise StartFailed(failure)
             why += f", not counting {count(len(broken), 'node')} ({failure.rstrip('.')})"
         if job.cluster == "local" and nodes and needs_more_nodes:
@@ -197,7 +199,7 @@ class Scaler:
             return []
         return self._group.fill([alive[node_id] for node_id in plan])
 
-    def _is_spoilt(self, workers: Sequence[WorkerHandle], since: float) -> bool:
+    def _has_plan_failed(self, workers: Sequence[WorkerHandle], since: float) -> bool:
         """Return whether a planned worker is lost, is losing its node, or got no resources."""
         monitor = self._group.monitor
         for worker in workers:

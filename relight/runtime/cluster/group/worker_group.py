@@ -55,8 +55,8 @@ class WorkerGroup:
 
     def begin_run(self, job: Job, run: Run, code: m.CodeBundle) -> None:
         """Switch to this run. The previous run's workers stay warm if their settings suit it."""
-        suits = bool(self.workers) and _process_settings(job) == _process_settings(self._job)
-        self.keep_only([w for w in self.workers if suits and w.ready and not w.lost])
+        can_reuse = bool(self.workers) and _process_settings(job) == _process_settings(self._job)
+        self.keep_only([w for w in self.workers if can_reuse and w.ready and not w.lost])
         self._job = job
         self._runtime_env = private_requirements.moved_out(packages.runtime_env(job))
         env, secrets = environment.environment(job), environment.secrets(job)
@@ -92,7 +92,7 @@ class WorkerGroup:
                 case m.Lost(reason):
                     worker.kill(reason)
                     if not worker.ready:
-                        self._note_start_failure(worker, _dying(worker), is_loss=True)
+                        self._note_start_failure(worker, _why_it_died(worker), is_loss=True)
                     passed_on.append(news)
                 case _:
                     passed_on.append(news)
@@ -121,8 +121,8 @@ class WorkerGroup:
         for node in self.monitor.nodes.values():
             if node.id not in without:
                 total = {n: a for n, a in node.total.items() if n in asked or n[:5] != "node:"}
-                ours = held[node.id]
-                free = {n: min(node.free.get(n, 0) + ours[n], a) for n, a in total.items()}
+                held_here = held[node.id]
+                free = {n: min(node.free.get(n, 0) + held_here[n], a) for n, a in total.items()}
                 nodes.append(Node(node.id, free, total, kept[node.id]))
         return nodes
 
@@ -146,8 +146,8 @@ class WorkerGroup:
         for worker in [worker for worker in self.workers if worker.lost]:
             self.workers.remove(worker)
             self.monitor.suspect(worker.node.id)
-            is_sound = worker.node.id in self.monitor.nodes.keys() - without
-            if is_sound and worker.reservation.state().is_placed:
+            is_usable = worker.node.id in self.monitor.nodes.keys() - without
+            if is_usable and worker.reservation.state().is_placed:
                 self._start(worker.node, worker.demand, worker.reservation)
             else:
                 worker.reservation.release()
@@ -232,7 +232,7 @@ def _process_settings(job: Job) -> object:
     return job.env, job.backend, job.ports, job.notices, job.notices_url
 
 
-def _dying(worker: WorkerHandle) -> str:
+def _why_it_died(worker: WorkerHandle) -> str:
     return (
         f"Workers keep dying as they start: the last, on {worker.node.host}, {worker.lost}. "
         "Check that the node has this version of relight, and memory."
