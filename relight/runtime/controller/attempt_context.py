@@ -43,11 +43,11 @@ class AttemptContext:
 
         self.stop: diagnosis.Stop | None = None
         self.errors: tuple[Error, ...] = ()
-        """The likeliest cause comes first."""
+        """The attempt's errors, with the likeliest cause first."""
         self.rescue: rescue_plan.Plan | str | None = None
         """The rescue that was ordered last, or why none was possible. None if none was tried."""
         self.unstored: list[str] = []
-        """What is known about the trainers' files that storage did not get."""
+        """A description of each problem that kept the trainers' files from being stored."""
 
         self._term, self._replayed = run.term, next(iter(run.replayed), None)
         self.assign_ranks(RankStates())
@@ -58,9 +58,11 @@ class AttemptContext:
         self.assembler = Assembler(self.pending, self._term, self.number, workers, self.send)
 
     def do(self, *commands: e.Command) -> None:
+        """Queue commands, which the machine returns once it has handled the present event."""
         self.commands += commands
 
     def send(self, message: m.Command, rank: int | None = None) -> None:
+        """Queue a message for one rank's worker, or for every worker if `rank` is None."""
         self.commands.append(e.Send(message, rank))
 
     @property
@@ -81,7 +83,7 @@ class AttemptContext:
         return self.cancel is not None and self.now - self.cancel.at > seconds
 
     def all_errors(self) -> tuple[Error, ...]:
-        """The errors, with a lost cluster as their cause, since Ray then kills the workers."""
+        """Return the errors, with a lost cluster as a cause, since Ray then kills the workers."""
         if self.cluster_down and (self.errors or not self.is_finished):
             lost = Error("ClusterLost", self.cluster_down, "lost")
             return diagnosis.cause_first([lost, *self.errors])

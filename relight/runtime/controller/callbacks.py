@@ -1,4 +1,8 @@
-"""Calls the job's callbacks with each event, in order, on a thread of their own."""
+"""Calls the job's callbacks with each event, in order, on a thread of their own.
+
+The `Reporter` adds the events. An exception in a callback is kept until the controller's loop takes
+it, and then fails the attempt.
+"""
 
 import queue
 import time
@@ -28,16 +32,17 @@ class Callbacks:
             background(self._call_all)
 
     def add(self, event: Event) -> None:
-        """Waits only while the callbacks are far behind."""
+        """Queue an event. This blocks only while more than `MAX_BACKLOG` events are queued."""
         if self._functions and not self._stuck:
             self._events.put(event)
             self._wait(MAX_BACKLOG)
 
     def drain(self) -> None:
+        """Wait until every queued event is handled, a callback hangs, or the run is cancelled."""
         self._wait(0)
 
     def take_error(self) -> Error | None:
-        """The first error since the last call."""
+        """Return the first error since the last call, and forget the others."""
         errors, self._errors = self._errors, []
         return errors[0] if errors else None
 

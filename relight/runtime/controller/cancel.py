@@ -1,4 +1,8 @@
-"""A request to end the run, from a signal, from storage or from Prefect, or by a new owner."""
+"""Holds a request to end the run, which may come from a signal, from storage or from Prefect.
+
+It also holds the news that another controller has claimed the run. Nothing is interrupted: the
+controller's loop and every other long wait look at the `Cancel`, and stop by themselves.
+"""
 
 import math
 import signal
@@ -15,7 +19,7 @@ SIGNALS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "S
 
 
 class Cancelled(Exception):
-    """Leaves a wait that a cancel has made pointless. Its argument is who cancelled."""
+    """Raised to leave a wait that a cancel has made pointless. Its argument says who cancelled."""
 
 
 class Cancel:
@@ -37,7 +41,7 @@ class Cancel:
         self._wake()
 
     def check(self) -> None:
-        """Raises if there is no point in going on."""
+        """Raise `Replaced` if the run has a new controller, or `Cancelled` after a cancel."""
         self.check_not_replaced()
         if self.reason is not None:
             raise Cancelled(self.reason)
@@ -47,7 +51,7 @@ class Cancel:
             raise self._replaced
 
     def sleep(self, seconds: float) -> None:
-        """Raises as `check` does."""
+        """Sleep, but raise as `check` does if the run is cancelled or replaced meanwhile."""
         deadline = time.monotonic() + seconds
         while (left_s := deadline - time.monotonic()) > 0:
             self.check()
@@ -57,6 +61,7 @@ class Cancel:
         return self.reason is not None
 
     def older_than(self, seconds: float) -> bool:
+        """Return whether a cancel was requested more than this many seconds ago."""
         return time.monotonic() - self.at > seconds
 
     @contextmanager
@@ -64,7 +69,8 @@ class Cancel:
         """Take each of `SIGNALS` as a cancel. A second Ctrl-C gives up the last save."""
 
         def handle(number: int, frame: object) -> None:
-            # Not within a second: `make` and the like pass on a Ctrl-C that we also got directly.
+            # A repeat within a second is not a second Ctrl-C: `make` and similar programs pass on
+            # a Ctrl-C that this process has also received directly.
             if number == signal.SIGINT and self.older_than(1):
                 self.at = min(self.at, time.monotonic() - bounds.CANCEL_UPLOAD_S)
             self.request(SIGNALS[signal.Signals(number)])
@@ -75,7 +81,11 @@ class Cancel:
 
 @contextmanager
 def handling_signals(handle: Callable[[int, Any], object]) -> Iterator[None]:
-    """SIGINT is taken even where a script's `&` has it ignored. `nohup` is obeyed."""
+    """Handle `SIGNALS` with this function within the block, if this is the main thread.
+
+    SIGINT is handled even if it was ignored, as it is after a shell script's `&`. An ignored SIGHUP
+    stays ignored, so that `nohup` works.
+    """
     with keeping_handlers():
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
@@ -86,6 +96,7 @@ def handling_signals(handle: Callable[[int, Any], object]) -> Iterator[None]:
 
 @contextmanager
 def keeping_handlers() -> Iterator[None]:
+    """Put the present handlers of `SIGNALS` back when the block ends."""
     before = {number: signal.getsignal(number) for number in SIGNALS}
     try:
         yield

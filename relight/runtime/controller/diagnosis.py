@@ -42,14 +42,14 @@ def cause_first(errors: Sequence[Error]) -> tuple[Error, ...]:
 
 
 def patience_s(cause: Error, has_peers: bool) -> float:
-    """How long after an attempt's first error to wait for a likelier cause than this one."""
+    """Return how long after an attempt's first error to wait for a likelier cause than this one."""
     if cause.kind == "collective":
         return bounds.CAUSE_S
     return bounds.PEERS_S if has_peers and cause.kind in ("exception", "final") else 0
 
 
 def late_ranks(statuses: Mapping[int, Status]) -> list[int]:
-    """The ranks that have not begun a collective which others have, and are waiting in none."""
+    """Return the ranks that others wait for in a collective, and that wait in none themselves."""
     counts = [
         (group, rank, begun)
         for rank, status in statuses.items()
@@ -75,9 +75,10 @@ def behind_timeout(
 
 
 def odd_rank(stacks: Mapping[int, Stack], late: Sequence[int]) -> int | None:
-    """The rank that the others wait for, if one stands out.
+    """Return the rank that the others wait for, if one stands out.
 
-    The stacks alone may not show it: on a GPU, a rank may wait in any line that reads a tensor.
+    The stacks alone may not show it, because on a GPU a rank may wait in any line that reads a
+    tensor. So the `late` ranks, which have begun fewer collectives, are suspected too.
     """
     places = {rank: _main_frames(stack) for rank, stack in stacks.items()}
     alike = Counter(places.values())
@@ -94,12 +95,12 @@ def odd_rank(stacks: Mapping[int, Stack], late: Sequence[int]) -> int | None:
 
 
 def is_in_collective(stack: Stack) -> bool:
-    """Whether the trainer waits in a call such as `barrier` or `all_reduce`."""
+    """Return whether the trainer waits in a call such as `barrier` or `all_reduce`."""
     return not stack.frozen and "distributed_c10d.py" in "".join(_main_frames(stack)[:1])
 
 
 def describe_stacks(stacks: Mapping[int, Stack]) -> str:
-    """Ranks that are at one place are listed together, the smallest groups first."""
+    """Format the stacks. Ranks with equal stacks are listed together, the smallest group first."""
     groups: dict[tuple[bool, tuple[str, ...]], list[int]] = {}
     for rank, stack in stacks.items():
         groups.setdefault((stack.frozen, _main_frames(stack)), []).append(rank)
@@ -113,7 +114,10 @@ def describe_stacks(stacks: Mapping[int, Stack]) -> str:
 
 
 def watches_for_stalls(job: Job, has_called: bool) -> bool:
-    """A script that makes no relight call may be silent for any time, unless its job limits it."""
+    """Return whether a long silence of the ranks counts as a stall.
+
+    A script that makes no relight call may be silent for any time, unless its job sets a timeout.
+    """
     is_set_by_hand = job.failure.stall_timeout_s not in (None, Failure().stall_timeout_s)
     return has_called or is_set_by_hand or not job.is_script
 
@@ -121,7 +125,7 @@ def watches_for_stalls(job: Job, has_called: bool) -> bool:
 def silence(
     quiet_s: float, step_s: float, timeout_s: float | None, *, by_activity: bool = False
 ) -> str | None:
-    """What the run waits for, once its ranks have been quiet for long enough to worry somebody."""
+    """Describe what the run waits for, if its ranks have been quiet long enough to worry a user."""
     worrying_s = min(
         max(bounds.WORRYING_SILENCE_S, WORRYING_STEPS * step_s), (timeout_s or math.inf) / 2
     )
@@ -140,7 +144,10 @@ def stall(
     *,
     by_activity: bool = False,
 ) -> Error:
-    """With `by_activity`, output and collectives would have counted as signs of life."""
+    """Build the error for a stall, and blame the rank that stands out if there is one.
+
+    `by_activity` says that output and collectives would also have counted as signs of life.
+    """
     rank = odd_rank(stacks, late)
     also = "printed, began a collective or " * by_activity
     message = f"no rank {also}made a relight call for {timeout_s:g} s"
@@ -153,6 +160,7 @@ def stall(
 
 
 def did_not_come_back(diverged: Attempt) -> str:
+    """Return the warning that an attempt's nodes are suspect, since a replay had no NaN."""
     names = ", ".join(node[:8] for node in diverged.nodes)
     nodes = f"{count(len(diverged.nodes), 'node')} ({names:.200})"
     return (
@@ -162,7 +170,7 @@ def did_not_come_back(diverged: Attempt) -> str:
 
 
 def slow_rank(own_step_s: Mapping[int, float], step_s: float) -> int | None:
-    """The rank whose own work takes far longer than the others', and a real share of the step."""
+    """Return the rank that is far slower than the others, if it costs a real share of each step."""
     if len(own_step_s) < 2:
         return None
     slowest = max(own_step_s, key=own_step_s.__getitem__)
@@ -172,7 +180,7 @@ def slow_rank(own_step_s: Mapping[int, float], step_s: float) -> int | None:
 
 
 def _main_frames(stack: Stack) -> tuple[str, ...]:
-    """The main thread's frames, innermost first. faulthandler prints the main thread last."""
+    """Return the main thread's frames, innermost first. faulthandler prints that thread last."""
     last = stack.text.strip().rpartition("\n\n")[2]
     return tuple(line for line in last.splitlines() if line.startswith("  File"))
 
@@ -180,7 +188,7 @@ def _main_frames(stack: Stack) -> tuple[str, ...]:
 def outcome(
     cause: Error | None, stop: Stop | None, finished: bool, warned: Collection[str]
 ) -> Outcome:
-    """`warned` has the attempt's nodes that have had a notice."""
+    """Decide the attempt's outcome. `warned` has those of its nodes that have had a notice."""
     if cause is None:
         return "finished" if finished else stop.outcome if stop else "cancelled"
     if cause.kind == "bug":
@@ -195,6 +203,7 @@ def outcome(
 def stop_note(
     stop: Stop | None, saved_step: int, reached_step: int, is_script: bool = False
 ) -> str | None:
+    """Tell the user why the attempt was stopped, and which steps that has cost."""
     if is_script and not saved_step:  # only the script knows what it has saved
         return stop.reason if stop else None
     cost = f"stopped at step {saved_step}, with nothing lost"

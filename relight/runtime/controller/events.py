@@ -1,6 +1,7 @@
-"""What goes into an attempt's state machine, and the commands that come out.
+"""The events that go into an attempt's state machine, and the commands that come out.
 
-Times are seconds on the controller's monotonic clock.
+`states.py` handles the events. `loop.py` carries out the commands, and hands those about workers to
+the cluster. Times are seconds on the controller's monotonic clock.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,13 +21,13 @@ class Tick:
 @dataclass(frozen=True, slots=True)
 class WorkerNews:
     worker: str
-    """Its id. It may have no rank, and still upload a save of an earlier attempt."""
+    """The worker's id. A worker with no rank may still be uploading an earlier attempt's save."""
     news: Sequence[m.News]
 
 
 @dataclass(frozen=True, slots=True)
 class NewWorkerFailed:
-    """The worker has no rank yet."""
+    """A worker has failed while it was starting, before it was given a rank."""
 
     error: Error
 
@@ -53,6 +54,8 @@ class Placed:
 
 @dataclass(frozen=True, slots=True)
 class Unplaced:
+    """The group of workers is not ready yet."""
+
     waiting_for: str
     lacks_room: bool
 
@@ -65,7 +68,7 @@ class DatasetsSplit:
 @dataclass(frozen=True, slots=True)
 class Launched:
     run: Run
-    """With this attempt in it."""
+    """The run as the log now has it, which includes this attempt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,8 @@ class Grown:
 
 @dataclass(frozen=True, slots=True)
 class Stacks:
+    """The ranks' stacks, which `DumpStacks` asked for."""
+
     by_rank: Mapping[int, m.Stack]
     is_stall: bool
 
@@ -104,7 +109,7 @@ class RunEnding:
 
 @dataclass(frozen=True, slots=True)
 class CancelRequested:
-    """This and the next two are repeated for as long as they hold."""
+    """The run is to be cancelled. The loop repeats this event for as long as that holds."""
 
     reason: str
     at: float
@@ -112,6 +117,8 @@ class CancelRequested:
 
 @dataclass(frozen=True, slots=True)
 class NodeWarned:
+    """A node has had a notice that it will go away. This event is repeated while that holds."""
+
     node: str
     source: str
     deadline: float
@@ -119,6 +126,8 @@ class NodeWarned:
 
 @dataclass(frozen=True, slots=True)
 class ClusterDown:
+    """The cluster's head is gone. This event is repeated while that holds."""
+
     reason: str
 
 
@@ -148,7 +157,7 @@ Event = (
 class Send:
     message: m.Command
     rank: int | None = None
-    """None for every rank."""
+    """The rank whose worker gets the message, or None for every rank."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,7 +175,7 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class SplitDatasets:
-    """Answered with `DatasetsSplit`, once the job's dataset functions have returned."""
+    """Call the job's dataset functions, and split their datasets. Answered with `DatasetsSplit`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +188,7 @@ class Launch:
     """Record the attempt's start, and start its trainers. Answered with `Launched`."""
 
     rendezvous: m.Listening | None
-    """None to start none, as the attempt has failed already."""
+    """Where the trainers meet. It is None if the attempt has failed already, and none starts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,14 +200,14 @@ class Grow:
 
 @dataclass(frozen=True, slots=True)
 class DumpStacks:
-    """Answered with `Stacks`."""
+    """Collect every rank's stack. Answered with `Stacks`, which repeats `is_stall`."""
 
     is_stall: bool
 
 
 @dataclass(frozen=True, slots=True)
 class SuspectWorkers:
-    """A worker is probably gone, so a shorter silence will prove it."""
+    """Count a worker as lost after a shorter silence, since a collective has broken."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,12 +218,12 @@ class KillWorker:
 
 @dataclass(frozen=True, slots=True)
 class ProbeCluster:
-    """Answered with `ClusterDown`, if it is."""
+    """Check whether the cluster is still up. Answered with `ClusterDown` if it is not."""
 
 
 @dataclass(frozen=True, slots=True)
 class WriteCommit:
-    """Answered with `CommitWritten`, once storage has the record."""
+    """Append a stored save's commit to the run's log. Answered with `CommitWritten`."""
 
     commit: Commit
     progress: Progress
@@ -222,12 +231,12 @@ class WriteCommit:
 
 @dataclass(frozen=True, slots=True)
 class CleanUp:
-    """Answered with `CleanedUp`."""
+    """Remove from storage what the attempt should not leave behind. Answered with `CleanedUp`."""
 
     retire_from: int | None
     """The attempt's checkpoints from this step on are not to be trusted."""
     sweep_but: frozenset[str] | None
-    """If storage holds files of saves that were given up: the folders of those that were not."""
+    """The uncommitted folders to keep while all others are deleted, or None to delete none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +252,8 @@ class Warn:
 
 @dataclass(frozen=True, slots=True)
 class WaitFor:
+    """Show the user what the run is waiting for. None means that the wait is over."""
+
     what: str | None
 
 

@@ -1,4 +1,7 @@
-"""Each rank's place in an attempt, as `context()` and torchrun's variables give it."""
+"""Works out each rank's `Context`, and the variables that torchrun would set for it.
+
+`loop.py` sends both to the rank's worker when it launches an attempt.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,11 +12,13 @@ from relight.runtime.protocol.messages import DatasetsFactory, Listening
 from relight.training.session import Context
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
-"""On AMD's GPUs the second wins, and Ray has set it to the worker's own alone."""
+"""Both are set: on AMD's GPUs the second wins, and Ray sets it to the worker's GPUs alone."""
 
 
 @dataclass(frozen=True, slots=True)
 class RankPlace:
+    """Where a rank's worker runs, and what the cluster has given it."""
+
     node_id: str
     address: str
     gpus: tuple[str, ...]
@@ -25,6 +30,7 @@ class RankPlace:
 def contexts(
     job: Job, run_id: str, attempt: int, places: Sequence[RankPlace], rendezvous: Listening
 ) -> Iterator[tuple[Context, dict[str, str]]]:
+    """Yield each rank's context and environment variables, in the order of the ranks."""
     neighbours: dict[str, list[int]] = defaultdict(list)
     for rank, place in enumerate(places):
         neighbours[place.node_id].append(rank)

@@ -1,4 +1,8 @@
-"""The controller's one loop: it hands events to the attempt's state, and carries out commands."""
+"""The controller's one loop: it hands events to the attempt's machine, and carries out commands.
+
+The machine in `states.py` makes the decisions, and this module does the I/O. The tasks in
+`tasks/attempt.py` each run the loop until the attempt leaves their states.
+"""
 
 import ctypes
 import queue
@@ -32,16 +36,16 @@ Inbox = queue.SimpleQueue[Any]
 
 
 class Cluster(Protocol):
-    """Where the workers are. `RayCluster` is the one that runs use."""
+    """What the loop needs from the cluster that has the workers. Real runs use `RayCluster`."""
 
     def carry_out(self, command: e.Command) -> e.Event | None:
         """Carry out a command that is about workers, and return its answer if that is known."""
 
     def events(self, item: Any) -> Iterable[e.Event]:
-        """What has become known, with an item of the inbox if there is one."""
+        """Return the cluster's new events, including those in `item`, which is from the inbox."""
 
     def begin_attempt(self) -> Sequence[RankPlace]:
-        """The workers that were placed last are the attempt's ranks from now on."""
+        """Make the workers that were placed last the attempt's ranks, and return their places."""
 
     def end_attempt(self) -> None: ...
 
@@ -68,16 +72,18 @@ class Controller:
         self._committer = Committer(log, job.checkpoint, lambda: inbox.put(None))
         self._restore: RestorePoint | None = None
         self._unhandled = deque[e.Event]()
-        """If an event ends the run, those behind it still count for the pending saves."""
+        """Events to be handled. If one raises and ends the run, `store_pending` needs the rest."""
 
     def new_attempt(self) -> None:
         self.attempt = AttemptMachine(self._job, self._log.run, self._pending, self._timer)
 
     def run_while(self, *states: type[State]) -> None:
+        """Run the loop for as long as the attempt is in one of these states."""
         while isinstance(self.attempt.state, states):
             self._take_turn()
 
     def end_attempt(self) -> None:
+        """Log the attempt's end, and set its checkpoint aside if that turned out to be damaged."""
         assert isinstance(self.attempt.state, Ended)
         record = self.attempt.state.record
         self._cluster.end_attempt()
@@ -135,7 +141,7 @@ class Controller:
             case e.Launch(rendezvous):
                 return e.Launched(self._launch(rendezvous))
             case e.WriteCommit(commit, progress):
-                restored = self._restored()  # which the attempt may still read
+                restored = self._restored()  # It is kept, since the attempt may still read it.
                 progress = reporter.with_verdict(progress)
                 self._committer.write(commit, progress, restored.index if restored else None)
             case e.CleanUp(retire_from, sweep_but):
@@ -154,6 +160,7 @@ class Controller:
         return None
 
     def _launch(self, rendezvous: m.Listening | None) -> Run:
+        """Log the attempt's start, and start its trainers unless there is no rendezvous."""
         self._restore = restore = restore_point.choose(
             self._log, self._pending, self._reporter.warn
         )

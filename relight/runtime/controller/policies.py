@@ -1,4 +1,8 @@
-"""What the flow's policies are asked, and what they answer. Each is a module of pure functions."""
+"""The interfaces of the failure, scaling and save policies, and the types of their answers.
+
+Each policy is a module of pure functions in `flows/policies/`. The flow hands them to the runtime,
+which may not import the flows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,10 +31,10 @@ class StartFailure:
     """A worker did not come up on a node."""
 
     at: float
-    """On the monotonic clock."""
+    """When the worker failed, on the monotonic clock."""
     why: str
     is_loss: bool
-    """It died, which may be chance. Otherwise it said what keeps it from starting."""
+    """Whether the worker died, which may be chance. If not, it reported why it cannot start."""
 
 
 class FailurePolicy(Protocol):

@@ -1,4 +1,7 @@
-"""What the controller knows of each rank of an attempt."""
+"""What the controller knows of each rank of an attempt.
+
+The states in `states.py` update it from the workers' news, and decide by it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -113,7 +116,7 @@ class RankStates:
         return {rank: state.status for rank, state in enumerate(self.each)}
 
     def quiet_s(self) -> float:
-        """The time since any running rank last made a relight call."""
+        """Return the time since any running rank last showed a sign of life."""
         return min((r.status.quiet_s for r in self.each if r.phase != Phase.RETURNED), default=0)
 
     def paces(self) -> Iterator[Pace]:

@@ -1,4 +1,8 @@
-"""Tells everybody how a run is going: its watchers, its callbacks, and readers of its storage."""
+"""Tells everybody how a run is going: its watchers, its callbacks, and readers of its storage.
+
+The tasks and the controller's loop call the `Reporter`. It writes the trainers' output and metrics
+to the journal, and keeps the `Pulse` that the heartbeat stores.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,7 +25,7 @@ from relight.storage.runlog.log import Log
 
 
 class Watcher:
-    """Whoever started the run and looks on, such as the terminal."""
+    """Something that shows a run's progress, such as the terminal or Prefect's page."""
 
     def event(self, event: Event) -> None:
         pass
@@ -36,10 +40,10 @@ class Watcher:
         pass
 
     def say(self, text: str) -> None:
-        """A decision of relight's, such as to retry."""
+        """Show a decision that relight has made, such as to retry."""
 
     def flush(self) -> None:
-        """Called a few times a second during training, to show what was held back."""
+        """Show what was held back. This is called a few times a second during training."""
 
 
 watchers: ContextVar[Sequence[Watcher]] = ContextVar("watchers", default=())
@@ -47,7 +51,7 @@ watchers: ContextVar[Sequence[Watcher]] = ContextVar("watchers", default=())
 
 
 class Watchers(Watcher):
-    """Passes each call on to several watchers, but not one that says nothing new."""
+    """Passes each call on to several watchers, unless the call says nothing new."""
 
     def __init__(self, *watchers: Watcher) -> None:
         self._watchers = watchers
@@ -96,10 +100,11 @@ class Reporter:
 
     @property
     def run(self) -> Run:
-        """The log, with what has happened since its last record."""
+        """The run as its log has it, plus the progress since the log's last record."""
         return history.with_pulse(self._log.run, self.pulse)
 
     def tell(self, kind: EventKind, run: Run | None = None, **details: Any) -> None:
+        """Send an event to the callbacks and to the watchers."""
         event = Event(kind, run or self.run, **details)
         self.callbacks.add(event)
         self.watcher.event(event)
@@ -153,7 +158,10 @@ class Reporter:
             self.watcher.event(Event("warning", self.run, message=message))
 
     def warn_of_callback_error(self) -> None:
-        """Where the run has another error, or is cancelled, a callback's does not replace it."""
+        """Wait for the callbacks, and turn an error of theirs into a warning.
+
+        This is for a run that has another error or is cancelled, which a callback must not hide.
+        """
         self.callbacks.drain()
         if error := self.callbacks.take_error():
             self.warn(str(error), to_callbacks=False)

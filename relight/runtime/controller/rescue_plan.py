@@ -69,7 +69,7 @@ def _unfinished(
     statuses: Mapping[int, Status],
     killed: Collection[int],
 ) -> list[int]:
-    """The ranks whose code would be skipped if the run went on from this step.
+    """Return the ranks whose code would be skipped if the run went on from this step.
 
     Rank 0 validates and writes files after the update, so it must be known to have finished the
     step. Another rank is excused if it was killed, but not if it raised, exited or hangs.

@@ -35,6 +35,7 @@ class StepBarrier:
             self._send_all(Hold())
 
     def held(self, rank: int, passed: int | None) -> None:
+        """Note the last step that a held rank has passed. Release all ranks once each has told."""
         if self._passed is not None:
             self._passed[rank] = passed
             if len(self._passed) == self._workers:
@@ -75,13 +76,13 @@ class Gather:
         return tuple(distinct[parts[rank].value] for rank in range(self._workers))
 
     def is_overdue(self, now: float) -> bool:
-        """Whether it is time, again, to look at where the missing ranks are."""
+        """Return whether to look at the missing ranks' stacks now. If so, restart the timer."""
         if is_overdue := now - self._since > bounds.GATHER_S:
             self._since = now
         return is_overdue
 
     def check(self, statuses: Mapping[int, Status], returned: Collection[int]) -> None:
-        """Raises `ControllerError` if a rank has gone past the call at which others wait."""
+        """Raise `ControllerError` if a rank has gone past the call at which others wait."""
         if self._waiting:
             step = self._first.step
             ahead = {rank for rank, status in statuses.items() if status.begun_step > step}
@@ -89,6 +90,7 @@ class Gather:
                 raise self.skipped_by(past)
 
     def skipped_by(self, ranks: Iterable[int]) -> ControllerError:
+        """Build the error that says that these ranks skipped the call at which the others wait."""
         callers, others = ranks_named(self._callers), ranks_named(ranks)
         if name := self._first.dataset:
             return ControllerError(

@@ -101,13 +101,13 @@ class Verifier:
         self._script_began_at: int | None = None
 
     def remember(self, run: Run, points: Iterable[StoredPoint]) -> None:
-        """Take in what was reported under earlier controllers."""
+        """Load the losses that were reported under the run's earlier controllers."""
         workers = {attempt.number: attempt.workers for attempt in run.attempts}
         for point in points:
             self._losses.extend(_losses_in(point, workers.get(point.attempt, 0)))
 
     def begin(self, run: Run, saved_by: int | None, has_gpus: bool) -> None:
-        """Turn to the newest attempt, which restores a checkpoint of attempt `saved_by`."""
+        """Start to verify the newest attempt, which restores a save of attempt `saved_by`."""
         *earlier, attempt = run.attempts
         self._attempt, self._problems, self._script_began_at = attempt, [], None
         if saved_by is not None:
@@ -141,7 +141,7 @@ class Verifier:
             self._comparison = Comparison((), 0)
 
     def add_error(self, error: errors.Error) -> None:
-        """Take in the error that has ended the attempt. A restore that failed is not exact."""
+        """Note the error that has ended the attempt. A restore that failed is not exact."""
         if self._attempt and (
             error.kind == "damage" or errors.CheckpointMismatch.__name__ in error.bases
         ):

@@ -1,6 +1,7 @@
-"""All that passes between the controller, a worker and its trainer.
+"""Everything that passes between the controller, a worker and its trainer.
 
-`messages` and the `environment` go between the controller and a worker. `trainer_messages` go
-between a worker and its trainer, over a `channel`, and a save's bytes through shared `buffers`.
-`secrets` finds those that a recorded job lacks, before it is sent to the workers.
+The controller and a worker exchange `messages`, the first of which carries the variables in
+`environment`. A worker and its trainer exchange `trainer_messages` over a `channel`, and share the
+`buffers` that saves are copied into. `secrets` finds the secrets that a recorded job lacks, before
+the job is sent to the workers.
 """

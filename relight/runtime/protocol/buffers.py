@@ -1,9 +1,11 @@
 """The memory that a save is copied into. The worker owns it, so a save outlives its trainer.
 
-It is a memfd: unlike /dev/shm that has no size limit, and it goes away with its last holder.
+A buffer is a memfd. Unlike /dev/shm, a memfd has no size limit, and it is freed when the last
+process that uses it ends.
 
-Other processes on the node restore straight from it. A buffer begins with a stamp that tells them
-whether it still holds what they want, and their shared lock keeps it so while they have it mapped.
+Other processes on the node restore straight from a buffer. It begins with a random stamp, which
+tells them whether it still holds the save that they want. They hold a shared lock while they have
+it mapped, which keeps the worker from filling it again.
 """
 
 import ctypes
@@ -24,20 +26,20 @@ from relight.training.session import Writer
 NAME = "relight-snapshot"
 STAMP_BYTES = 32
 ALIGNMENT = 64
-"""Of each file. torch aligns the tensors within a file to this."""
+"""Each file starts at a multiple of this, since torch aligns the tensors within a file to it."""
 REMAP_BYTES = 1 << 20
 MFD_CLOEXEC = 1
 
 
 def create(name: str = NAME) -> int:
-    """Through libc, since conda's Python is built without `os.memfd_create`."""
+    """Create a memfd. This calls libc, since conda's Python is built without `os.memfd_create`."""
     if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), MFD_CLOEXEC)) < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return int(fd)
 
 
 def restamp(fd: int) -> bytes | None:
-    """Get the buffer ready to be filled again, and give its new stamp. None while it is read."""
+    """Write and return a new stamp before a refill, or return None if the buffer has a reader."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -53,7 +55,10 @@ def path_of(fd: int) -> str:
 
 @contextmanager
 def opened(path: str, stamp: bytes) -> Iterator[BinaryIO | None]:
-    """The buffer, if it still has that stamp. A mapping of it holds the lock beyond the block."""
+    """Open and lock the buffer, or yield None if it is gone or no longer has this stamp.
+
+    A mapping of the buffer keeps the lock after the block has ended.
+    """
     with ExitStack() as stack:
         found = None
         with suppress(OSError):  # its worker is gone
@@ -65,7 +70,7 @@ def opened(path: str, stamp: bytes) -> Iterator[BinaryIO | None]:
 
 
 def views(fd: int, extents: Mapping[str, tuple[int, int]]) -> dict[str, memoryview]:
-    """The files in a buffer, copy-on-write. The mapping ends when the last view does."""
+    """Map a buffer's files copy-on-write. The mapping ends when the last view is freed."""
     size = max((end for _, end in extents.values()), default=0)
     size = min(size, os.fstat(fd).st_size)  # empty files may lie past its end
     whole = memoryview(mmap.mmap(fd, size, access=mmap.ACCESS_COPY) if size else b"")
@@ -79,7 +84,7 @@ class Fillers:
         self._fillers: dict[int, Filler] = {}
 
     def get(self, number: int, fd: int) -> "Filler":
-        """Takes the descriptor over."""
+        """Return the filler of this buffer. The caller gives up ownership of the descriptor."""
         if number in self._fillers and os.path.sameopenfile(fd, self._fillers[number].fd):
             os.close(fd)
         else:
@@ -88,6 +93,8 @@ class Fillers:
 
 
 class Filler:
+    """Writes files into one buffer, one after the other."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._mapped = memoryview(b"")
@@ -95,6 +102,7 @@ class Filler:
         weakref.finalize(self, os.close, fd)
 
     def fill(self, files: Mapping[str, Writer]) -> dict[str, tuple[int, int]]:
+        """Overwrite the buffer with these files, and return where each starts and ends."""
         self._end, extents = STAMP_BYTES, {}
         for name, writer in files.items():
             self._end = start = self._end + -self._end % ALIGNMENT
@@ -109,7 +117,7 @@ class Filler:
         room = max(min(self._end, len(mapped)) - start, 0)
         if room:
             _copy(mapped[start : start + room], data[:room])
-        # New pages cost far less through a write than through a fault for each.
+        # The rest is not mapped yet. One write allocates its pages far faster than faults would.
         while room < len(data):
             room += os.pwrite(self.fd, data[room:], start + room)
 
@@ -123,7 +131,7 @@ class Filler:
 
 
 def _copy(target: memoryview, data: memoryview) -> None:
-    """NumPy lets go of the GIL meanwhile, which the check for divergence needs."""
+    """Copy with NumPy if it is loaded: it releases the GIL, which the divergence check needs."""
     if numpy := sys.modules.get("numpy"):
         numpy.copyto(numpy.frombuffer(target, "B"), numpy.frombuffer(data, "B"))
     else:

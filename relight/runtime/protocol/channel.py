@@ -1,4 +1,7 @@
-"""Messages and file descriptors between processes on one node."""
+"""Carries pickled messages and file descriptors between two processes on one node.
+
+A worker uses channels to talk to its trainer, its fork servers and their reapers.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,12 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple[Channel, int]:
-        """Our end, and the descriptor of the other."""
+        """Return one end as a channel, and the other as a descriptor for the other process."""
         ours, theirs = socket.socketpair()
         return cls(ours.detach()), theirs.detach()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        # A dead peer is not the sender's concern: whoever receives from it learns of that.
+        # A send to a dead peer is ignored. The thread that receives from it learns of the death.
         with self._sending, suppress(OSError):
             self._connection.send(message)
             if fds:
@@ -44,7 +47,7 @@ class Channel:
             return socket.recv_fds(carrier, 1, MAX_FDS, socket.MSG_CMSG_CLOEXEC)[1]
 
     def hang_up(self) -> None:
-        """Give the peer an end of file, and go on listening."""
+        """Stop sending, so that the peer's `receive` returns None. This end can still receive."""
         with self._sending, suppress(OSError), self._socket() as carrier:
             carrier.shutdown(socket.SHUT_WR)
 

@@ -1,4 +1,8 @@
-"""The variables that a worker gets from the controller, and the secrets to hide in its output."""
+"""The variables that a worker gets from the controller, and the secrets to hide in its output.
+
+The controller collects them with `environment` and `secrets`, and sends them in `Prepare`. The
+worker applies them with `adopt`.
+"""
 
 import os
 from contextlib import suppress
@@ -40,7 +44,7 @@ def set_variables(job: Job, env: dict[str, str]) -> None:
     inherited = keys.items() <= os.environ.items()
     if not inherited and (named or not _has_working_credentials(job)):
         if "AWS_ACCESS_KEY_ID" in keys:
-            for name in OF_THE_KEYS:  # the node's token would spoil the controller's keys
+            for name in OF_THE_KEYS:  # The node's token is invalid with the controller's keys.
                 os.environ.pop(name, None)
         os.environ.update(keys)
 
@@ -70,13 +74,16 @@ AWS_VARIABLES = tuple(
 
 
 def environment(job: Job) -> dict[str, str]:
-    """The secrets, and what storage needs. These travel in memory only."""
+    """Return the variables to send to workers: the job's secrets, and those that storage needs.
+
+    They travel in memory only, and are never stored.
+    """
     names = [*job.secrets, *AWS_VARIABLES, *credentials.referenced(job.storage_options)]
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def secrets(job: Job) -> tuple[str, ...]:
-    """The values of the job's secrets, which each of its processes hides."""
+    """Return the values of the job's secrets, which each of its processes hides."""
     names = [*job.secrets, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
     values = {os.environ[name] for name in names if name in os.environ}
     values |= {value for _, value in credentials.variables(credentials.reveal(job.storage_options))}
@@ -86,7 +93,7 @@ def secrets(job: Job) -> tuple[str, ...]:
 
 
 def inherited_secrets() -> list[str]:
-    """The other secrets in this process's environment. They are hidden here, and never sent on."""
+    """Return the other secrets in this process's environment, which are hidden but never sent."""
     return [
         value
         for name, value in os.environ.items()

@@ -1,4 +1,8 @@
-"""What the controller and a worker say to each other. Commands never wait: answers are news."""
+"""The messages between the controller and a worker.
+
+The controller sends a `Command`, and never waits for a reply. The worker sends `News`, in batches
+that the controller collects with a long poll. The answer to a command is news too.
+"""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -24,9 +28,9 @@ class Holder:
 
     node_id: str
     path: str
-    """For processes on that node."""
+    """The path at which processes on that node open the buffer."""
     address: tuple[str, int]
-    """For other nodes."""
+    """The address at which the worker serves the buffer to other nodes."""
     stamp: bytes = field(repr=False)
     """A random value that changes with each filling. Another node needs it to read the buffer."""
     extents: Extents
@@ -40,11 +44,11 @@ class Source:
     metrics: Metrics
     url: str
     folder: str | None
-    """Relative to the job's storage. None if it was saved as a URL."""
+    """The checkpoint's folder within the job's storage, or None if it was saved as a URL."""
     files: tuple[File, ...]
     holders: tuple[Holder, ...] = ()
     is_stored: bool = True
-    """If not, `UploadEnded` follows."""
+    """Whether the checkpoint is committed. If it is not, `UploadEnded` follows later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +60,7 @@ class CodeBundle:
     archive: bytes | None = None
     """The whole folder as a zip, or None to use it where it is."""
     links: dict[str, str] = field(default_factory=dict)
-    """Its links to folders, with their targets."""
+    """The working folder's symbolic links to folders, with their targets."""
     origin: str | None = None
     """The job's own working folder, from which a package in editable mode is still imported."""
     folder: str | None = None
@@ -65,7 +69,7 @@ class CodeBundle:
 
 @dataclass(frozen=True, slots=True)
 class Prepare:
-    """The first command: all that holds for a run. Another comes with a sweep's next trial."""
+    """The first command, with all that is fixed for a run. A sweep sends one for each trial."""
 
     job: Job
     run_id: str
@@ -90,26 +94,28 @@ DatasetsFactory = Callable[..., Any]
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """Start this rank's trainer for a new attempt."""
+
     context: Context
     env: dict[str, str]
     restore: Source | None
     baseline: Source | None
     datasets: DatasetsFactory | None
     is_evaluation: bool = False
-    """Whether the entry point is to score `restore`, and what it returns to be reported."""
+    """Whether the entry point scores `restore`, in which case its return value is reported."""
     config: dict[str, Any] | None = None
-    """In place of the job's."""
+    """The config that the entry point gets in place of the job's, if any."""
     starts_cold: bool = False
     """Whether a warm start has failed in this run, so that no worker may try another."""
     may_be_the_last: bool = False
-    """The script would not be started again after a failed warm start, so it starts cold."""
+    """Whether no restart could follow a failed warm start. If so, the trainer starts cold."""
     replicas_differed_at: tuple[int, ...] = ()
     """The steps at which a difference between replicas has ended earlier attempts."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """Hold the trainer at its next step boundary, until `Release`."""
+    """Hold the trainer at its next step boundary, until `Release`. Answered with `Held`."""
 
 
 class Action(IntEnum):
@@ -177,10 +183,10 @@ Variables = dict[str, str | None]
 
 @dataclass(frozen=True, slots=True)
 class Imports:
-    """The libraries that a trainer turned out to import. It is news, and a command for spares."""
+    """The libraries that a trainer has imported. The controller passes this news on to spares."""
 
     modules: dict[str, Variables] = field(repr=False)
-    """Each with the variables that the program had changed by the time of its import."""
+    """Each module's name, with the variables that the program had changed before importing it."""
     sets_variables: bool = False
     """Whether the user's code sets variables anywhere, which another config may do differently."""
 
@@ -197,19 +203,23 @@ class StoreOutputs:
 
 @dataclass(frozen=True, slots=True)
 class Abandon:
-    """Give up every save that is not uploaded yet."""
+    """Give up every save that is not uploaded yet. Answered with `Abandoned`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """Kill the trainer and its child processes. Uploads go on. Answered with `Stopped`."""
+
     grace_s: float = 0
     """If above 0, the trainer gets SIGTERM and this long before it is killed."""
 
 
 @dataclass(frozen=True, slots=True)
 class DumpStack:
+    """Report where each of the trainer's threads is. Answered with `Stack`."""
+
     wake: bool
-    """Continue a trainer that a signal has stopped, so that it can answer."""
+    """Whether to continue a trainer that a signal has stopped, so that it can answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,11 +251,15 @@ Command = (
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """The worker has the run's code and a forked trainer, and can be given a rank."""
+
     gpus: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Listening:
+    """The answer to `Listen`: the address of the new rendezvous store."""
+
     host: str
     port: int
     serial: int
@@ -258,25 +272,27 @@ class Status:
     attempt: int = 0
     pace: Pace | None = None
     quiet_s: float = 0
-    """Time since its last sign of life, or since its launch."""
+    """The time since the trainer's last sign of life, or since its launch."""
     called: bool = False
     uses_barrier: bool = False
-    """Whether it calls `should_save`."""
+    """Whether the trainer calls `should_save`, and so can be asked to save."""
     recovery: Recovery = Recovery.STORAGE
     begun_step: int = 0
-    """The step that its `State` has begun."""
+    """The step that the trainer's `State` has begun."""
     sharded_step: int = -1
-    """The step of its last sharded save."""
+    """The step of the trainer's last sharded save."""
     own_step_s: float | None = None
-    """Recent time a step, less the time spent waiting for peers."""
+    """The recent time per step, without the time spent waiting for other ranks."""
     collectives: dict[str, int] | None = None
-    """How many it has begun in each of its process groups, as of a second ago."""
+    """How many collectives the trainer has begun in each process group, as of a second ago."""
     total_steps: int | None = None
     entry_name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """The lines that the trainer has printed, and the metrics that it has reported."""
+
     lines: list[Line]
     points: list[Point]
 
@@ -301,6 +317,8 @@ class SettingsChanged:
 
 @dataclass(frozen=True, slots=True)
 class Held:
+    """The answer to `Hold`: the last step boundary that the trainer has passed, if any."""
+
     passed: int | None
 
 
@@ -309,7 +327,7 @@ class Gathering:
     """The trainer waits for a value from every rank, and this is its own."""
 
     step: int
-    """The last that it has begun."""
+    """The last step that the trainer has begun."""
     value: bytes
     dataset: str | None = None
     """The split dataset that it is about to read. If None, it is about to save."""
@@ -327,10 +345,12 @@ class Parked:
 
 @dataclass(frozen=True, slots=True)
 class Frozen:
+    """The answer to `Freeze`: what this rank can contribute to a rescue."""
+
     records: dict[int, bytes]
     """The records of the trainer's last steps, by step. They outlive the trainer."""
     step: int | None
-    """The step whose state it still holds, if it does."""
+    """The step whose state the trainer still holds, or None if it is dead or cannot serve."""
     refusal: str | None = None
     snapshots: frozenset[int] = frozenset()
     """The steps of the snapshots that the worker holds."""
@@ -408,14 +428,14 @@ Offer = FilesOffered | UrlOffered | PartVoided
 @dataclass(frozen=True, slots=True)
 class Snapshotted:
     cost_s: float | None
-    """None if the rank had no free buffer, or its copy was void."""
+    """How long the copy held up training, or None if no buffer was free or the copy was void."""
 
 
 @dataclass(frozen=True, slots=True)
 class Uploaded:
     serial: int
     cost_s: float = 0
-    """The processor time that it took from training."""
+    """The processor time that the upload took away from training."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -435,9 +455,9 @@ class Displaced:
 @dataclass(frozen=True, slots=True)
 class OutputsStored:
     left: str | None = None
-    """Which files stay on the node, as they are past the job's limit."""
+    """Describes the files that stay on the node because they exceed the job's limit."""
     unstored: str | None = None
-    """Where files stay that storage did not take."""
+    """If storage failed, this says why, and where on the node the files still are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -447,6 +467,8 @@ class Abandoned:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """The trainer has failed, or some work of the worker has, such as an upload."""
+
     error: Error
 
 
@@ -464,24 +486,28 @@ class Stopped:
 class Stack:
     text: str
     frozen: bool
-    """A signal had stopped the process."""
+    """Whether a signal, such as SIGSTOP, had stopped the process."""
 
 
 @dataclass(frozen=True, slots=True)
 class Notice:
+    """The worker's node is about to go away."""
+
     within_s: float
-    """How soon the node goes. A time would be read on another machine's clock."""
+    """The seconds until the node goes. It is not a time of day, since machines' clocks differ."""
     source: str
 
 
 @dataclass(frozen=True, slots=True)
 class NoticesUnreadable:
+    """The worker has repeatedly failed to ask for notices, so an eviction may come unannounced."""
+
     why: str
 
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """The worker is of no more use. If it is dead or silent, its handle says so for it."""
+    """The worker can no longer be used. If it is dead or silent, its handle makes this message."""
 
     reason: str
 

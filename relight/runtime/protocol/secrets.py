@@ -1,4 +1,8 @@
-"""Finds the secrets that a recorded job lacks, and says how to supply those that are not here."""
+"""Finds the secrets that a recorded job lacks, and tells the user how to supply missing ones.
+
+A recorded job holds a reference to a variable in place of each secret, so the values have to be
+found again before the job can run.
+"""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""What a trainer and its worker say to each other."""
+"""The messages between a trainer and its worker.
+
+The trainer asks and the worker answers: `trainer/session.py` sends most of these messages, and
+`worker/trainer_handle.py` handles them. A rescue has a second channel, on which the worker asks.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +15,7 @@ from relight.training.session import Recovery
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """The one message that a waiting trainer gets unasked."""
+    """Gives a waiting trainer its rank and its job. It is the first message on the channel."""
 
     launch: Launch
     entrypoint: str
@@ -19,7 +23,7 @@ class Start:
     config: Metrics
     working_dir: str
     snapshot: Path
-    """Of the Python sources."""
+    """The folder with the copy of the Python sources from which the trainer imports."""
     cache: Path
     """The node's folder for the results of `cached`."""
     rescues: bool
@@ -40,35 +44,37 @@ class Problem(NamedTuple):
 
 
 class Boundary(NamedTuple):
-    """Answered with an `Action`."""
+    """The trainer has reached the end of this step. Answered with an `Action`."""
 
     step: int
 
 
 class Begun(NamedTuple):
+    """The trainer's `State` has begun this step."""
+
     step: int
     is_urgent: bool = False
     """Whether the controller should hear of it at once."""
 
 
 class Gather(NamedTuple):
-    """Answered with every rank's value."""
+    """Exchange a value with all ranks, through the controller. Answered with every rank's value."""
 
     value: bytes
     dataset: str | None = None
 
 
 class Reserve(NamedTuple):
-    """Answered with `Reserved`."""
+    """Ask for a buffer, and wait for one if `waits` is set. Answered with `Reserved`."""
 
     waits: bool
 
 
 class Reserved(NamedTuple):
-    """The buffer's descriptor follows."""
+    """Grants a buffer, whose descriptor follows on the channel."""
 
     buffer: int | None
-    """None if none is free."""
+    """The buffer's number, or None if no buffer is free."""
 
 
 class Copy(NamedTuple):
@@ -129,14 +135,14 @@ class Unreserve(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Answered with a local folder. If that cannot be had, the attempt ends instead."""
+    """Ask for a checkpoint's files. Answered with a local folder, or else the attempt fails."""
 
     which: Literal["restore", "baseline"]
     names: list[str] | None
 
 
 class Parked(NamedTuple):
-    pass
+    """The trainer has taken its last save before a stop, and waits to be killed."""
 
 
 class Exiting(NamedTuple):
@@ -146,42 +152,58 @@ class Exiting(NamedTuple):
 
 
 class Alive(NamedTuple):
+    """A heartbeat, or a fact about the trainer for its `Status`."""
+
     entry_name: str | None = None
     total_steps: int | None = None
     recovery: Recovery | None = None
 
 
 class OwnTime(NamedTuple):
+    """The recent time per step, without the time spent waiting for other ranks."""
+
     step_s: float
 
 
 class Collectives(NamedTuple):
+    """How many collectives the trainer has begun in each of its process groups."""
+
     begun: dict[str, int]
 
 
 class KeepCached(NamedTuple):
-    """Answered once the worker holds the trainer's file open, and the link leads to it."""
+    """Have the worker keep a result of `cached`, so that the result outlives the trainer.
+
+    It is answered once the worker holds the trainer's file open, and the link leads to that file.
+    """
 
     file: str
     link: Path
 
 
 class StepRecord(NamedTuple):
+    """The rank's small state at a step boundary, which the worker keeps for a rescue."""
+
     step: int
     data: bytes
 
 
 class Freeze(NamedTuple):
-    """This and all below go over the channel for rescues. Answered with `Frozen` or `Refused`."""
+    """Begin no more updates. Answered with `Frozen` or `Refused`.
+
+    This message and all below it go over the channel for rescues.
+    """
 
 
 class Frozen(NamedTuple):
+    """The step whose state the trainer still holds, if any, and the checksum of its replica."""
+
     step: int | None
     checksum: int | None
 
 
 class Rescue(NamedTuple):
-    """Answered with `Accepted` or `Refused`."""
+    """Prepare a checkpoint from all ranks' records. Answered with `Accepted` or `Refused`."""
 
     records: tuple[bytes | None, ...]
 
@@ -191,7 +213,10 @@ class Accepted(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """The buffer's descriptor follows. Answered with `RescueCopied` or `Refused`."""
+    """Copy the checkpoint into this buffer. Answered with `RescueCopied` or `Refused`.
+
+    The buffer's descriptor follows on the channel.
+    """
 
     buffer: int
 

@@ -1,4 +1,7 @@
-"""The eviction notices of AWS, GCP and Azure, read from their metadata services."""
+"""Reads the eviction notices of AWS, GCP and Azure from their metadata services.
+
+`notices.py` polls `MetadataService.evictions` if the job names a cloud.
+"""
 
 import json
 import time
@@ -16,7 +19,7 @@ MAX_REPLY_BYTES = 1 << 18
 SHORT_WARNING_S = 30
 AWS_WARNING_S = 120
 GCP_MAINTENANCE_S = 3600
-"""For a machine with GPUs. Others get 60 s, but a run leaves at once either way."""
+"""GCP's warning for a machine with GPUs. Others get 60 s, but a run leaves at once either way."""
 
 Evictions = dict[Hashable, float]
 """Deadlines in Unix time, each under a key that stays the same from one reply to the next."""
@@ -38,7 +41,7 @@ class MetadataService:
         ttl = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
         try:
             token = self._ask("/latest/api/token", ttl, method="PUT")
-        except httpx.HTTPError:  # the hop limit drops the reply to a container
+        except httpx.HTTPError:  # In a container, AWS's hop limit may drop the reply.
             token = ""
         headers = {"X-aws-ec2-metadata-token": token} if token else {}
         reply = self._ask("/latest/meta-data/spot/instance-action", headers, may_be_absent=True)
@@ -69,7 +72,7 @@ class MetadataService:
         timeout_s: float = bounds.METADATA_S,
         may_be_absent: bool = False,
     ) -> str:
-        """The reply's text. Raises if it is an error, too long or too slow."""
+        """Return the reply's text. Raise `HTTPError` if it is an error, too long or too slow."""
         give_up_at, body = time.monotonic() + timeout_s, b""
         url = self._url + path
         with self._client.stream(method, url, headers=headers, timeout=timeout_s) as reply:

@@ -1,7 +1,8 @@
 """The fork server: a process with the heavy libraries imported, from which trainers are forked.
 
-It holds no CUDA context, no threads and no user code. Each fork has a reaper as its parent, which
-kills the fork's whole family when the fork exits or the worker lets go, even by dying.
+It holds no CUDA context, no threads and no user code. The worker starts it, and sends it requests,
+through `forks.py`. Each forked trainer has a reaper as its parent. The reaper kills the trainer's
+descendants when the trainer exits, and the trainer too when the worker hangs up or dies.
 """
 
 import gc
@@ -32,14 +33,15 @@ def main(fd: int, modules: Sequence[str]) -> None:
 
 
 def _serve(worker: Channel) -> NoReturn:
-    gc.freeze()  # or each fork's first collection would touch, and so copy, every page
+    """Fork a process for each of the worker's requests, until the worker is gone."""
+    gc.freeze()  # Otherwise each fork's first collection would touch, and so copy, every page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while request := worker.receive():
         role, *arguments = request
         life, *fds = worker.receive_fds()
         if os.fork() == 0:
             worker.close()
-            if role == "outputs":  # it has no reaper, as its work begins when the worker is gone
+            if role == "outputs":  # It has no reaper, since its work begins when the worker dies.
                 os.setsid()
                 _exit_after(partial(output_sync.store_after_worker, life, *arguments))
             _exit_after(partial(_keep, Channel(life), partial(_ROLES[role], *arguments, *fds), fds))
@@ -49,6 +51,7 @@ def _serve(worker: Channel) -> NoReturn:
 
 
 def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None:
+    """Act as the reaper: run `work` in a child, and send the worker its pid and its exit code."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     reaper.adopt_orphans()
@@ -68,7 +71,7 @@ def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None
 def _warm(
     modules: Mapping[str, Variables], env: dict[str, str], sets_variables: bool, fd: int
 ) -> None:
-    """Become a second fork server, which also holds what a trainer turned out to import."""
+    """Become the warm fork server, which also preloads the libraries that a trainer imported."""
     worker = Channel(fd)
     gc.disable()
     worker.send(preloading.preload(modules, env, sets_variables))

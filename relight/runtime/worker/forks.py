@@ -1,4 +1,8 @@
-"""The worker's handles on its fork servers, and on the processes that they fork."""
+"""The worker's handles on its fork servers, and on the processes that they fork.
+
+`fork_server.py` is the other side. The plain fork server holds only the heavy libraries, such as
+torch. The warm one is forked from it, and adds the libraries that the user's code imported.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +27,14 @@ class Fork:
         server.send(request, [theirs, *fds])
         os.close(theirs)
         self.pid: int | None = None
-        """Known once `started` is set, unless the fork server is dead."""
+        """The process's id. It is known once `started` is set, unless the fork server is dead."""
         self.code: int | None = None
-        """Known once `exited` is set. None if `kill` ended it."""
+        """The exit code. It is known once `exited` is set, and stays None if `kill` ended it."""
         self.started, self.exited, self.gone = (threading.Event() for _ in range(3))
         background(self._follow)
 
     def kill(self) -> None:
-        """Kill it and all that it started. `gone` is set once that is done."""
+        """Kill the process and all of its descendants. `gone` is set once that is done."""
         self._life.hang_up()
 
     def signal(self, number: int) -> None:
@@ -52,7 +56,10 @@ class Fork:
 
 
 def outliving(server: Channel, request: tuple[object, ...]) -> Channel:
-    """Fork a process that nothing kills. It learns of our end when the result is closed."""
+    """Fork a process that outlives the worker, and return a channel to it.
+
+    The process starts its work when that channel is closed, as it is when the worker dies.
+    """
     life, theirs = Channel.pair()
     server.send(request, [theirs])
     os.close(theirs)
@@ -71,6 +78,7 @@ class ForkServers:
         self._start()
 
     def plain(self) -> Channel:
+        """Return the plain fork server, after starting it again if it has died."""
         with self._lock:
             if self._process.poll() is not None:
                 self._plain.close()
@@ -78,7 +86,7 @@ class ForkServers:
             return self._plain
 
     def warm(self, env: Mapping[str, str]) -> Channel | None:
-        """The warm server, if there is one whose modules hold for a trainer with this `env`."""
+        """Return the warm server, unless its imports read variables that differ in this `env`."""
         with self._lock:
             if not (self._warm and self._warming):
                 return None
@@ -92,7 +100,7 @@ class ForkServers:
     def learn(
         self, modules: Mapping[str, Variables], env: dict[str, str], sets_variables: bool = False
     ) -> None:
-        """Make the warm server, unless there is one. Returns when it is ready, or has failed."""
+        """Start the warm server unless there is one, and wait until it is ready or has failed."""
         plain = self.plain()
         with self._lock:
             if self._warming or not self._may_warm or not modules:
@@ -109,7 +117,7 @@ class ForkServers:
                 channel.close()
 
     def distrust(self) -> None:
-        """Use the plain fork server from now on: a library may not bear being imported early."""
+        """Use only the plain fork server from now on, as preloading may have broken a library."""
         with self._lock:
             self._may_warm = False
             self._cool()

@@ -12,16 +12,19 @@ from relight.gate import conceal
 
 MAX_LINE_CHARS = 16_000
 NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
-"""torch says this at each start wherever a node's address has no name, and it means nothing."""
+"""torch prints this harmless warning at each start if a node's address has no host name."""
 
 
 def lines(fd: int, on_read: Callable[[], object] = lambda: None) -> Iterator[str]:
-    """Until the pipe ends. Of a progress bar, only a state every few seconds and the last."""
+    """Yield the lines that come through a pipe, with secrets concealed, until the pipe is closed.
+
+    A progress bar, which redraws its line, is yielded only every few seconds and when it ends.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     rest, shown_at = "", time.monotonic()
     while chunk := os.read(fd, 1 << 16):
         on_read()
-        # A line passes the gate later too, but by then a long one is cut into pieces.
+        # Lines are concealed again later, but by then a cut in a long line may have split a secret.
         *whole, rest = conceal(rest + decoder.decode(chunk)).split("\n")
         for line in (line for line in whole if NOISE not in line):
             line = _last_drawn(line)
@@ -33,7 +36,7 @@ def lines(fd: int, on_read: Callable[[], object] = lambda: None) -> Iterator[str
             if time.monotonic() - shown_at > bounds.REDRAW_S:
                 shown_at = time.monotonic()
                 yield _last_drawn(rest)[:MAX_LINE_CHARS]
-        while len(rest) > 2 * MAX_LINE_CHARS:  # the tail stays, as a secret may end in it
+        while len(rest) > 2 * MAX_LINE_CHARS:  # The tail is kept, as a secret may end in it.
             yield rest[:MAX_LINE_CHARS]
             rest = rest[MAX_LINE_CHARS:]
     if rest:
@@ -45,7 +48,7 @@ def _last_drawn(line: str) -> str:
 
 
 def forward_storage_warnings(show: Callable[[str], object]) -> None:
-    """They would otherwise end in a Ray log that nobody reads."""
+    """Pass storage's warnings to `show`. Otherwise they end in a Ray log that nobody reads."""
 
     class Forwarder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

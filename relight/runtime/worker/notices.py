@@ -1,4 +1,8 @@
-"""Advance word that this machine will go away: from `relight drain`, or from its cloud."""
+"""Watches for a notice that this node will go away, from `relight drain` or from its cloud.
+
+Each worker runs `watch`, and passes the notices to the controller. `relight drain` calls
+`announce`, which writes a file that the watchers on its machine poll.
+"""
 
 import json
 import os
@@ -14,13 +18,13 @@ from relight.runtime.protocol.messages import News, Notice, NoticesUnreadable
 from relight.storage.threads import background
 
 FAILURES_TO_WARN = 5
-"""In a row: a metadata service drops a request now and then."""
+"""How many polls must fail in a row, since a metadata service drops a request now and then."""
 
 
 def watch(
     cloud: str, url: str | None, joined_at: float, tell: Callable[[News], None]
 ) -> Callable[[], None]:
-    """`tell` of each notice once, from a thread, until the result is called."""
+    """Call `tell` once for each notice, from a thread. Return a function that ends the watch."""
     stopped = threading.Event()
 
     def start(source: str, poll: Callable[[], Mapping[Hashable, float]], every_s: float) -> None:
@@ -65,6 +69,7 @@ def announce(within_s: float) -> None:
 
 
 def _announced(joined_at: float) -> dict[Hashable, float]:
+    """Return the deadlines that `relight drain` has announced, run by this user or by root."""
     deadlines: dict[Hashable, float] = {}
     for uid in {os.getuid(), 0}:
         try:

@@ -1,4 +1,8 @@
-"""News on its way from a worker to the controller."""
+"""Collects a worker's news until the controller's long poll takes it.
+
+Most news ends the poll at once. Lines of output and metrics wait for up to `bounds.BATCH_S`, so
+that the controller's load does not grow with the rate of steps.
+"""
 
 import socket
 import threading
@@ -26,13 +30,14 @@ class Outbox:
         self._urgent = threading.Event()
 
     def put(self, news: News) -> None:
+        """Add news that the controller should get at once."""
         with self._lock:
             self._news.append(news)
             self._urgent.set()
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
-        """What goes wrong in the worker's own work becomes news too."""
+        """Turn an exception in the worker's own work into `Failed` news."""
         try:
             yield
         except (RelightError, OSError) as error:
@@ -51,10 +56,11 @@ class Outbox:
         return spawn(run)
 
     def hurry(self) -> None:
+        """End the poll now, so that the controller gets the trainer's present status."""
         self._urgent.set()
 
     def add(self, item: Line | Point) -> None:
-        """Never waits: if the controller cannot keep up, the item is dropped and that is said."""
+        """Add a line or a report without blocking. If too many are queued, drop and count it."""
         with self._lock:
             if self._items >= MAX_ITEMS:
                 self._dropped += 1
@@ -74,7 +80,7 @@ class Outbox:
                 self._urgent.set()
 
     def take(self) -> list[News]:
-        """Wait until there is news, or until it is time for a sign of life."""
+        """Wait for news and return it. The list is empty if only a sign of life is due."""
         self.taken_at = time.monotonic()
         if not self._urgent.wait(bounds.BATCH_S) and not self._news:
             self._urgent.wait(bounds.WORKER_HEARTBEAT_S - bounds.BATCH_S)

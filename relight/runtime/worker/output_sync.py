@@ -1,4 +1,8 @@
-"""When a worker stores its node's working copy: during and after each attempt, and at its end."""
+"""Decides when a worker stores the files that trainers write in the node's working copy.
+
+It stores them every few seconds during an attempt, after the attempt, and from a separate process
+after the worker has ended. `files/working_copy.py` finds and stores the changes.
+"""
 
 import os
 import threading
@@ -40,17 +44,17 @@ class OutputSync:
                     copy.store(self._store)
 
     def before_attempt(self, context: Context) -> None:
-        """Returns once the copy holds what earlier attempts wrote, on whichever node."""
+        """Restore into the working copy what earlier attempts wrote, on whichever node."""
         self._copy.restore(self._store, context)
 
     def during_attempt(self) -> None:
-        """So that a node which is lost without a notice takes only seconds of files along."""
+        """Store new files every few seconds, so that few are lost if the node dies unannounced."""
         self._attempt_over.set()
         self._attempt_over = over = threading.Event()
 
         def keep_storing() -> None:
             busy_s = 0.0
-            # A folder of many files is looked at less often.
+            # A folder with many files is slow to scan, so it is scanned less often.
             while not over.wait(bounds.OUTPUT_SYNC_S + 20 * busy_s):
                 began = time.thread_time()
                 self.try_to_store()
@@ -59,6 +63,7 @@ class OutputSync:
         self._outbox.in_background(keep_storing)
 
     def after_attempt(self) -> None:
+        """Store the files once more in the background, and answer with `OutputsStored`."""
         self._attempt_over.set()
 
         def store() -> None:
@@ -80,7 +85,10 @@ class OutputSync:
 def store_after_worker(
     fd: int, folder: Path, job: Job, run_id: str, env: Mapping[str, str]
 ) -> None:
-    """Run in a process that outlives the worker, which Ray kills when the controller dies."""
+    """Wait for the worker to end, and then store the files that it left.
+
+    This runs in a process of its own, because Ray kills the worker when the controller dies.
+    """
     Channel(fd).receive()
     os.environ.clear()
     os.environ.update(env)
@@ -88,12 +96,12 @@ def store_after_worker(
     for _ in range(LAST_TRIES):
         if not folder.exists():
             return
-        time.sleep(bounds.LAST_OUTPUT_SYNC_S)  # for the trainer to die, and so to close its files
+        time.sleep(bounds.LAST_OUTPUT_SYNC_S)  # The trainer must die first, and close its files.
         with suppress(RelightError, OSError):
             if not copy.has_unstored_files():
                 break
             timeout_s = job.failure.storage_timeout_s
             store = Store(job.storage, job.storage_options, timeout_s=timeout_s).at(run_id)
-            if store.read(paths.record(0)) is not None:  # or the run has been deleted
+            if store.read(paths.record(0)) is not None:  # Otherwise the run has been deleted.
                 copy.store(store)
     scratch.sweep(folder.parent)

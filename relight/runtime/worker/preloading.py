@@ -41,7 +41,7 @@ def uses_torch(job: Job) -> bool:
 
 
 def heavy_modules(job: Job, code: CodeBundle) -> list[str]:
-    """What the plain fork server imports, before any trainer has run."""
+    """Return the modules that the plain fork server imports, before any trainer has run."""
     if _sets_variables_for_torch(job, code):
         return []
     # The first optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -50,7 +50,7 @@ def heavy_modules(job: Job, code: CodeBundle) -> list[str]:
 
 
 def import_all(modules: Iterable[str]) -> None:
-    """A trainer that needs a module which fails here imports it again, and reports why."""
+    """Import the modules, and skip any that fail. A trainer that needs one reports the error."""
     for module in modules:
         try:
             import_module(module)
@@ -61,10 +61,11 @@ def import_all(modules: Iterable[str]) -> None:
 def preload(
     modules: Mapping[str, Variables], env: Mapping[str, str], sets_variables: bool
 ) -> Variables:
-    """Import the modules as a trainer did that was given `env`, in which PWD is its folder.
+    """Import the modules as a trainer with this `env` did. `env["PWD"]` is the trainer's folder.
 
-    Returns the variables that the modules read, and so may have frozen, with their values in `env`.
-    The process ends instead if it would be unfit to fork trainers from.
+    Return the variables that the imports read, with their values in `env`. A module may have kept
+    such a value, so only a trainer with the same values may be forked from this process. The
+    process exits instead if no trainer could safely be forked from it.
     """
     os.chdir(folder := env.get("PWD", "/"))
     before, seen = dict(os.environ), _Observer(os.getcwd())
@@ -88,17 +89,19 @@ def preload(
     if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
         _give_up("an import has started a thread, or CUDA")
     if sets_variables:
-        # The program may work them out from its config, and each trial has a folder of its own.
+        # The program may compute variables from its config, which differs between trials. Each
+        # trial has a folder of its own, so depending on PWD keeps trials from sharing this server.
         seen.read.add("PWD")
         if any(changes.keys() - seen.written.keys() for changes in modules.values()):
-            seen.read.update(PLACE_VARIABLES)  # or from its rank
+            seen.read.update(PLACE_VARIABLES)  # It may also compute them from its rank.
     return {name: env.get(name) for name in seen.read}
 
 
 class _Listed(str):
-    """A name that came from a listing. Many libraries go through all variables to find their own.
+    """A variable's name that came from iterating over `os.environ`.
 
-    That does not count as reading each, or the port of each new attempt would make it start cold.
+    Many libraries go through all variables to find their own. That does not count as reading each
+    of them, or else the new port of every attempt would make its trainers start cold.
     """
 
 
@@ -148,7 +151,7 @@ class _Observer:
         return self._getcwd()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Runs before the file is opened, so a library's log is not truncated a second time."""
+        """Give up before an import opens a user's file, which might truncate a log once more."""
         if self._is_watching and event == "open" and not isinstance(arguments[0], int):
             file = Path(self._getcwd(), os.fsdecode(arguments[0]))
             is_installed = _OF_PACKAGES.search(str(file)) or file.is_relative_to(sys.base_prefix)

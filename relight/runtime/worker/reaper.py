@@ -1,4 +1,8 @@
-"""The reaper: a parent process that kills its child's whole family, so that nothing is left."""
+"""What a reaper does: it waits for its child, and then kills all of the child's descendants.
+
+`fork_server.py` puts a reaper above each trainer, so that no process of one attempt, such as a data
+loader's worker, is left in the next.
+"""
 
 import ctypes
 import os
@@ -19,7 +23,10 @@ def adopt_orphans() -> None:
 
 
 def wait_or_kill(pid: int, until: Callable[[], object]) -> int | None:
-    """The child's exit code, or None if it was killed because `until` returned first."""
+    """Wait for the child, and return its exit code.
+
+    If the blocking call `until` returns first, kill the child and return None.
+    """
     ended, killed = threading.Event(), threading.Event()
 
     def kill() -> None:
@@ -38,7 +45,7 @@ def wait_or_kill(pid: int, until: Callable[[], object]) -> int | None:
 
 
 def kill_descendants() -> None:
-    """Return once this process has no child left."""
+    """Kill every descendant of this process, and return once none is left."""
     with suppress(ChildProcessError):
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:

@@ -1,4 +1,9 @@
-"""The worker's handle on one trainer: it answers the trainer's calls, and reports how it ends."""
+"""The worker's handle on one trainer: it answers the trainer's calls, and reports how it ends.
+
+`worker.py` makes a handle for each attempt. The handle has three threads: one answers the trainer's
+messages, one reads its output, and one waits for its end. Saves are passed on to the worker's
+`Saves`, which outlives the handle.
+"""
 
 import os
 import queue
@@ -81,7 +86,7 @@ class Services:
     on_imported: Callable[[Imports], None]
     keep_cached: Callable[[str, Path], None]
     outputs: OutputSync | None
-    """None where trainers use the working folder in place."""
+    """Stores the trainers' files. It is None where trainers use the working folder in place."""
 
 
 class TrainerHandle:
@@ -120,6 +125,8 @@ class TrainerHandle:
         self._rescuing.append(self._outbox.in_background(self._rescues.rescue, order))
 
     def stop(self, grace_s: float) -> None:
+        """Kill the trainer in the background, and announce `Stopped` once it is gone."""
+
         def stop() -> None:
             self._trainer.rescue_channel.hang_up()
             if grace_s:
@@ -138,9 +145,10 @@ class TrainerHandle:
         self._outbox.in_background(stop)
 
     def fail(self, error: Error) -> None:
+        """Report the trainer's first error to the controller. Later errors are ignored."""
         if not self.failure:
             self.failure = error = replace(error, in_warm_start=self._may_be_from_preloading(error))
-            if error.kind not in ("exit", "collective"):  # the latter is a mere consequence
+            if error.kind not in ("exit", "collective"):  # A collective's is only a consequence.
                 for line in (error.traceback or "").splitlines():
                     self._outbox.add(Line(*self._origin, time.time(), line))
             self._outbox.put(Failed(error))
@@ -199,6 +207,7 @@ class TrainerHandle:
                 channel.send(answer)
 
     def _answer(self, message: object) -> object:
+        """Handle one message from the trainer, and return the reply if it is waiting for one."""
         match message:
             case says.Report(step, metrics):
                 self._note(step)
@@ -261,7 +270,7 @@ class TrainerHandle:
             self._outbox.hurry()
 
     def _pass_on(self, result: says.SaveResult) -> None:
-        """Drop the saves of a failed trainer, whose program has caught the error and gone on."""
+        """Hand a save to the worker, unless the trainer has failed and its program went on."""
         if not self.failure:
             self.status.saved(result)
             self._saves.handle(result)
@@ -275,7 +284,7 @@ class TrainerHandle:
             gone = self._trainer.fork.exited
             return str(self.restores.fetch(request.which, source, request.names, gone))
         except (RelightError, OSError) as error:
-            # No answer: the user's code must not get to catch this, and start over.
+            # The trainer gets no answer, or the user's code could catch the error and start afresh.
             damage = isinstance(error, CheckpointDamaged) and request.which == "restore"
             self.fail(Error(type(error).__name__, str(error), "damage" if damage else "storage"))
             return None
@@ -288,10 +297,12 @@ class TrainerHandle:
             self._outbox.add(Line(*self._origin, time.time(), text))
 
     def _bound_exit(self) -> None:
+        """Kill a trainer whose code has ended, if its exit handlers take too long."""
         if not self._trainer.fork.exited.wait(bounds.EXIT_HANDLERS_S):
             self._trainer.fork.kill()
 
     def _await_end(self) -> None:
+        """Wait until the trainer is gone and its messages are handled. Report how it ended."""
         fork = self._trainer.fork
         fork.gone.wait()
         self.barrier.release()
@@ -307,10 +318,10 @@ class TrainerHandle:
             self.fail(exceptions.describe_exit(code, "\n".join(self._last_lines)))
 
     def _report_return(self) -> None:
-        """Its files are stored first, so that a node which is lost meanwhile fails the attempt."""
+        """Store the trainer's files before `Returned`, so that losing them fails the attempt."""
         if self._outputs:
             with self.status.waiting_for_storage(is_a_call=False):
                 self._outputs.try_to_store()
         with self._closing:
-            if not self._is_closed:  # or the news would count for the next attempt
+            if not self._is_closed:  # Otherwise the news would count for the next attempt.
                 self._saves.announce(Returned())

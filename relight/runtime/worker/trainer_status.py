@@ -1,4 +1,8 @@
-"""How far a worker's trainer has come, and the step barrier at which it can be held."""
+"""How far a worker's trainer has come, and the step barrier at which it can be held.
+
+`trainer_handle.py` updates both from the trainer's calls. The controller's side of the barrier is
+in `controller/step_barrier.py`.
+"""
 
 import threading
 import time
@@ -23,6 +27,8 @@ from relight.runtime.protocol.trainer_messages import (
 
 
 class TrainerStatus:
+    """Builds the `Status` with which each batch of the worker's news begins."""
+
     def __init__(self, launch: Launch, is_script: bool) -> None:
         self.begun_step = 0
         self._is_script = is_script
@@ -34,7 +40,7 @@ class TrainerStatus:
         self._called = self._uses_barrier = self._waiting = False
 
     def step(self, step: int, uses_barrier: bool = False) -> bool:
-        """Note a call that names a step. True if the controller should hear of it at once."""
+        """Note a call that names a step. Return whether the controller should hear of it now."""
         first = uses_barrier > self._uses_barrier
         self._heard_at, self._called, self._uses_barrier = (
             time.monotonic(),
@@ -48,7 +54,7 @@ class TrainerStatus:
         return first
 
     def note_activity(self) -> None:
-        """Output and collectives show that a script is alive, unless it tells us of each step."""
+        """Count output or a collective as a sign of life, for a script that reports no steps."""
         if self._is_script and not self._uses_barrier:
             self._heard_at = time.monotonic()
 
@@ -68,7 +74,7 @@ class TrainerStatus:
             self._known = replace(self._known, sharded_step=result.step)
 
     def hear(self, message: Alive | OwnTime | Collectives) -> bool:
-        """True if the controller should hear of it at once."""
+        """Note the message. Return whether the controller should hear of it now."""
         if isinstance(message, OwnTime):
             self._known = replace(self._known, own_step_s=message.step_s)
         elif isinstance(message, Collectives):
@@ -88,7 +94,7 @@ class TrainerStatus:
 
     @contextmanager
     def waiting_for_storage(self, *, is_a_call: bool = True) -> Iterator[None]:
-        """Storage has deadlines of its own, so this time is no stall."""
+        """Keep the time in this block from counting as a stall. Storage has its own deadlines."""
         self._waiting = True
         try:
             yield
@@ -132,7 +138,7 @@ class StepBarrier:
         self._changed = threading.Condition()
 
     def hold(self) -> int | None:
-        """Return the last step that the trainer has passed."""
+        """Hold the trainer at its next boundary, and return the last step that it has passed."""
         with self._changed:
             self._held = True
             return self.passed
@@ -144,6 +150,7 @@ class StepBarrier:
             self._changed.notify_all()
 
     def arrive(self, step: int) -> Action:
+        """Wait while the trainer is held, and then return the action that is due at this step."""
         with self._changed:
             self._changed.wait_for(lambda: not self._held)
             self.passed = step

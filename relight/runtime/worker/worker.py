@@ -1,4 +1,8 @@
-"""The worker: it holds one rank's resources and saves, and starts a trainer for each attempt."""
+"""The worker: it holds one rank's resources and saves, and starts a trainer for each attempt.
+
+`cluster/actor.py` runs a `WorkerProcess` as a Ray actor. The controller sends it commands with
+`tell`, and collects its news with `poll`.
+"""
 
 import os
 import sys
@@ -73,7 +77,7 @@ class WorkerProcess:
 
 
 class Worker:
-    """It serves one run, or a sweep's trials one after the other."""
+    """Carries out the controller's commands, for one run or for a sweep's trials in turn."""
 
     def __init__(self, prepared: m.Prepare, host: Host, outbox: Outbox) -> None:
         job = prepared.job
@@ -96,6 +100,7 @@ class Worker:
         outbox.in_background(self._watch_controller)
 
     def begin_run(self, prepared: m.Prepare) -> None:
+        """Set up a run's storage and code on this node, and then announce `Ready`."""
         self._of_run.close()
         self.trainer, self._prepared, self._job = None, prepared, prepared.job
         timeout_s = self._job.failure.storage_timeout_s
@@ -184,7 +189,7 @@ class Worker:
             self._outbox.put(m.Lost("lost its fork server process while importing libraries"))
 
     def _waiting_trainer(self, *, may_be_warm: bool = True) -> WaitingTrainer:
-        """The waiting trainer, forked anew if it has died or a better fork server has come."""
+        """Return the waiting trainer. Fork a new one if it has died, or is from another server."""
         with self._forking:
             warm = self._fork_servers.warm(self._env) if may_be_warm else None
             server = warm or self._fork_servers.plain()
@@ -253,7 +258,7 @@ class Worker:
         self.trainer.stop(grace_s)
 
     def _learn(self, imports: m.Imports) -> None:
-        """Training has begun, so there is time to get the next trainer ready."""
+        """Fork the next trainer and preload these imports, now that training has begun."""
         if self._job.workers.spares and self._running:
             self._outbox.put(imports)
         env = self._env
@@ -266,7 +271,7 @@ class Worker:
         self._outbox.in_background(learn)
 
     def _watch_controller(self) -> None:
-        """Kill the trainer of a controller that is paused or cut off, and so may be replaced."""
+        """Kill the trainer if the controller stops polling, since another may claim the run."""
         limit_s = max(self._job.lease_s, bounds.MIN_ORPHAN_S)
         while True:
             time.sleep(1)

@@ -1,4 +1,8 @@
-"""Chooses the one checkpoint that all ranks of an attempt restore."""
+"""Chooses the one checkpoint that all ranks of an attempt restore.
+
+`loop.py` calls `choose` at each launch. A pending save that is whole in the workers' memory comes
+before the checkpoints in the log. A damaged checkpoint is set aside, and the one before is used.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,13 +46,14 @@ def choose(log: Log, pending: PendingSaves, warn: Callable[[str], None]) -> Rest
 
 
 def source_of(run: Run, commit: Commit) -> Source:
+    """Describe a commit in the form that a worker needs in order to fetch its files."""
     folder = commit.folder and f"{run.run_id}/{commit.folder}"
     url = f"{run.url}/{commit.folder}" if folder else commit.url
     return Source(commit.step, commit.metrics, url, folder, commit.files)
 
 
 def _newest_stored(log: Log, warn: Callable[[str], None]) -> Commit | None:
-    """The newest checkpoint whose files are all there. Hashes are checked later, at the fetch."""
+    """Return the newest checkpoint whose files have the right sizes. The fetch checks hashes."""
     while kept := log.run.checkpoints:
         if not (problems := checkpoints.problems(log.store, kept[-1], hashes=False)):
             return kept[-1]
@@ -63,6 +68,7 @@ def _newest_stored(log: Log, warn: Callable[[str], None]) -> Commit | None:
 
 
 def set_aside(log: Log, commit: Commit, problem: str, warn: Callable[[str], None]) -> None:
+    """Record in the log that a checkpoint is damaged, and warn the user."""
     kept = log.append(Damaged(commit=commit.index, problem=problem)).checkpoints
     then = f" Falling back to step {kept[-1].step}." if kept else ""
     warn(f"The checkpoint at step {commit.step} is damaged: {problem.rstrip('.')}.{then}")
@@ -81,6 +87,7 @@ def check_step(storage: Store, run: Run | None, step: int) -> None:
 
 
 def baseline(storage: Store, run: Run) -> Source | None:
+    """Return the promoted model that the run is compared with, if it has one."""
     if run.baseline_version is None:
         return None
     model: ModelInfo | None = models.read_model(storage, run.name, run.baseline_version)

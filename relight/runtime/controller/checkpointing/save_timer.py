@@ -1,4 +1,7 @@
-"""When the next timed checkpoint and the next snapshot in memory are due. It does no I/O."""
+"""Works out when the next timed save and the next snapshot are due. It does no I/O.
+
+The Running state asks the timer. The intervals come from the job or from the save policy.
+"""
 
 import math
 from collections import deque
@@ -12,7 +15,7 @@ REMEMBERED_COSTS = 10
 
 
 class SaveTimer:
-    """It lasts across attempts, so that the measured costs of saves and snapshots do too."""
+    """The timer lasts across attempts, so that the measured costs of saves and snapshots do too."""
 
     _run: Run
 
@@ -37,7 +40,7 @@ class SaveTimer:
         self._saved_at = self._snapshot_at = math.inf
 
     def begin_training(self, now: float) -> None:
-        """The trainers have shown that they can be asked to save."""
+        """Start the timers, now that the trainers have shown that they can be asked to save."""
         if self._saved_at == math.inf:  # Otherwise they have just saved.
             self._saved_at, self._snapshot_at = now - self._policy.carried_over_s(self._run), now
 
@@ -63,7 +66,7 @@ class SaveTimer:
         self._saved_at, self._snapshot_at = math.inf if uses_state else now, math.inf
 
     def saved(self, now: float, stall_s: float) -> None:
-        """A save is whole in the workers' memory, where it is as good as a snapshot."""
+        """Restart both timers, since a save that is whole in memory also serves as a snapshot."""
         self._saved_at = self._snapshot_at = now
         if not self._snapshot_costs_s:
             self._snapshot_costs_s.append(stall_s)
