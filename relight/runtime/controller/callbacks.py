@@ -65,12 +65,12 @@ class Callbacks:
                     function(event)
                 except BaseException as exception:
                     if not self._errors:
-                        self._errors.append(_mistake(name, event, exception))
+                        self._errors.append(_callback_error(name, event, exception))
             self._calling = None
             self._events.task_done()
 
 
-def _mistake(name: str, event: Event, exception: BaseException) -> Error:
+def _callback_error(name: str, event: Event, exception: BaseException) -> Error:
     assert exception.__traceback__
     error = Error.of(exception.with_traceback(exception.__traceback__.tb_next), "controller")
     message = f"callback {name} raised {error.type} on {event.kind}: {error.message}"

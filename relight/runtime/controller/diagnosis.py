@@ -23,7 +23,11 @@ from relight.wording import count
 MAX_CONSEQUENCES = 8
 SLOWER_BY = 1.5
 WORRYING_STEPS = 5
-_OURS = "/relight/runtime/trainer/", "/relight/runtime/worker/fork_server", "<frozen runpy>"
+_RELIGHT_FRAMES = (
+    "/relight/runtime/trainer/",
+    "/relight/runtime/worker/fork_server",
+    "<frozen runpy>",
+)
 _TIMEOUT = re.compile("timed out waiting|operation timeout", re.IGNORECASE)
 _PRECEDENCE = {"bug": 0, "lost": 1, "owner": 2, "damage": 3, "collective": 5}
 
@@ -107,7 +111,9 @@ def describe_stacks(stacks: Mapping[int, Stack]) -> str:
     parts = []
     for (frozen, frames), ranks in sorted(groups.items(), key=lambda group: len(group[1])):
         title = ", ".join(f"rank {rank}" for rank in ranks)
-        shown = [frame for frame in reversed(frames) if not any(o in frame for o in _OURS)]
+        shown = [
+            frame for frame in reversed(frames) if not any(o in frame for o in _RELIGHT_FRAMES)
+        ]
         body = "\n".join(shown) or "  (no stack: it did not answer, or has ended)"
         parts.append(f"{title}{' (stopped by a signal)' if frozen else ''}:\n{body}")
     return clip("\n\n".join(parts), MAX_TRACEBACK_CHARS)

@@ -18,7 +18,7 @@ from relight.runtime.protocol.messages import Prepare
 from relight.storage.store import Store
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-OF_THE_KEYS = (*KEYS, "AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION", "AWS_ACCOUNT_ID")
+CREDENTIAL_VARIABLES = (*KEYS, "AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION", "AWS_ACCOUNT_ID")
 NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 SERVERS_PASSWORDS = ("PREFECT_API_AUTH_STRING", "PREFECT_API_KEY", "RAY_AUTH_TOKEN")
 
@@ -44,7 +44,8 @@ def set_variables(job: Job, env: dict[str, str]) -> None:
     inherited = keys.items() <= os.environ.items()
     if not inherited and (named or not _has_working_credentials(job)):
         if "AWS_ACCESS_KEY_ID" in keys:
-            for name in OF_THE_KEYS:  # The node's token is invalid with the controller's keys.
+            # The node's token is invalid with the controller's keys.
+            for name in CREDENTIAL_VARIABLES:
                 os.environ.pop(name, None)
         os.environ.update(keys)
 

@@ -44,13 +44,15 @@ def _serve(worker: Channel) -> NoReturn:
             if role == "outputs":  # It has no reaper, since its work begins when the worker dies.
                 os.setsid()
                 _exit_after(partial(output_sync.store_after_worker, life, *arguments))
-            _exit_after(partial(_keep, Channel(life), partial(_ROLES[role], *arguments, *fds), fds))
+            _exit_after(
+                partial(_be_reaper, Channel(life), partial(_ROLES[role], *arguments, *fds), fds)
+            )
         for fd in (life, *fds):
             os.close(fd)
     os._exit(0)
 
 
-def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None:
+def _be_reaper(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None:
     """Act as the reaper: run `work` in a child, and send the worker its pid and its exit code."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
@@ -68,7 +70,7 @@ def _keep(life: Channel, work: Callable[[], object], fds: Sequence[int]) -> None
     reaper.kill_descendants()
 
 
-def _warm(
+def _serve_warm(
     modules: Mapping[str, Variables], env: dict[str, str], sets_variables: bool, fd: int
 ) -> None:
     """Become the warm fork server, which also preloads the libraries that a trainer imported."""
@@ -90,7 +92,7 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
 _ROLES: dict[str, Callable[..., Any]] = {
     "trainer": trainer.main,
     "rendezvous": rendezvous.serve,
-    "fork server": _warm,
+    "fork server": _serve_warm,
 }
 
 

@@ -32,7 +32,7 @@ PLACE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
 )
-_OF_PACKAGES = re.compile(r"(/site-packages|/dist-packages|\.egg-info|\.dist-info)/")
+_INSTALLED_PATH = re.compile(r"(/site-packages|/dist-packages|\.egg-info|\.dist-info)/")
 _IMPORTS_TORCH = re.compile(r"(?m)^(?:import|from) torch\b")
 
 
@@ -154,7 +154,7 @@ class _Observer:
         """Give up before an import opens a user's file, which might truncate a log once more."""
         if self._is_watching and event == "open" and not isinstance(arguments[0], int):
             file = Path(self._getcwd(), os.fsdecode(arguments[0]))
-            is_installed = _OF_PACKAGES.search(str(file)) or file.is_relative_to(sys.base_prefix)
+            is_installed = _INSTALLED_PATH.search(str(file)) or file.is_relative_to(sys.base_prefix)
             if file.is_relative_to(self._folder) and not is_installed:
                 _give_up(f"an import opens {file}")
 

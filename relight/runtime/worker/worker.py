@@ -90,7 +90,7 @@ class Worker:
         )
         for_peers = rendezvous.listen_on(host.address, job.port_range)
         self._saves = Saves(host.node_id, for_peers, outbox.put)
-        self._of_run = ExitStack()
+        self._run_resources = ExitStack()
         self._rendezvous: Fork | None = None
         self._waiting: WaitingTrainer | None = None
         self._running = False
@@ -101,13 +101,13 @@ class Worker:
 
     def begin_run(self, prepared: m.Prepare) -> None:
         """Set up a run's storage and code on this node, and then announce `Ready`."""
-        self._of_run.close()
+        self._run_resources.close()
         self.trainer, self._prepared, self._job = None, prepared, prepared.job
         timeout_s = self._job.failure.storage_timeout_s
         self._storage = Store(self._job.storage, self._job.storage_options, timeout_s=timeout_s)
         self._saves.begin_run(run_store := self._storage.at(prepared.run_id))
         self._scratch = Scratch(f"{prepared.token}-{self._host.node_id[:8]}")
-        self._of_run.callback(self._scratch.close)
+        self._run_resources.callback(self._scratch.close)
         self._copy = WorkingCopy(self._scratch.path)
         self._working_dir, self._outputs = Path(self._job.working_dir or ""), None
         if prepared.code.folder:
@@ -116,9 +116,14 @@ class Worker:
             self._working_dir = self._copy.folder
             self._outputs = OutputSync(self._copy, run_store, self._outbox)
         self._cached = KeptResults()
-        self._of_run.callback(self._cached.close)
+        self._run_resources.callback(self._cached.close)
         self._services = Services(
-            prepared, self._outbox, self._saves, self._learn, self._cached.keep, self._outputs
+            prepared,
+            self._outbox,
+            self._saves,
+            self._prepare_next_trainer,
+            self._cached.keep,
+            self._outputs,
         )
         claim = f"{self._prepared.run_id}/{paths.record(self._prepared.term)}"
         if self._storage.within(bounds.SEE_STORAGE_S).read(claim) is None:
@@ -151,7 +156,7 @@ class Worker:
             case m.UploadEnded() if self.trainer:
                 self.trainer.restores.upload_ended.set()
             case m.Imports():
-                self._learn(command)
+                self._prepare_next_trainer(command)
             case m.StoreOutputs() if self._outputs:
                 self._outputs.after_attempt()
             case m.StoreOutputs():
@@ -162,7 +167,7 @@ class Worker:
                 self._stop(grace_s)
             case m.Close():
                 self._fork_servers.close()
-                self._of_run.close()
+                self._run_resources.close()
 
     def _set_up_code(self) -> None:
         code, job, run_id = self._prepared.code, self._job, self._prepared.run_id
@@ -171,7 +176,7 @@ class Worker:
             self._copy.unpack(code.archive, code.links, run_url, job.max_output_bytes)
             self._outputs.store_leftovers()
             request = "outputs", self._scratch.path, job, run_id, dict(os.environ)
-            self._of_run.callback(outliving(self._fork_servers.plain(), request).close)
+            self._run_resources.callback(outliving(self._fork_servers.plain(), request).close)
         snapshot, draft = self._scratch.path / SNAPSHOT, self._scratch.path / f"{SNAPSHOT}.draft"
         with self._scratch.locked(SNAPSHOT):
             if not snapshot.exists():
@@ -257,7 +262,7 @@ class Worker:
             self._fork_servers.distrust()
         self.trainer.stop(grace_s)
 
-    def _learn(self, imports: m.Imports) -> None:
+    def _prepare_next_trainer(self, imports: m.Imports) -> None:
         """Fork the next trainer and preload these imports, now that training has begun."""
         if self._job.workers.spares and self._running:
             self._outbox.put(imports)

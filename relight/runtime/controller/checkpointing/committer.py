@@ -36,9 +36,11 @@ class Committer:
         if self._writing and (sweep_but, retire_from) != (None, None):
             wait([self._writing])  # The sweep would otherwise delete that commit's files.
         if retire_from is not None:
-            ours = (
+            of_this_attempt = (
                 c for c in self._log.run.checkpoints if c.attempt == len(self._log.run.attempts)
             )
-            checkpoints.retire(self._log, [c.index for c in ours if c.step >= retire_from])
+            checkpoints.retire(
+                self._log, [c.index for c in of_this_attempt if c.step >= retire_from]
+            )
         if sweep_but is not None:
             checkpoints.delete_unneeded(self._log, sweep_but)

@@ -268,11 +268,11 @@ class Assembler:
 
     def check_shards(self, statuses: Mapping[int, m.Status], returned: Collection[int]) -> None:
         """Raise `ControllerError` if a rank will clearly never offer its part of a save."""
-        ours = [save for save in self._saves.values() if save.attempt == self._attempt]
-        incomplete = [save for save in ours if save.missing]
+        of_this_attempt = [save for save in self._saves.values() if save.attempt == self._attempt]
+        incomplete = [save for save in of_this_attempt if save.missing]
         for rank in sorted(incomplete[0].missing) if incomplete else ():
             status, step = statuses.get(rank, m.Status()), incomplete[0].step
-            skipped = any(rank in save.offers and save.step > step for save in ours)
+            skipped = any(rank in save.offers and save.step > step for save in of_this_attempt)
             # A rank that saves in the background may be one save behind as it trains, but not two.
             passed = status.pace.last_step if status.pace else -1
             is_two_behind = len(incomplete) > 1 and passed > incomplete[1].step
