@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m relight`."""
+
 import sys
 
 from relight.cli import main

@@ -1,4 +1,7 @@
-"""The exceptions that relight raises, and `Error`, the form in which any error travels."""
+"""The exceptions that relight raises, and `Error`, which describes any error as plain data.
+
+An `Error` is what processes send to each other, and what the run's log records.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +37,11 @@ class RunIsLive(Refused):
 
 
 class StorageError(RelightError):
-    """Storage failed for good, or for longer than its deadline."""
+    """Storage failed permanently, or kept failing until its deadline."""
 
 
 class StartFailed(RelightError):
-    """The workers could not be had, or could not start."""
+    """The workers could not be obtained, or could not start."""
 
 
 class ClusterLost(RelightError):
@@ -50,7 +53,7 @@ class CheckpointDamaged(RelightError):
 
 
 class Replaced(RelightError):
-    """Another owner has claimed the run, so this one must stop."""
+    """Another process has claimed the run, so this controller must stop."""
 
 
 class ControllerError(RelightError):
@@ -62,19 +65,19 @@ class CheckpointMismatch(RelightError):
 
 
 class DeviceFailed(RelightError):
-    """The GPU failed under relight's own work, so no code of the user's is the cause."""
+    """The GPU failed during relight's own work, so the user's code is not the cause."""
 
 
 class Diverged(RelightError):
-    """The weights or the optimizer's state are no longer finite. Retried only to replay it."""
+    """The weights or optimizer state are not finite. Only `replay_divergence` retries this."""
 
 
 class ReplicasDiffer(RelightError):
-    """Ranks that must hold the same numbers do not, and no majority says who is right."""
+    """Replicas that must be identical differ, and no majority shows which of them is right."""
 
 
 class ReplicaCorrupted(ReplicasDiffer):
-    """This rank's numbers differ from those of most others."""
+    """This rank's weights or optimizer state differ from those of the majority of ranks."""
 
 
 class PeerCorrupted(RelightError):
@@ -85,14 +88,14 @@ Kind = Literal[
     "lost",  # a node or a worker went away
     "exit",  # a trainer exited, or was killed
     "exception",  # the user's code raised
-    "final",  # the same, where a retry cannot help: a typo, a mismatch, divergence
+    "final",  # an exception that a retry cannot help: a typo, a mismatch, divergence
     "collective",  # a peer's failure broke this rank's collective
     "stall",  # no rank made a relight call for too long
     "controller",  # a ControllerError
     "storage",  # a save or a restore could not reach storage
     "damage",  # the checkpoint to restore turned out to be damaged
-    "start",  # the workers could not be had or started
-    "owner",  # the owner died or was replaced
+    "start",  # the workers could not be obtained or started
+    "owner",  # the controller died or was replaced
     "bug",  # relight's own fault
 ]
 
@@ -108,16 +111,16 @@ class Error:
     node: str | None = None
     traceback: str | None = None
     bases: tuple[str, ...] = ()
-    """The exception's classes, short and qualified, for `failure.fatal` to match."""
+    """The short and qualified names of the exception's class and bases, for `failure.fatal`."""
     in_warm_start: bool = False
-    """Whether it came while a trainer with preloaded libraries was still setting up."""
+    """Whether the error occurred while a trainer with preloaded libraries was still setting up."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", conceal(self.message))
         object.__setattr__(self, "traceback", self.traceback and conceal(self.traceback))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is made anew in each process that receives it, since that may know more secrets."""
+        """Unpickle through `__init__`, so that the receiver also conceals the secrets it knows."""
         return Error, astuple(self)
 
     @classmethod
@@ -143,7 +146,7 @@ class Error:
 def clip(text: str, limit: int) -> str:
     """Cut the middle out of a long text, and escape what UTF-8 cannot hold."""
     if len(text) > limit:
-        # The word at each side of the cut goes too, since half a secret would pass the gate.
+        # Drop the word on each side of the cut too, since `conceal` would miss half a secret.
         head = re.sub(r"^\S{1,200}", "", text[: limit // 2][::-1])[::-1]
         tail = re.sub(r"^\S{1,200}", "", text[-(limit // 2) :])
         text = f"{head}\n[... cut ...]\n{tail}"

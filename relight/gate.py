@@ -2,8 +2,8 @@
 
 All text that a run stores or shows is held by an `Error`, a `Line`, a `Point` or a record's
 `Metrics`, and each of those passes its text through `conceal` as it is made. So the log, the
-journal, Prefect, the terminal and the callbacks need no care of their own. A process only has to
-say which values are secret, with `hide` or `hiding`. A password in a URL is concealed in any case.
+journal, Prefect, the terminal and the callbacks need not conceal anything. A process only has to
+say which values are secret, with `hide` or `hiding`. A password in a URL is always concealed.
 """
 
 import re
@@ -25,7 +25,7 @@ _LOGIN = re.compile(r"(?<=://)[^/\s:]*:[^/\s\"]*(?=@(?!sha256:))")
 _lock = threading.Lock()
 _given: list[str] = []
 _hidden: tuple[str, ...] = ()
-"""Each spelling of the given values, the longest first, since one may hold another."""
+"""Every spelling of the secrets, longest first, since one secret may contain another."""
 
 
 def conceal(text: str, *, words: Iterable[str] = (), min_chars: int = MIN_SECRET_CHARS) -> str:

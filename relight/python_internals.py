@@ -1,6 +1,7 @@
-"""Python's private parts and our patches of it, so that an upgrade has one file to check.
+"""Python's private names and our patches of Python, so that an upgrade has one file to check.
 
-A trainer is forked, but must start, import and exit as `python` would. That is what needs them.
+Most are needed because a trainer is forked, yet must start, import and exit as `python` would. The
+rest let `State` inspect and restore the training function's variables.
 """
 
 import atexit
@@ -23,17 +24,17 @@ run_module_as_main: Callable[[str], object] = runpy._run_module_as_main  # type:
 
 
 def caller() -> FrameType:
-    """The frame of the code that has called the function which calls this."""
+    """Return the frame two levels up: the caller of the function that calls `caller`."""
     return sys._getframe(2)
 
 
 def held_by(iterator: object) -> list[Any]:
-    """The objects that a built-in iterator such as a `zip` refers to. It has no attributes."""
+    """Return the objects that a built-in iterator such as `zip` holds but does not expose."""
     return gc.get_referents(iterator)
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
-    """A copy of a function's local variables, which leaves no other reference to them behind."""
+    """Return a copy of a function's local variables, and leave no other reference to them."""
     found = dict(shown := frame.f_locals)
     # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
     # A fourth reference means that the program holds it too, from `locals()`.
@@ -56,7 +57,7 @@ def join_threads() -> None:
 
 
 def before_threads_are_joined(function: Callable[[], None]) -> None:
-    """Call the function at exit. Unlike an `atexit` handler, it still has the other threads."""
+    """Call the function at exit, while other threads still run. `atexit` handlers come later."""
     threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
@@ -65,12 +66,15 @@ def run_exit_handlers() -> None:
 
 
 def is_file(kind: type) -> bool:
-    """Check by class, as `isinstance` is slow for `io.IOBase`, and a proxy may answer with code."""
+    """Return whether the class is a kind of file.
+
+    `isinstance` is slow for `io.IOBase`, and on a proxy object it may run the proxy's code.
+    """
     return any(base.__name__ == "_IOBase" for base in kind.__mro__)
 
 
 def raw_environment() -> dict[bytes, bytes]:
-    """Comparing this takes a microsecond, where `os.environ` would decode every variable."""
+    """Return the undecoded environment, which is much faster to compare than `os.environ`."""
     return getattr(os.environ, "_data", {})
 
 

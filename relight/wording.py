@@ -1,4 +1,4 @@
-"""Words that messages in every layer need."""
+"""Formats counts, sizes, durations, lists and suggestions for the messages of every layer."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -20,14 +20,14 @@ def size(size_bytes: int) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A question to add to a message, or nothing if no known name is close."""
+    """Return " Did you mean X?" to add to a message, or nothing if no known name is close."""
     by_case = {option.lower(): option for option in known}
     close = get_close_matches(name.lower()[:100], by_case, n=1, cutoff=0.7)
     return f" Did you mean {by_case[close[0]]}?" if close else ""
 
 
 def listed(wanted: str, known: Iterable[str]) -> str:
-    """The names that exist in place of one that does not. Of many, those most like it."""
+    """List the known names that are most like `wanted`, for a message that it does not exist."""
     names = list(known)
     shown = get_close_matches(wanted[:100], names, NAMES_SHOWN, cutoff=0)
     more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
@@ -57,7 +57,7 @@ def metrics(values: Mapping[str, object], at_most: int = 6) -> str:
 
 
 def ranks_named(ranks: Iterable[int]) -> str:
-    """Such as "rank 1" or "ranks 0, 2"."""
+    """Return a phrase such as "rank 1" or "ranks 0, 2"."""
     first, *others = sorted(ranks)
     shown = ", ".join(map(str, [first, *others[: RANKS_SHOWN - 1]]))
     more = f" and {len(others) + 1 - RANKS_SHOWN} more" if len(others) >= RANKS_SHOWN else ""

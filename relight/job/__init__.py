@@ -1,10 +1,14 @@
 """The job: its fields, how it is read, and whether it can start.
 
-`model` has `Job` and the functions that make one. It is built of `sections` and a `sweep`, whose
-values have the types in `fields`. `best` is the rule by which it ranks checkpoints, models and
-trials. `reading` turns a file and `--set` into fields. A `reference` is how a field names code,
-`requirements` reads `pip`, and `devices` counts this machine's GPUs and cores for
-`workers.per_node`. `form` is what Prefect shows of it. `check` then finds what would stop a valid
-job from starting here. `withholding` takes its secrets out for the record, and puts them back.
-`credentials` tells those secrets from other settings.
+`model` defines `Job` and the functions that build one. A job consists of the `sections` and an
+optional `sweep`, whose value types are in `fields`. `best` has the rule that ranks checkpoints,
+models and trials. `form` shortens the job's form in Prefect's UI.
+
+`reading` turns a job file and `--set` overrides into fields. `reference` parses the fields that
+name code, `requirements` reads the `pip` field, and `devices` counts this machine's GPUs and cores
+for `workers.per_node`. `check` finds what would stop a valid job from starting here, and `project`
+tells apart two projects whose jobs have the same name.
+
+`withholding` takes the secrets out of a job before it is recorded, and puts them back to run it. It
+relies on `credentials` to tell a secret from any other setting.
 """

@@ -1,8 +1,8 @@
 """What "best" means to a job: the metric that it judges by, and whether lower or higher wins.
 
-`checkpoint.best`, `promote` and `sweep` each name a metric and a mode. A mode that is left out is
-decided once, when the job is read, and is recorded with the run. `Rules` then supplies the sections
-that are left out.
+`checkpoint.best`, `promote` and `sweep` each name a metric and a mode. A missing mode is decided
+once, when the job is read, and is recorded with the run. If the job leaves out `checkpoint.best` or
+`promote` altogether, `Rules` takes that rule from another section.
 """
 
 import re
@@ -25,7 +25,7 @@ _COSTS = re.compile(r"(?i)loss|error|(?<![a-z])(brier|err|fid|mae|r?mse|neg|ppl|
 
 
 def mode_by_name(metric: str) -> Mode:
-    """Return `max` if the name plainly is that of a gain, such as `val_accuracy`, or else `min`."""
+    """Return `max` if the name clearly means that higher is better, as `val_acc` does, or `min`."""
     words = f"{metric} {re.sub(r'(?<=[a-z])(?=[A-Z])', ' ', metric)}"  # also splits valAccuracy
     return "max" if _GAINS.search(words) and not _COSTS.search(words) else "min"
 
@@ -39,7 +39,7 @@ class Best(Section):
     """Whether lower or higher is better. Default: as in another section, or by the name."""
 
     def loss(self, score: float) -> float:
-        """Turn a score into a number of which less is better."""
+        """Return the score, negated if necessary so that lower is always better."""
         return score if self.mode == "min" else -score
 
 
@@ -59,13 +59,16 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, recorded_job: Mapping[str, Any]) -> Self:
-        """Read the rules of a recorded job. It is not validated, so that a run always opens."""
+        """Read the rules of a recorded job. The job is not validated, so that any run opens."""
         checkpoint, promote, sweep = (_rule(section_of(recorded_job, name)) for name in SECTIONS)
         return cls(checkpoint or promote, promote or checkpoint or sweep, sweep)
 
 
 def with_shared_modes(fields: Any) -> Any:
-    """Give each section that has no mode the one that another section sets for the same metric."""
+    """Fill in each missing mode from another section that judges the same metric.
+
+    Raise ValueError if two sections set different modes for the same metric.
+    """
     sections = {name: section_of(fields, name) for name in SECTIONS}
     for name, section in sections.items():
         for other_name, other in sections.items():
@@ -83,7 +86,10 @@ def with_shared_modes(fields: Any) -> Any:
 
 
 def without_outdated_modes(recorded_job: Mapping[str, Any], overrides: Sequence[str]) -> Any:
-    """Drop each mode that only followed from the name of a metric which an override replaces."""
+    """Drop the mode of each section whose metric is overridden, if the old name implied that mode.
+
+    The mode is then decided again, for the new metric.
+    """
     keys = {override.partition("=")[0].strip() for override in overrides}
     for name in SECTIONS:
         section = section_of(recorded_job, name)
@@ -100,7 +106,7 @@ def _rule(section: dict[str, Any]) -> Promote | None:
 
 
 def section_of(fields: object, name: str) -> dict[str, Any]:
-    """Copy the fields of the job's section with this dotted name. An absent one has none."""
+    """Return a copy of the section with this dotted name, or an empty dict if it is absent."""
     for key in name.split("."):
         fields = _given(fields).get(key)
     return _given(fields)

@@ -1,4 +1,8 @@
-"""Finds what would stop a job before a run is made for it. None of the user's code is run."""
+"""Finds what would stop a valid job from starting, before a run is created for it.
+
+`model` validates the job's fields. This module compares them with this machine: its files,
+installed packages and environment variables. It compiles the user's code, but never runs it.
+"""
 
 import json
 import os
@@ -23,7 +27,7 @@ _is_checked = ContextVar("is_checked", default=False)
 
 @contextmanager
 def checked(job: Job) -> Iterator[None]:
-    """Check the job before any server starts. A flow run inside does not check it again."""
+    """Check the job before any server starts. A flow that runs inside the block skips its check."""
     check_job(job)
     token = _is_checked.set(True)
     try:
@@ -87,20 +91,23 @@ def check_job(job: Job) -> None:
 
 
 def check_code(job: Job) -> None:
-    """Only what holds on any machine, for a job that another will run."""
+    """Make only the checks that hold on any machine, for a job that will run elsewhere."""
     blank = Job(entrypoint=job.entrypoint, cluster="auto")
     elsewhere = ("cluster", "secrets", "datasets", "callbacks", "sweep")
     check_job(job.model_copy(update={field: getattr(blank, field) for field in elsewhere}))
 
 
 def lacks_code(job: Job) -> bool:
-    """Whether this machine is without the job's working folder, or its entry point's file."""
+    """Return whether this machine lacks the entry point's file, or else the working folder.
+
+    The working folder counts only if the entry point is not a file.
+    """
     file = Reference.parse(job.entrypoint).file
     return not os.path.exists(file or job.working_dir or ".")
 
 
 def is_job_with_secrets(content: bytes) -> bool:
-    """Whether this is the text of a job file in which a secret is written out."""
+    """Return whether this is the content of a job file that has a secret in plain text."""
     with suppress(ValueError):
         text = content.decode(json.detect_encoding(content))
         if "entrypoint" in text and len(content) <= reading.MAX_BYTES:
@@ -110,7 +117,7 @@ def is_job_with_secrets(content: bytes) -> bool:
 
 
 def _references(job: Job) -> Iterator[tuple[str, Reference, bool]]:
-    """Each field that points at code, and whether the cluster's nodes need that code."""
+    """Yield each field that names code, its reference, and whether the nodes need that code."""
     yield "entrypoint", Reference.parse(job.entrypoint), True
     for name, spec in job.dataset_specs.items():
         yield f"datasets.{name}", Reference.parse(spec.load), True
@@ -128,7 +135,7 @@ def _check_exists(field: str, file: Path) -> None:
 
 
 def _check_not_mistyped(field: str, module: str, folder: Path) -> None:
-    """`python -m` needs a file, so a package in the working folder must hold one of that name."""
+    """Raise JobError if a package in the working folder lacks the module that `-m` names."""
     *packages, name = module.split(".")
     package = folder.joinpath(*packages)
     if packages and package.is_dir() and not PathFinder.find_spec(name, [str(package)]):
@@ -141,7 +148,7 @@ def _is_inside(file: Path, folder: Path) -> bool:
 
 
 def _module_file(field: str, module: str, job: Job, *, must_exist: bool) -> Path | None:
-    """The module's source, if it can be found without importing the packages above it."""
+    """Return the module's source file, if it can be found without importing its packages."""
     top, *inner = module.split(".")
     folder = Path(job.working_dir or ".")
     paths = [str(folder / path) for path in ["", *job.env.get("PYTHONPATH", "").split(os.pathsep)]]
@@ -156,7 +163,7 @@ def _module_file(field: str, module: str, job: Job, *, must_exist: bool) -> Path
         )
     for part in inner:
         locations = spec and spec.submodule_search_locations
-        # A module that is not found here may still be made by its package.
+        # A missing submodule is not an error, since its package may create it on import.
         spec = PathFinder.find_spec(part, list(locations)) if locations else None
     return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
 

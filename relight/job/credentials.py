@@ -1,7 +1,8 @@
-"""Tells credentials from other settings, and keeps those of `storage_options` out of records.
+"""Tells credentials from other settings, and keeps those in `storage_options` out of records.
 
-Training code calls many things a token or a key. So a name decides only where it is plain, as
-`api_key` and `eos_token` are. For any other such name, the value decides.
+Training code calls many things a token or a key. So a name alone decides only if it is unambiguous:
+`api_key` is a credential, and `eos_token` is not. For an ambiguous name, the look of the value
+decides. `withholding` applies these rules to the job's other fields.
 """
 
 import functools
@@ -14,11 +15,11 @@ from relight.errors import JobError
 
 STORAGE_PREFIX, JOB_PREFIX = "RELIGHT_STORAGE_", "RELIGHT_SECRET_"
 LISTED = f"{JOB_PREFIX}NAMES"
-"""Set by `relight serve`: the names in its jobs' `secrets`, with spaces between them."""
+"""The variable in which `relight serve` lists its jobs' `secrets`, separated by spaces."""
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 
 Substitute = Callable[[str, str], str]
-"""Takes a credential's name and value, and returns what is to stand in its place."""
+"""A function that takes a credential's name and value, and returns the text that replaces it."""
 
 _SERVICES = (
     "api|access|auth|secret|private|client|customer|account|license|signing|encryption|master"
@@ -45,9 +46,9 @@ _ISSUED = re.compile(
     r"(hf_|gh[pos]_)[A-Za-z0-9]{20,}|(sk-|glpat-|github_pat_|xox[bp]-)[\w-]{20,}"
     r"|https://hooks\.slack\.com/\S+"
 )
-"""The forms in which well-known services issue their keys. These are secret under any name."""
+"""The formats of the keys that well-known services issue. Such a value is secret under any name."""
 _NO_TOKEN = re.compile(r"cloud|anon|google_default|cache|browser|<.*>|\[\w+\]")
-"""The ways in which gcsfs finds a token, and the special words of a vocabulary."""
+"""Values of `token` that are not secret: gcsfs's login methods, and tokenizers' special tokens."""
 _IN_TEXT = re.compile(
     r"""https?://(?P<user>[^/\s:@]{16,})(?=(:|:x-oauth-basic)?@)
     | ://[^/\s:]*:(?P<password>[^/\s"]+)(?=@(?!sha256:))
@@ -61,11 +62,11 @@ _NAMED_IN_TEXT = re.compile(
     re.VERBOSE,
 )
 _NO_OTHER_SOURCE = ("customer_key",)
-"""Storage options for which the backend's own chain of credentials cannot stand in."""
+"""Storage options that the backend's own credential chain cannot supply."""
 
 
 def is_credential(name: str, value: object) -> bool:
-    """Whether a setting of this name holds a secret in this value."""
+    """Return whether a setting with this name and this value is a secret."""
     if isinstance(value, str) and _ISSUED.fullmatch(value):
         return True
     if not (name := _suspect(name)):
@@ -89,7 +90,10 @@ def is_credential(name: str, value: object) -> bool:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """`is_credential` for the environment, where a key is judged as strictly as a token."""
+    """Return whether an environment variable is a secret.
+
+    This is `is_credential`, except that a name ending in `_KEY` is judged as strictly as a token.
+    """
     words = _words(name)
     is_likely = words.endswith(("_key", "_token")) and not _PLAINLY_NOT.search(words)
     return is_credential(name, value) or (is_likely and is_credential("any_token", value))
@@ -114,19 +118,23 @@ def within_text(text: str, substitute: Substitute) -> str:
 
 
 def variable(prefix: str, *words: str) -> str:
-    """The name of the environment variable that supplies a credential."""
+    """Return the name of the environment variable that supplies a credential."""
     in_ascii = " ".join(words).encode("ascii", "backslashreplace").decode()
     return prefix + "_".join(re.findall(r"[A-Z0-9]+", in_ascii.upper()))
 
 
 def without_supplied(env: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a server, which must not pass one job's credentials on to another."""
+    """Return `env` without any job's credentials, so that a server cannot pass them to another."""
     prefixes, listed = (STORAGE_PREFIX, JOB_PREFIX), env.get(LISTED, "").split()
     return {name: env[name] for name in env if not (name.startswith(prefixes) or name in listed)}
 
 
 def is_storage_credential(key: str, value: object) -> bool:
-    """In `storage_options` a key is never a column's, and a user's name is half of a login."""
+    """Return whether an entry of `storage_options` is a credential.
+
+    This is stricter than `is_credential`. Here `key` never names a column of a dataset, and a user
+    name counts too, because it is half of a login.
+    """
     names = r"secret|passw|token|credential|(^|_)key(?<!kms_key)(_id)?$|^(username|auth)$"
     if not (re.search(names, _words(key)) or is_credential(key, "a secret")):
         return False
@@ -136,12 +144,12 @@ def is_storage_credential(key: str, value: object) -> bool:
 
 
 def withheld(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The storage options, with each credential replaced by a `${VARIABLE}` reference."""
+    """Return the storage options with each credential replaced by a `${VARIABLE}` reference."""
     return _substituted(options, lambda name, _: f"${{{variable(STORAGE_PREFIX, name)}}}")
 
 
 def variables(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The environment in which `reveal` undoes `withheld`."""
+    """Return the name and value of each variable that `reveal` needs to undo `withheld`."""
     found = []
 
     def note(name: str, value: str) -> str:
@@ -153,7 +161,7 @@ def variables(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def referenced(options: Mapping[str, Any]) -> Iterator[str]:
-    """The variables that `reveal` reads."""
+    """Yield the names of the environment variables that `reveal` reads."""
     for value in options.values():
         if isinstance(value, Mapping):
             yield from referenced(value)
@@ -162,7 +170,7 @@ def referenced(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def reveal(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The storage options, with each `${VARIABLE}` read from the environment.
+    """Return the storage options with each `${VARIABLE}` read from the environment.
 
     A withheld credential whose variable is unset is left out, so that the backend's standard
     credential chain takes over.
@@ -195,7 +203,7 @@ def _substituted(options: Mapping[str, Any], substitute: Substitute) -> dict[str
 
 @functools.lru_cache(4096)  # `relight ls` asks about the same names for every run
 def _suspect(name: str) -> str:
-    """The name's words if it may be that of a credential, and otherwise an empty text."""
+    """Return the name as `_words` spells it if it may name a credential, or else an empty text."""
     words = _words(name)
     is_unclear = re.search(r"(^|_)(key|token|auth|sig)$", words) and not _PLAINLY_NOT.search(words)
     return words if is_unclear or _PLAINLY_SECRET.search(words) else ""

@@ -1,4 +1,4 @@
-"""What this machine has, for a job that asks for a worker on each of its GPUs or cores."""
+"""Counts this machine's GPUs and cores, for a job that asks for one worker on each."""
 
 import os
 from glob import glob
@@ -20,7 +20,7 @@ def cores() -> int:
 
 
 def workers_for(word: str) -> int:
-    """The number that `gpu`, `cpu` or `auto` stands for, as in torchrun."""
+    """Return the number of workers that `gpu`, `cpu` or `auto` stands for, as in torchrun."""
     if word == "gpu" and not gpus():
         raise ValueError("this machine has no GPU to count: give a number")
     return cores() if word == "cpu" else gpus() or cores()

@@ -1,4 +1,4 @@
-"""The types of a job's values, and what its sections have in common."""
+"""The validated types of a job's values, and `Section`, the base class of its sections."""
 
 import re
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ def _not_boolean(value: object) -> object:
 
 
 def _as_text(value: object) -> object:
-    """YAML reads `1` and `true` as a number and a boolean, where a shell would see text."""
+    """Turn a number or a boolean back into text, since YAML does not read `1` or `true` as text."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -56,15 +56,17 @@ Function = Annotated[Text, AfterValidator(names_function)]
 
 
 def added_later(default: object) -> Any:
-    """A field that is written out only if it is used.
+    """Declare a field that is left out of the serialized job while it has its default value.
 
-    A deployment keeps the schema that it was registered with, and would refuse the recorded job
-    that `relight-recover` hands it.
+    A deployment keeps the schema that it was registered with. If that schema lacks the field, the
+    deployment would refuse a recorded job that has it, such as one from `relight-recover`.
     """
     return Field(default, exclude_if=lambda value: value == default)
 
 
 class Section(BaseModel):
+    """The base of `Job` and its sections. Prefect's form shows their fields' docstrings."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

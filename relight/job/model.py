@@ -1,6 +1,7 @@
 """The job: what to train, and how. Prefect's UI shows this model as a form.
 
-`load_job`, `parse_job` and `changed`, at the end, make one. Whatever is wrong is a `JobError`.
+`load_job` builds a job from a file or an entry point, `parse_job` from fields, and `changed` from a
+recorded job. Each of them raises `JobError` if the job is not valid.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ class Job(Section):
     working_dir: Text | None = None
     """The folder sent to every node, less ignored files. Default: the entry point's folder."""
     max_output_bytes: ByteSize = added_later(ByteSize(10 << 30))
-    """How much of what trainers write in a node's copy of that folder is stored with the run."""
+    """How much of the trainers' output in a node's copy of `working_dir` is stored with the run."""
     pip: list[Text] | Text = added_later([])
     """Packages to install on each node for this job, or a requirements file."""
     name: Text = ""
@@ -103,7 +104,7 @@ class Job(Section):
     datasets: dict[str, Annotated[str | DatasetSpec, BeforeValidator(either_form)]] = {}
     """Ray Datasets by name: each a function (FILE.py:FUNC) that returns one, or its fields."""
     callbacks: list[Function] = []
-    """Functions (FILE.py:FUNC) that the owner calls with each event, in order."""
+    """Functions (FILE.py:FUNC) that the controller calls with each event, in order."""
     env: dict[Variable, Text] = {}
     """Environment variables for the trainers. Those that hold a secret are not recorded."""
     secrets: list[Variable] = []
@@ -125,7 +126,7 @@ class Job(Section):
     promote: Promote | None = None
     """When `retrain` promotes its model. Default: by `checkpoint.best`, or else always."""
     lease_s: Annotated[Seconds, Field(ge=1)] = 30
-    """An owner that is silent for this long may be replaced."""
+    """A controller that is silent for this long may be replaced."""
 
     @model_validator(mode="before")
     @classmethod
@@ -215,7 +216,7 @@ class Job(Section):
                 raise ValueError(f"sweep.space: {key:.80} is not a job field.{hint}")
             if field in SHARED_BY_TRIALS:
                 raise ValueError(f"sweep.space: {key:.80} cannot differ between trials")
-            # Between two whole ends lie fractions, which the field must take too.
+            # A range with integer ends also yields fractions, so the field must accept one.
             between = [values[0] + (values[1] - values[0]) / math.pi] if "uniform" in kind else []
             try:
                 for value in (*values, *between):
@@ -230,7 +231,7 @@ class Job(Section):
 
     @model_serializer(mode="wrap", when_used="json")
     def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """JSON is the form in which a job is recorded, and in which Prefect gets it."""
+        """Withhold the secrets from JSON, since a job is recorded and sent to Prefect as JSON."""
         return withholding.withheld(serialize(self))
 
     def __repr_args__(self) -> Any:
@@ -238,7 +239,7 @@ class Job(Section):
 
     @staticmethod
     def from_file(path: str | Path, overrides: Sequence[str] = ()) -> Job:
-        """The job in a YAML or JSON file, with `KEY=VALUE` overrides and every path absolute."""
+        """Read a job from YAML or JSON, apply `KEY=VALUE` overrides, and make paths absolute."""
         return load_job(str(path), overrides)
 
     @property
@@ -247,7 +248,7 @@ class Job(Section):
 
     @property
     def process_group(self) -> Literal["gloo", "nccl", "none"]:
-        """`backend`, with `auto` decided."""
+        """The process group's backend: `backend`, with `auto` resolved."""
         if self.backend != "auto":
             return self.backend
         least_gpus = min(self.demand(rank).get("GPU", 0) for rank in self._distinct_ranks())
@@ -259,13 +260,13 @@ class Job(Section):
 
     @property
     def port_range(self) -> range:
-        """Port 0 stands for one that the kernel chooses."""
+        """The ports that workers may listen on. Port 0 lets the kernel choose one."""
         first, last = map(int, (self.ports or "0-0").split("-"))
         return range(first, last + 1)
 
     @property
     def dataset_specs(self) -> dict[str, DatasetSpec]:
-        """`datasets`, with each short form written out."""
+        """The `datasets` field, with each short form expanded to a `DatasetSpec`."""
         return {
             name: DatasetSpec(load=value) if isinstance(value, str) else value
             for name, value in self.datasets.items()
@@ -273,7 +274,7 @@ class Job(Section):
 
     @property
     def written_secrets(self) -> dict[str, str]:
-        """The secrets that are written out in the job, each under the variable that supplies it."""
+        """The secrets that the job has in plain text, by the variable that stands for each."""
         in_storage_options = dict(credentials.variables(self.storage_options))
         return in_storage_options | withholding.variables(self.model_dump())
 
@@ -283,15 +284,15 @@ class Job(Section):
         return withholding.lacking(self.model_dump())
 
     def with_secrets(self, values: Mapping[str, str]) -> Job:
-        """The job with each secret put back for which `values` has the variable."""
+        """Return the job with each secret put back whose variable is in `values`."""
         return self._with_values(withholding.supplied(self.model_dump(), values))
 
     def without_secrets(self) -> Job:
-        """The job with a reference in place of each secret, except in `storage_options`."""
+        """Return the job with a reference in place of each secret outside `storage_options`."""
         return self._with_values(withholding.withheld(self.model_dump()))
 
     def demand(self, rank: int) -> dict[str, float]:
-        """The resources that this rank needs."""
+        """Return the Ray resources that this rank needs."""
         merged = {**self.resources, **self.rank_resources.get(rank, {})}
         return {name: amount for name, amount in merged.items() if amount}
 
@@ -300,14 +301,14 @@ class Job(Section):
             raise JobError("A sweep has no steps to go back to. Resume one of its trials instead.")
 
     def for_trial(self, params: Mapping[str, Any]) -> Job:
-        """The job of one trial of its sweep. `params` holds values by their dotted fields."""
+        """Return the job of one trial of the sweep. `params` maps dotted field names to values."""
         fields = self.model_dump(exclude={"sweep"})
         for key, value in params.items():
             fields = reading.with_field(fields, key, value, _written_out)
         return parse_job(fields).model_copy(update={"storage_options": self.storage_options})
 
     def for_evaluation(self) -> Job:
-        """The job of the one worker that runs `evaluate`."""
+        """Return the job of the single worker that runs `evaluate`."""
         assert self.evaluate
         alone = {"workers": Workers(), "rank_resources": {}, "datasets": {}}
         alone |= {"args": [], "restart_args": []}
@@ -315,7 +316,7 @@ class Job(Section):
         return self.model_copy(update=alone | saving | dict(self.evaluate))
 
     def anchored(self, base: Path) -> Job:
-        """The job with every path absolute, so that it means the same from any folder."""
+        """Return the job with every path absolute, so that it means the same from any folder."""
         job = self._with_paths(lambda path: absolute(path, base))
         file, storage = Reference.parse(job.entrypoint).file, self.storage.removeprefix("file://")
         return job.model_copy(
@@ -327,7 +328,7 @@ class Job(Section):
         )
 
     def moved_to(self, folder: Path) -> Job:
-        """The anchored job, with a copy of its working folder in place of the original."""
+        """Return this anchored job with its paths pointing into a copy of its working folder."""
         original = self.working_dir or ""
 
         def move(path: str) -> str:
@@ -337,13 +338,13 @@ class Job(Section):
         return self._with_paths(move).model_copy(update={"working_dir": str(folder)})
 
     def _with_values(self, fields: Mapping[str, Any]) -> Job:
-        """The job with these fields' values, wherever it may hold a secret."""
+        """Return the job with each field that may hold a secret taken from `fields`."""
         changes = {name: fields[name] for name in withholding.FIELDS if name in fields}
         sweep = self.sweep and self.sweep.model_copy(update={"space": fields["sweep"]["space"]})
         return self.model_copy(update=changes | {"sweep": sweep})
 
     def _with_paths(self, change: Callable[[str], str]) -> Job:
-        """The job with a change to each path that leads to code."""
+        """Return the job with `change` applied to each path to code or to a requirements file."""
 
         def code(text: str) -> str:
             return str(Reference.parse(text).with_path(change))
@@ -366,6 +367,7 @@ class Job(Section):
         )
 
     def _distinct_ranks(self) -> set[int]:
+        """Return the ranks in `rank_resources`, and one rank that stands for all the others."""
         plain = (rank for rank in range(self.workers.max) if rank not in self.rank_resources)
         return {*self.rank_resources, next(plain, 0)}
 
@@ -375,9 +377,9 @@ def default_storage() -> str:
 
 
 def load_job(source: str, overrides: Sequence[str] = (), *, args: Sequence[str] = ()) -> Job:
-    """The job that a YAML or JSON file describes, or the one that runs this entry point.
+    """Return the job that a YAML or JSON file describes, or a job that runs this entry point.
 
-    Paths in a file start from that file, and all others from the current folder.
+    Paths in a file are relative to that file's folder, and all others to the current folder.
     """
     fields: dict[str, Any]
     if _is_entrypoint(source):
@@ -385,7 +387,7 @@ def load_job(source: str, overrides: Sequence[str] = (), *, args: Sequence[str] 
     else:
         file = Path(absolute(source, Path.cwd()))
         fields, base, origin = reading.read_file(file, source), file.parent, f"{source}: "
-    if fields.get("storage") is None:  # where `relight ls` will look for it
+    if fields.get("storage") is None:  # use the storage in which `relight ls` looks for runs
         overrides = [f"storage={default_storage()}", *overrides]
     fields = reading.overridden(fields, overrides, _written_out) | (
         {"args": list(args)} if args else {}
@@ -397,13 +399,13 @@ def load_job(source: str, overrides: Sequence[str] = (), *, args: Sequence[str] 
 
 
 def changed(fields: Mapping[str, Any], overrides: Sequence[str]) -> Job:
-    """A recorded job, with `KEY=VALUE` overrides."""
+    """Return a recorded job with `KEY=VALUE` overrides applied."""
     fields = without_outdated_modes(fields, overrides)
     return parse_job(reading.overridden(fields, overrides, _written_out)).anchored(Path.cwd())
 
 
 def parse_job(fields: Mapping[str, Any]) -> Job:
-    """The job with these fields. One that is empty, such as a bare `config:`, has its default."""
+    """Validate the fields as a job. An empty field, such as a bare `config:`, gets its default."""
     given = {k: v for k, v in fields.items() if v is not None or k not in Job.model_fields}
     try:
         job = Job.model_validate(given)
@@ -426,7 +428,7 @@ def _is_entrypoint(source: str) -> bool:
 
 
 def _written_out(place: reading.Place, value: Any) -> Any:
-    """The section that holds this place, once its default or its shorthand is written out."""
+    """Expand a top-level field's default or shorthand, so that `place` can be set inside it."""
     match place, value:
         case ("resources", *_), None:
             return Job.model_fields["resources"].default

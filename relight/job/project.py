@@ -1,4 +1,4 @@
-"""Tells two projects apart whose jobs have one name, as two files named train.py do by default."""
+"""Tells apart two projects whose jobs have the same name, as two train.py files do by default."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +8,7 @@ from relight.job.reference import Reference
 
 
 def project_of(job: Mapping[str, Any]) -> str | None:
-    """The entry point's file, or the working folder if the entry point is a module or a program.
+    """Return the entry point's file, or the working folder if the entry point is not a file.
 
     `job` holds the fields of an anchored job as they were recorded, so they may not be valid.
     """

@@ -1,8 +1,11 @@
 """Reads what a user wrote, in a file or with `--set`, into the fields of a job.
 
-`parse` gives a tree in which each unquoted value is still `Bare` text, as only its field can decide
-whether `007` is a number. `typed` decides that, `overridden` applies `--set`, and `describe` words
-what pydantic then finds wrong. A ValueError here holds a phrase that follows the input's name.
+`parse` returns a tree in which each unquoted value is still `Bare` text, because only its field can
+decide whether `007` is a number. `typed` makes that decision, `overridden` applies `--set`, and
+`describe` turns pydantic's errors into a message.
+
+The message of a ValueError raised here has no subject, as in "is not valid YAML". The caller puts
+the name of the file or the key in front of it.
 """
 
 import json
@@ -21,10 +24,10 @@ from relight.job.reference import Reference, absolute, anchored_source
 from relight.wording import did_you_mean
 
 Place = tuple[str, ...]
-"""The keys that lead to a value."""
+"""The path of keys that leads to a value, such as `("config", "lr")`."""
 
 MAX_BYTES = 512 * 1024
-"""Prefect takes no larger parameters."""
+"""The size limit of a job. Prefect refuses a flow run with larger parameters."""
 MAX_DEPTH = 40
 TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep: flatten it"
 TOO_LARGE = "is over 512 KiB: keep bulky data in a file of its own, and name that file in config"
@@ -67,7 +70,7 @@ class Bare(str):
 
 
 def read_file(file: Path, source: str) -> dict[str, Any]:
-    """The fields in a YAML or JSON file, which errors call `source`."""
+    """Return the fields in a YAML or JSON file. Error messages call the file `source`."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -91,9 +94,9 @@ def read_file(file: Path, source: str) -> dict[str, Any]:
 
 
 def parse(text: str) -> Any:
-    """The tree that a JSON or YAML text describes."""
+    """Parse JSON or YAML into a tree of dicts, lists and values."""
     try:
-        # YAML parsers refuse some JSON: tabs for indents, and characters escaped in pairs.
+        # YAML parsers refuse some JSON: tabs as indentation, and escaped surrogate pairs.
         with suppress(json.JSONDecodeError):
             return json.loads(text, parse_int=Bare, parse_float=Bare, object_pairs_hook=_unique)
         return _parse_yaml(text)
@@ -147,7 +150,7 @@ def _parse_yaml(text: str) -> Any:
 def _prepare(node: Any, size: int) -> int:
     """Mark a YAML node's unquoted values as `Bare`, and refuse what a job may not hold.
 
-    Returns `size` plus the node's own with aliases written out. The library sets that no limit.
+    Return `size` plus the node's size with its aliases expanded, which ruamel.yaml does not limit.
     """
     if (tag := node.tag.removeprefix(_STANDARD_TAG)) not in _PLAIN_TAGS:
         raise _at(node, f"has the tag {tag!r:.80}: a job holds plain values only")
@@ -173,7 +176,7 @@ def _prepare(node: Any, size: int) -> int:
         if key.id != "scalar":
             raise _at(key, "has a list or a mapping as a key: quote the value")
         if key.tag != f"{_STANDARD_TAG}merge":
-            if key.value in keys:  # the library misses these beside a `<<`
+            if key.value in keys:  # ruamel.yaml misses duplicate keys beside a `<<`
                 raise _at(key, f"has {key.value!r:.80} a second time: remove one")
             keys.add(key.value)
             size = _prepare(key, size)
@@ -186,7 +189,7 @@ def _at(node: Any, problem: str) -> ValueError:
 
 
 def typed(tree: Any, place: Place = ()) -> Any:
-    """The tree with each bare value read as its field needs it."""
+    """Return the tree with each `Bare` value converted to the type that its field needs."""
     if len(place) > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
     match tree:
@@ -201,7 +204,7 @@ def typed(tree: Any, place: Place = ()) -> Any:
 
 
 def _holds_text(place: Place) -> bool:
-    """Whether the value here is text, however much it looks like something else."""
+    """Return whether the value at this place is text, even if it looks like a number or a list."""
     match place:
         case (field,):
             return field in _TEXT_FIELDS
@@ -240,9 +243,10 @@ def _scalar(text: str, place: Place) -> Any:
 def overridden(
     fields: Mapping[str, Any], overrides: Sequence[str], written_out: Callable[[Place, Any], Any]
 ) -> dict[str, Any]:
-    """The fields with each override applied in turn. Its paths start from the current folder.
+    """Return the fields with each `KEY=VALUE` override applied in turn.
 
-    `written_out` gives the long form of the section that an override changes.
+    A path in an override is relative to the current folder. `written_out` expands the default or
+    the shorthand of the section that an override changes.
     """
     result = dict(fields)
     for override in overrides:
@@ -261,7 +265,7 @@ def overridden(
 def with_field(
     fields: dict[str, Any], key: str, value: Any, written_out: Callable[[Place, Any], Any]
 ) -> dict[str, Any]:
-    """A copy of the fields, with this value at a dotted key."""
+    """Return a copy of the fields with this value at a dotted key."""
     place = _place(key)
     try:
         section = written_out(place, fields.get(place[0]))
@@ -288,7 +292,7 @@ def _value(text: str, place: Place) -> Any:
 
 
 def _with(tree: Any, place: Place, value: Any) -> Any:
-    """A copy of the tree with this value at this place. Aliases may share the original."""
+    """Set the value in a copy of the tree, since YAML aliases may share parts of the original."""
     if not place:
         return value
     key, rest = place[0], place[1:]
@@ -307,6 +311,7 @@ def _with(tree: Any, place: Place, value: Any) -> Any:
 
 
 def _anchored(place: Place, value: Any) -> Any:
+    """Make any path in an override's value absolute, starting from the current folder."""
     match place, value:
         case ("working_dir" | "storage",), str() if value.strip() and "://" not in value:
             return absolute(value, Path.cwd())
@@ -327,7 +332,7 @@ def _anchored(place: Place, value: Any) -> Any:
 
 
 def describe(error: ValidationError, model: type[BaseModel]) -> str:
-    """What is wrong with the fields, in a line that names one and its fix."""
+    """Describe a validation error in one line, which names a field and says how to fix it."""
     # A misspelt field comes first, as it is often why another is missing.
     first, *others = sorted(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
     more = {e["loc"][0] for e in others if e["loc"] and e["type"] != "missing"} - {*first["loc"]}
@@ -369,7 +374,7 @@ def _suggestion(place: Sequence[str], model: type[BaseModel]) -> str:
 
 
 def field_places(model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
-    """Every field of the job and of its sections, as the keys that lead to it."""
+    """Yield the path of keys to every field of the model and of its sections."""
     for name, field in model.model_fields.items():
         yield (name,)
         for option in (field.annotation, *get_args(field.annotation)):

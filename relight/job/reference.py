@@ -15,6 +15,8 @@ _PREFIXES: dict[Kind, str] = {"module": "-m ", "program": "--no-python ", "scrip
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """A parsed field that names code, such as `train.py:train` or `-m package.module`."""
+
     source: str
     """A path, a module's name, or the name of a program on the PATH."""
     kind: Kind
@@ -64,7 +66,10 @@ def absolute(path: str, base: Path) -> str:
 
 
 def anchored_source(source: str, base: Path) -> str:
-    """A `start_from` that names a folder, made absolute. A run's own folder stands for the run."""
+    """Return `start_from`, made absolute if it names a folder.
+
+    A bare name that matches a run's own folder, which has a `log` in it, is kept as the run's id.
+    """
     folder = base / source.partition("@")[0]
     is_folder = "/" in source or (os.path.isdir(folder) and not os.path.isdir(folder / "log"))
     is_model = source.endswith("@latest")

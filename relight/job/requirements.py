@@ -1,4 +1,4 @@
-"""A job's `pip` field, read as `pip install -r` would read it in the working folder."""
+"""Reads a job's `pip` field as `pip install -r` would read it in the working folder."""
 
 import json
 import os
@@ -25,13 +25,13 @@ class Local(NamedTuple):
     """A line that names a file or folder by a relative path, which a node's pip would not find."""
 
     option: str
-    """`-e`, `-f`, or empty."""
+    """The line's option: `-e`, `-f`, or an empty text."""
     path: Path
     extras: str = ""
     rest: str = ""
 
     def at(self, place: str) -> str:
-        """The line, for a pip that finds the file or folder at this place."""
+        """Return the line with `place` as the location of its file or folder."""
         if self.option:
             return f"{self.option} {shlex.quote(place + self.extras)}{self.rest}"
         return f"{place}{self.extras}{self.rest}"
@@ -39,21 +39,21 @@ class Local(NamedTuple):
 
 @dataclass
 class Requirements:
-    """The lines of all the files that the job names, with `-r` and `-c` written out."""
+    """The lines of all the files that the job names, with `-r` and `-c` includes expanded."""
 
     lines: list[str | Local] = field(default_factory=list)
     constraints: list[str | Local] = field(default_factory=list)
 
 
 def requirements(job: Job) -> list[str]:
-    """Every line that pip reads for the job, constraints included, as on this machine."""
+    """Return every line that pip reads for the job, constraints too, with this machine's paths."""
     found = read_requirements(job)
     lines = (*found.lines, *found.constraints)
     return [line if isinstance(line, str) else line.at(str(line.path)) for line in lines]
 
 
 def read_requirements(job: Job) -> Requirements:
-    """Files are read here, as the nodes build the environment before they are sent any."""
+    """Read the requirements files here, since nodes install packages before they get any files."""
     root, found = Path(job.working_dir or "").absolute(), Requirements()
     seen: set[tuple[str, Path]] = set()
 
@@ -73,14 +73,18 @@ def read_requirements(job: Job) -> Requirements:
 
 
 def _split(line: str) -> tuple[str, str]:
-    """The line's option, if it is one that takes a path, and the rest without its quotes."""
+    """Split a line into its option, if that option takes a path, and the unquoted rest."""
     if not (match := _OPTION.fullmatch(line)):
         return "", line
     return _SHORT.get(match[1], match[1]), re.sub(r"""^(["'])(.*)\1""", r"\2", match[2])
 
 
 def _local(option: str, value: str, folder: Path, root: Path) -> Local | None:
-    """As in pip, `-f` starts from its file's folder if it can, and a package from the root."""
+    """Return a `Local` if the line names a file or a folder by a relative path.
+
+    As in pip, a package's path is relative to the working folder, `root`. The path of `-f` is
+    relative to the requirements file's `folder`, if it exists there.
+    """
     if option and re.fullmatch(r"\w[\w.-]*(\[.*\])?", value):
         value = f"./{value}"
     if not (match := _RELATIVE.fullmatch(value)) or re.search(r"\s-", match["path"]):
@@ -89,7 +93,7 @@ def _local(option: str, value: str, folder: Path, root: Path) -> Local | None:
     if os.path.exists(path := Path(os.path.abspath(base / os.path.expandvars(match["path"])))):
         extras = match["extras"] or match["named_extras"] or ""
         return Local(option, path, extras, match["rest"] or "")
-    if option == "-f":  # pip only warns of that
+    if option == "-f":  # pip only warns of a missing --find-links path
         return None
     raise JobError(f"pip: `{value}` names {path}, which is not there. Correct the path.")
 

@@ -1,4 +1,7 @@
-"""The sections of a job, such as `workers`, `failure` and `checkpoint`."""
+"""The sections of a job, such as `workers`, `failure` and `checkpoint`.
+
+`model.Job` is built from these. Each field's docstring is its description in the job's JSON schema.
+"""
 
 import math
 import re
@@ -25,7 +28,7 @@ MAX_WORKERS = 10_000
 
 
 def _by_node(fields: dict[str, Any]) -> dict[str, Any]:
-    """The `workers` section, with `per_node` as a number and `nodes` as numbers of workers."""
+    """Return the `workers` section with `per_node` as a number, and `nodes` as `min` and `max`."""
     per_node = fields.get("per_node", 1)
     if per_node in ("gpu", "cpu", "auto"):
         per_node = devices.workers_for(per_node)
@@ -49,9 +52,9 @@ class Workers(Section):
     multiple_of: Positive = 1
     """Use only sizes that are a multiple of this."""
     per_node: Positive | None = added_later(None)
-    """Put just this many on each node that is used. Default: as many as fit."""
+    """Put exactly this many workers on each node that is used. Default: as many as fit."""
     spares: Annotated[Count, Field(le=MAX_WORKERS)] = added_later(0)
-    """Keep this many more workers warm, to take the ranks of a node that is lost or warned."""
+    """Keep this many extra workers warm, to take over from a node that is lost or gets a notice."""
     settle_s: Amount = 15
     """Grow once the spare capacity has been unchanged for this long."""
 
@@ -96,11 +99,11 @@ class Failure(Section):
     """When to retry, and when to give up."""
 
     max_failures: Count | None = None
-    """Failures survived in all. 0 means no retry; empty means no limit."""
+    """How many failures to survive in total. 0 means no retry; empty means no limit."""
     max_failures_without_progress: Count | None = 2
-    """Failures survived in a row with no checkpoint at a higher step than before."""
+    """How many failures in a row to survive without a checkpoint at a higher step than before."""
     max_preemptions: Count | None = None
-    """Announced losses of a node that are survived. They never count as failures."""
+    """How many announced losses of a node to survive. They never count as failures."""
     fatal: list[str] = []
     """Names of exceptions that are never retried. Subclasses match too."""
     stall_timeout_s: Seconds | None = 1800
@@ -110,7 +113,7 @@ class Failure(Section):
     storage_timeout_s: Seconds = 120
     """How long one storage call is retried before its error counts as lasting."""
     replay_divergence: bool = added_later(False)
-    """After a NaN, take those steps again. If it does not come back, a machine was at fault."""
+    """After a NaN, repeat the steps. If the NaN does not come back, a machine was at fault."""
 
 
 class Checkpoints(Section):
@@ -123,7 +126,7 @@ class Checkpoints(Section):
     keep: Positive = 3
     """How many of the newest checkpoints to keep."""
     keep_every: Positive | None = added_later(None)
-    """Also save at each multiple of this step, and keep those checkpoints for good."""
+    """Also save at each multiple of this step, and keep those checkpoints permanently."""
     best: Best | None = None
     """Keep the best checkpoint beside the newest. Default: the best by `promote`."""
     rescue: bool = added_later(True)
@@ -174,7 +177,10 @@ class DatasetSpec(Section):
 
 
 def either_form(value: object) -> object:
-    """Picks the form here, or an error would list what is wrong with the value as each form."""
+    """Validate a dataset as a function or as a mapping, according to the value's type.
+
+    Left to itself, pydantic would try both forms and report the errors of both.
+    """
     if isinstance(value, dict | DatasetSpec):
         return DatasetSpec.model_validate(value)
     if not isinstance(value, str):

@@ -55,9 +55,9 @@ class Sweep(Best):
     """By job field, such as config.lr: {uniform | loguniform | int: [LOW, HIGH]}, or {choice |
     grid: [VALUES]}."""
     trials: Positive | None = None
-    """How many to run. Default: 20, or the size of the grid."""
+    """How many trials to run. Default: 20, or the size of the grid."""
     parallel: Positive = 1
-    """How many may run at once."""
+    """How many trials may run at once."""
     prune: Literal["asha", "none"] = "none"
     """Whether trials that fall behind are stopped early."""
 
@@ -73,7 +73,7 @@ class Sweep(Best):
 
     @property
     def count(self) -> int:
-        """`trials`, with its default worked out."""
+        """The number of trials to run: `trials`, or else its default."""
         least = 1 if self._is_grid else DEFAULT_TRIALS
         return self.trials or max(least, self._grid_size)
 
@@ -100,7 +100,7 @@ class Sweep(Best):
                 return
 
     def allows(self, key: str, value: Any) -> bool:
-        """Whether the space has this value for this field. An earlier space may have had others."""
+        """Return whether the space has this value for this field. An earlier space may differ."""
         kind, values = self.dimensions.get(key, ("choice", []))
         if kind in LISTS:
             return value in values

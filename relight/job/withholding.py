@@ -14,17 +14,17 @@ from relight.job import credentials
 from relight.job.credentials import JOB_PREFIX, REFERENCE
 
 FIELDS = ("env", "config", "args", "restart_args", "pip", "notices_url")
-"""The fields that may hold secrets, as a sweep's values for them may."""
+"""The fields that may hold secrets. A sweep's values for these fields may hold secrets too."""
 
 _HOLDS_ONLY_SECRETS = re.compile(r"(credential|secret|password|api_?key|api_?token)s$", re.I)
 _ASSIGNMENT = re.compile(r"(-[\w.-]+|\+*[\w.-]+(?==\S*$))=(.*)", re.DOTALL)
-"""One word that is NAME=VALUE. With spaces and no dash, it is a shell's command instead."""
+"""Matches a NAME=VALUE argument. One with spaces and no leading dash is a shell command instead."""
 
 Place = tuple[str, ...]
 
 
 class Withholder:
-    """Replaces the secrets in one job's values, and notes each under its variable in `found`."""
+    """Replaces one job's secrets with references. `found` maps each new variable to its secret."""
 
     def __init__(self, job: Mapping[str, Any]) -> None:
         self.found: dict[str, str] = {}
@@ -38,7 +38,7 @@ class Withholder:
         return fields
 
     def params(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """A trial's parameters, with the references that its sweep's space has for them."""
+        """Replace the secrets in a trial's parameters with the references in the sweep's space."""
         return {key: self._item(tuple(key.split(".")), None, each) for key, each in params.items()}
 
     def value(self, place: Place, value: Any) -> Any:
@@ -57,7 +57,7 @@ class Withholder:
         return self._text(place, value) if isinstance(value, str) else value
 
     def _item(self, place: Place, before: object, item: Any) -> Any:
-        """In a list, the flag before a word names it, or its own `NAME=` does."""
+        """Withhold a list item's secret, which is named by the preceding flag or by `NAME=`."""
         if isinstance(item, str):
             is_flag = isinstance(before, str) and re.fullmatch(r"-[\w.-]+", before)
             if is_flag and item[:1] != "-" and credentials.is_credential(str(before), item):
@@ -88,18 +88,18 @@ class Withholder:
 
 
 def withheld(job: Mapping[str, Any]) -> dict[str, Any]:
-    """The job's fields as they are recorded."""
+    """Return the job's fields as they are recorded, with a reference in place of each secret."""
     return Withholder(job).job(job)
 
 
 def variables(job: Mapping[str, Any]) -> dict[str, str]:
-    """The secrets that are written out in the job, each under the variable that stands for it."""
+    """Return the secrets that the job has in plain text, by the variable that stands for each."""
     (withholder := Withholder(job)).job(job)
     return withholder.found
 
 
 def supplied(job: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
-    """The job's fields, with each secret put back for which `values` has the variable."""
+    """Return the job's fields with each secret put back whose variable is in `values`."""
     # Any other `${NAME}` is left alone, since it may be meant for the program or for pip.
     ours = {name: values[name] for name in lacking(job) if name in values}
 
@@ -116,7 +116,7 @@ def supplied(job: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any
 
 
 def lacking(job: Mapping[str, Any]) -> dict[str, str]:
-    """The variables that stand for secrets in the job, each with the field that reads it."""
+    """Return the variables that stand for secrets in the job, each with the field that reads it."""
     found: dict[str, str] = {}
 
     def note(place: Place, value: Any) -> None:

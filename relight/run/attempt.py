@@ -1,4 +1,7 @@
-"""One start of a run's worker group, as a reader sees it."""
+"""An attempt, which is one start of a run's worker group, and the progress that it has made.
+
+`history` builds each `Attempt` from the run's log, and `Run.attempts` lists them.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -15,29 +18,30 @@ Outcome = Literal["finished", "failed", "preempted", "resized", "cancelled", "lo
 
 
 class Pace(Data):
-    """The first and the last step that an attempt has finished."""
+    """The first and the last step that an attempt has finished, and when it finished them."""
 
     first_step: Step
     first_at: AwareDatetime
     last_step: Step
     last_at: AwareDatetime
     saving_s: float = 0
-    """Time between the two that training spent waiting for saves."""
+    """The time that training spent waiting for saves between those two steps."""
 
     @property
     def step_s(self) -> float:
+        """The mean duration of a step, without the time spent waiting for saves."""
         steps = self.last_step - self.first_step
         busy_s = (self.last_at - self.first_at).total_seconds() - self.saving_s
         return max(busy_s, 0) / steps if steps > 0 else 0
 
 
 class Resume(Data):
-    """The verdict on an attempt that went on from an earlier state."""
+    """The verdict on whether an attempt resumed exactly from an earlier state."""
 
     exact: bool
     """Whether the resume was verified, and no problem was found."""
     steps_compared: int = 0
-    """The steps that were done again, and whose losses were compared with the earlier ones."""
+    """How many steps were repeated and had their losses compared with the earlier ones."""
     problems: tuple[Annotated[str, AfterValidator(conceal)], ...] = ()
 
     def __str__(self) -> str:
@@ -47,7 +51,10 @@ class Resume(Data):
 
 
 UNVERIFIED = "no verdict on this resume has been recorded."
-"""The problem of a resume under an earlier release, or under a controller that died too early."""
+"""The problem given for a resume with no verdict.
+
+Either an earlier release made the resume, or the controller died before it recorded a verdict.
+"""
 
 
 class Progress(Data):
@@ -68,7 +75,7 @@ class Attempt(Data):
     from_step: Step
     restored_from: RestoredFrom | None = None
     resume: Resume | None = None
-    """None if it started afresh."""
+    """The verdict on the resume, or None if the attempt started from scratch."""
     job_version: int
     code_hash: str | None = None
     nodes: tuple[str, ...] = ()
@@ -80,11 +87,11 @@ class Attempt(Data):
     consequences: tuple[Error, ...] = ()
     """Errors on other ranks that followed from `error`."""
     note: str | None = None
-    """Why it was stopped or what was rescued, and whether that cost steps."""
+    """Why the attempt was stopped or what was rescued, and whether steps were lost."""
     unstored: tuple[str, ...] = ()
-    """Says of each node that had not stored the trainers' files by the end why not."""
+    """One explanation for each node that had not stored the trainers' files by the end."""
     progressed: bool = False
-    """Whether it saved a checkpoint at a higher step than any before."""
+    """Whether it saved a higher step than any before, or ran a script for `restarts.PROGRESS_S`."""
     pace: Pace | None = None
     aborted_at: AwareDatetime | None = None
     """When a cancel ended the run, if that came between this attempt and the next."""
@@ -99,7 +106,7 @@ class Attempt(Data):
 
     @property
     def diverged_at(self) -> int | None:
-        """The step at which it found a NaN, if that is what ended it."""
+        """The step at which the attempt found a NaN, or None if that is not what ended it."""
         if not (self.error and self.error.type == Diverged.__name__):
             return None
         return self.pace.last_step if self.pace else self.from_step

@@ -1,4 +1,4 @@
-"""What all stored data is made of."""
+"""The base class and the value types of all the data that is stored about a run."""
 
 from typing import Annotated, Any
 

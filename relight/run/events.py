@@ -23,6 +23,8 @@ EventKind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that happened in a run. Each of the job's callbacks is called with it."""
+
     kind: EventKind
     run: Run = field(repr=False)
     """The run as it stood just after the event."""
@@ -58,13 +60,13 @@ class Line:
 
     @property
     def prefix(self) -> str:
-        """What is shown before it. Lines of relight's own and of an evaluation have no rank."""
+        """The label shown before the line. relight's own lines and an evaluation's have none."""
         return f"[rank {self.rank}] " if self.rank >= 0 else ""
 
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    """One call of `report`."""
+    """The metrics from one call of `report`."""
 
     attempt: int
     rank: int

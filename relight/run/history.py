@@ -1,4 +1,8 @@
-"""Builds a run by replaying the records of its log."""
+"""Builds a `Run` by replaying the records of its log.
+
+Every function here is pure. The controller and every reader apply the same entries in the same
+order, so they agree on the state of the run.
+"""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -12,21 +16,21 @@ from relight.run.model import Commit, Evaluation, Pulse, Run, SetAside, Status
 
 
 def apply(run: Run, entry: records.Entry) -> Run:
-    """The run after the next entry of its log."""
+    """Return the run as it stands after the next entry of its log."""
     if restarts.has_lasted(run, entry.at):
         run = _with(_with_attempt(run, progressed=True), recoveries=0)
     return _with(_after(run, entry.record, entry.at), log_length=run.log_length + 1)
 
 
 def with_pulse(run: Run, pulse: Pulse) -> Run:
-    """The run with what its owner last said, which is newer than its log."""
+    """Return the run with its controller's latest pulse, which is newer than the log."""
     if run.attempts and run.attempts[-1].number == pulse.attempt and not run.attempts[-1].outcome:
         run = _progress(run, pulse.progress)
     return _with(run, waiting_for=pulse.waiting_for)
 
 
 def lapsed(run: Run) -> Run:
-    """How a running run reads once its owner's lease has lapsed."""
+    """Return a RUNNING run as readers see it once its controller's lease has lapsed: CRASHED."""
     return _with(
         _lose_attempt(run), status=Status.CRASHED, error=_owner_lost(run), waiting_for=None
     )
@@ -53,7 +57,7 @@ def _after(run: Run, record: records.Record, at: datetime) -> Run:
                 unstored=record.unstored,
             )
         case records.Committed():
-            if record.commit.attempt >= len(run.attempts):  # or a later attempt has begun since
+            if record.commit.attempt >= len(run.attempts):  # no later attempt has begun
                 run = _progress(run, record.progress)
             if record.parent:
                 run = _with(run, parent=record.parent)
@@ -146,6 +150,7 @@ def _evaluate(run: Run, record: records.Evaluated) -> Run:
 
 
 def _saved(run: Run, step: int) -> Run:
+    """Count a save as progress if its step is higher than any that was saved before."""
     if step <= run.highest_step:
         return run
     return _with(_with_attempt(run, progressed=True), highest_step=step, recoveries=0)
@@ -160,9 +165,10 @@ def _retire(run: Run, indexes: Collection[int]) -> Run:
 
 
 def _recheck_damaged(run: Run) -> Run:
+    """Put damaged checkpoints back for a new controller to check, in case they were repaired."""
     again = [aside.commit for aside in run.set_aside if aside.reason == "damaged"]
     newest = max((commit.index for commit in run.checkpoints), default=-1)
-    # One that the run has since saved on top of belongs to a past that was given up.
+    # A damaged checkpoint that is older than a kept one stays aside: the run went on without it.
     again = [commit for commit in again if commit.index > newest]
     run = _retire(run, [commit.index for commit in again])
     return _with(run, checkpoints=(*run.checkpoints, *sorted(again, key=lambda c: c.index)))
@@ -189,6 +195,7 @@ def _progress(run: Run, progress: Progress) -> Run:
 
 
 def _lose_attempt(run: Run) -> Run:
+    """End the newest attempt as lost, if its controller never recorded an outcome."""
     if not run.attempts or run.attempts[-1].outcome:
         return run
     last = run.attempts[-1]
@@ -202,6 +209,7 @@ def _owner_lost(run: Run) -> Error:
 
 
 def _with_attempt(run: Run, **changes: Any) -> Run:
+    """Return the run with these changes to its newest attempt, if it has one."""
     if not run.attempts:
         return run
     return _with(run, attempts=(*run.attempts[:-1], run.attempts[-1].model_copy(update=changes)))

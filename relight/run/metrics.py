@@ -1,4 +1,4 @@
-"""A metric's one name and its value. `{"val": {"loss": 1}}` holds the metric `val/loss`."""
+"""Names, reads and merges nested metrics. `{"val": {"loss": 1}}` holds the metric `val/loss`."""
 
 import math
 

@@ -1,4 +1,8 @@
-"""The run, as a reader sees it. `history.apply` builds it from the records of its log."""
+"""`Run`, the state of a run as a reader sees it, and the data that it is made of.
+
+`history.apply` builds a run from the records of its log. The field names are part of the stored
+format and of the command line's JSON. In these names, a run's controller is called its owner.
+"""
 
 from __future__ import annotations
 
@@ -52,11 +56,11 @@ class File(Data):
     name: Annotated[str, AfterValidator(inside)]
     size_bytes: int = Field(ge=0)
     hash: str
-    """xxh3_128, in hex."""
+    """The xxh3_128 hash of the content, in hex."""
 
 
 class Commit(Data):
-    """A whole checkpoint."""
+    """A checkpoint: a save that has been committed to the run's log."""
 
     index: int = -1
     """The log index of its record, which `history.apply` fills in."""
@@ -64,11 +68,11 @@ class Commit(Data):
     attempt: int
     metrics: Metrics = {}
     folder: Annotated[str, AfterValidator(_in_checkpoints)] | None = None
-    """Relative to the run. None if the caller looks after the files, at `url`."""
+    """The files' folder, relative to the run. None if the user keeps the files, at `url`."""
     url: str = ""
     files: tuple[File, ...] = ()
     rescued_from: RescuedFrom | None = None
-    """If it was saved after a failure: from a surviving rank, or from a snapshot in memory."""
+    """For a rescue, where the state came from: a surviving rank, or a snapshot in memory."""
     is_evaluated: bool = False
     """Whether the results of the job's `evaluate` are among its metrics."""
 
@@ -88,29 +92,34 @@ class SetAside(Data):
 
 
 class OwnerInfo(Data):
+    """The process that has claimed a run, which is usually its controller."""
+
     host: str
     pid: int
     user: str = ""
     flow: Literal[Flow, "other"] = "other"
-    """`other` holds the run only to tidy it: recovery, a hook, `submit`, `cancel` or `delete`."""
+    """Why it claimed the run. `other` does not train: recovery, a hook, submit, cancel, delete."""
     flow_run_id: str | None = None
     lease_s: float = Field(30, gt=0, le=1e8)
     pid_namespace: str = ""
-    """Names the boot and the container in which `pid` means this process."""
+    """Identifies the boot and the container within which `pid` refers to this process."""
     sweep: str | None = None
     """The sweep that this process directs, if it holds the run as one of its trials."""
 
 
 class CodeInfo(Data):
+    """The code that a run was started with, and where a copy of it is stored."""
+
     hash: str
-    """Of the Python sources that the owner started with."""
+    """The hash of the Python sources that the controller started with."""
     git_commit: str | None = None
     git_dirty: bool | None = None
     archive: File | None = None
-    """A zip of the working folder. This and the next are named by their content, under `code/`."""
+    """A zip of the working folder, stored under `code/` and named by its hash."""
     packages: File | None = None
+    """The list of installed packages, stored in the same way."""
     is_whole: bool = True
-    """Whether the archive has room for all that is neither ignored nor secret."""
+    """Whether the archive holds every file that is neither ignored nor secret."""
     sweep: str | None = None
     """The sweep that keeps these files, once for all of its trials."""
 
@@ -128,12 +137,14 @@ class ModelInfo(Data):
     promoted_at: AwareDatetime
     code: CodeInfo | None = None
     config: dict[str, Any] = {}
-    """That of the run which made it."""
+    """The config of the run that trained the model."""
     project: str | None = None
-    """Where the code of that run lay. It tells apart two projects whose jobs have one name."""
+    """The path of that run's code. It tells apart two projects whose jobs have the same name."""
 
 
 class Promotion(Data):
+    """Whether a run's checkpoint replaced the promoted model, and why."""
+
     promoted: bool
     reason: str
     step: Step
@@ -158,13 +169,13 @@ class Submission(Data):
 
     deployment: str
     key: str
-    """Its idempotency key, by which it knows itself."""
+    """The flow run's idempotency key, by which it recognizes that the submission is its own."""
     flow_id: str | None = None
     """The id of the deployment's flow. It tells the run's Prefect server from any other."""
 
 
 class Evaluation(Data):
-    """How `evaluate` has fared. A person's resume sets its failures back to none."""
+    """The status of the job's `evaluate`. A resume by a person resets the failure counts."""
 
     failures: int = 0
     in_a_row: int = 0
@@ -184,11 +195,11 @@ class Trial(Data):
     score: float | None = None
     error: Error | None = None
     rungs: dict[int, float] = {}
-    """Its metric at each part of its length at which the pruner has judged it."""
+    """The trial's metric at each rung, which is a step at which the pruner compares trials."""
 
 
 class Pulse(Data):
-    """What a live owner says about its run each time that it renews its lease."""
+    """What a live controller reports about its run each time that it renews its lease."""
 
     attempt: int = 0
     progress: Progress = Progress()
@@ -196,6 +207,8 @@ class Pulse(Data):
 
 
 class Run(Data):
+    """One execution of a job, with its attempts, checkpoints and latest metrics."""
+
     run_id: str
     url: str = ""
     name: str = ""
@@ -207,14 +220,14 @@ class Run(Data):
     promotion: Promotion | None = None
     attempts: tuple[Attempt, ...] = ()
     checkpoints: tuple[Commit, ...] = ()
-    """Those kept, oldest first."""
+    """The checkpoints that are kept, oldest first."""
     set_aside: tuple[SetAside, ...] = ()
     metrics: Metrics = {}
     """The latest value of each metric, by its full name."""
     slow_rank: int | None = None
     entry_name: str | None = None
     job: dict[str, Any] = {}
-    """The newest job version as it was recorded. It is not validated, so that it always opens."""
+    """The newest job version as recorded. It is not validated, so that the run always opens."""
     job_version: int = 0
     code: CodeInfo | None = None
     parent: Parent | None = None
@@ -223,21 +236,22 @@ class Run(Data):
     sweep: str | None = None
     """The id of the sweep of which this run is a trial."""
     trials: tuple[Trial, ...] = ()
-    """If this is a sweep, by number."""
+    """The trials in the order of their numbers, if this run is a sweep."""
     baseline_version: int | None = None
-    """The promoted model that this run must beat."""
+    """The version of the promoted model that this run must beat."""
     owner: OwnerInfo | None = None
     trained_by: OwnerInfo | None = None
-    """The last owner that came to train."""
+    """The last owner that claimed the run to train it, and not only to tidy it."""
     claimed_at: AwareDatetime | None = None
     term: int = -1
+    """The log index of the newest claim."""
     log_length: int = 0
     highest_step: int = -1
     """The highest step that was ever saved: going beyond it is progress."""
     budgets_from: int = 1
     """The first attempt that counts against the failure budgets."""
     recoveries: int = 0
-    """How often the run was resumed after a crash, by no person, since it last made progress."""
+    """How often the run was resumed automatically after a crash since it last made progress."""
     deleted: bool = False
 
     @computed_field  # type: ignore[prop-decorator]
@@ -252,18 +266,18 @@ class Run(Data):
 
     @property
     def at_step(self) -> str:
-        """For a sentence. Nothing for a script that counts no steps, which is not at step 0."""
+        """The words " at step N" for a message, or nothing for a script that counts no steps."""
         return f" at step {self.step}" if self.step or self.entry_name else ""
 
     @property
     def is_going_on(self) -> bool:
-        """Whether it trains, or waits for a flow run that has been asked for."""
+        """Whether the run is training, or is waiting for a flow run that has been requested."""
         is_recovering = self.error is not None and self.error.type == RECOVERING
         return self.status in (Status.PENDING, Status.RUNNING) or is_recovering
 
     @property
     def replayed(self) -> list[Attempt]:
-        """The attempts that diverged, at a step which no checkpoint has reached since."""
+        """The attempts that diverged at a step which no checkpoint has reached since."""
         counted = self.attempts[self.budgets_from - 1 :]
         return [each for each in counted if (each.diverged_at or 0) > max(self.highest_step, 0)]
 
@@ -273,19 +287,19 @@ class Run(Data):
 
     @property
     def saved_step(self) -> int:
-        """The step that the run would go on from."""
+        """The step of the newest checkpoint, from which the run would resume."""
         return self.checkpoints[-1].step if self.checkpoints else 0
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def unsaved_steps(self) -> int:
-        """The steps that a crash would now cost."""
+        """The number of steps that a crash would lose now."""
         return max(self.step - self.saved_step, 0)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def unsaved_s(self) -> float:
-        """The time that those took."""
+        """The time that the unsaved steps took."""
         pace = self.attempts[-1].pace if self.attempts else None
         return round(self.unsaved_steps * pace.step_s, 3) if pace else 0
 
@@ -310,7 +324,7 @@ class Run(Data):
 
     @property
     def ranked_trials(self) -> list[Trial]:
-        """The finished ones first, each kind by its score."""
+        """The trials, best first: finished ones by score, then others by score, then unscored."""
         rule = self.rules.sweep
 
         def rank(trial: Trial) -> tuple[bool, bool, float]:
@@ -335,7 +349,7 @@ class Run(Data):
         return min(losses, key=lambda pair: pair[0])[1] if losses else None
 
     def located(self, url: str) -> Run:
-        """The run with its URLs under `url`: none is stored, so that a run can be moved."""
+        """Return the run with its URLs under `url`. They are not stored, so that runs can move."""
 
         def locate(commit: Commit) -> Commit:
             if commit.folder is None:

@@ -1,4 +1,8 @@
-"""The records of a run's log."""
+"""The records of a run's log.
+
+Each record states one thing that happened to the run, and is stored as an `Entry` in a file of its
+own. `history` replays them into a `Run`. The field names are part of the stored format.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -20,24 +24,24 @@ from relight.run.model import (
 )
 
 FORMAT = 3
-"""The highest that this release reads. Each file has the lowest that holds what it says."""
+"""The newest format that this release reads. Each file records the oldest that can represent it."""
 
 
 class Claimed(Data):
-    """A new owner. The index of this record is its term."""
+    """A new owner has claimed the run. The log index of this record is the owner's term."""
 
     kind: Literal["claimed"] = "claimed"
     owner: OwnerInfo
     job: dict[str, Any] | None = None
     """A new job version, if the job differs from the last."""
     baseline_version: int | None = None
-    """Counts in the first claim only."""
+    """The version of the promoted model that the run must beat. Only the first claim's is used."""
     code: CodeInfo | None = None
     parent: Parent | None = None
 
 
 class Submitted(Data):
-    """The owner lets go of the run, for a deployment's flow run to take it up."""
+    """The owner has released the run, so that a deployment's flow run can claim it."""
 
     kind: Literal["submitted"] = "submitted"
     submission: Submission
@@ -62,7 +66,7 @@ class AttemptEnded(Data):
     note: str | None = None
     unstored: tuple[str, ...] = ()
     pending_step: Step | None = None
-    """Of a whole save that is still being uploaded, and that the next attempt goes on from."""
+    """The step of a complete save that is still uploading, from which the next attempt resumes."""
     progress: Progress = Progress()
 
 
@@ -73,16 +77,18 @@ class Committed(Data):
     """Indexes of the commits that this one pushes out. Their files are deleted afterwards."""
     progress: Progress = Progress()
     parent: Parent | None = Field(None, exclude_if=lambda parent: parent is None)
-    """What a fork has copied, if the checkpoint that its claim names was retired before that."""
+    """The checkpoint that a fork copied, if the one named in its claim was retired meanwhile."""
 
 
 class Retired(Data):
+    """The commits with these log indexes are no longer kept."""
+
     kind: Literal["retired"] = "retired"
     commits: tuple[int, ...]
 
 
 class Damaged(Data):
-    """Sets a checkpoint aside. The next owner checks it again, as it may have been repaired."""
+    """A damaged checkpoint is set aside. The next controller checks whether it was repaired."""
 
     kind: Literal["damaged"] = "damaged"
     commit: int
@@ -90,7 +96,7 @@ class Damaged(Data):
 
 
 class Rewound(Data):
-    """`resume --from-step`: sets aside the checkpoints above this step."""
+    """`resume --from-step` has set aside the checkpoints above this step."""
 
     kind: Literal["rewound"] = "rewound"
     step: Step
@@ -101,7 +107,7 @@ class Evaluated(Data):
 
     kind: Literal["evaluated"] = "evaluated"
     commit: int | None
-    """None for the promoted model."""
+    """The log index of the checkpoint, or None for the promoted model."""
     metrics: Metrics = {}
     error: Error | None = None
 
@@ -114,7 +120,7 @@ class Tried(Data):
 
 
 class Offered(Data):
-    """The run offered a checkpoint as the model with its name."""
+    """The run has offered a checkpoint for promotion, as the model that has the run's name."""
 
     kind: Literal["offered"] = "offered"
     promotion: Promotion
@@ -125,15 +131,15 @@ class Ended(Data):
     status: Status
     error: Error | None = None
     recovering: bool = False
-    """The run crashed, and is about to be resumed with no person involved."""
+    """Whether the run crashed, and is about to be resumed automatically."""
 
 
 class Deleted(Data):
-    """The tombstone."""
+    """The run has been deleted. This record remains as its tombstone."""
 
     kind: Literal["deleted"] = "deleted"
     fences: tuple[int, ...] = ()
-    """Indexes that a replaced owner could still write. They are never freed."""
+    """Log indexes at which a replaced owner could still write. They stay occupied for good."""
 
 
 Record = (
@@ -154,7 +160,10 @@ Record = (
 
 
 def format_of(record: Record) -> int:
-    """An earlier release must refuse a record that it would take for damage, or misread."""
+    """Return the oldest format that can represent the record.
+
+    The number makes an earlier release refuse a record that it would misread or take for damage.
+    """
     if isinstance(record, Committed) and record.parent:
         return 3
     if isinstance(record, Claimed) and withholding.lacking(record.job or {}):
@@ -169,6 +178,6 @@ class Entry(Data):
     format: int = 1
     term: int
     nonce: str
-    """Lets a writer whose reply was lost see whether the file is its own."""
+    """A random value, by which a writer whose reply was lost can tell if the file is its own."""
     at: AwareDatetime
     record: Annotated[Record, Field(discriminator="kind")]

@@ -1,7 +1,8 @@
 """When a script may be started again, and what is known of a script that resumes by itself.
 
-relight cannot tell whether such a script loads its own checkpoint, or trains from zero and
-overwrites it. So the job has to ask for another start, whatever has ended the last one.
+If a script saves nothing through relight, relight cannot tell whether it loads its own checkpoint,
+or trains from zero and overwrites that checkpoint. So such a script starts again only if the job
+asks for restarts, no matter what ended the last attempt.
 """
 
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ WHY_NOT = (
 
 
 def how_to_ask(run: Run) -> str:
+    """Return the advice on how to allow restarts, for a message that refuses one."""
     resume = f"relight resume {run.run_id} --set"
     return (
         "If the script resumes by itself, launch it with --max-restarts N, or go on with "
@@ -43,7 +45,7 @@ def asks_for_restarts(job: Mapping[str, Any]) -> bool:
 
 
 def keeps_own_state(run: Run) -> bool:
-    """Whether the run is of a script that has saved nothing through relight."""
+    """Return whether the run trains a script that has saved nothing through relight."""
     return run.highest_step <= (run.parent.step if run.parent else -1) and is_script(run.job)
 
 
@@ -52,10 +54,11 @@ def may_start_again(run: Run) -> bool:
 
 
 def check_may_resume(run: Run, job: Mapping[str, Any]) -> None:
-    """Refuse a new owner that would start the script again with this job, unless it asks for that.
+    """Raise Refused if a resume with this job would restart a script without being asked to.
 
-    Whoever changes the script's arguments, or the folder that it runs in, has said how it is to
-    start. A project that has only moved is no such change. A submitted run has passed this check.
+    A user who changes the script's arguments, or the folder that it runs in, has said how it should
+    start, so the resume is allowed. If the entry point changes along with the folder, the project
+    has only moved, which does not count. A PENDING run passed this check when it was submitted.
     """
     changed = {key for key in ("args", "working_dir", "entrypoint") if job[key] != run.job.get(key)}
     is_told = "args" in changed or changed == {"working_dir"}
@@ -65,14 +68,14 @@ def check_may_resume(run: Run, job: Mapping[str, Any]) -> None:
 
 
 def has_lasted(run: Run, at: datetime) -> bool:
-    """Whether a script's attempt is under way, and has run for long enough to count as progress."""
+    """Return whether a script's attempt is under way, and has run long enough to be progress."""
     if not run.attempts or run.attempts[-1].outcome:
         return False
     return (at - run.attempts[-1].started_at).total_seconds() >= PROGRESS_S and is_script(run.job)
 
 
 def replicas_differed_at(run: Run) -> dict[int, int]:
-    """For each attempt that a difference between replicas has ended, the step that showed it."""
+    """Map the number of each attempt that ended with differing replicas to the step it was at."""
     return {
         each.number: max(each.pace.last_step if each.pace else 0, each.from_step + 1)
         for each in run.attempts
@@ -81,13 +84,13 @@ def replicas_differed_at(run: Run) -> dict[int, int]:
 
 
 def known_start(run: Run, attempt: Attempt) -> int | None:
-    """The step that the attempt went on from. None if only the script itself knows."""
+    """Return the step that the attempt resumed from, or None if only the script knows it."""
     is_unknown = not (attempt.from_step or attempt.restored_from) and is_script(run.job)
     return None if is_unknown else attempt.from_step
 
 
 def steps_of(run: Run, attempt: Attempt) -> str:
-    """Such as "100 → 250", for a table. What only the script knows is left out."""
+    """Format an attempt's steps for a table, as in "100 → 250", or "-" if none are known."""
     start, pace = known_start(run, attempt), attempt.pace
     if start is None:
         return f"{pace.first_step} → {pace.last_step}" if pace else "-"

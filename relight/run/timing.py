@@ -9,7 +9,7 @@ from relight.run.attempt import Attempt
 
 
 def goodput(attempts: Sequence[Attempt]) -> float | None:
-    """The share of the time from the first step to the last that went into steps which stand."""
+    """Return the share of time, from the first step to the last, spent on steps that were kept."""
     stepped = [index for index, attempt in enumerate(attempts) if attempt.pace]
     paces = [attempt.pace for attempt in attempts if attempt.pace]
     if not paces:
@@ -21,7 +21,7 @@ def goodput(attempts: Sequence[Attempt]) -> float | None:
 
 
 def time_spent(attempts: Sequence[Attempt], start: datetime, end: datetime) -> dict[str, float]:
-    """The seconds between these two by what they went into, less those in which it was stopped."""
+    """Split the seconds from `start` to `end` by activity, except while the run was stopped."""
     set_up_s = saving_s = 0.0
     for attempt in attempts:
         if pace := attempt.pace:
@@ -41,21 +41,21 @@ def time_spent(attempts: Sequence[Attempt], start: datetime, end: datetime) -> d
 
 
 def _steps_s(attempts: Sequence[Attempt]) -> Iterator[tuple[float, float]]:
-    """For each attempt, the time of the steps that stand, and of those that were done again."""
+    """Yield the seconds of kept and of repeated steps for each attempt with steps, newest first."""
     redone_after = math.inf
     for attempt in reversed(attempts):
         if pace := attempt.pace:
             before = max(attempt.from_step, pace.first_step - 1)
             kept = max(min(pace.last_step, redone_after) - before, 0)
             yield kept * pace.step_s, (pace.last_step - before - kept) * pace.step_s
-            # A script that resumes by itself has no `from_step`: its first step tells instead.
+            # A script that resumes by itself has no `from_step`, so its first step is used.
             redone_after = min(redone_after, attempt.from_step or before)
         elif attempt.from_step or redone_after == math.inf:
             redone_after = min(redone_after, attempt.from_step)
 
 
 def _stopped_s(attempts: Sequence[Attempt]) -> float:
-    """The time between a cancel or the run's finish, and the attempt that a resume began."""
+    """Return the total time between each cancel or finish and the attempt that a resume began."""
     stopped_s = 0.0
     for attempt, following in pairwise(attempts):
         was_last = attempt.outcome in ("cancelled", "finished")
@@ -65,5 +65,5 @@ def _stopped_s(attempts: Sequence[Attempt]) -> float:
 
 
 def _between(start: datetime, end: datetime) -> float:
-    """Two machines' clocks may disagree on which came first."""
+    """Return the seconds between two times, but at least 0, since machines' clocks may disagree."""
     return max((end - start).total_seconds(), 0)

@@ -1,4 +1,4 @@
-"""How a live run is going, in few enough words for a status line: its pace and its curves."""
+"""Summarizes a live run for a status line: its pace, and a sparkline for each metric."""
 
 from statistics import fmean
 
@@ -13,7 +13,7 @@ MAX_POINTS = 64
 
 
 def pace(run: Run, total_steps: int | None, step: int | None = None) -> str:
-    """Such as "step 400/1000, 12.3 steps/s, 49 s left". The rate is this attempt's."""
+    """Return a text like "step 400/1000, 12.3 steps/s, 49 s left", at the newest attempt's rate."""
     step = run.step if step is None else step
     words = f"step {step}" + (f"/{total_steps}" if total_steps else "")
     latest = run.attempts[-1].pace if run.attempts else None
@@ -52,7 +52,7 @@ class Trends:
 
 
 class _Series:
-    """The means of equal runs of values. When there are too many, the runs double in length."""
+    """A metric's history, as the means of equal buckets. At `MAX_POINTS`, pairs of them merge."""
 
     def __init__(self) -> None:
         self.means: list[float] = []
