@@ -69,7 +69,7 @@ def is_credential(name: str, value: object) -> bool:
     """Return whether a setting with this name and this value is a secret."""
     if isinstance(value, str) and _ISSUED.fullmatch(value):
         return True
-    if not (name := _suspect(name)):
+    if not (name := _words_if_suspect(name)):
         return False
     if type(value) is int and name.endswith(("password", "passwd")):
         value = str(value)
@@ -202,7 +202,7 @@ def _substituted(options: Mapping[str, Any], substitute: Substitute) -> dict[str
 
 
 @functools.lru_cache(4096)  # `relight ls` asks about the same names for every run
-def _suspect(name: str) -> str:
+def _words_if_suspect(name: str) -> str:
     """Return the name as `_words` spells it if it may name a credential, or else an empty text."""
     words = _words(name)
     is_unclear = re.search(r"(^|_)(key|token|auth|sig)$", words) and not _PLAINLY_NOT.search(words)

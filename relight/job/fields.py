@@ -39,7 +39,7 @@ def names_function(text: str) -> str:
     return text
 
 
-def first_last(text: str) -> str:
+def check_port_range(text: str) -> str:
     ends = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
     if not (ends and 0 < int(ends[1]) < int(ends[2]) < 65536):
         raise ValueError("should be FIRST-LAST, such as 29500-29599")

@@ -42,7 +42,7 @@ from relight.job.fields import (
     Text,
     Variable,
     added_later,
-    first_last,
+    check_port_range,
 )
 from relight.job.reference import Reference, absolute, anchored_source
 from relight.job.sections import (
@@ -53,7 +53,7 @@ from relight.job.sections import (
     Workers,
     WorkersOrNumber,
     check_demand,
-    either_form,
+    parse_dataset,
 )
 from relight.job.sweep import Sweep
 from relight.wording import did_you_mean
@@ -99,9 +99,9 @@ class Job(Section):
     """`local` for an embedded Ray, `slurm` in an allocation, or Ray's HOST:PORT or `auto`."""
     backend: Literal["auto", "gloo", "nccl", "none"] = "auto"
     """The process group. `auto` is NCCL with whole GPUs, else gloo; `none` needs no torch."""
-    ports: Annotated[Text, AfterValidator(first_last)] | None = added_later(None)
+    ports: Annotated[Text, AfterValidator(check_port_range)] | None = added_later(None)
     """FIRST-LAST: where the workers listen for each other, behind a firewall. Default: any."""
-    datasets: dict[str, Annotated[str | DatasetSpec, BeforeValidator(either_form)]] = {}
+    datasets: dict[str, Annotated[str | DatasetSpec, BeforeValidator(parse_dataset)]] = {}
     """Ray Datasets by name: each a function (FILE.py:FUNC) that returns one, or its fields."""
     callbacks: list[Function] = []
     """Functions (FILE.py:FUNC) that the controller calls with each event, in order."""
@@ -142,7 +142,7 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_gpu_each(cls, fields: Any) -> Any:
+    def _default_to_one_gpu(cls, fields: Any) -> Any:
         match fields:
             case {"workers": {"per_node": "gpu" | "auto"}} if devices.gpus():
                 if isinstance(resources := fields.get("resources", {"CPU": 1}), dict):
@@ -191,38 +191,12 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
-        if self.args and not self.is_script:
-            raise ValueError("args is for scripts: give a function its settings in config")
-        if self.restart_args and not self.is_script:
-            raise ValueError("restart_args is for scripts: a function resumes through relight")
-        if outside := [rank for rank in self.rank_resources if rank >= self.workers.max]:
-            raise ValueError(f"rank_resources names rank {outside[0]}, beyond the last worker")
-        for demand in map(self.demand, self._distinct_ranks()):
-            check_demand(demand)
-            if self.backend == "nccl" and "GPU" not in demand:
-                raise ValueError("backend nccl needs a GPU for each worker: set resources.GPU")
+        _check_fields_agree(self)
         return self
 
     @model_validator(mode="after")
     def _trials_are_jobs(self) -> Self:
-        if self.sweep and self.cluster == "slurm":
-            raise ValueError(
-                "a sweep cannot use cluster: slurm. Start Ray in the job, and use auto"
-            )
-        for key, (kind, values) in self.sweep.dimensions.items() if self.sweep else ():
-            field = key.partition(".")[0]
-            if field not in Job.model_fields:
-                hint = did_you_mean(field, Job.model_fields) or f" Did you mean config.{key}?"
-                raise ValueError(f"sweep.space: {key:.80} is not a job field.{hint}")
-            if field in SHARED_BY_TRIALS:
-                raise ValueError(f"sweep.space: {key:.80} cannot differ between trials")
-            # A range with integer ends also yields fractions, so the field must accept one.
-            between = [values[0] + (values[1] - values[0]) / math.pi] if "uniform" in kind else []
-            try:
-                for value in (*values, *between):
-                    self.for_trial({key: value})
-            except JobError as error:
-                raise ValueError(f"sweep.space: {key:.80}: {str(error).rstrip('.')}") from None
+        _check_sweep(self)
         return self
 
     @field_serializer("storage_options")
@@ -251,7 +225,7 @@ class Job(Section):
         """The process group's backend: `backend`, with `auto` resolved."""
         if self.backend != "auto":
             return self.backend
-        least_gpus = min(self.demand(rank).get("GPU", 0) for rank in self._distinct_ranks())
+        least_gpus = min(self.demand(rank).get("GPU", 0) for rank in _distinct_ranks(self))
         return "nccl" if least_gpus >= 1 else "gloo"  # NCCL refuses two ranks on one GPU
 
     @property
@@ -366,10 +340,45 @@ class Job(Section):
             }
         )
 
-    def _distinct_ranks(self) -> set[int]:
-        """Return the ranks in `rank_resources`, and one rank that stands for all the others."""
-        plain = (rank for rank in range(self.workers.max) if rank not in self.rank_resources)
-        return {*self.rank_resources, next(plain, 0)}
+
+def _check_fields_agree(job: Job) -> None:
+    """Raise ValueError if fields that are each valid contradict one another."""
+    if job.args and not job.is_script:
+        raise ValueError("args is for scripts: give a function its settings in config")
+    if job.restart_args and not job.is_script:
+        raise ValueError("restart_args is for scripts: a function resumes through relight")
+    if outside := [rank for rank in job.rank_resources if rank >= job.workers.max]:
+        raise ValueError(f"rank_resources names rank {outside[0]}, beyond the last worker")
+    for demand in map(job.demand, _distinct_ranks(job)):
+        check_demand(demand)
+        if job.backend == "nccl" and "GPU" not in demand:
+            raise ValueError("backend nccl needs a GPU for each worker: set resources.GPU")
+
+
+def _check_sweep(job: Job) -> None:
+    """Raise ValueError unless each value in the sweep's space gives a valid job for a trial."""
+    if job.sweep and job.cluster == "slurm":
+        raise ValueError("a sweep cannot use cluster: slurm. Start Ray in the job, and use auto")
+    for key, (kind, values) in job.sweep.dimensions.items() if job.sweep else ():
+        field = key.partition(".")[0]
+        if field not in Job.model_fields:
+            hint = did_you_mean(field, Job.model_fields) or f" Did you mean config.{key}?"
+            raise ValueError(f"sweep.space: {key:.80} is not a job field.{hint}")
+        if field in SHARED_BY_TRIALS:
+            raise ValueError(f"sweep.space: {key:.80} cannot differ between trials")
+        # A range with integer ends also yields fractions, so the field must accept one.
+        between = [values[0] + (values[1] - values[0]) / math.pi] if "uniform" in kind else []
+        try:
+            for value in (*values, *between):
+                job.for_trial({key: value})
+        except JobError as error:
+            raise ValueError(f"sweep.space: {key:.80}: {str(error).rstrip('.')}") from None
+
+
+def _distinct_ranks(job: Job) -> set[int]:
+    """Return the ranks in `rank_resources`, and one rank that stands for all the others."""
+    plain = (rank for rank in range(job.workers.max) if rank not in job.rank_resources)
+    return {*job.rank_resources, next(plain, 0)}
 
 
 def default_storage() -> str:

@@ -176,7 +176,7 @@ class DatasetSpec(Section):
         return self
 
 
-def either_form(value: object) -> object:
+def parse_dataset(value: object) -> object:
     """Validate a dataset as a function or as a mapping, according to the value's type.
 
     Left to itself, pydantic would try both forms and report the errors of both.

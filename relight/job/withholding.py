@@ -101,7 +101,7 @@ def variables(job: Mapping[str, Any]) -> dict[str, str]:
 def supplied(job: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
     """Return the job's fields with each secret put back whose variable is in `values`."""
     # Any other `${NAME}` is left alone, since it may be meant for the program or for pip.
-    ours = {name: values[name] for name in lacking(job) if name in values}
+    secrets = {name: values[name] for name in lacking(job) if name in values}
 
     def supply(value: Any) -> Any:
         if isinstance(value, dict):
@@ -109,7 +109,7 @@ def supplied(job: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any
         if isinstance(value, list):
             return [supply(inner) for inner in value]
         if isinstance(value, str):
-            return REFERENCE.sub(lambda found: ours.get(found[1], found[0]), value)
+            return REFERENCE.sub(lambda found: secrets.get(found[1], found[0]), value)
         return value
 
     return _changed(job, lambda _, value: supply(value))

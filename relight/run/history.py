@@ -19,13 +19,13 @@ def apply(run: Run, entry: records.Entry) -> Run:
     """Return the run as it stands after the next entry of its log."""
     if restarts.has_lasted(run, entry.at):
         run = _with(_with_attempt(run, progressed=True), recoveries=0)
-    return _with(_after(run, entry.record, entry.at), log_length=run.log_length + 1)
+    return _with(_apply_record(run, entry.record, entry.at), log_length=run.log_length + 1)
 
 
 def with_pulse(run: Run, pulse: Pulse) -> Run:
     """Return the run with its controller's latest pulse, which is newer than the log."""
     if run.attempts and run.attempts[-1].number == pulse.attempt and not run.attempts[-1].outcome:
-        run = _progress(run, pulse.progress)
+        run = _with_progress(run, pulse.progress)
     return _with(run, waiting_for=pulse.waiting_for)
 
 
@@ -36,7 +36,7 @@ def lapsed(run: Run) -> Run:
     )
 
 
-def _after(run: Run, record: records.Record, at: datetime) -> Run:
+def _apply_record(run: Run, record: records.Record, at: datetime) -> Run:
     match record:
         case records.Claimed():
             return _claim(run, record, at)
@@ -46,9 +46,9 @@ def _after(run: Run, record: records.Record, at: datetime) -> Run:
             return _with(run, attempts=(*run.attempts, attempt), slow_rank=None)
         case records.AttemptEnded():
             if record.pending_step is not None:
-                run = _saved(run, record.pending_step)
+                run = _note_saved_step(run, record.pending_step)
             return _with_attempt(
-                _progress(run, record.progress),
+                _with_progress(run, record.progress),
                 ended_at=at,
                 outcome=record.outcome,
                 error=record.error,
@@ -58,7 +58,7 @@ def _after(run: Run, record: records.Record, at: datetime) -> Run:
             )
         case records.Committed():
             if record.commit.attempt >= len(run.attempts):  # no later attempt has begun
-                run = _progress(run, record.progress)
+                run = _with_progress(run, record.progress)
             if record.parent:
                 run = _with(run, parent=record.parent)
             return _commit(_retire(run, record.retires), record.commit)
@@ -127,7 +127,7 @@ def _claim(run: Run, claim: records.Claimed, at: datetime) -> Run:
 def _commit(run: Run, commit: Commit) -> Run:
     url = f"{run.url}/{commit.folder}" if commit.folder else commit.url
     commit = commit.model_copy(update={"index": run.log_length, "url": url})
-    return _with(_saved(run, commit.step), checkpoints=(*run.checkpoints, commit))
+    return _with(_note_saved_step(run, commit.step), checkpoints=(*run.checkpoints, commit))
 
 
 def _evaluate(run: Run, record: records.Evaluated) -> Run:
@@ -149,7 +149,7 @@ def _evaluate(run: Run, record: records.Evaluated) -> Run:
     )
 
 
-def _saved(run: Run, step: int) -> Run:
+def _note_saved_step(run: Run, step: int) -> Run:
     """Count a save as progress if its step is higher than any that was saved before."""
     if step <= run.highest_step:
         return run
@@ -181,7 +181,7 @@ def _rewind(run: Run, step: int) -> Run:
     return _with(run, checkpoints=tuple(kept), set_aside=tuple(aside), highest_step=step)
 
 
-def _progress(run: Run, progress: Progress) -> Run:
+def _with_progress(run: Run, progress: Progress) -> Run:
     if progress.pace:
         run = _with_attempt(run, pace=progress.pace)
     if progress.resume and not run.attempts[-1].outcome:  # a late commit has an older verdict

@@ -61,9 +61,9 @@ def check_may_resume(run: Run, job: Mapping[str, Any]) -> None:
     has only moved, which does not count. A PENDING run passed this check when it was submitted.
     """
     changed = {key for key in ("args", "working_dir", "entrypoint") if job[key] != run.job.get(key)}
-    is_told = "args" in changed or changed == {"working_dir"}
+    user_chose_start = "args" in changed or changed == {"working_dir"}
     resumed = run.model_copy(update={"job": job})
-    if not (run.status == Status.PENDING or is_told or may_start_again(resumed)):
+    if not (run.status == Status.PENDING or user_chose_start or may_start_again(resumed)):
         raise Refused(f"{run.run_id} is not started again: {WHY_NOT}. {how_to_ask(run)}")
 
 
