@@ -86,8 +86,8 @@ def claim_run(request: Request, watcher: Watcher, held: ExitStack) -> Claim | No
     if flow == "retrain":
         projects.check_may_retrain(storage, job)
     values = secrets.gather(job, storage.at(run_id), host.secrets)
-    whole = job.with_secrets(values)
-    here, code, source = host.code_for(whole, run_id, storage, watcher, held)
+    with_secrets = job.with_secrets(values)
+    here, code, source = host.code_for(with_secrets, run_id, storage, watcher, held)
     held.enter_context(gate.hiding([*environment.secrets(here), *environment.inherited_secrets()]))
     # The callbacks of a job with a sweep are called by its trials, and not by the sweep itself.
     without_callbacks = here.model_copy(update={"callbacks": []})
@@ -110,7 +110,7 @@ def claim_run(request: Request, watcher: Watcher, held: ExitStack) -> Claim | No
         elif run and is_done(run, job, flow):
             but = ", apart from any change to its secrets" if values else ""
             raise NothingToDo(f"{run.run_id} is FINISHED, and its job is unchanged{but}.", run)
-        secrets.check_supplied(whole)
+        secrets.check_supplied(with_secrets)
         origin = forks.origin_for(storage, job, run)
         owner = lease.this_process(
             flow=flow, flow_run_id=flow_run.id, lease_s=job.lease_s, sweep=host.sweep_id

@@ -95,17 +95,17 @@ def finish_run(log: Log, ending: Ended, reporter: Reporter) -> Run:
     # Callbacks hear of the end before it is stored, as their error can still change it.
     reporter.callbacks.drain()
     ending = _unless_a_callback_failed(reporter, ending)
-    reporter.callbacks.add(Event("run_ended", _as_if(log.run, ending), error=ending.error))
+    reporter.callbacks.add(Event("run_ended", _with_ending(log.run, ending), error=ending.error))
     reporter.callbacks.drain()
     ending = _unless_a_callback_failed(reporter, ending)
     reporter.journal.close()
     try:
         run = log.append(ending)
     except Replaced as error:
-        run = _as_if(log.run, ending_for(error))
+        run = _with_ending(log.run, ending_for(error))
     except StorageError as error:
         reporter.say(f"The run's end could not be stored, so it will read as CRASHED: {error}")
-        run = _as_if(log.run, ending if ending.error else ending_for(error))
+        run = _with_ending(log.run, ending if ending.error else ending_for(error))
     reporter.watcher.event(Event("run_ended", run, error=run.error))
     return run
 
@@ -118,6 +118,6 @@ def _unless_a_callback_failed(reporter: Reporter, ending: Ended) -> Ended:
     return ending
 
 
-def _as_if(run: Run, ending: Ended) -> Run:
+def _with_ending(run: Run, ending: Ended) -> Run:
     """Return the run as it would be with this ending, without storing anything."""
     return history.apply(run, Entry(term=run.term, nonce="", at=now(), record=ending))

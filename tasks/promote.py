@@ -78,17 +78,21 @@ def judge(
 
     That model's score is the one that this run measured for it, or else the one stored with it.
     """
-    ours = score(metrics, rule.metric) if rule else None
-    if rule and ours is None:
+    new_score = score(metrics, rule.metric) if rule else None
+    if rule and new_score is None:
         raise NotPromotable(
             f"Models are compared by {rule.metric!r}, but step {commit.step} has no such finite "
             f"number (its metrics: {', '.join(by_name(metrics)) or 'none':.300}). Pass it to save, "
             "or correct promote.metric."
         )
 
-    def verdict(promoted: bool, reason: str, theirs: float | None = None) -> Promotion:
+    def verdict(promoted: bool, reason: str, baseline: float | None = None) -> Promotion:
         return Promotion(
-            promoted=promoted, reason=reason, step=commit.step, score=ours, baseline_score=theirs
+            promoted=promoted,
+            reason=reason,
+            step=commit.step,
+            score=new_score,
+            baseline_score=baseline,
         )
 
     if current is None:
@@ -96,18 +100,18 @@ def judge(
     if (current.run_id, current.step, current.files) == (run.run_id, commit.step, commit.files):
         already = verdict(True, "it is promoted already")
         return already.model_copy(update={"version": current.version})
-    if rule is None or ours is None:
+    if rule is None or new_score is None:
         return verdict(True, "the job names no metric to compare")
     measured = score(metrics, f"baseline_{rule.metric}")
     if measured is None or current.version != run.baseline_version:
         measured = score(current.metrics, rule.metric)
     if measured is None:
         return verdict(True, f"version {current.version} has no {rule.metric}")
-    better = rule.loss(measured) - rule.loss(ours) > rule.min_delta
+    better = rule.loss(measured) - rule.loss(new_score) > rule.min_delta
     margin = f" by more than {rule.min_delta:g}" if rule.min_delta else ""
     return verdict(
         better,
-        f"{rule.metric} {ours:.6g} {'beats' if better else 'does not beat'} version "
+        f"{rule.metric} {new_score:.6g} {'beats' if better else 'does not beat'} version "
         f"{current.version}'s {measured:.6g}{margin}",
         measured,
     )

@@ -40,12 +40,12 @@ def _deferring_termination() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    prefects = engine._prefect_sigterm_handler
+    original_handler = engine._prefect_sigterm_handler
     vars(engine)["_prefect_sigterm_handler"] = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
-        engine._prefect_sigterm_handler = prefects
+        engine._prefect_sigterm_handler = original_handler
     if control_listener.get_intent():
         raise TerminationSignal(signal.SIGTERM)
 

@@ -49,7 +49,7 @@ def stopping_error(trials: Sequence[Trial], settings: Sweep) -> Error | None:
     return next(outages, None) or _common_error(trials, settings)
 
 
-def to_go_on(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
+def to_resume(trials: Sequence[Trial], settings: Sweep) -> list[Trial]:
     """List the trials that a resumed sweep continues.
 
     They include those whose error stopped the sweep, since its cause may have been fixed.

@@ -103,7 +103,7 @@ class Trials:
             self._held.callback(head.close)
         for number in range(self._settings.parallel):
             self._idle.append(WorkerPool(f"{run.url}@{number + 1}", run.term, Inbox(), head))
-        for trial in outcomes.to_go_on(run.trials, self._settings):
+        for trial in outcomes.to_resume(run.trials, self._settings):
             self._record(trial, status=Status.RUNNING, error=None)
             self._waiting.append(trial.number)
         for trial in run.trials:
@@ -163,8 +163,8 @@ class Trials:
             return None
         model = models.read_model(self._claim.storage, self._job.name)
         swept = {key.split(".")[1] for key in self._settings.space if key.startswith("config.")}
-        theirs = {k: v for k, v in model.config.items() if k in swept} if model else {}
-        return trial_job.config | self._job.config | theirs
+        promoted_values = {k: v for k, v in model.config.items() if k in swept} if model else {}
+        return trial_job.config | self._job.config | promoted_values
 
     def _take_turn(self) -> None:
         """Handle the next message from a trial, or return after one tick without any."""

@@ -17,12 +17,12 @@ class NoAnswer(Exception):
 
 def commit(folder: Path, storage: Path) -> tuple[str | None, bool | None]:
     """Return the commit and whether the folder has changes. Both are None outside a repository."""
-    ours = [":(exclude,glob)**/__pycache__/**"]
+    skip = [":(exclude,glob)**/__pycache__/**"]
     if storage != folder and storage.is_relative_to(folder):
-        ours.append(f":(exclude,literal){storage.relative_to(folder)}")
+        skip.append(f":(exclude,literal){storage.relative_to(folder)}")
     with suppress(NoAnswer):
         head = _ask(folder, "rev-parse", "--verify", "HEAD").strip()
-        changes = _ask(folder, "status", "--porcelain", "--untracked-files=all", "--", ".", *ours)
+        changes = _ask(folder, "status", "--porcelain", "--untracked-files=all", "--", ".", *skip)
         return head, bool(changes)
     return None, None
 

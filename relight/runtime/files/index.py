@@ -73,7 +73,7 @@ class Index(BaseModel):
                 fitting.add(name)
         return fitting
 
-    def whole_size(self, name: str) -> int | None:
+    def complete_size(self, name: str) -> int | None:
         """Return the size of the file's recorded version, unless that was stored while open."""
         known = self.known.get(name)
         return known.stamp.size_bytes if known and not known.hash_while_open else None

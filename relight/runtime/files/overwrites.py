@@ -35,30 +35,30 @@ def undo(folder: Path, index: Index, kills: Kills) -> None:
     """
     folder, found = folder.resolve(), scan(folder)
     changed = {name: kills.open_files.get(str(folder / name)) for name in index.changed(found)}
-    halves, closed, new = set[str](), set[str](), set[str]()
+    to_drop, closed, new = set[str](), set[str](), set[str]()
     for name, use in changed.items():
-        size_bytes, whole_bytes = found[name].size_bytes, index.whole_size(name)
-        if whole_bytes is None:
+        size_bytes, old_bytes = found[name].size_bytes, index.complete_size(name)
+        if old_bytes is None:
             if use == "streamed" and name not in index.known and b"\0" in _head(folder / name):
                 new.add(name)
         elif use == "updated" or _has_only_grown(folder / name, index.known[name]):
             continue
         elif use is None:
             # If the open files could not be listed, a file that has shrunk may be half written.
-            (halves if size_bytes < whole_bytes and not kills.is_complete else closed).add(name)
-        elif use == "streamed" or size_bytes != whole_bytes:  # A mapped file keeps its size.
-            halves.add(name)
+            (to_drop if size_bytes < old_bytes and not kills.is_complete else closed).add(name)
+        elif use == "streamed" or size_bytes != old_bytes:  # A mapped file keeps its size.
+            to_drop.add(name)
 
     def is_part_of_the_last_save(name: str) -> bool:
         age_s = (max(found[each].mtime_ns for each in changed) - found[name].mtime_ns) / 1e9
-        size_bytes = index.whole_size(name) or found[name].size_bytes
+        size_bytes = index.complete_size(name) or found[name].size_bytes
         return age_s < longest_write_s(size_bytes) and not is_text_log(folder / name)
 
-    if any(map(is_part_of_the_last_save, halves | new)):
-        halves |= closed | (index.known.keys() - found.keys())
+    if any(map(is_part_of_the_last_save, to_drop | new)):
+        to_drop |= closed | (index.known.keys() - found.keys())
     for path in (folder / name for name in new):
         path.replace(path.with_name(f".{path.name}.unfinished"))
-    for name in halves:
+    for name in to_drop:
         if name in found:
             (folder / name).unlink()
         del index.known[name]

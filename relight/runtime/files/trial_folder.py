@@ -83,7 +83,7 @@ def mirror(root: Path, home: Path, rules: Rules, may_enter: Callable[[Path], boo
     for parent in above:
         with suppress(PermissionError):
             links += [path for path in parent.iterdir() if not root.is_relative_to(path)]
-    copies, draft = set(_small(files)), home / ".relight-draft"
+    copies, draft = set(_files_to_copy(files)), home / ".relight-draft"
     (home / SHARED_CHANGES).unlink(missing_ok=True)
     with (home / MIRRORED).open("w") as record:
         for path in (*reversed(above), *folders, *files, *links):
@@ -140,7 +140,7 @@ def plan(
     return folders, files, links
 
 
-def _small(files: list[Path]) -> Iterator[Path]:
+def _files_to_copy(files: list[Path]) -> Iterator[Path]:
     """Yield the files that fit within the limits on copying, the smallest first."""
     room_bytes = {True: MAX_WEIGHTS_BYTES, False: MAX_BYTES}
     sizes = {}

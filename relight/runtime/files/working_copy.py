@@ -80,7 +80,7 @@ class WorkingCopy:
             # The files of a script's own save must replace the stored ones together, so none is
             # replaced while one is being overwritten.
             if is_saving := any(self._is_being_overwritten(index, name) for name in fitting):
-                fitting = {name for name in fitting if index.whole_size(name) is None}
+                fitting = {name for name in fitting if index.complete_size(name) is None}
             uploaded: _Uploaded = {}
 
             def upload(name: str) -> None:
@@ -122,13 +122,13 @@ class WorkingCopy:
                     )
                 failed_before = failed
             index.attempt = context.attempt
-            self._write_patiently(run_store, index)
+            self._write_waiting_for_space(run_store, index)
 
     def _undo_overwrites(self, run_store: Store, index: Index, kills: open_files.Kills) -> None:
         if not kills.notes:
             return
         overwrites.undo(self.folder, index, kills)
-        self._write_patiently(run_store, index)
+        self._write_waiting_for_space(run_store, index)
         for note in kills.notes:
             note.unlink(missing_ok=True)
 
@@ -142,7 +142,7 @@ class WorkingCopy:
                 del index.known[name]
         failed = {}
         if undone := index.shipped - index.known.keys() - {*found, *wanted, *stored.deleted}:
-            extract(self._archive, {}, self.folder, only=set(filter(self._has_room_for, undone)))
+            extract(self._archive, {}, self.folder, only=set(filter(self._can_place, undone)))
             index.known |= {
                 n: Known(stamp=at) for n, at in scan(self.folder).items() if n in undone
             }
@@ -160,9 +160,9 @@ class WorkingCopy:
                 failed[version] = error
 
         try:
-            each(fetch, (n for n in wanted.keys() - unstored if self._has_room_for(n)), TRANSFERS)
+            each(fetch, (n for n in wanted.keys() - unstored if self._can_place(n)), TRANSFERS)
         finally:
-            self._write_patiently(run_store, index)
+            self._write_waiting_for_space(run_store, index)
         return failed
 
     def _delete(self, name: str) -> None:
@@ -172,7 +172,7 @@ class WorkingCopy:
             for folder in Path(name).parents[:-2]:
                 (self.folder / folder).rmdir()
 
-    def _has_room_for(self, name: str) -> bool:
+    def _can_place(self, name: str) -> bool:
         """Return False if a folder has this file's name, or a parent of it is a file or a link."""
         path, folders = self.folder / name, [self.folder / up for up in Path(name).parents[:-1]]
         is_folder = path.is_dir() and not path.is_symlink()
@@ -189,7 +189,7 @@ class WorkingCopy:
                 status, is_open = os.fstat(file.fileno()), has_a_writer(file.fileno())
                 if is_open and not self._is_log_due(name, status.st_size):
                     return None
-                is_short = status.st_size < (index.whole_size(name) or 0)
+                is_short = status.st_size < (index.complete_size(name) or 0)
                 if is_open and is_short and not overwrites.is_text_log(path):
                     return None  # It is half overwritten, however long it has been open.
                 self._open_since.pop(name, None)
@@ -222,11 +222,11 @@ class WorkingCopy:
         return os.readlink(link)
 
     def _is_being_overwritten(self, index: Index, name: str) -> bool:
-        path, whole_bytes = self.folder / name, index.whole_size(name) or 0
+        path, old_bytes = self.folder / name, index.complete_size(name) or 0
         with suppress(OSError):
-            if path.lstat().st_size < whole_bytes and not path.is_symlink():
+            if path.lstat().st_size < old_bytes and not path.is_symlink():
                 with path.open("rb", buffering=0) as file:
-                    return has_a_writer(file.fileno()) and not self._is_log_due(name, whole_bytes)
+                    return has_a_writer(file.fileno()) and not self._is_log_due(name, old_bytes)
         return False
 
     def _is_log_due(self, name: str, size_bytes: int) -> bool:
@@ -256,7 +256,7 @@ class WorkingCopy:
             outputs.publish(run_store, index.copy_id, manifest, obsolete)
             index.known |= {name: known for name, (_, known) in uploaded.items()}
             index.manifest = manifest
-            self._write_patiently(run_store, index)
+            self._write_waiting_for_space(run_store, index)
 
     def _left(self, files: Mapping[str, Stamp]) -> Left | None:
         if not files:
@@ -277,7 +277,7 @@ class WorkingCopy:
         draft.write_text(index.model_dump_json(), "utf-8")
         draft.replace(self._index_file)
 
-    def _write_patiently(self, run_store: Store, index: Index) -> None:
+    def _write_waiting_for_space(self, run_store: Store, index: Index) -> None:
         """Write the index. If the node's disk is full, wait for space as a download does."""
         run_store.writing_to(self._scratch)(lambda: self._write(index))
 

@@ -76,11 +76,11 @@ class Cache:
             return _load(link)
 
     def _fill(self, link: Path, compute: Callable[[], Any]) -> None:
-        drawn = generators.capture()
+        random_states = generators.capture()
         try:
             result = compute()
         finally:
-            generators.restore(drawn)
+            generators.restore(random_states)
         pieces = _pieces(result)
         kept = list(filter(_is_kept, self._folder.iterdir()))
         size_bytes = sum(len(piece) for piece in pieces) + sum(k.stat().st_size for k in kept)

@@ -30,7 +30,7 @@ class Keys:
     def __init__(self) -> None:
         self._seen: dict[FunctionType, int] = {}
         """The functions already hashed for the current key. This ends recursion among them."""
-        self._opaque: dict[tuple[object, str], object] = {}
+        self._unpicklable: dict[tuple[object, str], object] = {}
         """The variables that could not be pickled, such as a lock or a client."""
         self._lock = threading.RLock()
 
@@ -58,7 +58,7 @@ class Keys:
         try:
             return self._hash(name, value)
         except NotKept:
-            if self._opaque.setdefault((reader, name), value) is not value:
+            if self._unpicklable.setdefault((reader, name), value) is not value:
                 raise
             return name
 
@@ -149,8 +149,8 @@ def _of_array(array: Any) -> Any:
     """Hash an array's bytes, or identify a read-only memmap by its file, offset and strides."""
     if getattr(array, "mode", None) != "r" or not array.filename:
         return xxhash.xxh3_64_intdigest(array.ravel().view("uint8").data)
-    whole = array
-    while hasattr(whole.base, "ctypes"):
-        whole = whole.base
-    start = array.offset + array.ctypes.data - whole.ctypes.data
+    mapping = array
+    while hasattr(mapping.base, "ctypes"):
+        mapping = mapping.base
+    start = array.offset + array.ctypes.data - mapping.ctypes.data
     return str(array.filename), start, array.strides

@@ -114,7 +114,7 @@ class CheckedSession(TrainerSession):
             self._first_saved, self._began_at = step, time.monotonic()
         is_killed = step in self._plan.kills and step > (self._restored or -1)
         may_end = step >= self._plan.last_step and step > self._first_saved
-        is_last = may_end and not self._goes_on(step)
+        is_last = may_end and not self._should_train_on(step)
         if sharded and (is_killed or may_end):
             # After this gather every rank's part is with its worker, so a kill cannot lose the
             # save.
@@ -123,7 +123,7 @@ class CheckedSession(TrainerSession):
             self._dies_after, self._is_ending = step, is_last
             self._ends_together = is_last and sharded
 
-    def _goes_on(self, step: int) -> bool:
+    def _should_train_on(self, step: int) -> bool:
         """Return whether the first run should train past `last_step`.
 
         It does while it is quick, and also if the end of its first epoch or of its training is

@@ -23,7 +23,7 @@ from relight.errors import (
     clip,
 )
 
-_OURS = (str(Path(__file__).parent), importlib.__file__, "<frozen ")
+_RELIGHT_FRAMES = (str(Path(__file__).parent), importlib.__file__, "<frozen ")
 _TYPOS = (ImportError, SyntaxError, NameError, AttributeError, TypeError)
 _BROKEN_PEER = re.compile(
     r"(gloo|nccl).*(closed by|reset by peer|broken pipe|read error|timed out|connectfullmesh"
@@ -45,7 +45,7 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
     While the code is `loading`, an error that looks like a typo is final, and is not retried.
     """
     frames = exception.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_RELIGHT_FRAMES):
         frames = frames.tb_next
     error = Error.of(exception.with_traceback(frames))
     if error.type == "RayTaskError(UserCodeException)":

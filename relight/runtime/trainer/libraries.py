@@ -45,7 +45,7 @@ class ImportRecorder:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        self._is_over = self._is_over or self._has_moved() or self._script_has_acted()
+        self._is_over = self._is_over or self._has_changed_directory() or self._script_has_acted()
         if self._is_over:
             return
         if raw_environment() != self._environment:
@@ -71,7 +71,7 @@ class ImportRecorder:
         sources = ("".join(linecache.getlines(names["__file__"])) for names in own)
         return Imports(modules, sets_variables=any(map(SETS_VARIABLE.search, sources)))
 
-    def _has_moved(self) -> bool:
+    def _has_changed_directory(self) -> bool:
         try:
             return os.getcwd() != self._folder
         except FileNotFoundError:

@@ -74,7 +74,7 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
             signal.signal(STACK_SIGNAL, signal.SIG_IGN)
             user_code.become_program(entry.source, start.args)
         elif entry.function is None:
-            with _ending_well():
+            with _ending_session():
                 user_code.run_as_main(entry, start.args, start.working_dir)
         else:
             sys.argv = [entry.source]
@@ -86,7 +86,7 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
             if start.backend != "none":
                 device = start.launch.context.device_name
                 rendezvous.join(start.backend, device, start.stall_timeout_s)
-            with _ending_well():
+            with _ending_session():
                 function(*arguments)
         return 0
     except SystemExit as request:
@@ -111,7 +111,7 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
 
 
 @contextmanager
-def _ending_well() -> Iterator[None]:
+def _ending_session() -> Iterator[None]:
     """End the session if the user's code returns, or exits with code 0."""
     try:
         yield

@@ -41,8 +41,8 @@ class Profiler(threading.Thread):
         self._counted_at = time.monotonic()
 
     def run(self) -> None:
-        patience = time.monotonic() + bounds.SCRIPT_IMPORTS_S
-        while not self._calls.step and (self._entry.function or time.monotonic() < patience):
+        deadline = time.monotonic() + bounds.SCRIPT_IMPORTS_S
+        while not self._calls.step and (self._entry.function or time.monotonic() < deadline):
             self._sleep(bounds.SAMPLE_S)
         self._worker.send(self._recorder.finish())
         while not self._calls.step:

@@ -76,14 +76,14 @@ class _Finder(machinery.FileFinder):
         self._in_copy = machinery.FileFinder(str(copy), _LOADERS[1])
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
-        today, then = super().find_spec(name, target), self._in_copy.find_spec(name)
-        is_compiled = today and isinstance(today.loader, machinery.ExtensionFileLoader)
-        if is_compiled or not (then and then.origin):
-            return today
-        file = os.path.join(self.path, os.path.relpath(then.origin, self._copy))
-        if today and today.origin == file and filecmp.cmp(file, then.origin, shallow=False):
-            return today
-        loader = _Loader(name, file, Path(then.origin))
+        current, original = super().find_spec(name, target), self._in_copy.find_spec(name)
+        is_compiled = current and isinstance(current.loader, machinery.ExtensionFileLoader)
+        if is_compiled or not (original and original.origin):
+            return current
+        file = os.path.join(self.path, os.path.relpath(original.origin, self._copy))
+        if current and current.origin == file and filecmp.cmp(file, original.origin, shallow=False):
+            return current
+        loader = _Loader(name, file, Path(original.origin))
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 

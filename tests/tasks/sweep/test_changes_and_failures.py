@@ -66,7 +66,7 @@ def test_values_that_stopped_the_sweep_are_not_tried_again_once_they_are_taken_o
     ]
     assert outcomes.stopping_error(failed, grid(a=[1, 2, 3, 4])) == error
     assert outcomes.stopping_error(failed, grid(a=[4, 5, 6])) is None
-    assert outcomes.to_go_on(failed, grid(a=[4, 5, 6])) == []
+    assert outcomes.to_resume(failed, grid(a=[4, 5, 6])) == []
 
 
 @pytest.mark.parametrize(

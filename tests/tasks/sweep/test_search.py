@@ -59,7 +59,7 @@ def test_only_the_same_error_in_the_first_trials_stops_a_sweep(errors, stops):
         trial(n, status="ERRORED", error=Error(*e.split(": "))) for n, e in enumerate(errors, 1)
     ]
     assert bool(outcomes.stopping_error(failed, SETTINGS)) == stops
-    assert outcomes.to_go_on(failed, SETTINGS) == (failed if stops else [])
+    assert outcomes.to_resume(failed, SETTINGS) == (failed if stops else [])
 
 
 @pytest.mark.parametrize(
@@ -110,4 +110,4 @@ def test_an_outage_stops_the_sweep_and_uses_up_no_trial(kind, key, is_outage):
     )
     trials = [trial(1, status="FINISHED", score=1), trial(2, status="ERRORED", error=error)]
     assert outcomes.stopping_error(trials, settings) == (error if is_outage else None)
-    assert outcomes.to_go_on(trials, settings) == trials[1:] * is_outage
+    assert outcomes.to_resume(trials, settings) == trials[1:] * is_outage
