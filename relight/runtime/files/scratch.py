@@ -34,7 +34,7 @@ class Scratch:
                 if os.fstat(self._fd).st_nlink:
                     break
                 os.close(self._fd)
-        sweep(root)
+        delete_abandoned(root)
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Scratch:
 
     def close(self) -> None:
         os.close(self._fd)
-        sweep(self.path.parent)
+        delete_abandoned(self.path.parent)
 
 
 def own_prefix() -> str:
@@ -71,7 +71,7 @@ def abandoned(root: Path) -> Iterator[Path]:
                 os.close(fd)
 
 
-def sweep(root: Path) -> None:
+def delete_abandoned(root: Path) -> None:
     """Delete the abandoned folders. One with unstored files loses only its restored checkpoints."""
     for folder in abandoned(root):
         with suppress(OSError, ValueError):

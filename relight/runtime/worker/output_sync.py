@@ -104,4 +104,4 @@ def store_after_worker(
             store = Store(job.storage, job.storage_options, timeout_s=timeout_s).at(run_id)
             if store.read(paths.record(0)) is not None:  # Otherwise the run has been deleted.
                 copy.store(store)
-    scratch.sweep(folder.parent)
+    scratch.delete_abandoned(folder.parent)

@@ -226,7 +226,7 @@ def test_a_file_that_is_rewritten_during_its_upload_is_sent_again(node, fetched,
 def test_past_the_limit_files_stay_on_the_node(node, store, fetched):
     first = node("a", max_bytes=100)
     left = first.write({"small": "x" * 60, "large": "x" * 70})
-    scratch.sweep(first.folder.parents[1])
+    scratch.delete_abandoned(first.folder.parents[1])
 
     assert fetched() == {"small": "x" * 60}
     assert outputs.read(store).left == [left]
@@ -234,7 +234,7 @@ def test_past_the_limit_files_stay_on_the_node(node, store, fetched):
     assert (first.folder / "large").exists()
 
     assert first.write({"small": None}) is None
-    scratch.sweep(first.folder.parents[1])
+    scratch.delete_abandoned(first.folder.parents[1])
     assert (fetched(), first.folder.exists()) == ({"large": "x" * 70}, False)
 
 
