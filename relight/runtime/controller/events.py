@@ -235,7 +235,7 @@ class CleanUp:
 
     retire_from: int | None
     """The attempt's checkpoints from this step on are not to be trusted."""
-    sweep_but: frozenset[str] | None
+    delete_all_but: frozenset[str] | None
     """The uncommitted folders to keep while all others are deleted, or None to delete none."""
 
 

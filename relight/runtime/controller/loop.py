@@ -144,8 +144,8 @@ class Controller:
                 restored = self._restored()  # It is kept, since the attempt may still read it.
                 progress = reporter.with_verdict(progress)
                 self._committer.write(commit, progress, restored.index if restored else None)
-            case e.CleanUp(retire_from, sweep_but):
-                self._committer.clean_up(retire_from, sweep_but)
+            case e.CleanUp(retire_from, delete_all_but):
+                self._committer.clean_up(retire_from, delete_all_but)
                 return e.CleanedUp(self._log.run.saved_step)
             case e.Say(text):
                 reporter.say(text)

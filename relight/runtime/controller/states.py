@@ -762,7 +762,7 @@ class AwaitingCommits(Draining):
     def _end_wait(self) -> State:
         attempt = self.attempt
         attempt.pending.drop(lambda save: True)
-        if not attempt.pending.needs_sweep:
+        if not attempt.pending.needs_clean_up:
             return AwaitingAbandons(attempt)
         attempt.send(m.Abandon())
         return AwaitingAbandons(attempt, attempt.ranks.reachable())
@@ -808,8 +808,10 @@ class AwaitingOutputs(Draining):
             self._note_unstored(f"{host} was still storing files, and finishes alone if it can.")
         if any(error.kind == "lost" for error in attempt.errors):
             attempt.do(e.ProbeCluster())
-        sweep_but = attempt.pending.begin_sweep() if attempt.pending.needs_sweep else None
-        attempt.do(e.CleanUp(attempt.assembler.contested_step, sweep_but))
+        delete_all_but = (
+            attempt.pending.begin_clean_up() if attempt.pending.needs_clean_up else None
+        )
+        attempt.do(e.CleanUp(attempt.assembler.contested_step, delete_all_but))
         return CleaningUp(attempt)
 
     def _note_unstored(self, problem: str) -> None:

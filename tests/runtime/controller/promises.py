@@ -117,7 +117,7 @@ class Promises:
             assert faults & {"cancel", "lose_cluster", "partition"}, "it could have started"
             return
         record, program = world.attempt.state.record, world.program
-        if world.pending.is_idle and not world.pending.needs_sweep:
+        if world.pending.is_idle and not world.pending.needs_clean_up:
             assert world.files.keys() == {c.folder for c in world.commits} - {None}, (
                 "files are left"
             )

@@ -199,9 +199,9 @@ class World:
                 return self.cluster_down
             case e.WriteCommit(commit):
                 self.after(chance.random() * min(self.storage_s, 5), self._written, commit)
-            case e.CleanUp(_, sweep_but):
-                if sweep_but is not None:
-                    kept = {commit.folder for commit in self.commits} | sweep_but
+            case e.CleanUp(_, delete_all_but):
+                if delete_all_but is not None:
+                    kept = {commit.folder for commit in self.commits} | delete_all_but
                     self.files = {k: v for k, v in self.files.items() if k in kept}
                 return e.CleanedUp(self.commits[-1].step if self.commits else 0)
             case e.Say(text) | e.Warn(text):

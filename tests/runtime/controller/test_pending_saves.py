@@ -81,4 +81,4 @@ def test_the_upload_behind_one_that_failed_is_spared_by_the_sweep_and_needs_anot
     pending.hear("worker", m.UploadFailed(1))
 
     assert pending.is_idle
-    assert pending.begin_sweep() == {second.folder} and pending.needs_sweep
+    assert pending.begin_clean_up() == {second.folder} and pending.needs_clean_up

@@ -61,7 +61,7 @@ def give_up_without_trying_the_snapshots(state, why_no_peer):
     [
         (StepBarrier, "_release", release_after_the_slowest, "has passed the agreed step"),
         (PendingSaves, "lose", take_a_lost_upload_for_stored, "before it was stored"),
-        (PendingSaves, "begin_sweep", sweep_all_that_is_not_committed, "stored|swept"),
+        (PendingSaves, "begin_clean_up", sweep_all_that_is_not_committed, "stored|swept"),
         (diagnosis, "cause_first", tuple, "is not the true cause"),
         (states.Rescuing, "_fall_back", give_up_without_trying_the_snapshots, "went unused"),
         (SaveMachine, "_abandon", answer_abandon_at_once, "abandoned, yet uploading"),

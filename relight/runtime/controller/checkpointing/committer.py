@@ -31,10 +31,10 @@ class Committer:
         written, self._writing = self._writing, None
         return written.result()
 
-    def clean_up(self, retire_from: int | None, sweep_but: Collection[str] | None) -> None:
+    def clean_up(self, retire_from: int | None, delete_all_but: Collection[str] | None) -> None:
         """Retire the attempt's checkpoints from a step on, and delete dropped saves' files."""
-        if self._writing and (sweep_but, retire_from) != (None, None):
-            wait([self._writing])  # The sweep would otherwise delete that commit's files.
+        if self._writing and (delete_all_but, retire_from) != (None, None):
+            wait([self._writing])  # Otherwise that commit's files would be deleted.
         if retire_from is not None:
             of_this_attempt = (
                 c for c in self._log.run.checkpoints if c.attempt == len(self._log.run.attempts)
@@ -42,5 +42,5 @@ class Committer:
             checkpoints.retire(
                 self._log, [c.index for c in of_this_attempt if c.step >= retire_from]
             )
-        if sweep_but is not None:
-            checkpoints.delete_unneeded(self._log, sweep_but)
+        if delete_all_but is not None:
+            checkpoints.delete_unneeded(self._log, delete_all_but)

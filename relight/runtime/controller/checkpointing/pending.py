@@ -102,7 +102,7 @@ class PendingSaves:
         """Its workers may still have it in memory, which speeds up a restore."""
         self.dropped: deque[Save] = deque()
         """The dropped saves that the attempt has yet to account for."""
-        self.needs_sweep = False
+        self.needs_clean_up = False
         """Whether storage may hold files of a dropped save."""
         self._uploads: dict[tuple[str, int], Save] = {}
 
@@ -164,7 +164,7 @@ class PendingSaves:
         """Drop the saves for which the function is true. Return whether there were any."""
         keys = [key for key, save in self.saves.items() if should_drop(save)]
         for save in map(self.saves.pop, keys):
-            save.state, self.needs_sweep = SaveState.DROPPED, True
+            save.state, self.needs_clean_up = SaveState.DROPPED, True
             self.dropped.append(save)
         return bool(keys)
 
@@ -186,12 +186,14 @@ class PendingSaves:
         self.last_committed.state = SaveState.COMMITTED
         return self.last_committed
 
-    def begin_sweep(self) -> frozenset[str]:
-        """Return the uncommitted folders that a sweep of storage must not delete.
+    def begin_clean_up(self) -> frozenset[str]:
+        """Return the uncommitted folders that the clean-up of storage must not delete.
 
-        A dropped save whose upload is still running is among them, and needs a later sweep.
+        A dropped save whose upload is still running is among them, and needs a later clean-up.
         """
-        self.needs_sweep = any(save.state is SaveState.DROPPED for save in self._uploads.values())
+        self.needs_clean_up = any(
+            save.state is SaveState.DROPPED for save in self._uploads.values()
+        )
         spared = *self.saves.values(), self.committing, *self._uploads.values()
         return frozenset(save.folder for save in spared if save and save.folder)
 
