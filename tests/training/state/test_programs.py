@@ -17,6 +17,7 @@ def test_generated_programs_end_as_if_they_had_not_been_killed(tmp_path):
     assert all(found.counts[f"resumes from {each}"] for each in ("peer", "memory", "storage"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "seeds"), [(2, range(100, 105)), (3, range(200, 202))])
 def test_so_they_do_on_every_rank_of_a_group(tmp_path, workers, seeds):
     found = on_ranks(partial(hunt, seeds), tmp_path, workers)[0]
@@ -24,6 +25,7 @@ def test_so_they_do_on_every_rank_of_a_group(tmp_path, workers, seeds):
     assert any(name.startswith("resumes from") for name in found.counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "bug"),
     [
