@@ -84,7 +84,7 @@ def replace_globals(environment: type, system: type[ModuleType], getcwd: Callabl
 
 
 def replace_open_code(open_code: Callable[[str], IO[bytes]]) -> None:
-    io.open_code = open_code
+    io.open_code = open_code  # type: ignore[assignment]
 
 
 def send_to_spawned_children(spawn: Any, value: object) -> None:

@@ -39,8 +39,8 @@ def put_entries(state: dict[str, Any], entries: dict[Key, Any]) -> None:
 
 def _small_entries(trainer: pl.Trainer, state: dict[str, Any], live: Checksums) -> list[Key]:
     """Return the keys that are compared one by one: not those of parameters or their moments."""
-    left_out = (*WEIGHTS, *files.HYPERPARAMETERS, "optimizer_states", "callbacks", "loops")
-    left_out += ("current_model_state",)  # where `WeightAveraging` keeps the live weights
+    left_out = [*WEIGHTS, *files.HYPERPARAMETERS, "optimizer_states", "callbacks", "loops"]
+    left_out += ["current_model_state"]  # where `WeightAveraging` keeps the live weights
     parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
     others = live[MODEL].keys() - parameters.keys()
     optimizers = enumerate(state["optimizer_states"])

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -16,7 +16,7 @@ from relight.training.data.loader import unchanged
 from relight.training.data.passes import isolated, length_of
 
 
-def has_indices(source: Any) -> bool:
+def has_indices(source: Any) -> TypeGuard[DataLoader[Any]]:
     is_plain = isinstance(source, DataLoader) and torch_internals.iterates_plainly(source)
     return is_plain and not isinstance(source.dataset, IterableDataset)
 

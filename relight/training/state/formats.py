@@ -4,7 +4,6 @@ import argparse
 import ctypes
 import dataclasses
 import enum
-import functools
 import importlib
 import io
 import json
@@ -178,7 +177,6 @@ def _everyday_class(module: str, name: str) -> type | None:
     return found if is_everyday else None
 
 
-@functools.cache
 def is_record(kind: type) -> bool:
     """Whether this is a named tuple or a dataclass that adds no code of its own to pickling."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")

@@ -86,7 +86,7 @@ class PlacePart(LoopsOwnPart):
 
     def _states(self) -> dict[str, Any]:
         """The state of each small object, such as a schedule that decides an epoch's data."""
-        states = {}
+        states: dict[str, Any] = {}
         for part in self._small_objects:
             with suppress(Exception):  # an object that was never fitted may have no state to give
                 size = values.measure(state := part.snapshot().state)

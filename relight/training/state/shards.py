@@ -161,7 +161,7 @@ def _plan(
     reads = defaultdict(list)
     for key, tensor in tensors.items():
         # The tensor's own mesh goes first, as another may hold other values under the same name.
-        mesh = tensor.device_mesh.mesh.flatten().tolist() if is_sharded(tensor) else []
+        mesh = _ranks_of(tensor) if is_sharded(tensor) else []
         near = {file: saved[file] for rank in mesh if (file := f"{folder}/{rank}.json") in saved}
         pieces = _pieces(key, near | saved)
         holders = list(pieces)
@@ -175,6 +175,10 @@ def _plan(
                 holder = holders[item.storage_index.index or 0]
                 reads[holder.removesuffix(".json") + ".pt"].append(item)
     return reads
+
+
+def _ranks_of(sharded: Any) -> list[int]:
+    return list(sharded.device_mesh.mesh.flatten().tolist())
 
 
 def _slices(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:

@@ -225,7 +225,8 @@ class SaveMachine:
     def _begin_attempt(self) -> None:
         """Drop all that the previous attempt left, except its uploads."""
         self._free(Filling, Kept, Offered)
-        self._purpose, self._is_hurried = m.Purpose.ROUTINE, False
+        self._purpose = m.Purpose.ROUTINE
+        self._is_hurried: bool = False
         self._repeats = Counter[tuple[int, bool]]()
 
     def _reserve(self, may_displace: bool) -> None:

@@ -16,7 +16,7 @@ class Changes:
     """Weights are flagged and not hashed, so they are read only if something may have written."""
 
     def __init__(self, parts: Sequence[Part], manifest: Manifest) -> None:
-        self._checksums = {part: manifest.entries[part.name].get("checksums") for part in parts}
+        self._checksums = {part: manifest.entries[part.name].get("checksums", {}) for part in parts}
         self._flagged = {part: self._flag(part) for part in parts}
         self._signs = {part: self._sign(part) for part in parts}
 

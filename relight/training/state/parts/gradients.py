@@ -85,7 +85,10 @@ class GradientsPart(TensorPart):
 
     def _keyed(self) -> dict[Any, torch.Tensor]:
         """A module's parameters go by name. An optimizer's are in the checkpoint's order."""
-        return self._named or dict(enumerate(self._parameters()))
+        by_index: dict[Any, torch.Tensor] = (
+            {} if self._named else dict(enumerate(self._parameters()))
+        )
+        return self._named or by_index
 
     def _gradients(self) -> Iterator[tuple[Any, torch.Tensor]]:
         elsewhere = {id(each) for part in self._optimizers for each in part.parameters()}

@@ -39,7 +39,7 @@ def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, A
     Those are optimizers, schedulers and scalers, and the modules whose weights an optimizer has.
     """
     kinds = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    first_names = {id(each): name for name, each in reversed(variables.items())}
+    first_names = {id(each): name for name, each in reversed(list(variables.items()))}
     found = {
         name: each
         for name, each in variables.items()

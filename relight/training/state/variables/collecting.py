@@ -69,7 +69,7 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
                 found.lost[variable.label] = type(value).__name__
     if is_strict and tracker.has_new_hooks():
         found.lost["a module's list of hooks"] = "function"
-    room = SMALL_BYTES
+    room: float = SMALL_BYTES
     for variable, form in sorted(forms.items(), key=lambda item: item[1].size_bytes):
         if variable.guards_hook or any(each.is_made_once for each in unkept & {*variable.guards}):
             continue  # the resumed program must make the object again
@@ -158,7 +158,7 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
 
 def _can_build(variable: Variable, value: Any) -> bool:
     """Whether a resumed program can make an object like this one from its attributes alone."""
-    kind = type(value)
+    kind: Any = type(value)
     is_found = kind is variable.start_type or "<locals>" not in kind.__qualname__
     is_plain = kind.__new__ is object.__new__ and not isinstance(value, Mapping)
     return is_found and is_plain and scopes.is_searched(value)

@@ -1,7 +1,7 @@
 """Puts saved variables back into the resumed program."""
 
 import copy
-import functools
+import operator
 import sys
 from typing import Any
 
@@ -149,5 +149,5 @@ def _class_named(name: str, example: Any) -> type:
     module, _, path = name.partition(":")
     if (type(example).__module__, type(example).__qualname__) == (module, path):
         return type(example)
-    found: type = functools.reduce(getattr, path.split("."), sys.modules[module])
+    found: type = operator.attrgetter(path)(sys.modules[module])
     return found

@@ -264,7 +264,7 @@ def is_searched(value: Any) -> bool:
 
 def does_io(value: Any) -> bool:
     """Whether the object holds a file, a thread or the like, or is too large to tell."""
-    seen, left = set(), [value]
+    seen, left = set[int](), [value]
     while left and len(seen) < MAX_OBJECTS:
         kind = type(each := left.pop())
         if kind in values.SCALARS or id(each) in seen or issubclass(kind, type | ModuleType):
@@ -314,7 +314,7 @@ class Owned:
         dense = {name: each for name, each in self.weights.items() if formats.is_plain_tensor(each)}
         self._by_storage = {id(each.untyped_storage()): name for name, each in dense.items()}
 
-    def __contains__(self, value: object) -> bool:
+    def __contains__(self, value: Any) -> bool:
         if id(value) in self._weak or any(value is each for each in self._given):
             return True
         for optimizer in self._optimizers if type(value) in (dict, list) else ():

@@ -151,9 +151,9 @@ class Tracker:
 
     def enter_frames(self, frames: list[FrameType]) -> None:
         """Track these functions, which the outermost one has called, in place of earlier ones."""
-        for scope in [each for each in self._inner_frames if each.source not in frames]:
-            self._inner_frames.remove(scope)
-            self._forget(scope)
+        for ended in [each for each in self._inner_frames if each.source not in frames]:
+            self._inner_frames.remove(ended)
+            self._forget(ended)
         tracked = [each.source for each in self._inner_frames]
         new = [frame for frame in frames if frame not in tracked]
         for scope in self._scopes_of(new, are_inner=True) if new else ():

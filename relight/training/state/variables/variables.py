@@ -50,6 +50,9 @@ class Variables:
         self._added: list[str] | None = []
         self._unrecorded: list[str] = []
         """The variables that a hash has found changed since the last boundary was recorded."""
+        self.tracker: Tracker | None = None
+        """None between two loops, when no value of the program is held."""
+        self._restorer: Restorer | None = None
         self._track([frame])
         # Nothing has been restored yet, so these numbers come from the job or from the code.
         starts = [*(each.start for each in self._every()), *frame.f_code.co_consts]
@@ -248,9 +251,8 @@ class Variables:
         return iter(self.tracker or ())
 
     def _track(self, frames: list[FrameType]) -> None:
-        tracker = Tracker(self._objects, frames, self._settings)
-        self.tracker: Tracker | None = tracker
-        self._restorer: Restorer | None = Restorer(tracker, is_resized=self._is_resized)
+        self.tracker = Tracker(self._objects, frames, self._settings)
+        self._restorer = Restorer(self.tracker, is_resized=self._is_resized)
 
 
 def why_lost(label: str, kind: str) -> str:
@@ -261,5 +263,4 @@ def why_lost(label: str, kind: str) -> str:
 
 
 def _is_worth_naming(entry: dict[str, Any]) -> bool:
-    is_changed = entry["change"] != "NONE"
-    return entry["origin"] != "TRAINING" and is_changed
+    return bool(entry["origin"] != "TRAINING" and entry["change"] != "NONE")
