@@ -4,8 +4,9 @@
 pass them to the current `session`, which a trainer process replaces with one that talks to its
 worker. Built on those are `state` (`State`), `data` (`Sampler`), `durable` (classes in the style of
 Ray Tune) and `folders` (checkpoint folders that other libraries write). `cached` keeps the results
-of set-up functions.
+of set-up functions, and `sampling` keeps each `Sampler`'s place when its batch size changes.
 
-`generators` captures and seeds the global random generators. `torch_internals` holds each use of
-a private part of torch.
+`generators` captures and seeds the global random generators, `cuda` waits for the GPU, and
+`contention` measures what background work costs training. `torch_internals`, `torchdata_internals`
+and `datasets_internals` hold each use of a private part of those libraries.
 """

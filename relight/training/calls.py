@@ -1,4 +1,7 @@
-"""The calls that a training function makes."""
+"""The calls that a training function makes, such as `relight.report` and `relight.save`.
+
+Each call checks its arguments and passes them to the current `Session`, which does the work.
+"""
 
 import functools
 import io
@@ -16,16 +19,16 @@ MAX_FILES = 100_000
 
 
 def context() -> Context:
-    """This trainer's rank, device, attempt and run."""
+    """Return this trainer's rank, device, attempt and run."""
     return current().context
 
 
 def report(metrics: Mapping[str, Any], *, step: int) -> None:
-    """Record metrics, from any rank at any time. Never waits, not even for the GPU."""
+    """Record metrics, from any rank at any time. This never waits, not even for the GPU."""
     session, readback = current(), Readback()
     values, step = checked(metrics, step, readback)
     if session.repeats_code:
-        return  # the first attempt has reported this, of the right weights
+        return  # An earlier attempt has reported these metrics, and with the right weights.
     if readback.has_begun:
         readback.then(lambda: session.report(plain_metrics(values), step))
     else:
@@ -41,8 +44,9 @@ def save(
 ) -> None:
     """Save a folder as the checkpoint of `step`, and return once the caller may change it.
 
-    Rank 0 calls this. With `sharded=True` every rank does, with None for nothing to add, and the
-    folders are merged. A URL records files that the caller has put there and looks after itself.
+    Rank 0 calls this. With `sharded=True` every rank does, and their folders are merged. A rank
+    that has nothing to add then passes None. If `path` is a URL, only the URL is recorded: the
+    caller has put the files there, and remains responsible for them.
     """
     session = current()
     metrics, step = checked({} if metrics is None else metrics, step)
@@ -64,33 +68,34 @@ def save(
 
 
 def restore() -> Checkpoint | None:
-    """The newest good checkpoint, the same on every rank, or None at the start of a run."""
+    """Return the newest good checkpoint, the same on every rank, or None at the start of a run."""
     return current().restore()
 
 
 def baseline() -> Checkpoint | None:
-    """The promoted model that this run must beat, or None if there is none yet."""
+    """Return the promoted model that this run must beat, or None if there is none yet."""
     return current().baseline()
 
 
 def should_save(step: int) -> bool:
-    """Whether to save now. Every rank calls this after each step, and gets the same answer."""
+    """Return whether to save now. Every rank calls this after each step, and all ranks agree."""
     return current().should_save(checked({}, step)[1])
 
 
 def heartbeat() -> None:
-    """Say "still working" during a long quiet stretch."""
+    """Report that the trainer is still working, so that a long quiet stretch is not a stall."""
     current().heartbeat()
 
 
 def dataset(name: str) -> Any:
-    """This rank's Ray Data iterator over one of the job's `datasets`."""
+    """Return this rank's Ray Data iterator over one of the job's `datasets`."""
     return current().dataset(name)
 
 
 def checked(
     metrics: object, step: object, readback: Readback | None = None
 ) -> tuple[dict[str, Any], int]:
+    """Return the metrics and the step as plain values, or end the attempt if they are invalid."""
     try:
         return plain_metrics(metrics, readback), plain_step(step)
     except ValueError as problem:
@@ -99,6 +104,7 @@ def checked(
 
 
 def files_in(folder: Path) -> dict[str, Writer]:
+    """Return a writer for each file under the folder, keyed by the file's relative path."""
     session = current()
     files: dict[str, Writer] = {}
     for file in _walk(folder):

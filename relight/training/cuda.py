@@ -1,4 +1,4 @@
-"""Orders relight's work against the GPU's queue. Nothing here imports torch or starts CUDA."""
+"""Synchronises relight's work with the GPU's streams, without importing torch or starting CUDA."""
 
 import functools
 import sys
@@ -15,13 +15,17 @@ def wait_for_stream() -> None:
 
 
 def wait_for_device() -> None:
-    """Wait for all that is queued. An error in any of it is raised here."""
+    """Wait for all of the work that is queued on the GPU, and raise any error in that work."""
     if cuda := _started():
         cuda.synchronize()
 
 
 def own_stream(device: Any, *, after_queued_work: bool) -> AbstractContextManager[Any]:
-    """Within this, copies run beside the default stream, even if that is stuck in a collective."""
+    """Return a context in which copies to and from `device` use a new CUDA stream.
+
+    Unless they are to run `after_queued_work`, the copies go ahead even while the current stream is
+    stuck in a collective.
+    """
     if not (cuda := _started()) or str(device) == "cpu":
         return nullcontext()
     stream = cuda.Stream(device)
@@ -42,7 +46,7 @@ class Readback:
         return bool(self._copies)
 
     def start(self, tensor: Any) -> Any:
-        """A tensor on the host, which holds the value once `then` calls."""
+        """Start a copy to the host and return it. Its value is valid once `then` calls back."""
         cuda, copy = _started(), tensor.detach().to("cpu", non_blocking=True)
         self._copies.append(event := cuda.Event(blocking=True))
         event.record(cuda.current_stream(tensor.device))
@@ -53,7 +57,7 @@ class Readback:
 
         def wait_and_act() -> None:
             for event in self._copies:
-                event.synchronize()  # an error of the GPU's is raised in the main thread too
+                event.synchronize()  # A GPU error is raised in the main thread too.
             action()
 
         _reader().submit(wait_and_act)
@@ -61,10 +65,11 @@ class Readback:
 
 @functools.cache
 def _reader() -> ThreadPoolExecutor:
-    """It keeps the order, and Python waits for it at the exit."""
+    """Return the one readback thread. It keeps reports in order, and Python joins it at exit."""
     return ThreadPoolExecutor(1, "relight-readback")
 
 
 def _started() -> Any:
+    """Return `torch.cuda` if this process has initialised CUDA, and otherwise None."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda and cuda.is_initialized() else None

@@ -11,7 +11,7 @@ from typing import Any
 
 
 def shuffle_buffers(dataset: Any) -> Iterator[int]:
-    """The buffer size of each stage in the dataset's pipeline: 1 for a stage with no buffer."""
+    """Yield the buffer size of each stage in the dataset's pipeline, or 1 if it has no buffer."""
     stages = [dataset._ex_iterable]
     while stages:
         if (stage := stages.pop()) is not None:
@@ -20,7 +20,7 @@ def shuffle_buffers(dataset: Any) -> Iterator[int]:
 
 
 def loaded_state(dataset: Any) -> Any:
-    """The very object that `load_state_dict` was given, from which a pass starts, or None."""
+    """Return the object given to `load_state_dict`, from which the next pass starts, or None."""
     return dataset._starting_state_dict
 
 
@@ -41,14 +41,14 @@ class Place(dict[str, Any]):
 
     def __init__(self, state: dict[str, Any]) -> None:
         super().__init__(state)
-        use_places_once()  # in a loader's spawned worker too
+        use_places_once()  # A loader's spawned worker process needs the patch too.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Place, (dict(self),)
 
 
 def with_places(state: Any) -> Any:
-    """A loader's or a dataset's saved state, with a `Place` for each dataset's state in it."""
+    """Return a loader's or dataset's saved state, with each dataset's state made a `Place`."""
     if type(state) is not dict:
         return state
     if state.keys() == {"examples_iterable", "epoch"}:
@@ -60,8 +60,9 @@ def with_places(state: Any) -> Any:
 def use_places_once() -> None:
     """Patch two faults in how `datasets` resumes an `IterableDataset`.
 
-    It starts every later pass of the same epoch from a loaded state. And until a pass has given its
-    first row, `state_dict()` is that of the pass before, which a loader's idle worker reports.
+    First, it starts every later pass of the same epoch from the loaded state, and not just the next
+    pass. Second, until a pass has yielded its first row, `state_dict()` returns the state of the
+    previous pass, so an idle worker process of a loader would report a stale position.
     """
     from datasets import IterableDataset
 
@@ -73,7 +74,7 @@ def use_places_once() -> None:
                 if place.is_taken:
                     forget_loaded_state(dataset)
                 place.is_taken = True
-            at_the_start = {"examples_iterable": None, "epoch": -1}  # fits no epoch
+            at_the_start = {"examples_iterable": None, "epoch": -1}  # -1 matches no epoch.
             state = loaded_state(dataset) or at_the_start
             set_reported_state(dataset, copy.deepcopy(dict(state)))
             return start(dataset, *arguments, **options)

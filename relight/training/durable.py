@@ -17,11 +17,11 @@ from relight.training.metrics import reportable
 
 METHODS = ("setup", "step", "save_checkpoint", "load_checkpoint")
 RETURNED = "returned.pkl"
-"""Holds the dict that `save_checkpoint` returned, if it returned one."""
+"""The file that holds the dict that `save_checkpoint` returned, if it returned one."""
 
 
 def durable(cls: type | str, *, stop: Mapping[str, float] | None = None) -> type:
-    """An entry point, named `Durable<Name>`, that steps, saves and restores this class.
+    """Return an entry point, named `Durable<Name>`, that steps, saves and restores this class.
 
     `cls` may be "module:Class". Training ends when `step` returns `done=True`, or when a result
     reaches its bound in `stop`, such as `{"training_iteration": 100}`.
@@ -49,7 +49,7 @@ class _Durable:
             len(inspect.signature(trainable.__init__).parameters) > 0
         )
         trainable.__init__(*[config] if wants_config else [])
-        if not _is_from_tune(trainable):  # Tune's constructor has called it
+        if not _is_from_tune(trainable):  # Tune's constructor has already called `setup`.
             trainable.setup(config)
         _train(trainable, cls.stop_at)
         if hasattr(trainable, "cleanup"):

@@ -1,4 +1,8 @@
-"""Saves the checkpoint folders that other libraries write, on their own terms."""
+"""Saves a checkpoint folder that another library has written.
+
+`durable` and the integrations use this in place of `relight.save`, because their libraries decide
+which ranks write which files, and several ranks may write to one folder.
+"""
 
 import functools
 import shutil
@@ -24,8 +28,9 @@ def save_folders(
 ) -> None:
     """Save the ranks' folders as one checkpoint, unless no rank has any. Every rank calls this.
 
-    Ranks may share a folder. Of files with one name, the lowest rank's is taken, so they need not
-    be equal. With `remove`, the folder is deleted. `more` adds or replaces files of this rank.
+    Ranks may share a folder. If several ranks have a file of the same name, the lowest rank's is
+    saved, so the copies need not be equal. With `remove`, the folder is deleted. `more` adds to
+    this rank's files, or replaces some of them.
     """
     session = current()
     metrics, step = checked(metrics, step)
@@ -42,7 +47,8 @@ def save_folders(
         return
     with ExitStack() as stack:
         if remove:
-            # Before the save, since the one that a stop asks for never returns.
+            # Open the files and delete the folder before the save, because a save that stops the
+            # attempt never returns.
             files = _opened(folder, files, stack) if folder else {}
             if sharded:
                 gathered(None)
@@ -53,7 +59,7 @@ def save_folders(
 
 
 def gathered(value: T) -> list[T]:
-    """Every rank's value, in the order of the ranks."""
+    """Return every rank's value, in rank order. Every rank calls this."""
     world_size = current().context.world_size
     if world_size == 1:
         return [value]

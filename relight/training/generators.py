@@ -1,4 +1,8 @@
-"""The global random generators of Python, NumPy and torch. Libraries not in use are left alone."""
+"""Captures, restores and seeds the global random generators of Python, NumPy and torch.
+
+`State` saves their states with each checkpoint, and the loaders seed them or put them back.
+`capture` and `seed` skip a library that the program has not imported.
+"""
 
 import hashlib
 import importlib
@@ -11,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 Generators = dict[str, Any]
-"""Their states, as JSON values."""
+"""The generators' states as JSON values, keyed by library. `seeded` gives a seed in their place."""
 
 
 def capture() -> Generators:
@@ -27,12 +31,12 @@ def capture() -> Generators:
 
 
 def seeded(key: str) -> Generators:
-    """The states that `seed` gives them, without touching them."""
+    """Return a value that makes `restore` call `seed(key)`. The generators are not touched now."""
     return {"seed": key}
 
 
 def after_step(seed: int, step: int, rank: int) -> str:
-    """The key for what a program with `steps(seed=...)` draws between two of its loops."""
+    """Return the seed key for what a program with `steps(seed=...)` draws between two loops."""
     return f"{seed}/after {step}/{rank}"
 
 
@@ -69,7 +73,7 @@ def seed_cpu(key: str) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Put the CPU's generators back as they were."""
+    """Restore the CPU's global generators to their present states when the block ends."""
     import numpy
     import torch
 
@@ -83,9 +87,10 @@ def preserved() -> Iterator[None]:
 
 
 class SideStream:
-    """Within this, the CPU's global generators draw from a stream of their own.
+    """A reusable context in which the CPU's global generators draw from a separate sequence.
 
-    Each is seeded from its own state, so a library that the program has seeded stays repeatable.
+    Each sequence is seeded from its generator's state when this object is made, so a library that
+    the program has seeded stays repeatable.
     """
 
     def __init__(self) -> None:
@@ -113,7 +118,7 @@ class SideStream:
 
 
 def held_by(value: Any, depth: int = 6) -> list[Any]:
-    """The generators among an object's attributes, such as those of a dataset's transforms."""
+    """Return the generators among an object's attributes, such as a dataset's transforms."""
     if isinstance(value, _kinds()):
         return [value]
     if not depth or isinstance(value, type | ModuleType):
@@ -124,6 +129,7 @@ def held_by(value: Any, depth: int = 6) -> list[Any]:
 
 
 def reseed(generator: Any, key: str) -> None:
+    """Seed one generator object of Python, NumPy or torch from `key`."""
     number = _number(key, "own")
     if hasattr(generator, "bit_generator"):
         generator.bit_generator.state = type(generator.bit_generator)(number).state

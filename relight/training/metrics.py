@@ -1,4 +1,4 @@
-"""Turns what trainers report into JSON values."""
+"""Converts the metrics and steps that a program reports into JSON values, and limits their size."""
 
 import functools
 import logging
@@ -26,9 +26,10 @@ def plain_step(step: Any) -> int:
 
 
 def plain_metrics(metrics: object, readback: Readback | None = None) -> dict[str, Any]:
-    """A copy of built-in types alone. Raises a ValueError that names the key at fault.
+    """Return a copy that holds only built-in types, or raise a ValueError that names the bad key.
 
-    With a `readback`, a GPU's tensors are only started on their way, and need a second call.
+    With a `readback`, each GPU tensor is replaced by a host copy that is still in flight. Call this
+    again on the result once the readback has finished.
     """
     values = 0
 
@@ -69,7 +70,10 @@ def plain_metrics(metrics: object, readback: Readback | None = None) -> dict[str
 
 
 def reportable(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """The metrics that are JSON, for code that was written for a runner that takes anything."""
+    """Return the metrics that can be JSON, and warn about the others, which are left out.
+
+    This is for code that was written for another runner, where any value may be reported.
+    """
     result: dict[str, Any] = {}
     for key, value in metrics.items():
         try:

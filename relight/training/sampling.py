@@ -1,8 +1,9 @@
 """Keeps each `Sampler`'s place in its data when its batch size changes at a resume.
 
-Step numbers never go back, so after a change they are ahead of, or behind, those of a run that had
-the new batch size from its start. A `Place` holds that shift. A total that the program works out
-from the batch size is in that other run's steps, so the shift is added to it.
+Step numbers never go back. After a change they therefore differ from those of a run that had the
+new batch size from its start, and a `Place` holds that difference as its shift. A total number of
+steps that the program computes from the new batch size assumes such a run, so the shift is added to
+the total too. The session owns one `Sampling`, which `State` saves through `SamplersPart`.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 @dataclass
 class Place:
-    """Maps steps to positions in the data."""
+    """Maps steps to positions in the data, for one dataset size and batch size."""
 
     size: int
     batch: int
@@ -20,23 +21,26 @@ class Place:
     changed_at: int = 0
     """The last step that had another batch size."""
     shift: int = 0
+    """How far the step numbers are ahead of a run that always had this batch size."""
     epoch: int = 0
+    """The epoch in which the batch size changed."""
     offset: int = 0
-    """What is added to each batch's start in `epoch`, which began with the other batch size."""
+    """The number of samples that is added to each batch's start during the rest of that epoch."""
 
     def steps_from(self, start: int = 0) -> int:
-        """How many batches an epoch has from this position on."""
+        """Return how many batches an epoch has from sample position `start` on."""
         whole, rest = divmod(self.size - start, self.batch)
         return whole + (rest > 0 and not self.drop_last)
 
     def locate(self, step: int) -> tuple[int, int]:
-        """The step's epoch, and where its batch starts in that epoch's order."""
-        is_shifted = step >= self.changed_at  # a pass for validation asks for earlier steps
+        """Return the step's epoch, and the position in that epoch at which its batch starts."""
+        is_shifted = step >= self.changed_at  # A validation pass may ask for earlier steps.
         epoch, index = divmod(max(step - 1 - self.shift * is_shifted, 0), self.steps_from())
         offset = self.offset if is_shifted and epoch == self.epoch else 0
         return epoch, max(index * self.batch + offset, 0)
 
     def go_on_from(self, old: "Place", step: int) -> None:
+        """Shift this place so that `step + 1` starts at the same sample as it does in `old`."""
         self.epoch, start = old.locate(step + 1)
         steps_past = self.steps_from() - self.steps_from(start)
         self.changed_at, self.offset = step, start - steps_past * self.batch
@@ -50,18 +54,20 @@ class Sampling:
     has_read_epoch_length = False
     _places: list[Place] = field(default_factory=list)
     _saved: list[Place] = field(default_factory=list)
-    """Those of the checkpoint that no sampler has taken up yet."""
+    """The places from the checkpoint that no sampler has claimed yet."""
     _step: int = 0
+    """The step of the restored checkpoint, or 0 if there is none."""
     _total: int = 0
     """The last total that the program gave to `steps`."""
     _shift: int = 0
-    """What is added to each total."""
+    """The number of steps that is added to each total."""
     _former_shift: int = 0
+    """The value of `_shift` in the restored checkpoint."""
     _change: tuple[Place, Place] | None = None
     """The training sampler's place before and after a change, until the first loop begins."""
 
     def place(self, size: int, batch: int, drop_last: bool) -> Place:
-        """The place for a new sampler. A program may make the same sampler in every epoch."""
+        """Return the place for a new sampler. A sampler that is remade each epoch reuses it."""
         for each in self._places:
             if (each.size, each.batch, each.drop_last) == (size, batch, drop_last):
                 return each
@@ -82,7 +88,7 @@ class Sampling:
                 self._take_up(each)
 
     def last_step(self, total: int, say: Callable[[str], None]) -> int:
-        """The step at which a loop up to the program's `total` ends."""
+        """Return the step at which a loop of `total` steps ends, and `say` if the batch changed."""
         if self._change:
             (old, new), self._change = self._change, None
             if self._shift or self._follows_batch_size(total, old, new):
@@ -95,8 +101,9 @@ class Sampling:
         return total + self._shift
 
     def recounted(self, steps: int) -> int:
-        """A schedule's count of steps, as if the batch size had always been the new one."""
-        if self._shift == self._former_shift or steps <= self._main().epoch + 1:  # counts epochs
+        """Convert a scheduler's step count to what it would be had the batch size never changed."""
+        # A count that is no higher than the number of epochs is taken to count epochs.
+        if self._shift == self._former_shift or steps <= self._main().epoch + 1:
             return steps
         return round(steps * (self._step - self._shift) / max(self._step - self._former_shift, 1))
 
@@ -110,10 +117,11 @@ class Sampling:
         return total != self._total and (is_same or (is_epochs and self.has_read_epoch_length))
 
     def _main(self) -> Place:
-        """The place that is taken for the training sampler's: the first of the largest."""
+        """Return the training sampler's place, taken to be the first with the largest dataset."""
         return max((*self._places, *self._saved), key=lambda each: each.size)
 
     def _take_up(self, place: Place) -> None:
+        """Continue a new place from a saved place with the same dataset size, if there is one."""
         alike = [each for each in self._saved if each.size == place.size]
         if not alike:
             return
@@ -124,5 +132,6 @@ class Sampling:
         elif place is self._main():
             place.go_on_from(old, self._step)
             self._change = old, place
-        elif self._step > place.steps_from():  # or a pass for validation would meet the change
+        # Shift another sampler only after its first epoch, whose steps a validation pass reuses.
+        elif self._step > place.steps_from():
             place.go_on_from(old, self._step)

@@ -1,4 +1,9 @@
-"""The `Session`, which connects the public calls to whatever runs the training function."""
+"""The `Session`, which connects the public calls to whatever runs the training function.
+
+The base class here takes no checkpoints, and serves a program under plain `python` or torchrun.
+Under `relight run` the trainer installs the subclass in `relight/runtime/trainer/session.py`. This
+file also has the types that pass between a session and its callers, and their ways to warn.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +29,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Writer = Callable[[io.RawIOBase], object]
-"""Writes one file of a checkpoint. The stream offers `write` and `tell`."""
+"""A function that writes one file of a checkpoint to a stream, which offers `write` and `tell`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """Where this trainer stands in its group."""
+    """This trainer's rank, node and device, and the run and the attempt that it belongs to."""
 
     rank: int = 0
     world_size: int = 1
@@ -57,7 +62,7 @@ class Checkpoint:
     metrics: dict[str, Any]
     url: str
     files: tuple[str, ...]
-    """The names of its files. Empty if it was saved as a URL."""
+    """The names of the checkpoint's files. It is empty if the checkpoint was saved as a URL."""
     _fetch: Callable[[Collection[str] | None], Path] = field(repr=False, compare=False)
     _in_memory: Callable[[Collection[str]], dict[str, memoryview]] = field(
         default=lambda names: {}, repr=False, compare=False
@@ -69,11 +74,11 @@ class Checkpoint:
         return self._fetch(None)
 
     def fetch(self, names: Collection[str]) -> Path:
-        """The same folder, with at least these files in it."""
+        """Return the same folder as `path`, with at least these files in it."""
         return self._fetch(names)
 
     def mapped(self, *names: str) -> dict[str, memoryview]:
-        """These files' contents, with no copy. A worker on this node may still hold them."""
+        """Map these files into memory, from the buffer of a worker on this node if one has them."""
         found = self._in_memory(names)
         if missing := [name for name in names if name not in found]:
             folder = self.fetch(missing)
@@ -82,19 +87,20 @@ class Checkpoint:
 
 
 class Recovery(IntEnum):
-    """What a failure is expected to be recovered from. In an attempt it only ever goes up."""
+    """Where the state is expected to come from after a failure. It only rises within an attempt."""
 
     STORAGE = 0
-    """There is no `State`, or rescues are off."""
+    """The last checkpoint, because there is no `State` or rescues are off."""
     PEER = 1
+    """A rescue from a surviving rank."""
     MEMORY = 2
-    """A peer may well not be enough, so snapshots in memory are taken more often."""
+    """A snapshot. A rescue from a peer may not be possible, so snapshots are taken more often."""
     INEXACT = 3
-    """Storage again, since a resume from just any step would not be exact."""
+    """The last checkpoint, because a resume from an arbitrary step would not be exact."""
 
 
 class VoidSnapshot(Exception):
-    """Training has changed the state while it was copied."""
+    """Raised when training has changed the state while it was being copied."""
 
 
 class NotRescued(Exception):
@@ -102,23 +108,23 @@ class NotRescued(Exception):
 
 
 class Rescuer(Protocol):
-    """Saves a `State` after a failure. It is called from another thread than the main one."""
+    """Saves a `State` after a failure. The trainer's rescue thread calls it."""
 
     def leave_step(self) -> None:
-        """The main thread has left its step early, so nothing should wait for that step's end."""
+        """Note that the main thread has left its step early, so that nothing waits for its end."""
 
     def freeze(self) -> int | None:
-        """Let no more updates begin, and give the last step that is done. Raises `NotRescued`."""
+        """Block further updates and return the last finished step, or raise `NotRescued`."""
 
     def checksum(self) -> int | None:
-        """Of the frozen replica, by which survivors are compared."""
+        """Return a checksum of the frozen replica, or None if survivors are not to be compared."""
 
     def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
-        """That step's whole checkpoint, and its metrics, from each rank's record of it."""
+        """Return all files and the metrics of the frozen step, built from each rank's record."""
 
 
 class Session:
-    """A worker with no checkpoints: how the calls act under plain `python` or torchrun.
+    """What the public calls do under plain `python` or torchrun, where nothing is saved.
 
     A trainer installs a subclass that talks to its worker. Arguments arrive here already checked.
     """
@@ -139,6 +145,7 @@ class Session:
     own_save_step = 0
     """The step of the last `relight.save` that the program made on this rank."""
     on_return: Callable[[], None] | None = None
+    """A function to call when the training function returns. `State` sets it."""
     rescues = False
     """Whether a survivor's state is saved after a failure."""
     compares_replicas = False
@@ -152,7 +159,7 @@ class Session:
         return Sampling()
 
     def end(self) -> None:
-        """The training function has returned. This calls `on_return`, and lets go of it."""
+        """Note that the training function has returned: call `on_return` once, and clear it."""
         on_return, self.on_return = self.on_return, None
         if on_return:
             on_return()
@@ -163,48 +170,50 @@ class Session:
     def save(
         self, files: Mapping[str, Writer], step: int, metrics: dict[str, Any], sharded: bool
     ) -> None:
-        """Have the writers fill a snapshot. Never returns from the save that a stop asked for."""
+        """Copy the files to the worker for upload. A save that stops the attempt never returns."""
 
     def snapshot(
         self, files: Mapping[str, Writer], step: int, upload: bool, cost_s: Callable[[], float]
     ) -> None:
-        """Save every rank's part, from any thread. A writer may raise `VoidSnapshot`.
+        """Copy this rank's part of the state to the worker. Any thread may call this.
 
-        Unless it is to `upload`, it stays in memory, and is left out if no buffer is free.
+        With `upload` the copy is a save. Without it the copy is a snapshot, which stays in memory
+        and is skipped if no buffer is free. A writer may raise `VoidSnapshot`. `cost_s` returns how
+        many seconds the copy has cost training.
         """
 
     def is_snapshot_due(self) -> bool:
-        """Whether to take one in memory, at the step that `should_save` was last given."""
+        """Return whether a snapshot is due at the step that `should_save` was last given."""
         return False
 
     def expect_recovery(self, recovery: Recovery) -> None:
-        pass
+        """Tell the worker where the state would have to come from after a failure."""
 
     def begin_step(self, step: int) -> None:
-        """Say that this rank takes no more saves of earlier steps."""
+        """Tell the worker that this rank has begun `step`, and will save no earlier step."""
 
     def end_epoch(self, step: int) -> None:
         """Called once the code below an epoch's inner loop has run, and its save is taken."""
 
     def offer_rescue(self, rescuer: Rescuer) -> None:
-        pass
+        """Register the object that can save this rank's state after a failure."""
 
     def record_step(self, step: int, record: bytes) -> None:
-        """Keep what a rescue of this step needs of this rank, where it outlives the trainer."""
+        """Hand this rank's rescue record of the step to the worker, which outlives the trainer."""
 
     def before_update(self) -> None:
         """Called before an optimizer's step."""
 
     def cached(self, name: str, inputs: Mapping[str, Any], compute: Callable[[], T]) -> T:
-        """The result of the named function for these inputs, which `compute` gives."""
+        """Return the named function's result for these inputs, calling `compute` if necessary."""
         return compute()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks. Every rank calls this."""
+        """Return every rank's value, in rank order. Every rank calls this."""
         return [value] * self.context.world_size
 
     def waiting_for_peers(self) -> AbstractContextManager[None]:
-        """Marks a wait within a save, which is no part of what the save costs."""
+        """Return a context for a wait on other ranks, which does not count in a save's cost."""
         return nullcontext()
 
     def save_url(self, url: str, step: int, metrics: dict[str, Any]) -> None:
@@ -253,6 +262,7 @@ def install(session: Session | None) -> None:
 
 
 def current() -> Session:
+    """Return the installed session. Outside a trainer, install a plain one and warn about it."""
     global _current
     if _current is None:
         _current = Session()
@@ -264,7 +274,7 @@ def current() -> Session:
 
 
 def warn(message: str) -> None:
-    """Warn of something that all ranks see alike, once."""
+    """Log a warning on rank 0 only. Use this for something that all ranks see alike."""
     if current().context.rank == 0:
         logging.getLogger("relight").warning("relight: %s", message)
 
@@ -284,19 +294,19 @@ def changed_on_purpose(message: str) -> None:
 
 
 def map_file(path: Path) -> memoryview:
-    """A file's contents, copy-on-write. The mapping ends when the last view does."""
+    """Map a file into memory, copy-on-write. The mapping lasts as long as any view of it."""
     with path.open("rb") as file:
         is_empty = not path.stat().st_size
         return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def rank_file(rank: int, name: str) -> str:
-    """Where a checkpoint keeps a file that is one rank's own."""
+    """Return the path within a checkpoint of a file that belongs to one rank."""
     return f"ranks/{rank}/{name}"
 
 
 def _from_torchrun() -> Context:
-    """The place that torchrun's variables give this process, if it has them."""
+    """Return the context that torchrun's environment variables describe, or a default one."""
     if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return Context()
 

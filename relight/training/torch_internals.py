@@ -15,19 +15,19 @@ COMPILED = "_orig_mod"
 
 
 def own_buffers(module: Any) -> tuple[dict[str, Any], set[str]]:
-    """The live dict of a module's own buffers, and the names of those that are not persistent."""
+    """Return the live dict of a module's own buffers, and the names of the non-persistent ones."""
     return module._buffers, module._non_persistent_buffers_set
 
 
 def hook_count(module: Any) -> int:
-    """How many hooks a module, its submodules and its parameters have."""
+    """Count the forward and backward hooks of a module, its submodules and its parameters."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     holders = *module.modules(), *module.parameters()
     return sum(len(getattr(each, kind, None) or ()) for each in holders for kind in kinds)
 
 
 def base_of(value: Any) -> Any:
-    """The tensor or the NumPy array of which this is a view, or None."""
+    """Return the tensor or the NumPy array of which `value` is a view, or None."""
     kind = type(value).__name__
     return value._base if kind == "Tensor" else value.base if kind == "ndarray" else None
 
@@ -38,7 +38,7 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
-    """The schedulers that a `SequentialLR` or `ChainedScheduler` holds. Other objects have none."""
+    """Return the schedulers in a `SequentialLR` or `ChainedScheduler`. Other objects have none."""
     return getattr(scheduler, "_schedulers", ())
 
 
@@ -51,13 +51,13 @@ def rebuild_buckets(ddp: Any, backward: Callable[[], object]) -> None:
 
 
 def local_chunk(dtensor: Any) -> Any:
-    """The offsets and sizes of this rank's piece of a `DTensor`."""
+    """Return the offsets and sizes of this rank's piece of a `DTensor`."""
     (chunk,) = dtensor.__create_chunk_list__()
     return chunk
 
 
 def fast_saving() -> AbstractContextManager[None]:
-    """Within this, `torch.save` computes no CRC and copies from a GPU through pinned memory."""
+    """Return a context in which `torch.save` skips the CRC and copies via pinned memory."""
     from torch.utils.serialization import config
 
     options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
@@ -65,9 +65,9 @@ def fast_saving() -> AbstractContextManager[None]:
 
 
 def load_in_place(stream: Any, data: memoryview, place: Callable[[Any, str], Any]) -> Any:
-    """`torch.load(mmap=True, weights_only=True)` of a file that is mapped already and has no path.
+    """Do what `torch.load(mmap=True, weights_only=True)` does, for a mapped file with no path.
 
-    The stream reads the same bytes as `data`.
+    `stream` must read the same bytes as `data`. `place` serves as the `map_location`.
     """
     import torch
     from torch import _weights_only_unpickler, serialization
@@ -97,15 +97,16 @@ def never_free_the_group(dist: Any) -> None:
 
 
 def when_cuda_starts(action: Callable[[], object]) -> None:
-    """Call `action` at the process's first use of CUDA, or now if that is past."""
+    """Call `action` at the process's first use of CUDA, or now if CUDA has already started."""
     import torch
 
     torch.cuda._lazy_call(action)
 
 
 def collectives_begun() -> dict[str, int]:
-    """For each process group and kind of device, the number that the flight recorder has given
-    this rank's last collective. A key means the same on every rank.
+    """Return the flight recorder's sequence number for this rank's last collective in each group.
+
+    A key names a process group and a kind of device, and means the same on every rank.
     """
     import torch.distributed.distributed_c10d as c10d
 
@@ -140,7 +141,10 @@ _batch_listeners: list[weakref.WeakMethod[Any]] = []
 
 
 def on_loader_batch(listener: Callable[[Any], None]) -> None:
-    """From now on, call this with a `DataLoader`'s iterator whenever that is asked for a batch."""
+    """Call `listener` with a `DataLoader`'s iterator whenever that iterator is asked for a batch.
+
+    The listener is a bound method. It is held weakly, and replaces any earlier listener.
+    """
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     if not _batch_listeners:
@@ -157,7 +161,7 @@ def on_loader_batch(listener: Callable[[Any], None]) -> None:
 
 
 def iterates_plainly(loader: Any) -> bool:
-    """Whether this `DataLoader` reads as torch's own does, though it may be of a subclass."""
+    """Whether this loader's class leaves `DataLoader`'s methods for iteration as they are."""
     from torch.utils.data import DataLoader
 
     methods = "__iter__", "_get_iterator"
@@ -174,12 +178,12 @@ def has_persistent_workers(iterator: Any) -> bool:
 
 
 def batches_yielded(iterator: Any) -> int | None:
-    """How many batches the iterator has given. None for other objects, or a half-built one."""
+    """Return how many batches a loader's iterator has yielded, or None if it has no such count."""
     return getattr(iterator, "_num_yielded", None)
 
 
 def current_iterator(loader: Any) -> Any:
-    """The iterator that keeps a `DataLoader`'s persistent workers alive, or None."""
+    """Return the iterator that keeps a `DataLoader`'s persistent workers alive, or None."""
     return loader._iterator
 
 
@@ -187,17 +191,18 @@ def current_iterator(loader: Any) -> Any:
 
 
 def version(tensor: Any) -> int:
-    """Counts a tensor's changes in place, but not those through `.data` or by fused kernels."""
+    """Return a tensor's count of in-place changes. It misses `.data` and fused kernels."""
     count: int = 0 if tensor.is_inference() else tensor._version
     return count
 
 
 def flag_writes(tensor: Any) -> bool:
-    """Have `is_unwritten` hold until anything asks for write access. False if that cannot be done.
+    """Flag a tensor, so that `is_unwritten` is true until anything asks for write access to it.
 
     A lazy clone makes the storage copy-on-write. The clone is dropped at once, so the first write,
-    through any alias, copies nothing and only ends that state. Code that holds the address already
-    would escape it, as a NumPy view or a CUDA graph does.
+    through any alias, copies nothing and only clears the flag. Code that already holds the address,
+    such as a NumPy view or a CUDA graph, would write unnoticed. This returns False for a tensor
+    that cannot be flagged safely.
     """
     import torch
 
@@ -216,6 +221,7 @@ def flag_writes(tensor: Any) -> bool:
 
 
 def is_unwritten(tensor: Any) -> bool:
+    """Whether the flag that `flag_writes` has set on this tensor is still there."""
     import torch
 
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
@@ -223,14 +229,18 @@ def is_unwritten(tensor: Any) -> bool:
 
 @functools.cache
 def _unflag_before_resize() -> None:
-    """torch fails an assertion at the first write to a storage that was resized while flagged."""
+    """Patch `UntypedStorage.resize_` to clear the flag first, which `data_ptr()` does.
+
+    Otherwise torch fails an assertion at the first write to a storage that was resized while
+    flagged.
+    """
     import torch
 
     resize = torch.UntypedStorage.resize_
 
     def resize_unflagged(storage: Any, size: int) -> Any:
         if storage.device.type == "cpu":
-            with suppress(RuntimeError):  # the compiler's stand-ins have no address
+            with suppress(RuntimeError):  # The compiler's fake tensors have no address.
                 storage.data_ptr()
         return resize(storage, size)
 
@@ -238,13 +248,16 @@ def _unflag_before_resize() -> None:
 
 
 def alias(tensor: Any, storages: dict[Any, Any]) -> Any:
-    """A tensor over the same memory, which is not flagged. `storages` keeps tied tensors tied."""
+    """Return an unflagged tensor over the same memory, whose use leaves the original's flag set.
+
+    Pass the same `storages` for all tensors of a state, so that tied tensors stay tied.
+    """
     import torch
 
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not is_plain or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
         return tensor
-    if (storage := tensor.untyped_storage()) not in storages:  # which keeps its memory alive
+    if (storage := tensor.untyped_storage()) not in storages:  # The key keeps the memory alive.
         start = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()
         borrow = torch._C._construct_storage_from_data_pointer
         storages[storage] = borrow(start, tensor.device, storage.nbytes())

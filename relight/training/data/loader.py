@@ -1,4 +1,8 @@
-"""A `DataLoader` whose batches, augmentation included, depend on nothing but the step."""
+"""Builds the `DataLoader` that `Sampler.loader` returns.
+
+The global generators are seeded anew for each sample, so a batch and its random augmentation depend
+only on the step, and not on the loader's worker processes or on where the run resumed.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +44,8 @@ def endless_loader(
         sampler=_Parts(after, sampler.micro_batches),
         batch_size=None,
         collate_fn=unchanged,
-        # Without one, iter() draws from the global generator and shifts dropout after a resume.
+        # Without its own generator, iter() would draw from the global one, and dropout would differ
+        # after a resume.
         generator=torch.Generator(),
         **options,
     )
@@ -48,6 +53,8 @@ def endless_loader(
 
 @dataclass(frozen=True)
 class _Parts:
+    """Yields `(step, micro-batch index)` without end, starting with the step after `after`."""
+
     after: int
     micro_batches: int
 
@@ -59,6 +66,8 @@ class _Parts:
 
 @dataclass(frozen=True)
 class Batches(Dataset[Any]):
+    """A dataset whose items are collated micro-batches, keyed by `(step, micro-batch index)`."""
+
     sampler: StepSampler
     dataset: Any
     collate: Callable[[list[Any]], Any]
@@ -67,7 +76,8 @@ class Batches(Dataset[Any]):
         step, part = key
         indices = self.sampler.indices(step, part)
         with generators.preserved():
-            # No collate function takes an empty list, so one sample shows what shape to give it.
+            # A collate function cannot take an empty list. For an empty share, collate sample 0 to
+            # get the batch's structure, and then remove that sample.
             batch = self.collate([self._sample(index, step) for index in indices or [0]])
         return batch if indices else _emptied(batch)
 
@@ -77,7 +87,7 @@ class Batches(Dataset[Any]):
 
 
 def _emptied(batch: Any) -> Any:
-    """A collated batch of one, without its sample."""
+    """Return an empty batch with the same structure as this collated batch of one sample."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[:0] if batch.ndim else batch
     if isinstance(batch, Mapping):

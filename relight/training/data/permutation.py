@@ -1,4 +1,7 @@
-"""A shuffle that is computed and never stored, so that its size costs no memory."""
+"""Shuffles an epoch for `Sampler` without storing the order, so its size costs no memory.
+
+A Feistel network maps each position directly to the index of the sample at that position.
+"""
 
 import hashlib
 import math
@@ -12,7 +15,7 @@ Numbers = NDArray[np.uint64]
 
 
 def permuted(positions: range, size: int, key: str) -> list[int]:
-    """What stands at these positions in the order of `range(size)` that `key` names."""
+    """Return the items at `positions` in the permutation of `range(size)` that `key` selects."""
     round_keys = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * ROUNDS), dtype="<u8")
     values = np.arange(positions.start, positions.stop, dtype=np.uint64)
     values = _feistel(values, size, round_keys)
@@ -33,7 +36,7 @@ def _feistel(values: Numbers, size: int, round_keys: Numbers) -> Numbers:
 
 
 def _scrambled(values: Numbers) -> Numbers:
-    """SplitMix64's finaliser."""
+    """Mix the bits of each value with SplitMix64's finaliser."""
     values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
     values = (values ^ (values >> 27)) * 0x94D049BB133111EB
     return np.asarray(values ^ (values >> 31), dtype=np.uint64)

@@ -1,4 +1,8 @@
-"""Which samples each rank sees at each step."""
+"""`relight.Sampler`, which decides which samples each rank sees at each step.
+
+`relight.training.sampling` maps a step to a position in an epoch, and `permutation` maps that
+position to a sample.
+"""
 
 from __future__ import annotations
 
@@ -53,29 +57,29 @@ class Sampler:
         return self._place.steps_from()
 
     def epoch(self, step: int) -> int:
-        """The epoch that this step belongs to, counted from 0."""
+        """Return the epoch that this step belongs to, counted from 0."""
         return self._place.locate(_at_least(1, "step", step))[0]
 
     def indices(self, step: int, part: int | None = None) -> list[int]:
-        """This rank's share of the step's batch, or one micro-batch of it. It may be empty."""
+        """Return this rank's share of the step's batch, or one micro-batch. It may be empty."""
         share = self._share(self._batch(step), part)
         if not self.shuffle:
             return list(share)
         return permuted(share, self.size, key=f"{self.seed}/{self.epoch(step)}")
 
     def weight(self, step: int, part: int | None = None) -> float:
-        """The factor for a mean loss over `indices` that makes every sample count the same."""
+        """Return the factor for a mean loss over `indices` that makes all samples count equally."""
         batch = self._batch(step)
         return len(self._share(batch, part)) * self._world_size / len(batch)
 
     def loader(self, dataset: Any, *, after: int, **options: Any) -> DataLoader[Any]:
-        """An endless `DataLoader` that starts with step `after + 1`. It takes the usual options."""
+        """Return an endless `DataLoader` from step `after + 1` on. It takes the usual options."""
         from relight.training.data.loader import endless_loader
 
         return endless_loader(self, dataset, _at_least(0, "after", after), options)
 
     def _batch(self, step: int) -> range:
-        """The step's positions in its epoch's order."""
+        """Return the positions of the step's global batch in its epoch's order."""
         _, start = self._place.locate(_at_least(1, "step", step))
         return range(start, min(start + self.global_batch_size, self.size))
 

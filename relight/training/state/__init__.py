@@ -1,10 +1,14 @@
 """`relight.State`, which saves and restores a training loop's objects so that a resume is exact.
 
-`state` holds the class, and `loops` its loops. At each step's end, `progress` takes `snapshots` of
-the `parts`, which wrap the objects and the loop's `variables`, and runs the `checks`. `manifest`
-decides which rank writes what from the ranks' `fingerprints`, and `formats` and `shards` make the
-files. `position` and `place` say where in the program and in the data a checkpoint was taken, and
-`resume` and `reader` bring a resumed program back there.
+`state` holds the class, and `loops` holds its loops. `parts` wraps each object that `State` is
+given, and `variables` finds the loop's own variables. At each step boundary `progress` counts the
+step, and has `snapshots` copy the parts if a save is due. `checks` refuses a state that is unsound.
 
-`stored` opens a checkpoint of another run, and `trees` walks state dicts.
+For a save, the ranks compare `fingerprints` of their objects, and `manifest` decides which rank
+writes what. `formats` and `shards` make the files, and `checksums` verifies a later load of them.
+`position` and `place` say where in the program and in the data a checkpoint was taken, and `resume`
+and `reader` bring a resumed program back there.
+
+`packing` copies small state for a rescue, `stored` opens a checkpoint of another run, and `trees`
+walks state dicts.
 """

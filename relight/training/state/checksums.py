@@ -1,4 +1,8 @@
-"""Proves that a load has put the saved bytes into the live tensors."""
+"""Verifies that a load has put the saved bytes into the live tensors.
+
+A save records a checksum for each tensor of a module or an optimizer. After a load, the checksums
+of the live tensors are compared with those.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -12,7 +16,7 @@ from relight.training.state.trees import dotted, leaves
 
 
 def of(state: Any) -> dict[str, str]:
-    """The form and the hash of each tensor in a state dict, or of this rank's piece of it."""
+    """Return "form=hash" for each tensor in a state dict, or for this rank's piece of it."""
     if not sys.modules.get("torch"):
         return {}
     from relight.training.state.shards import is_sharded, local
@@ -27,10 +31,10 @@ def of(state: Any) -> dict[str, str]:
 
 
 def differing(saved: Mapping[str, str], live: Mapping[str, str]) -> list[str]:
-    """The tensors that are not as they were saved.
+    """Return the keys of the tensors that are missing, or whose bytes are not the saved ones.
 
-    A tensor that the program now keeps in another type, shape, shard or kind of device has other
-    bytes on purpose, and is passed over.
+    A tensor that the program now keeps in another dtype, shape, shard or kind of device has other
+    bytes on purpose, and is skipped.
     """
 
     def differs(key: str) -> bool:
@@ -49,7 +53,8 @@ def verify(
 ) -> None:
     """Raise if a tensor of the module or optimizer `holder` is not as it was saved.
 
-    `is_hooked` says that a framework has run load hooks.
+    A load hook may change a tensor on purpose, so if there is one this only warns that the resume
+    may not be exact. `is_hooked` says that a framework has run load hooks of its own.
     """
     if not (keys := differing(saved, live)):
         return

@@ -18,14 +18,14 @@ ROW_WORDS = 4093
 """Odd, so that flipping every sign in a row changes the row's sum."""
 
 Place = tuple[Any, ...]
-"""Says which bytes of memory a tensor covers, and in which order."""
+"""A tensor's address and size in bytes, and its shape and strides unless it is contiguous."""
 
 _known: ContextVar[dict[Place, tuple[int, Any]] | None] = ContextVar("known", default=None)
 
 
 @contextmanager
 def hashing_once() -> Iterator[None]:
-    """Within this, the calling thread reads each tensor only once. No tensor may change."""
+    """Cache the calling thread's tensor hashes within the block. No tensor may change in it."""
     token = _known.set({})
     try:
         yield
@@ -34,9 +34,10 @@ def hashing_once() -> Iterator[None]:
 
 
 def fingerprint(state: Any, *, stand_in: Callable[[Any], Any] | None = None) -> int:
-    """Hash all of a state, alike in any process. Of a sharded tensor, only this rank's piece.
+    """Hash a whole state, with the same result in any process.
 
-    `stand_in` may give something to hash in place of a value, or else None.
+    Of a sharded tensor, only this rank's piece is hashed. `stand_in` is called with each value, and
+    returns something to hash in its place, or None to hash the value itself.
     """
     hasher = xxhash.xxh3_64()
     if not stand_in:
@@ -51,14 +52,14 @@ def fingerprint(state: Any, *, stand_in: Callable[[Any], Any] | None = None) -> 
         return _summary(value)
 
     pickler = pickle.Pickler(SimpleNamespace(write=hasher.update))
-    pickler.fast = True  # no memo, which would tell one object from two equal ones
+    pickler.fast = True  # Pickle's memo would tell one shared object from two equal ones.
     pickler.persistent_id = summary  # type: ignore[method-assign]
     pickler.dump(state)
     return hasher.intdigest()
 
 
 def checksum(tensors: Sequence[Any]) -> int:
-    """One hash of the bytes of several dense tensors."""
+    """Return one hash of the bytes of several dense tensors."""
     return hash(tuple(map(digest, tensors)))
 
 
@@ -75,15 +76,16 @@ def digest(tensor: Any) -> int:
         sums = sums_of(data.clone() if data.storage_offset() % 4 else data, torch.int32)
         found = xxhash.xxh3_64_intdigest(bytes_of(torch.cat([s.view(torch.uint8) for s in sums])))
     if known is not None:
-        known[place] = found, tensor  # kept alive, so that no other tensor takes its place
+        # Keep the tensor alive, so that no other tensor gets its address.
+        known[place] = found, tensor
     return found
 
 
 def sums_of(data: Any, int32: Any) -> list[Any]:
-    """Condense a tensor or an array of bytes on its own device, where no hash can run.
+    """Reduce a tensor or an array of bytes to a few sums, since xxhash cannot run on a GPU.
 
-    The words are laid out as a matrix. Each counts in a row's sum and in a column's, so the sums
-    also change when values trade places.
+    The 32-bit words are laid out as a matrix. Each word counts in a row's sum and in a column's
+    sum, so the sums also change when values trade places.
     """
     count = len(data) // (4 * ROW_WORDS)
     if not (end := count * 4 * ROW_WORDS):
@@ -93,7 +95,7 @@ def sums_of(data: Any, int32: Any) -> list[Any]:
 
 
 def bytes_of(tensor: Any) -> memoryview:
-    """A dense tensor's bytes, which are not copied if they lie in order on the CPU."""
+    """Return a dense tensor's bytes, without a copy if the tensor is contiguous and on the CPU."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if not is_dense(tensor) or tensor.untyped_storage().nbytes() < tensor.nbytes:
         raise TypeError("a tensor does not hold its values as plain bytes")
@@ -109,7 +111,7 @@ def place_of(tensor: Any) -> Place:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether this is an ordinary tensor, which has memory of its own with one value an element."""
+    """Whether this is an ordinary strided tensor, whose memory holds its values directly."""
     if not (torch := sys.modules.get("torch")) or not isinstance(value, torch.Tensor):
         return False
     is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -123,7 +125,10 @@ class _HoldsSet(Exception):
 
 
 class _QuickPickler(pickle.Pickler):
-    """Runs no Python code for built-in values. In protocol 3 a set shows itself by its class."""
+    """Pickles built-in values without calling Python code, and raises `_HoldsSet` at a set.
+
+    Protocol 3 pickles a set by naming its class, which lets `reducer_override` notice it.
+    """
 
     def __init__(self, hasher: Any) -> None:
         super().__init__(SimpleNamespace(write=hasher.update), protocol=3)
@@ -136,7 +141,7 @@ class _QuickPickler(pickle.Pickler):
 
 
 def _summary(value: Any) -> Any:
-    """What to hash in place of the value, or None for its own pickle."""
+    """Return what to hash in place of a set, an array or a tensor, or None to pickle the value."""
     if type(value) in (set, frozenset):
         return sorted(map(repr, value))
     numpy = sys.modules.get("numpy")

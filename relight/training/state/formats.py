@@ -1,4 +1,8 @@
-"""How a state dict becomes a file that can be loaded without running any code from it."""
+"""Writes a state dict to a file that can be loaded without running any code from it.
+
+A file is `.pt` if the program has imported torch, and `.pkl` otherwise. Both kinds are read with an
+allow-list of classes, so `check` refuses a state with any other class when it is saved.
+"""
 
 import argparse
 import ctypes
@@ -74,7 +78,7 @@ def load_from(checkpoint: Checkpoint, name: str, *, as_views: bool = False) -> A
 
 
 def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
-    """Load a saved state. `as_views` leaves its tensors in the data, to be copied out of."""
+    """Load a saved state. With `as_views` its tensors are views of `data`, and not copies."""
     if name.endswith(".json"):
         return json.loads(bytes(data))
     if name.endswith(".pkl"):
@@ -92,11 +96,12 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
     needed: list[Any] = [*BUILT_IN, *_numpy_builders()]
     for module, _, name in named:
         if found := _everyday_class(module, name):
-            # torch fills in only instances of allowed classes. No file can use a name with no dot.
+            # torch sets the state only of instances of allowed classes, so the real class is
+            # allowed too. It gets a name without a dot, which no file can refer to.
             needed += [(_builder(found), f"{module}.{name}"), (found, str(id(found)))]
-    # The class of such a dtype may have the name of its scalar type, so it is given another.
+    # The class of an `ml_dtypes` dtype may have the same name as its scalar type, so rename it.
     needed += [(type(each(0).dtype), f"dtype of {each.__name__}") for each in _ml_dtypes()]
-    # The block's end forgets all that it was given, even what the program had allowed before.
+    # On exit, `safe_globals` removes all that it was given, even what the program had allowed.
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([each for each in needed if each not in allowed]):
         return torch_internals.load_in_place(_Reader(data), data, place)
@@ -114,7 +119,7 @@ def torch_save(state: Any, stream: Any) -> None:
 def unloadable(
     value: Any, key: Key = (), within: tuple[int, ...] = ()
 ) -> Iterator[tuple[Key, Any]]:
-    """The values, and the keys of dicts, that cannot be saved so that `load` reads them.
+    """Yield the key and the value of each item, or dict key, that `load` could not read back.
 
     `within` has the ids of the containers around the value, to refuse one that holds itself.
     """
@@ -145,7 +150,10 @@ def is_plain_tensor(value: object) -> bool:
 
 
 def _copied(storage: Any) -> Any:
-    """Faulting new pages in takes several times as long as the copy, unless they are huge."""
+    """Copy a storage, into huge pages if it is large.
+
+    With ordinary pages, the page faults take several times as long as the copy itself.
+    """
     import torch
 
     if storage.nbytes() < 4 * HUGE_PAGE_BYTES:
@@ -164,7 +172,10 @@ def is_everyday(kind: type) -> bool:
 
 
 def _everyday_class(module: str, name: str) -> type | None:
-    """A class whose instances are mere values. Only `ml_dtypes` is ever imported to find it."""
+    """Return the named class if its instances are plain values, and otherwise None.
+
+    No module is imported to find the class, except for `ml_dtypes`.
+    """
     if module == "ml_dtypes":
         with suppress(ImportError):
             importlib.import_module(module)
@@ -188,7 +199,7 @@ def is_record(kind: type) -> bool:
 
 
 def _builder(kind: type) -> type:
-    """What a file gets for this class. For a record it is a stand-in that runs no constructor."""
+    """Return what the unpickler calls for this class. For a record, that skips its constructor."""
 
     def new(_: type, *items: Any) -> Any:
         return tuple.__new__(kind, items) if issubclass(kind, tuple) else object.__new__(kind)
@@ -197,7 +208,7 @@ def _builder(kind: type) -> type:
 
 
 def _ml_dtypes() -> list[type]:
-    """The scalar types that `ml_dtypes` adds to NumPy, such as the bfloat16 of JAX's arrays."""
+    """Return the scalar types that `ml_dtypes` adds to NumPy, such as JAX's bfloat16."""
     exported = getattr(sys.modules.get("ml_dtypes"), "__dict__", {}).values()
     classes = (each for each in exported if isinstance(each, type))
     return [each for each in classes if issubclass(each, sys.modules["numpy"].generic)]
@@ -221,7 +232,7 @@ def _is_data(leaf: object) -> bool:
 
 
 def _numpy_builders() -> list[Any]:
-    """What NumPy's pickles call. A scheduler written with NumPy leaves its scalars everywhere."""
+    """Return what NumPy's pickles call. A scheduler that uses NumPy leaves scalars in its state."""
     try:
         import numpy
     except ImportError:
@@ -232,7 +243,7 @@ def _numpy_builders() -> list[Any]:
 
 
 class _Reader(io.RawIOBase):
-    """A stream over memory, of which `io.BytesIO` would make a copy."""
+    """A stream that reads from a memoryview. `io.BytesIO` would copy the data first."""
 
     def __init__(self, data: memoryview) -> None:
         self._data, self._at = data, 0
@@ -252,7 +263,7 @@ class _Reader(io.RawIOBase):
 
 
 class _TorchPickler(pickle.Pickler):
-    """Has deques and defaultdicts built in one call, as torch's safe loader cannot fill them."""
+    """Pickles a deque or a defaultdict as one call, since torch's safe loader cannot fill them."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is deque:
@@ -266,6 +277,8 @@ _TORCH_PICKLE = SimpleNamespace(__name__="pickle", Pickler=_TorchPickler)
 
 
 class _DataUnpickler(pickle.Unpickler):
+    """Loads a `.pkl` file, and refuses every class and function that is not on the allow-list."""
+
     def __init__(self, stream: io.BufferedReader) -> None:
         super().__init__(stream)
         builders = [*BUILT_IN, *_numpy_builders()]

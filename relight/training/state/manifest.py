@@ -1,7 +1,8 @@
 """The files of a `State` checkpoint: which rank writes what, and where a restore finds it.
 
 The ranks compare fingerprints of their objects, and each distinct copy is written once, by the
-lowest rank that has it. `state.json` lists rank 0's. A rank that differs has a list of its own.
+lowest rank that has it. `state.json` lists rank 0's objects and their files. A rank whose objects
+differ from rank 0's writes its own list, `objects.json`.
 """
 
 import re
@@ -20,14 +21,18 @@ MANIFEST = "state.json"
 GENERATORS = "generators.json"
 OWN_ENTRIES = "objects.json"
 FORMAT = 3
-"""All are read the same way. Format 1 has no copies by rank, gradients or added parameter groups,
-and format 2 has no checksums or places within an epoch.
+"""The version of `state.json` that is written. All versions are read by the same code.
+
+Format 1 has no copies by rank, gradients or added parameter groups, and format 2 has no checksums
+or places within an epoch.
 """
 _DEVICE_ERROR = re.compile(r"\b(CUDA|HIP) (driver |unknown )?error")
-"""Anywhere in the text, since `load_state_dict` quotes what each tensor's copy has raised."""
+"""Matches anywhere in a message, since `load_state_dict` quotes the error of each tensor's copy."""
 
 
 class Fingerprints(NamedTuple):
+    """The hashes by which ranks compare one object: its state, its buffers and its entry."""
+
     state: int
     buffers: int
     entry: int
@@ -47,7 +52,10 @@ class Fingerprints(NamedTuple):
 
 
 def with_checksums(part: Part, snapshot: Snapshot) -> Snapshot:
-    """The snapshot, with the checksums that its load will be held to. It has its own buffers."""
+    """Add the checksums that verify a later load to the snapshot's entry.
+
+    Buffers are hashed from the snapshot, since in a rescue they may differ from the live ones.
+    """
     found = checksums.of(part.checked_state() | snapshot.buffers)
     return replace(snapshot, entry=snapshot.entry | {"checksums": found}) if found else snapshot
 
@@ -60,7 +68,7 @@ def files_to_write(
     ended: bool,
     position: Position,
 ) -> dict[str, Any]:
-    """What goes into each of a rank's files, but for its generators."""
+    """Return the contents of each file that this rank writes, except for its generators' file."""
     files: dict[str, Any] = {}
     entries = {}
     for part, snapshot in snapshots.items():
@@ -95,7 +103,7 @@ def files_to_write(
 
 
 class Manifest:
-    """What a checkpoint holds for one rank. A rank that it does not know gets rank 0's."""
+    """Loads one rank's objects from a checkpoint. A rank that was not in the save gets rank 0's."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
         self.checkpoint, self.step = checkpoint, checkpoint.step
@@ -109,13 +117,14 @@ class Manifest:
             self.read_json(own) if own in checkpoint.files else fields["objects"]
         )
         self.names = sorted(name for name in self.entries if name.isidentifier())
-        """Of the objects that were given to `State`, which adds their gradients itself."""
+        """The names of the objects that were given to `State`, without the parts that it adds."""
         self.ended: bool = fields["ended"]
         self.position = Position.from_json(fields.get("position", {}))
         self.world_size: int | None = fields.get("world_size")
         self.data_sizes = frozenset[int](fields.get("data_sizes", ()))
 
     def load(self, part: Part) -> None:
+        """Restore and verify one part. Raise `CheckpointMismatch` if it does not fit."""
         entry = self.entries.get(part.name, {})
         try:
             part.restore(self.checkpoint, entry)
@@ -133,7 +142,7 @@ class Manifest:
             raise self.mismatch(f"{part.name}: {type(problem).__name__}: {problem}") from problem
 
     def equal_on_all_ranks(self) -> dict[str, tuple[bool, bool]]:
-        """Of each object: whether its state was, and whether its buffers were."""
+        """Return for each object whether its state, and its buffers, were equal on all ranks."""
         if (self.world_size or 1) == 1:
             return {}
         entries = self.entries.items()

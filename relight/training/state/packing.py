@@ -1,4 +1,8 @@
-"""Copies what is small in an object at a step boundary, while its large tensors stay in place."""
+"""Copies the small values of an object at a step boundary, and leaves its large tensors in place.
+
+A rescue's record holds the packed bytes. A survivor later unpacks each rank's record around its own
+large tensors.
+"""
 
 import ctypes
 import io
@@ -13,7 +17,7 @@ SMALL_BYTES = 64 << 10
 
 
 def pack(value: Any, small_bytes: int = SMALL_BYTES) -> tuple[bytes, list[Any]]:
-    """A copy of the value without the tensors above `small_bytes`, and a list of those."""
+    """Return the value pickled without its tensors above `small_bytes`, and a list of those."""
     packer = _Packer(stream := io.BytesIO(), small_bytes)
     packer.fast = True  # no memo, so that equal values give equal bytes
     packer.dump(value)
@@ -21,7 +25,7 @@ def pack(value: Any, small_bytes: int = SMALL_BYTES) -> tuple[bytes, list[Any]]:
 
 
 def unpack(data: bytes, large: Sequence[Any]) -> Any:
-    """The value that was packed, on this or another rank, around this rank's large tensors."""
+    """Rebuild a value that any rank has packed, using this rank's `large` tensors."""
 
     class Unpacker(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -48,6 +52,7 @@ class _Packer(pickle.Pickler):
 
 
 def _large_tensor(index: int) -> Any:
+    """Mark a large tensor's place in a pickle. `unpack` replaces this function with a lookup."""
     raise LookupError("only `unpack` has the large tensors")
 
 

@@ -19,11 +19,11 @@ from relight.training.state import formats
 from relight.training.state.trees import Key, dotted, leaves, mapped
 
 Indexes = Mapping[str, Mapping[str, Any]]
-"""For each rank's index file, where its piece of each tensor lies within the whole."""
+"""Each rank's index file, which says where its piece of each tensor lies in the full tensor."""
 
 
 def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
-    """The state with an empty meta tensor for each sharded one, and this rank's pieces as files."""
+    """Return the state with meta tensors for its sharded ones, and this rank's pieces as files."""
     sharded = {dotted(key): leaf for key, leaf in leaves(state) if is_sharded(leaf)}
     if not sharded:
         return state, {}
@@ -39,7 +39,7 @@ def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
 
 
 def join(name: str, whole: Any, checkpoint: Checkpoint, layout_of: Callable[[Key], Any]) -> Any:
-    """The saved state, with each tensor sharded like the live one that `layout_of` finds."""
+    """Return the saved state, with each tensor sharded like the live one that `layout_of` finds."""
     unfilled: dict[str, torch.Tensor] = {}
 
     def lay_out(key: Key, leaf: Any) -> Any:
@@ -81,6 +81,7 @@ def is_sharded(value: object) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
+    """Return this rank's piece of a sharded tensor, or all of a plain one, detached."""
     piece: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return piece
 
@@ -102,9 +103,10 @@ def _is_index(file: str, folder: str) -> bool:
 
 
 def _pieces(key: str, indexes: Indexes) -> dict[str, Any]:
-    """A tensor's distinct pieces, each by the first index that lists it.
+    """Return a tensor's distinct pieces, each keyed by the first index file that lists it.
 
-    A tensor on a part of a mesh, such as `mesh["dp"]`, is saved once by each such part.
+    There may be duplicates, because a tensor on a submesh, such as `mesh["dp"]`, is saved once by
+    each submesh.
     """
     holders: dict[Any, str] = {}
     for file, index in indexes.items():
@@ -114,7 +116,7 @@ def _pieces(key: str, indexes: Indexes) -> dict[str, Any]:
 
 
 def _box(tensor: Any) -> Any:
-    """The offsets and sizes of this rank's piece within the whole tensor."""
+    """Return the offsets and sizes of this rank's piece within the full tensor."""
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     if not is_sharded(tensor):
@@ -152,7 +154,7 @@ def _fill(tensors: dict[str, torch.Tensor], folder: str, checkpoint: Checkpoint)
 def _plan(
     tensors: dict[str, torch.Tensor], folder: str, checkpoint: Checkpoint
 ) -> dict[str, list[Any]]:
-    """What to copy out of each file that this rank needs."""
+    """Return the slices that this rank must copy out of each shard file."""
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -160,7 +162,8 @@ def _plan(
     saved = {file: formats.loads(file, data) for file, data in checkpoint.mapped(*indexes).items()}
     reads = defaultdict(list)
     for key, tensor in tensors.items():
-        # The tensor's own mesh goes first, as another may hold other values under the same name.
+        # Prefer the ranks of the tensor's own submesh. Another submesh may have saved different
+        # values under the same name.
         mesh = _ranks_of(tensor) if is_sharded(tensor) else []
         near = {file: saved[file] for rank in mesh if (file := f"{folder}/{rank}.json") in saved}
         pieces = _pieces(key, near | saved)

@@ -19,7 +19,7 @@ Readable: TypeAlias = "Checkpoint | Commit | ModelInfo | str | os.PathLike[str]"
 
 @contextmanager
 def opened(source: Readable, storage_options: Mapping[str, Any] | None) -> Iterator[Checkpoint]:
-    """Open the source as a `Checkpoint`. The files that it downloads last until the block ends."""
+    """Open the source as a `Checkpoint`. Downloaded files are deleted when the block ends."""
     if isinstance(source, Checkpoint):
         yield source
     elif isinstance(source, str | os.PathLike):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Key = tuple[Any, ...]
-"""The way from the root to a leaf."""
+"""The dict keys and list indices that lead from the root to a leaf."""
 
 DICTS = (dict, OrderedDict, Counter, defaultdict)
 
@@ -23,7 +23,7 @@ def leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def mapped(tree: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
-    """A copy of the tree with `change(key, leaf)` in place of each leaf."""
+    """Return a copy of the tree with `change(key, leaf)` in place of each leaf."""
     if type(tree) in DICTS:
         result = copy.copy(tree)  # keeps the versions that a module notes on its state dict
         for name, value in tree.items():

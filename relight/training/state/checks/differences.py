@@ -1,4 +1,7 @@
-"""Finds where two checkpoints, or what two runs wrote, differ: in which file, and at which key."""
+"""Finds the file and the key at which two checkpoints, or two runs' output files, differ.
+
+`relight check` uses this to show where an interrupted run has departed from an unbroken one.
+"""
 
 import gzip
 import json
@@ -34,21 +37,21 @@ NOT_COMPARED = {
         "*trainer_state.json:log_history.*_per_second",
     ),
 }
-"""Patterns for FILE or FILE:KEY, in a checkpoint that has a file like the one on the left.
+"""The FILE or FILE:KEY patterns to ignore, in a checkpoint that has a file matching the dict's key.
 
-They hold times, paths and bookkeeping. A generator that nobody seeds or uses differs too, and one
-that matters shows in the weights.
+They cover times, paths and bookkeeping. They also cover random generators: one that nobody seeds or
+uses differs between runs, and one that matters shows in the weights.
 """
 LIBRARIES = {"builtins", "collections", "copyreg", "_codecs", "numpy", "torch"}
-"""Whose classes a pickle is given. The user's own may not be importable here."""
+"""The packages whose classes are really unpickled. The user's own may not be importable here."""
 ONLY_ONE, OTHER_BYTES = "only one of the runs saved it", "other bytes"
 
 
 class Difference(NamedTuple):
     file: str
-    """Empty for a metric, whose name is the key."""
+    """The file's name. It is empty for a metric, whose name is in `key`."""
     key: str
-    """Empty if it is the whole file."""
+    """The dotted key within the file. It is empty if the difference concerns the whole file."""
     how: str
 
     def __str__(self) -> str:
@@ -61,7 +64,7 @@ class Difference(NamedTuple):
 def differences(
     names: set[str], one: Path, other: Path, equal: set[str], *, every_key: bool = False
 ) -> Iterator[Difference]:
-    """Yield the first difference in each file, or all. Files known to be `equal` are not read."""
+    """Yield each file's first difference, or all with `every_key`. Skip the files in `equal`."""
     ignored = [
         pattern
         for marker, patterns in NOT_COMPARED.items()
@@ -99,6 +102,7 @@ def _compare(
 
 
 def _items(value: Any) -> dict[Any, Any] | None:
+    """Return the children of a container or an object by key, or None if the value is a leaf."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple | deque):
@@ -111,13 +115,15 @@ def _items(value: Any) -> dict[Any, Any] | None:
 
 
 def how_values_differ(one: Any, other: Any) -> str | None:
+    """Describe how two leaf values differ, or return None if they are equal."""
     if _is_array(one) and _is_array(other):
         if (one.shape, one.dtype) != (other.shape, other.dtype):
             return f"{one.dtype} {list(one.shape)} against {other.dtype} {list(other.shape)}"
         if _bits(one) == _bits(other):
             return None
         if one.shape:
-            count = ((one != other) & ((one == one) | (other == other))).sum()  # but for two NaNs
+            # Two NaNs count as equal.
+            count = ((one != other) & ((one == one) | (other == other))).sum()
             return f"{int(count)} of {len(one.reshape(-1))} values differ"
         one, other = one.item(), other.item()
     elif type(one) is type(other) and (one == other or _bits(one) == _bits(other)):
@@ -130,12 +136,12 @@ def _is_array(value: Any) -> bool:
 
 
 def _bits(value: Any) -> int:
-    """Equal for equal NaNs too."""
+    """Hash a value's bytes, so that identical NaNs compare as equal."""
     return fingerprint(value)
 
 
 def _load(file: Path) -> Any:
-    """What a file holds, or its bytes if it is of no known kind or not what its name says."""
+    """Return a file's parsed contents, or its bytes if its kind is unknown or parsing fails."""
     try:
         return os.readlink(file) if file.is_symlink() else _parse(file)
     except Exception:  # each library has its own errors for a file that was cut short
@@ -146,7 +152,7 @@ def _parse(file: Path) -> Any:
     match file.suffix:
         case ".json":
             return json.loads(file.read_bytes())
-        case ".gz":  # this and the next hold the time at which they were written
+        case ".gz":  # A .gz or .zip file holds a timestamp, so compare only its contents.
             return gzip.decompress(file.read_bytes())
         case ".zip":
             with zipfile.ZipFile(file) as archive:
@@ -178,7 +184,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _StandIn(dict[Any, Any]):
-    """Keeps all that pickle gives an object, whatever its class."""
+    """Replaces a class outside `LIBRARIES`, and keeps what pickle passes to it for comparison."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> "_StandIn":
         (self := super().__new__(cls)).update(enumerate(arguments), **options)

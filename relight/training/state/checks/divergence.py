@@ -1,4 +1,8 @@
-"""Keeps weights and optimizer state that are not finite from displacing a good checkpoint."""
+"""Refuses a save whose weights or optimizer state hold NaN or infinity.
+
+Such a save could displace the last good checkpoint, so the check raises `Diverged` before the
+worker receives it.
+"""
 
 import cmath
 from collections.abc import Callable, Iterable
@@ -15,10 +19,11 @@ NAMES_SHOWN = 3
 def start_check(
     weights: Iterable[tuple[str, Any]], step: int, last_saved: int, is_writer: bool
 ) -> Callable[[], None]:
-    """Start checking that the weights are finite. The result raises `Diverged` if one is not.
+    """Start checking the weights, and return a function that raises `Diverged` for a bad one.
 
-    Every rank calls both. In between, weights on the CPU are read by another thread, as that takes
-    half as long as copying them. `is_writer` says whether this rank saves whole weights.
+    Every rank calls both functions. In between, another thread reads the weights that are on the
+    CPU, because that takes half as long as copying them. `is_writer` says whether this rank saves
+    unsharded weights.
     """
     if not (distinct := _distinct(weights)):
         return lambda: None
@@ -41,7 +46,10 @@ def start_check(
 def check_alone(
     weights: Iterable[tuple[str, Any]], step: int, last_saved: int, is_writer: bool
 ) -> Callable[[], None]:
-    """The same with no collective, for any thread. Only a rank that saves a bad weight raises."""
+    """Return a check like `start_check`'s that uses no collective, and so can run on any thread.
+
+    It raises only on a rank that saves a bad weight.
+    """
     distinct = _distinct(weights)
     pieces = _saved_here(distinct, is_writer) if distinct else {}
     return lambda: refuse(not_finite(pieces), step, last_saved)
@@ -55,6 +63,7 @@ def _distinct(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def refuse(names: list[str], step: int, last_saved: int) -> None:
+    """Raise `Diverged` for the named tensors, if there are any."""
     if not names:
         return
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
@@ -71,6 +80,7 @@ def refuse(names: list[str], step: int, last_saved: int) -> None:
 
 
 def _saved_here(weights: dict[str, Any], is_writer: bool) -> dict[str, Any]:
+    """Return the tensors, or the local shards of them, that this rank saves and so must check."""
     import torch
 
     from relight.training.state.shards import is_sharded, local
@@ -87,6 +97,7 @@ def _saved_here(weights: dict[str, Any], is_writer: bool) -> dict[str, Any]:
 
 
 def not_finite(pieces: dict[str, Any]) -> list[str]:
+    """Return the names of the tensors that hold NaN or infinity."""
     # A sum reads the memory once and allocates nothing, where isfinite() makes several passes.
     # All sums are started before any is read, so that a GPU is waited for once.
     sums = {
@@ -99,7 +110,7 @@ def not_finite(pieces: dict[str, Any]) -> list[str]:
 
 
 def _is_sound(piece: Any) -> bool:
-    """Training cannot have made a frozen parameter diverge, and a mask holds -inf on purpose."""
+    """Whether all values are finite. A frozen parameter, such as a mask, may also hold -inf."""
     is_sound = piece.isfinite()
     return bool((is_sound | (piece == -cmath.inf) if _is_frozen(piece) else is_sound).all())
 
@@ -111,6 +122,7 @@ def _is_frozen(tensor: Any) -> bool:
 
 
 def _from_any_rank(names: list[str]) -> list[str]:
+    """Return the names from the highest rank that has any. Every rank calls this."""
     import torch
     import torch.distributed as dist
 

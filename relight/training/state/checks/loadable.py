@@ -21,7 +21,7 @@ MakeWriter = Callable[[str, Any], Writer]
 
 
 def prove(snapshots: Mapping[Part, Snapshot]) -> None:
-    """End the attempt unless these could be loaded. Every rank calls this."""
+    """End the attempt if a resume could not load these states. Every rank calls this."""
     pieces = {file: each for saved in snapshots.values() for file, each in saved.shards.items()}
     prove_readable({part.file: saved.state for part, saved in snapshots.items()} | pieces)
     by_rank = current().gather({file: pieces[file] for file in pieces if file.endswith(".json")})
@@ -50,7 +50,7 @@ def prove_readable(
 
 
 def _culprit(value: Any, key: Key, problem: Callable[[Any], str | None]) -> tuple[Key, Any]:
-    """The innermost value that has a problem, within one that has."""
+    """Return the key and the value of the innermost item that makes `value` fail to load."""
     items = enumerate(value) if type(value) in formats.COLLECTIONS else ()
     for name, item in value.items() if type(value) in DICTS else items:
         if problem(item):
@@ -59,6 +59,7 @@ def _culprit(value: Any, key: Key, problem: Callable[[Any], str | None]) -> tupl
 
 
 def _problem(name: str, writer: MakeWriter, state: Any) -> str | None:
+    """Write the state and read it back. Return the error as text, or None if there is none."""
     try:
         writer(name, state)(stream := io.BytesIO())  # type: ignore[arg-type]
         formats.loads(name, stream.getbuffer())
@@ -69,7 +70,7 @@ def _problem(name: str, writer: MakeWriter, state: Any) -> str | None:
 
 
 def _shrunk(key: Key, leaf: Any) -> Any:
-    """A dense tensor or an array with one element and the same type. Anything else as it is."""
+    """Cut a dense tensor or an array down to one element, also within a record or a namespace."""
     if (numpy := sys.modules.get("numpy")) and type(leaf) is numpy.ndarray:
         return leaf if leaf.dtype.hasobject else leaf.flat[:1]
     is_record = formats.is_record(type(leaf)) or type(leaf) in formats.NAMESPACES

@@ -1,8 +1,9 @@
 """Finds a rank that has computed a wrong bit, by comparing DDP's replicas before each save.
 
 DDP gives every rank the same gradients, so equal weights stay equal to the last bit. A program may
-mean them to differ, so only what was equal after its first step is held to that. A later
-difference is the program's if DDP had no part in those weights, or if it comes back in the retry.
+make its replicas differ on purpose, so they are compared only if they were equal after the first
+step. A later difference is blamed on the program, and not on the hardware, if DDP did not average
+those weights or if the difference comes back in the retry.
 """
 
 from collections import Counter, defaultdict
@@ -19,21 +20,22 @@ from relight.training.state.parts import wrappers
 from relight.wording import ranks_named
 
 PIECES = 16
-"""Into how many a tensor that differs is cut. A flipped bit changes one of them."""
+"""The number of pieces into which a differing tensor is cut. A flipped bit changes only one."""
 
 
 class Digest(NamedTuple):
     """What one rank tells the others about its replica."""
 
     checksums: dict[str, int]
-    """By object."""
+    """One checksum for each compared object, by the object's name."""
     rates: list[float]
     is_synchronised: bool
+    """False once this rank has made an update from gradients that DDP may not have averaged."""
 
 
 class Replicas:
     def __init__(self, objects: Mapping[str, Any], equal: Collection[str] | None = None) -> None:
-        """`equal` names the objects that the ranks agreed on, if a restored checkpoint says."""
+        """`equal` names the objects that were equal on all ranks in the restored checkpoint."""
         session, targets = current(), {k: wrappers.unprepared(v) for k, v in objects.items()}
         modules = {k: v for k, v in targets.items() if isinstance(v, torch.nn.Module)}
         self._ddps = [ddp for module in modules.values() for ddp in wrappers.replicated(module)]
@@ -44,7 +46,7 @@ class Replicas:
         }
         is_compared = session.compares_replicas and session.context.world_size > 1
         if any(each and name not in (equal or ()) for name, each in self._weights.items()):
-            equal = None  # a part of it may be equal still
+            equal = None  # Some of its weights may still be equal, so find out after a step.
         self._equal = equal if is_compared and self._ddps else ()
         restored = session.restore() if self._equal != () else None
         self._agreed_at = restored.step if restored else 0
@@ -54,10 +56,11 @@ class Replicas:
                 optimizer.register_step_pre_hook(lambda *_: self._note_update())
 
     def end_step(self) -> None:
-        """Every rank calls this after each step. After the first, it learns what is equal."""
+        """After the first step, find out whether the replicas are equal. Every rank calls this."""
         if self._equal is None:
             self._equal = [*self._weights, *self._optimizers]
-            # All or none: Adam's first update may be equal on ranks whose gradients were not.
+            # Compare all objects or none, because Adam's first update may give equal weights on
+            # ranks whose gradients differed.
             if _differing(current().gather(self.digest())) and not self._leave_out(self._spread()):
                 self._equal = ()
 
@@ -75,7 +78,10 @@ class Replicas:
         return Digest(checksums, rates, self._is_synchronised)
 
     def compare(self, digests: Sequence[Digest], step: int) -> None:
-        """Raises on every rank if they differ, in such a way that the odd one is the cause."""
+        """Raise on every rank if the replicas differ and the program does not explain that.
+
+        If the program does explain it, stop comparing them, or only the weights that it edits.
+        """
         agreed_at, self._agreed_at = self._agreed_at, step
         if not (names := _differing(digests)):
             return
@@ -103,7 +109,7 @@ class Replicas:
         return {f"{k}.{key}": each for k, v in self._weights.items() for key, each in v.items()}
 
     def _spread(self) -> Counter[str]:
-        """In how many of its pieces each weight differs. Every rank calls this."""
+        """Count for each weight the pieces that differ between ranks. Every rank calls this."""
         named = self._named()
         names = _unequal({name: _checksum([each]) for name, each in named.items()})
         cut = {name: named[name].detach().flatten().tensor_split(PIECES) for name in names}
@@ -111,12 +117,15 @@ class Replicas:
         return Counter(name for name, _ in _unequal(pieces))
 
     def _unaveraged(self, spread: Counter[str]) -> list[str]:
-        """The weights that were frozen at the start, and differ too widely for a flipped bit."""
+        """Return the weights that began frozen, and differ too widely for a flipped bit."""
         wide = [name for name in spread if spread[name] > PIECES // 4]
         return current().gather([name for name in wide if name in self._frozen])[0]
 
     def _leave_out(self, spread: Counter[str]) -> bool:
-        """Stop comparing frozen weights that the program edits. True if all else is equal."""
+        """Stop comparing the frozen weights that the program edits.
+
+        Return True if there were any, and everything else is equal on all ranks.
+        """
         if not (edited := self._unaveraged(spread)):
             return False
         if any(current().gather(any(self._named()[name].requires_grad for name in edited))):
@@ -127,12 +136,12 @@ class Replicas:
         return not _differing(current().gather(self.digest()))
 
     def _note_update(self) -> None:
-        """An update after `no_sync`, as in local SGD, is meant to set the ranks apart."""
+        """Note an update after `no_sync`, as in local SGD, which makes ranks differ on purpose."""
         self._is_synchronised &= not any(map(torch_internals.may_skip_all_reduce, self._ddps))
 
 
 def _unequal(values: Mapping[Any, int]) -> list[Any]:
-    """The keys whose values differ between the ranks. Every rank calls this."""
+    """Return the keys whose values differ between the ranks. Every rank calls this."""
     first, *others = current().gather(values)
     return [key for key in first if any(each.get(key) != first[key] for each in others)]
 
@@ -142,13 +151,13 @@ def _differing(digests: Sequence[Digest]) -> list[str]:
 
 
 def _checksum(values: Sequence[Any]) -> int:
-    """Sum each tensor's words, on its own device. No single flipped bit escapes that."""
+    """Hash the plain, dense tensors among the values, each on its own device."""
     plain = (v for v in values if type(v) in (torch.Tensor, torch.nn.Parameter))
     return checksum([tensor for tensor in plain if tensor.layout == torch.strided])
 
 
 def _groups(digests: Sequence[Digest], name: str) -> list[list[int]]:
-    """The ranks that agree with one another on this object, the largest group first."""
+    """Group the ranks by their checksum of the named object, with the largest group first."""
     ranks = defaultdict(list)
     for rank, digest in enumerate(digests):
         ranks[digest.checksums.get(name)].append(rank)

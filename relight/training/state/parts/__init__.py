@@ -1,9 +1,11 @@
 """How each kind of object that `State` is given is saved and restored.
 
-`part` is the interface, and serves any object with a state dict. `factory` picks a subclass:
-`modules`, `optimizers` and `tensors` for torch's objects, `gradients` for those that a loop carries
-between steps, and `streams` for loaders and datasets that resume in mid-epoch.
+`part` is the interface, and serves any object with a state dict. `factory` picks a subclass, with
+the help of `torch_objects`: `modules`, `optimizers` and `tensors` for torch's objects, and
+`streams` for loaders and datasets that resume in mid-epoch. It adds parts for the `gradients` that
+a loop carries between steps, and for the program's `samplers`.
 
-`adapters` gives generators and tensors a state dict, `wrappers` sees through DDP and
-`torch.compile`, and `modes` tracks `eval()` and freezing.
+`adapters` gives generators, tensors and plain data a state dict, `wrappers` sees through DDP and
+`torch.compile`, and `modes` tracks `eval()` and freezing. `schedules` applies a scheduler's changed
+settings, and `neighbours` tells a part about the other objects in its `State`.
 """

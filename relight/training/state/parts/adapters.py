@@ -1,7 +1,7 @@
-"""Gives `state_dict` and `load_state_dict` to everyday objects that lack them.
+"""Gives `state_dict` and `load_state_dict` to random generators, tensors and plain data.
 
-Those are random generators, tensors and plain data. Each is restored in place, since the program
-holds it by names that `State` cannot bind.
+Each object is restored in place, because the program refers to it by names that `State` cannot
+rebind.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ class Adapter:
 
 
 def adapted(target: Any) -> Any:
-    """An adapter for a random generator or a tensor. Anything else is returned as it is."""
+    """Return an adapter for a random generator or a tensor, and any other object as it is."""
     if isinstance(target, random.Random):
         return Adapter(target, target.getstate, target.setstate)
     if numpy := sys.modules.get("numpy.random"):
@@ -43,7 +43,7 @@ def adapted(target: Any) -> Any:
 
 
 def given(target: Any) -> Any:
-    """What `State` saves for an object that it is given. Plain data is restored in place."""
+    """Return an adapter for an object that `State` is given, unless it has its own `state_dict`."""
     kind = type(target)
     if hasattr(target, "state_dict"):
         return target
@@ -55,7 +55,7 @@ def given(target: Any) -> Any:
 
 
 def new_generator(kind: type, state: Any) -> Any:
-    """A random generator of this class that can take the state."""
+    """Make a random generator of class `kind` into which `state` can be loaded."""
     numpy = sys.modules.get("numpy.random")
     if numpy and kind is numpy.Generator:
         return kind(getattr(numpy, state["bit_generator"])())
@@ -67,7 +67,7 @@ def is_array(value: Any) -> bool:
 
 
 def put_in_place(live: Any, saved: Any) -> bool:
-    """Give a mutable value the contents of `saved`. Returns False if the two do not fit."""
+    """Give a mutable value the contents of `saved`. Return False if the two do not fit."""
     kind = type(live)
     if formats.is_plain_tensor(live) or is_array(live):
         form = live.shape, live.dtype
@@ -98,16 +98,17 @@ def put_in_place(live: Any, saved: Any) -> bool:
 
 
 def _is_writable(live: Any) -> bool:
-    """False for a sparse or a broadcast tensor, and for an array that is read-only."""
+    """Return False for a sparse, broadcast or inference tensor, and for a read-only array."""
     if is_array(live):
         return bool(live.flags.writeable)
     return is_dense(live) and not live.is_inference() and all(live.stride())
 
 
 def _reused(live: Any, saved: Any, containers: Collection[type] = (*DICTS, list, deque)) -> Any:
-    """What to put into a container in place of `live`, which is itself reused if it can be.
+    """Return the value for a restored container: `live`, filled in place, or else `saved`.
 
-    A tensor is reused only if an optimizer may hold it, since any other may be a view of the data.
+    A tensor is reused only if an optimizer may hold it. Any other tensor may be a view of the
+    dataset, which must not be overwritten.
     """
     is_trained = formats.is_plain_tensor(live) and live.requires_grad and live.is_leaf
     return live if (is_trained or type(live) in containers) and put_in_place(live, saved) else saved

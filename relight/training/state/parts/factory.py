@@ -11,10 +11,11 @@ from relight.training.state.parts.samplers import SamplersPart
 from relight.training.state.parts.streams import stream_part
 
 SAVED_IN_PART = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"
-"""Their `state_dict` needs a collective first, or leaves out what other ranks hold."""
+"""The classes whose `state_dict` needs a collective first, or leaves out what other ranks hold."""
 
 
 def check_given(objects: Mapping[str, Any]) -> None:
+    """Raise if an object that `State` is given has an unusable name, or cannot be saved."""
     for name, target in objects.items():
         if not name.isidentifier():
             raise ValueError(f"State's names become file names: {name!r} should be an identifier.")
@@ -27,6 +28,7 @@ def check_given(objects: Mapping[str, Any]) -> None:
 
 
 def parts_of(objects: Mapping[str, Any]) -> list[Part]:
+    """Return a part for each object, followed by the parts for gradients and for the samplers."""
     objects = {name: given(target) for name, target in objects.items()}
     for name, target in objects.items():
         _refuse_if_partial(name, target)

@@ -1,7 +1,8 @@
 """Saves the gradients that a loop carries from one step into the next, and no others.
 
-Most loops throw a step's gradients away, and saving those would add a third to a checkpoint. They
-count as carried if no update has used them, or if one tensor has lasted through two steps.
+Most loops throw a step's gradients away, and saving those would add a third to a checkpoint.
+Gradients count as carried if no update has used them yet, or if the same gradient tensor has lasted
+through two steps.
 """
 
 import weakref
@@ -23,7 +24,7 @@ Reference = Callable[[], torch.Tensor | None]
 
 
 class GradientsPart(TensorPart):
-    """Saves the gradients of an optimizer's parameters, or a module's outside `optimizers`."""
+    """Saves the gradients of an optimizer's parameters, or of a module's that no optimizer has."""
 
     is_large = is_kept_equal = True
 
@@ -36,7 +37,7 @@ class GradientsPart(TensorPart):
         self._last_seen: Reference | None = None
         self._last_used: Reference | None = None
         self._is_kept: bool | None = None
-        """Whether the loop adds to the tensors of earlier steps. None until that has been seen."""
+        """Whether the loop reuses its gradient tensors across steps, or None if not yet known."""
         self._is_carried = False
         self._reload: Callable[[], None] | None = None
         self._has_hook = torch_internals.has_step_hooks(self.target)
@@ -52,7 +53,7 @@ class GradientsPart(TensorPart):
         self._last_seen = seen
 
     def end_epoch(self) -> None:
-        """Nothing is noted, or the last step's gradients would seem to have lasted through two."""
+        """Do nothing, or the last step's gradients would seem to have lasted through two steps."""
 
     def snapshot(self) -> Snapshot:
         saved = super().snapshot()
@@ -66,11 +67,13 @@ class GradientsPart(TensorPart):
 
     def resume(self) -> None:
         if self._reload:
-            self._reload()  # a `zero_grad()` before the loop was meant for its first step
+            # Undo a `zero_grad()` above the loop, which was meant only for the run's first step.
+            self._reload()
             self._last_seen = self._first()
 
     def fingerprint(self) -> int | None:
-        # Until the loop is reached they may change freely, since `resume` loads them again.
+        # The gradients may change freely until the loop is reached, since `resume` loads them
+        # again.
         return fingerprint(self._state()) if self._last_seen else None
 
     def is_settled(self) -> bool:
@@ -80,11 +83,11 @@ class GradientsPart(TensorPart):
         self._last_used = self._first()
 
     def _first(self) -> Reference | None:
-        """A weak reference to the first gradient, which stands for all. It holds no memory."""
+        """Return a weak reference to the first gradient, which represents all of them."""
         return next((weakref.ref(gradient) for _, gradient in self._gradients()), None)
 
     def _keyed(self) -> dict[Any, torch.Tensor]:
-        """A module's parameters go by name. An optimizer's are in the checkpoint's order."""
+        """Return a module's parameters by name, or an optimizer's by index in the checkpoint."""
         by_index: dict[Any, torch.Tensor] = (
             {} if self._named else dict(enumerate(self._parameters()))
         )
@@ -106,7 +109,7 @@ class GradientsPart(TensorPart):
             parameter.grad = gradient.to(parameter.device)
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        # A released checkpoint has a module's gradients by index.
+        # Checkpoints from earlier releases key a module's gradients by index.
         parameters = dict(enumerate(self._parameters())) | self._keyed()
         return lambda key: parameters[key[0]]
 
@@ -114,5 +117,6 @@ class GradientsPart(TensorPart):
 def gradient_parts(parts: Sequence[Part]) -> list[Part]:
     optimizers = [each for each in parts if isinstance(each, OptimizerPart)]
     modules = [each for each in parts if isinstance(each, ModulePart)]
-    # A module's other gradients count too: they are clipped with the rest, or join a later group.
+    # Gradients outside every optimizer matter too: they may be clipped together with the rest, or
+    # their parameters may join an optimizer later.
     return [*map(GradientsPart, optimizers), *(GradientsPart(each, optimizers) for each in modules)]

@@ -1,4 +1,4 @@
-"""What a loop may switch in a module and its state dict leaves out: freezing, and `eval()`."""
+"""Tracks a module's `training` and `requires_grad` switches, which its state dict leaves out."""
 
 import torch
 
@@ -6,7 +6,10 @@ from relight.training.state.parts.wrappers import plain_key
 
 
 class Modes:
-    """Tracks the switches that training has changed. Only those are saved: set-up edits count."""
+    """Tracks the switches that training has changed.
+
+    Only those are saved, so that an edit to the program's set-up code takes effect on a resume.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
@@ -19,7 +22,7 @@ class Modes:
         self._at_start = self._current()
 
     def note_changes(self) -> None:
-        """This runs after every step, so it is quick if there are none."""
+        """Update `changed`. This runs after every step, so it returns early if nothing changed."""
         if self._seen == [getattr(*switch) for switch in self._watched]:
             return
         self._watched = list(self._switches().values())

@@ -1,4 +1,8 @@
-"""What a module needs beyond `state_dict` and `load_state_dict`."""
+"""Saves and restores a `torch.nn.Module`, with the state that `state_dict` leaves out.
+
+That is each rank's own buffers, the module's `modes`, and whether DDP is about to broadcast its
+buffers. Keys are saved without the prefixes of an outer DDP and of `torch.compile`.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,8 @@ class ModulePart(TensorPart):
         self._modes.end_set_up()
 
     def end_step(self) -> None:
-        self._modes.note_changes()  # not at a save after the loop, where `eval()` is no training
+        # Note the modes here and not at a save: an `eval()` after the loop is not part of training.
+        self._modes.note_changes()
         self._broadcasts = self._next_broadcasts()
 
     def resume(self) -> None:
@@ -92,7 +97,7 @@ class ModulePart(TensorPart):
 
     @cached_property
     def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:
-        """Where each saved buffer is an attribute. A forward pass may put a new tensor there."""
+        """The module and the attribute of each saved buffer, which a forward pass may replace."""
         if any(map(shards.is_sharded, self._parameters)):
             raise NotRescued(f"{self.name} is sharded")
         state, places = self._state(), {}

@@ -1,4 +1,8 @@
-"""What the part for one torch object must know of the others in its `State`."""
+"""Tells the part for one torch object about the other objects in its `State`.
+
+An optimizer needs the modules' names for its parameters, and a scheduler needs the other schedulers
+of its optimizer.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -27,7 +31,7 @@ class Neighbours:
         return schedule
 
     def inside(self, name: str, target: Any) -> dict[str, Any]:
-        """The optimizers and schedulers among an object's attributes, unless `State` has them."""
+        """Return the optimizers and schedulers within an object, except those given to `State`."""
         found = {id(each): (key, each) for key, each in _held(name, target, DEPTH)}
         return dict(each for identity, each in found.items() if identity not in self._given)
 

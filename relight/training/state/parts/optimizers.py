@@ -1,4 +1,4 @@
-"""What optimizers, schedulers and scalers need beyond `state_dict` and `load_state_dict`."""
+"""The parts for optimizers, schedulers and gradient scalers, and for objects that hold them."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ class OptimizerPart(TensorPart):
     Settings that the program has changed since the checkpoint win over the saved ones. Otherwise
     the saved learning rate would silently undo `resume --set`.
 
-    A state dict tells parameters apart only by their order, and a program that builds the optimizer
-    from a set has another in each process. So the checkpoint's order is kept, by name.
+    A state dict tells parameters apart only by their order, and an optimizer that is built from a
+    set has a different order in each process. So the parameters' names are saved too, and a restore
+    puts the parameters into the checkpoint's order.
     """
 
     is_large = is_kept_equal = is_optimizer = True
@@ -55,7 +56,7 @@ class OptimizerPart(TensorPart):
         for names in entry.get("added_groups", [])[max(known, 0) :]:
             self._add_group(names)
         self._match(entry.get("names", []))
-        self.target.state.clear()  # or loading for a second time would hold two copies
+        self.target.state.clear()  # Otherwise a second load would hold two copies in memory.
         super().restore(checkpoint, entry)
         groups = self._groups()
         if missing := sorted(expected - self._loaded_settings):
@@ -113,7 +114,10 @@ class OptimizerPart(TensorPart):
         return _ordered(self.target.param_groups, self._order)
 
     def _names_in(self, group: dict[str, Any]) -> list[str]:
-        """A parameter outside `State`'s modules has an empty name, unless the group names it."""
+        """Return the names of the group's parameters.
+
+        A parameter outside `State`'s modules has an empty name, unless the group names it.
+        """
         given = group.get("param_names") or [""] * len(group["params"])
         pairs = zip(group["params"], given, strict=False)
         return [self._names.get(id(each), name) for each, name in pairs]
@@ -123,7 +127,7 @@ class OptimizerPart(TensorPart):
         groups = self.target.param_groups[: len(self._order)]
         live = [self._names_in(group) for group in groups]
         if sorted(map(sorted, saved)) != sorted(map(sorted, live)):
-            # Names that are all new come from a wrapper or a renaming, and the order then holds.
+            # Names that are all new come from a wrapper or a renaming, so rely on the order.
             for old, new in zip(saved, live, strict=False):
                 if lost := (set(old) - set(new)) & set(self._names.values()):
                     raise ValueError(f"{min(lost)} is no longer in the same parameter group")
@@ -160,7 +164,7 @@ class OptimizerPart(TensorPart):
         self.target.param_groups = groups
 
     def _added_groups(self) -> list[list[str | None]]:
-        """The names of the parameters in each group that training has added."""
+        """Return the names of the parameters in each group that training has added."""
         if not (added := self.target.param_groups[len(self._settings) :]):
             return []
         names = {id(each): name for name, each in self._objects.named_parameters().items()}
@@ -174,7 +178,7 @@ class OptimizerPart(TensorPart):
         return groups
 
     def _add_group(self, names: list[str | None]) -> None:
-        """Add a group again. A resumed epoch loop may then do so too, which is left out."""
+        """Add a group that training had added, and ignore the program's call to add it again."""
         parameters = self._objects.named_parameters()
         if any(name not in parameters for name in names):
             raise ValueError(f"a group was added whose parameters State does not have: {ADD_EARLY}")
@@ -197,7 +201,7 @@ class OptimizerPart(TensorPart):
 
 
 class ScalerPart(Part):
-    is_kept_equal = True  # it follows the gradients, once they are averaged
+    is_kept_equal = True  # The scale depends only on the averaged gradients.
 
 
 class SchedulerPart(Part):
@@ -219,7 +223,7 @@ class SchedulerPart(Part):
 
 
 class HolderPart(TensorPart):
-    """An object that has optimizers or schedulers among its attributes, and may save them."""
+    """Saves any other object, and applies changed settings to optimizers and schedulers in it."""
 
     def __init__(self, name: str, target: Any, objects: Neighbours) -> None:
         super().__init__(name, target)
@@ -260,7 +264,7 @@ class HolderPart(TensorPart):
 
 
 def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """An optimizer's own tensors, by name. One that overflows stops its weights from learning."""
+    """Yield an optimizer's state tensors by name. If one overflows, its weights stop learning."""
     for index, state in enumerate(optimizer.state.values()):
         for key, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -273,7 +277,7 @@ def apply_changed_settings(group: dict[str, Any], old: Entry, new: Entry) -> lis
     for key, value in changed.items():
         if key != "lr":
             group[key] = tuple(value) if isinstance(value, list) else value
-    # Scaled and not set, so that a schedule keeps its place.
+    # Scale the rate and do not set it, so that a schedule keeps its progress.
     base = "initial_lr" if "initial_lr" in new else "lr"
     if base in changed:
         group["lr"] = group["lr"] / old[base] * new[base] if old[base] else new[base]
@@ -281,7 +285,7 @@ def apply_changed_settings(group: dict[str, Any], old: Entry, new: Entry) -> lis
 
 
 def _positions(wanted: list[Any], among: list[Any]) -> list[int]:
-    """Where each wanted item is in the other list. Equal items keep their order."""
+    """Return the index in `among` of each wanted item. Equal items keep their order."""
     places = (sorted(range(len(each)), key=each.__getitem__) for each in (wanted, among))
     return [found for _, found in sorted(zip(*places, strict=True))]
 
@@ -291,7 +295,7 @@ def _ordered(items: list[Any], order: list[int]) -> list[Any]:
 
 
 def _settings(group: dict[str, Any]) -> Entry:
-    """A parameter group's numbers, as JSON values."""
+    """Return a parameter group's numeric settings, as JSON values."""
     settings: Entry = {}
     for key, value in group.items():
         if isinstance(value, int | float):

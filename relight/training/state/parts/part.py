@@ -1,4 +1,9 @@
-"""One of the objects that a `State` looks after."""
+"""`Part`, the interface through which `State` saves and restores each of its objects.
+
+A save calls `snapshot`, and a resume calls `restore` and later `resume`. A rescue calls
+`at_boundary` after each step, and `rescued` after a failure. `factory` picks each object's
+subclass.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +24,23 @@ class Snapshot:
     """What one rank has to save of an object."""
 
     state: Any
-    """None if there is nothing."""
+    """The object's state dict, or None if there is no file to write."""
     entry: Entry = field(default_factory=dict)
     buffers: dict[str, Any] = field(default_factory=dict)
     """The items of a module's state that may differ by rank while the rest is equal."""
     shards: dict[str, Any] = field(default_factory=dict)
-    """What goes into each file of this rank's pieces of sharded tensors."""
+    """The contents of each file that holds this rank's pieces of sharded tensors."""
 
 
 class Part:
-    """Any object with `state_dict` and `load_state_dict`."""
+    """Saves and restores any object that has `state_dict` and `load_state_dict`."""
 
     is_large = False
-    """Whether loading it takes long, and so is done as seldom as can be."""
+    """Whether the object is slow to load, and so should be loaded as seldom as possible."""
     has_buffers = False
     is_optimizer = False
     is_kept_equal = False
-    """Whether, once it is equal on all ranks, a data-parallel loop keeps it so."""
+    """Whether a data-parallel loop keeps the object equal on all ranks, once it is equal."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
@@ -51,7 +56,7 @@ class Part:
         self.target.load_state_dict(read(self.name, checkpoint, entry))
 
     def checked_state(self) -> dict[str, Any]:
-        """The live tensors that a load must leave with the very bytes that were saved."""
+        """Return the live tensors that must hold exactly the saved bytes after a load."""
         return {}
 
     def end_set_up(self) -> None:
@@ -68,56 +73,60 @@ class Part:
         """Called where the resumed program reaches the loop of its checkpoint."""
 
     def withdraw_place(self) -> None:
-        """Called at a resume between two epochs. A new pass must not go on with the last one."""
+        """Discard a restored place in the data, since a resume between epochs starts a new pass."""
         if self.is_iterable:
             iter(self.target)
 
     def is_resumed(self) -> bool:
-        """False for a loader whose restored place no iterator has taken up yet."""
+        """Return False for a loader whose restored place no iterator has used yet."""
         return True
 
     def survives_resize(self, entry: Entry) -> bool:
-        """Whether it means the same at another number of workers."""
+        """Whether the saved state is still right at another number of workers."""
         return not (self.is_iterable or entry.get("by_rank"))
 
     def fingerprint(self) -> int | None:
-        """Changes when the state does. A loader has none, since asking would start its iterator."""
+        """Hash the state. Return None for a loader, whose `state_dict` would start its iterator."""
         return None if self.is_iterable else fingerprint(self.target.state_dict())
 
     def is_settled(self) -> bool:
-        """False for gradients after the first step, which the next may or may not add to."""
+        """Return False while it is unknown whether the next step adds to the present gradients."""
         return True
 
     def at_boundary(self) -> Any:
-        """What a step may change before its update. Large tensors in it are watched, not copied."""
+        """Return the state that a step may change before its update, for a rescue's record.
+
+        Large tensors in the result are watched for changes, and not copied.
+        """
         if (snapshot := self.snapshot()).shards:
             raise NotRescued(f"{self.name} is sharded")
         return snapshot
 
     def large_tensors(self) -> list[Any]:
-        """The rest of its state, which only an update changes."""
+        """Return the tensors outside `at_boundary`, which only an optimizer's update changes."""
         return []
 
     def averaged_tensors(self) -> list[Any]:
-        """Those of `large_tensors` that every rank updates alike, as DDP averages the gradients."""
+        """Return the `large_tensors` that all ranks update alike, from DDP's averaged gradients."""
         return []
 
     def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Whether this rank's record serves for a rank that left none.
+        """Whether this rank's record of the object can replace that of a rank that left none.
 
-        With None, it does if the last save found the ranks equal and `is_kept_equal` is set.
+        None leaves the decision to the rescue, which requires that the last save found the ranks
+        equal and that `is_kept_equal` is set.
         """
         return None
 
     def rescued(self, at_boundary: Any) -> Snapshot:
-        """Its state at a boundary, from what `at_boundary` gave then, on this or another rank."""
+        """Rebuild the state at a step boundary from any rank's result of `at_boundary`."""
         assert isinstance(at_boundary, Snapshot)
         return at_boundary
 
     def watch_updates(
         self, before: Callable[[], None], after: Callable[[], None] = lambda: None
     ) -> bool:
-        """If it is or holds an optimizer, call these around each update, and return True."""
+        """Call these around each update of the object's optimizers. Return False if it has none."""
         return False
 
     def takes_buffers(self, rank: int) -> bool:
@@ -125,12 +134,12 @@ class Part:
         return False
 
     def weights(self) -> Iterator[tuple[str, Any]]:
-        """The tensors that must be finite, by name."""
+        """Yield the name and the value of each tensor that must be finite."""
         return iter(())
 
 
 def read(name: str, checkpoint: Checkpoint, entry: Entry) -> Any:
-    """An object's saved state, with any sharded tensors made whole."""
+    """Load an object's saved state, and join the pieces of any sharded tensors into full ones."""
     if (file := entry.get("file")) is None:
         return None
     state = formats.load_from(checkpoint, file)

@@ -1,4 +1,4 @@
-"""Saves the places of the program's samplers, which `State` is not handed."""
+"""Saves the place of each `relight.Sampler`, although the program does not pass them to `State`."""
 
 from relight.training.session import Checkpoint, current
 from relight.training.state.parts.part import Entry, Part, Snapshot
@@ -18,7 +18,9 @@ class SamplersPart(Part):
         self.target.restore(entry, checkpoint.step)
 
     def end_step(self) -> None:
-        self._at_boundary = self.snapshot()  # a new sampler or total is no training
+        # Capture the state now, so that a sampler or a total made later does not look like
+        # training.
+        self._at_boundary = self.snapshot()
 
     def at_boundary(self) -> Snapshot:
         return self._at_boundary

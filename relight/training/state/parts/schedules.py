@@ -1,4 +1,8 @@
-"""Lets a scheduler's changed settings win over the saved ones, and the rate follow them."""
+"""Applies the scheduler settings that the program has changed since its checkpoint.
+
+Loading a scheduler's state would overwrite them. `Schedule` puts them back, and then replays the
+schedule so that the learning rate follows them.
+"""
 
 import copy
 import inspect
@@ -14,13 +18,14 @@ from relight.training.torch_internals import inner_schedulers
 
 PROGRESS = frozenset({"last_epoch", "_step_count", "_last_lr"})
 INNER = "_schedulers"
-"""The key under which the state of a `SequentialLR` or `ChainedScheduler` holds the others'."""
+"""The key under which a `SequentialLR` or `ChainedScheduler` saves its inner schedulers."""
 
 
 class Schedule:
     """Remembers a scheduler as the program has built it.
 
-    A state dict does not tell settings from progress, so a setting is what training has left alone.
+    A state dict does not tell settings from progress, so any value that training has left unchanged
+    counts as a setting.
     """
 
     def __init__(self, name: str, scheduler: Any) -> None:
@@ -37,7 +42,7 @@ class Schedule:
         return {"base_rates": self._base_rates, "constant": kept}
 
     def apply_changes(self, entry: Entry) -> None:
-        """Call this after each load."""
+        """Put the program's changed settings back into the scheduler. Call this after each load."""
         state, changes = self.scheduler.state_dict(), []
         if has_new_rates := entry.get("base_rates", self._base_rates) != self._base_rates:
             state = with_rates(state, self._base_rates)
@@ -53,9 +58,9 @@ class Schedule:
         self._is_loaded, self._has_changed = True, bool(changes)
 
     def follow_changes(self, schedules: Sequence["Schedule"]) -> None:
-        """Step the optimizer's schedulers anew from their start, if this one has changed.
+        """Replay the optimizer's schedulers, if this one's settings or step count have changed.
 
-        Most of them derive each rate from the one before, so a new setting alone is not enough.
+        Most schedulers derive each rate from the one before, so a new setting alone is not enough.
         """
         optimizer, recounted = self.scheduler.optimizer, current().sampling.recounted
         ours = [each for each in schedules if each.scheduler.optimizer is optimizer]
@@ -73,7 +78,10 @@ class Schedule:
                 each._is_loaded = False
 
     def _can_repeat(self) -> bool:
-        """One that follows a metric cannot. Its new settings hold from here on."""
+        """Whether the scheduler can be replayed. One that follows a metric, for example, cannot.
+
+        The new settings of such a scheduler apply only from the resume on.
+        """
         arguments = inspect.signature(self.scheduler.step).parameters.values()
         needs_one = any(a.default is a.empty and a.kind < a.VAR_POSITIONAL for a in arguments)
         has_new_groups = len(self._rates) != len(self.scheduler.optimizer.param_groups)
@@ -82,13 +90,14 @@ class Schedule:
     def _repeat(self, steps: int) -> None:
         self.scheduler.load_state_dict(copy.deepcopy(self._built))
         steps = min(steps, getattr(self.scheduler, "total_steps", steps))
-        with warnings.catch_warnings(action="ignore"):  # of steps with no update between them
+        # torch warns about scheduler steps that have no optimizer step between them.
+        with warnings.catch_warnings(action="ignore"):
             for _ in range(steps - self.scheduler.last_epoch):
                 self.scheduler.step()
 
 
 def base_rates(schedule: Any) -> dict[str, float]:
-    """The base learning rates in a scheduler's state, by their dotted keys."""
+    """Return the base learning rates in a scheduler's state, by their dotted keys."""
     return {dotted(key): float(leaf) for key, leaf in leaves(schedule) if "base_lrs" in key}
 
 
@@ -97,7 +106,7 @@ def with_rates(schedule: Any, rates: Mapping[str, float]) -> Any:
 
 
 def _items(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each possible setting's dotted key, the dict that holds it, and its key in that dict."""
+    """Yield each possible setting's dotted key, the dict that holds it, and its key there."""
     for item in state:
         if item == INNER:
             for index, inner in enumerate(state[item]):
@@ -109,5 +118,5 @@ def _items(state: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any], st
 def _same(one: Any, other: Any) -> bool:
     try:
         return bool(one == other)
-    except (RuntimeError, ValueError):  # tensors and arrays have no single answer
+    except (RuntimeError, ValueError):  # Tensors and arrays compare element by element.
         return fingerprint(one) == fingerprint(other)

@@ -69,6 +69,8 @@ class LoaderPart(StreamPart):
 
 
 class DatasetPart(StreamPart):
+    """Saves and restores a Hugging Face `IterableDataset`."""
+
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target, target)
         self._place: datasets_internals.Place | None = None
@@ -83,11 +85,12 @@ class DatasetPart(StreamPart):
     def _load(self, state: Any) -> None:
         self._place = state
         self.target.load_state_dict(state)
-        # For a save that comes before the next row.
+        # A save that comes before the next row must record the restored place.
         datasets_internals.set_reported_state(self.target, dict(state))
 
 
 def stream_part(name: str, target: Any) -> Part | None:
+    """Return the part for a loader or a dataset that can resume in mid-epoch, or else None."""
     if _is_instance(target, "accelerate.data_loader", "DataLoaderAdapter"):
         warn(
             f"a resume may not be exact: {name} was prepared by Accelerate, which reads ahead and "

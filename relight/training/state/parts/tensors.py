@@ -10,9 +10,10 @@ from relight.training.state.trees import Key, leaves
 
 
 class TensorPart(Part):
-    """An object whose state may hold sharded tensors."""
+    """A part whose state may hold sharded tensors, which go into separate files for each rank."""
 
     is_copied_on_load = False
+    """Whether `_load` copies the tensors, so that it can be given views of the mapped file."""
 
     def snapshot(self) -> Snapshot:
         whole, pieces = shards.split(self.name, self._state(), self.context.rank)
@@ -32,7 +33,7 @@ class TensorPart(Part):
         self.target.load_state_dict(state)
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        """Finds the live tensor that shows how the one at a key should be sharded."""
-        # Asked only if need be, since an object that was never fitted may have no state to give.
+        """Return a function from a key to the live tensor that shows how to shard the saved one."""
+        # Ask for the live state only if necessary: an object that was never fitted may have none.
         was_sharded = any(getattr(leaf, "is_meta", False) for _, leaf in leaves(saved))
         return dict(leaves(self._state() if was_sharded else {})).get

@@ -1,4 +1,4 @@
-"""Chooses the kind of part for each torch object, and finds those that were left out."""
+"""Chooses the kind of part for each torch object, and finds objects that `State` was not given."""
 
 from collections.abc import Container, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ class TorchObjects(Neighbours):
 
 
 def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, Any]:
-    """The variables that training is sure to change, and that `State` was not given.
+    """Return the variables that training is sure to change, and that `State` was not given.
 
     Those are optimizers, schedulers and scalers, and the modules whose weights an optimizer has.
     """
@@ -60,13 +60,16 @@ def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, A
 
 
 def _is_storable(value: Any) -> bool:
-    """A scheduler of the user's own may hold a function. It then stays a variable, and is named."""
+    """Return False for a scheduler whose state cannot be saved, as when it holds a function.
+
+    Such a scheduler stays an ordinary variable, and is reported as one that cannot be saved.
+    """
     is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
     return not (is_scheduler and any(formats.unloadable(value.state_dict())))
 
 
 def _parts_of(value: Any) -> list[Any]:
-    """The objects whose state is a part of this one's."""
+    """Return the objects whose state is included in this object's state."""
     if isinstance(value, torch.nn.Module):
         return list(value.modules())
     return [wrappers.unprepared(value), *torch_internals.inner_schedulers(value)]

@@ -20,7 +20,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def unprepared(target: Any) -> Any:
-    """The optimizer or scheduler that `Accelerator.prepare` has wrapped."""
+    """Return the optimizer or scheduler inside Accelerate's wrapper, and anything else as it is."""
     match type(target).__name__:
         case "AcceleratedOptimizer":
             return target.optimizer
@@ -30,7 +30,7 @@ def unprepared(target: Any) -> Any:
 
 
 def plain_key(key: str) -> str:
-    """The key that a tensor would have if no submodule were compiled."""
+    """Return the key that a tensor would have if no submodule were compiled."""
     return key.replace(f"{COMPILED}.", "")
 
 
@@ -47,12 +47,12 @@ def shares_buffers(module: torch.nn.Module) -> bool:
 
 
 def buffer_sharers(module: torch.nn.Module) -> list[Any]:
-    """The DDPs that have buffers to broadcast. After a pass under `no_grad` they skip that once."""
+    """Return the DDPs that broadcast buffers. Each skips one broadcast after a `no_grad` pass."""
     return [ddp for ddp in replicated(module) if ddp.broadcast_buffers and ddp.modules_buffers]
 
 
 def kept_equal(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters that DDP starts out equal on all ranks, and that only an update changes."""
+    """Return the parameters that DDP makes equal on all ranks, and that only an update changes."""
     # With max_norm, a forward pass rescales the rows that this rank has looked up.
     tables = (each for each in module.modules() if isinstance(each, EMBEDDINGS))
     rescaled = {id(each.weight) for each in tables if each.max_norm is not None}
@@ -67,7 +67,10 @@ def kept_equal(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def averaged(module: torch.nn.Module) -> list[torch.Tensor]:
-    """Call this at the start: DDP never averages the gradients of what was frozen then."""
+    """Return the parameters whose gradients DDP averages.
+
+    Call this before training starts, because DDP never averages a parameter that was frozen then.
+    """
     return [each for each in kept_equal(module).values() if each.requires_grad]
 
 
@@ -84,6 +87,7 @@ def settle_buckets(module: torch.nn.Module) -> None:
 
 
 def replicated(module: torch.nn.Module) -> list[Any]:
+    """Return every DDP wrapper in the module, including the module itself."""
     return [inner for inner in module.modules() if isinstance(inner, DistributedDataParallel)]
 
 

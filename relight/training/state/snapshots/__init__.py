@@ -1,6 +1,6 @@
-"""How the objects get into the worker's memory.
+"""Copies the objects of a `State` into the worker's memory, for a save, a snapshot or a rescue.
 
-The `saver` takes them at a step boundary, and `overlap` lets the copy run beside the next step.
-After a failure, `rescue` takes them as each rank has recorded them at its last finished step.
-Both copy tensors that training could change meanwhile, and `watch` proves that it has not.
+`saver` copies them at a step boundary, and `overlap` lets that copy run during the next step. After
+a failure, `rescue` saves them as each rank recorded them at its last finished step. An overlapped
+copy and a rescue both read tensors that training could change, and `watch` proves that it has not.
 """

@@ -1,8 +1,9 @@
-"""Copies a snapshot beside the next step's forward and backward pass.
+"""Copies the state on another thread, during the next step's forward and backward pass.
 
-Small values are copied at the step boundary. Large tensors stay in place for another thread, and
-the optimizer's step waits for that. Some loops change them sooner, so the bytes that are written
-are compared with the boundary's hashes, and the copy is void if they differ.
+Small values are copied at the step boundary. Large tensors stay in place until the thread has
+copied them, and the optimizer's step waits for that. Some loops change those tensors sooner, so the
+bytes that are written are compared with hashes from the boundary, and the copy is void if they
+differ.
 """
 
 import copy
@@ -21,10 +22,12 @@ from relight.training.state.snapshots.watch import checked_writer
 from relight.training.state.trees import leaves
 
 MIN_BYTES = 32 << 20
-"""Less is copied about as quickly as a thread is started and waited for."""
+"""A smaller state is not overlapped, as copying it takes no longer than handing it to a thread."""
 
 
 class Overlap:
+    """Finds out whether the loop allows overlapped copies, and runs them for the `Saver`."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self.is_safe = False
         """Whether the loop was seen to leave the last snapshot's tensors alone until its update."""
@@ -35,7 +38,7 @@ class Overlap:
         self._waits_since: float | None = None
 
     def try_out(self, contents: Any) -> None:
-        """Learn from a snapshot that is copied at once whether the next could overlap."""
+        """Hash a blocking copy's tensors, to learn at the next update whether overlap is safe."""
         if self._is_possible and not self.is_safe and self._session.may_overlap:
             tensors = _large_tensors(contents)
             if sum(tensor.nbytes for tensor in tensors) >= MIN_BYTES:
@@ -48,7 +51,10 @@ class Overlap:
         check: Callable[[], None],
         take: Callable[[dict[str, Writer], Callable[[], float]], None],
     ) -> None:
-        """Have another thread `take` the files, and what they cost. `check` runs after the copy."""
+        """Call `take` on another thread, with the files' writers and a function for their cost.
+
+        `check` runs on that thread too, once the last file is written.
+        """
         began, self._waits_since = time.monotonic(), None
         tensors = _large_tensors(contents)
         files = {
@@ -87,7 +93,10 @@ class Overlap:
             self._is_unchanged = None
 
     def _read(self, tensors: Sequence[Any]) -> tuple[int, list[int]]:
-        """The versions show weights that are swapped out and back, which would void a copy."""
+        """Return the tensors' checksum and the weights' version counters.
+
+        The counters reveal weights that are swapped out and back, which would void a copy.
+        """
         weights = (weight for part in self._parts for _, weight in part.weights())
         return checksum(tensors), list(map(torch_internals.version, weights))
 
@@ -98,7 +107,7 @@ class Overlap:
 
 
 def ending_with(check: Callable[[], None], files: Mapping[str, Writer]) -> dict[str, Writer]:
-    """The files, with a check in the last one's writer, so that an error voids the save."""
+    """Return the writers, with `check` run after the last one, so that its error stops the save."""
     *_, last = files
 
     def write_last(stream: Any) -> None:
@@ -109,7 +118,7 @@ def ending_with(check: Callable[[], None], files: Mapping[str, Writer]) -> dict[
 
 
 def copied_but_for(given: Mapping[int, Any], contents: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A deep copy, in which each tensor whose id is in `given` is replaced from there."""
+    """Deep-copy the contents, but use `given[id(tensor)]` for each tensor that is in `given`."""
     with_history = (leaf for _, leaf in leaves(contents) if is_dense(leaf) and not leaf.is_leaf)
     done = {id(tensor): tensor.detach().clone().requires_grad_() for tensor in with_history}
     return copy.deepcopy(contents, done | dict(given))

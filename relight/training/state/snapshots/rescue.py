@@ -1,11 +1,11 @@
 """Saves a surviving rank's state at its last step boundary, after another rank has failed.
 
-At each boundary a rank hands its worker a record of all that is small: its generators, buffers
-and plain objects. Weights and optimizer state stay as they are until the next update begins, and
-are equal on all ranks. So one survivor can write the whole checkpoint, from its own tensors and
-every rank's record. It does so on another thread, since its main one may be stuck in a collective.
+At each boundary a rank hands its worker a record of its small state: its generators, buffers and
+plain objects. Weights and optimizer state stay as they are until the next update begins, and are
+equal on all ranks. So one survivor can write the whole save, from its own tensors and every rank's
+record. It does so on another thread, since its main thread may be stuck in a collective.
 
-Wherever that might not be exact, it refuses and says why.
+Wherever the result might not be exact, the rescue raises `NotRescued` with the reason.
 """
 
 import pickle
@@ -41,17 +41,20 @@ from relight.training.state.snapshots.watch import Watch, checked_writer
 
 MAX_RECORD_BYTES = 4 << 20
 MAX_SHARE = 0.02
-"""Of a step's time that its record may take, beyond `bounds.RECORD_S`."""
+"""The share of a step's time that making its record may take, on top of `bounds.RECORD_S`."""
 SAMPLES = 5
 
 
 class _Record(NamedTuple):
+    """What one rank records at a step boundary."""
+
     position: Position
     request: Request
     generators: generators.Generators
     small: dict[str, bytes]
+    """Each part's packed `at_boundary` state, by the part's name."""
     large: dict[str, tuple[int, int]]
-    """What shows whether two ranks' large tensors are equal: all, and those of `at_boundary`."""
+    """Two hashes for each part: of all its large tensors, and of those in `at_boundary` alone."""
     number: int = 0
     """How many boundaries the step has had before this one."""
     has_first_tensors: bool = True
@@ -59,8 +62,10 @@ class _Record(NamedTuple):
 
 
 class Rescue(Rescuer):
+    """Records each step boundary on the main thread, and builds a rescue's files on another."""
+
     _count = 0
-    """How many were made. Only the newest sets flags, or an older one would hide writes from it."""
+    """The number of instances. Only the newest sets flags, or an older one would hide writes."""
 
     def __init__(self, parts: Sequence[Part], restored: Manifest | None) -> None:
         self._session, self._parts = current(), parts
@@ -70,11 +75,11 @@ class Rescue(Rescuer):
         self._is_proven = False
         """Whether a step was seen to leave the large tensors alone until its update."""
         self._was_equal = restored.equal_on_all_ranks() if restored else {}
-        """For each object, its state and its buffers: whether the last save had one copy."""
+        """For each object: whether the last save found its state, and its buffers, equal."""
         self._first: tuple[int, _Record] | None = None
         self._marked_step = restored.step if restored else 0
         self._boundaries: list[_Record] = []
-        """The first boundary of the last step, and its last one if that is another."""
+        """The records of the latest step's first boundary and, if it had several, of its last."""
         self._last: dict[str, bytes] = {}
         self._seed: int | None = None
         self._step: int | None = None
@@ -86,9 +91,10 @@ class Rescue(Rescuer):
         self._sees_updates = sum(part.watch_updates(*hooks) for part in parts) > 0
 
     def mark(self, step: int, position: Position, request: Request, seed: int | None) -> None:
-        """Note a step boundary. With a `seed`, the generators follow from it.
+        """Record a step boundary. With a `seed`, the generators' states are derived from it.
 
-        A step may have later boundaries too, as where the code that closes an epoch ends.
+        One step may have several boundaries. For example, another follows the code that ends an
+        epoch.
         """
         self._wait_for_gpu()
         is_first, self._marked_step = step != self._marked_step, step
@@ -116,7 +122,7 @@ class Rescue(Rescuer):
         return self._is_frozen
 
     def note_comparison(self, by_rank: ByRank) -> None:
-        """A save has shown which objects are equal on all ranks."""
+        """Note which objects a save has found to be equal on all ranks."""
         for name in by_rank[0]:
             states, buffers, _ = zip(*(theirs[name] for theirs in by_rank), strict=True)
             self._was_equal[name] = len(set(states)) == 1, len(set(buffers)) == 1
@@ -125,16 +131,19 @@ class Rescue(Rescuer):
                 watch.rehash()
 
     def note_omission(self) -> None:
-        """`State` lacks an object. Checkpoints may yet fall where that does no harm."""
+        """Turn rescues and snapshots off, because `State` lacks something that training changes.
+
+        A checkpoint may still be exact, if it is taken at a step where the omission does no harm.
+        """
         with self._changed:
             self._refuse("a resume from any step would not be exact", since="checkpoint")
         self._session.expect_recovery(Recovery.INEXACT)
 
     def has_changed(self) -> bool | None:
-        """Whether an object differs from the last boundary's record. None if there is no record."""
+        """Whether an object differs from the last boundary's record, or None if there is none."""
         if self._refusal or not self._last:
             return None
-        # A loader changes when it runs out of data, which is no training.
+        # A loader's state changes when it runs out of data, which does not count as training.
         parts = (part for part in self._parts if not part.is_iterable)
         return any(pack(part.at_boundary())[0] != self._last[part.name] for part in parts)
 
@@ -185,11 +194,11 @@ class Rescue(Rescuer):
                 files[name] = checked_writer(name, state, hashed, changed)
             files[rank_file(rank, GENERATORS)] = formats.json_writer(record.generators)
         metrics = reduce(merged, [each.request.metrics for each in reversed(by_rank)])
-        # The main thread goes on while they are copied.
+        # The main thread keeps running while the files are written, so check again at the end.
         return ending_with(self._check_unchanged, files), metrics
 
     def _at_common_boundary(self, records: Sequence[bytes | None]) -> list[_Record]:
-        """Each rank's record of the step's last boundary if all have one, or else of its first."""
+        """Return the ranks' records of the step's last boundary, or its first if any is missing."""
         by_rank: list[list[_Record]] = [pickle.loads(each) if each else [] for each in records]
         ours = self._boundaries
         if all(theirs and theirs[-1].number == ours[-1].number for theirs in by_rank):
@@ -269,8 +278,10 @@ class Rescue(Rescuer):
             watch.set_flags()
 
     def _wait_for_gpu(self) -> None:
-        """NCCL's collectives return at once. Without this wait, an update would be queued behind
-        one that a dead peer never joins, and this rank would be stuck with the lock held.
+        """Wait for the collectives that this thread has queued, before it takes the lock.
+
+        NCCL's collectives return at once. Without this wait, an update would be queued behind a
+        collective that a dead peer never joins, and this rank would be stuck with the lock held.
         """
         if not self._refusal and self._session.context.world_size > 1:
             cuda.wait_for_stream()
@@ -291,7 +302,7 @@ class Rescue(Rescuer):
                 raise NotRescued(f"{names[0]} is not finite")
 
     def _stand_in(self, rank: int, ours: _Record) -> _Record:
-        """What a rank would have recorded, if it was killed short of this boundary or is lost."""
+        """Derive the record of a rank that is lost, or was killed before this boundary."""
         missing = f"rank {rank} left no record of the step, and"
         if self._seed is None:
             raise NotRescued(f"{missing} its generators are unknown without steps(seed=...)")
@@ -303,6 +314,7 @@ class Rescue(Rescuer):
         return ours._replace(generators=_generators(self._seed, self._step, rank))
 
     def _is_known_equal(self, part: Part, rank: int, ours: _Record) -> bool:
+        """Whether the missing rank's copy of the part is known to equal this rank's copy."""
         assert self._step is not None and self._first
         (first_step, first), name = self._first, part.name
         is_equal, has_equal_buffers = self._was_equal.get(name, (False, False))
@@ -313,6 +325,7 @@ class Rescue(Rescuer):
         return is_equal and part.is_kept_equal and not self._watches[part].has_own_updates
 
     def _refuse(self, why: str, since: str = "snapshot") -> None:
+        """Turn rescues from a peer off for this `State`, and warn once with the reason."""
         if not self._refusal:
             self._refusal, self._watches, self._packed = why, {}, {}
             warn(f"a crash will cost the steps since the last {since}, as {why}.")

@@ -1,4 +1,8 @@
-"""Takes the objects at a step boundary, for a checkpoint or for a snapshot in memory."""
+"""Copies the objects of a `State` at a step boundary, for a save or for a snapshot in memory.
+
+`progress` calls the `Saver` on every rank. The ranks exchange fingerprints and run the checks, and
+then each rank hands its share of the files to the session.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +34,7 @@ class Request(NamedTuple):
 
 
 class Held(NamedTuple):
-    """All that one rank has to save."""
+    """Everything that one rank has to save: either the live state, or a copy from `Saver.hold`."""
 
     snapshots: dict[Part, Snapshot]
     generators: generators.Generators
@@ -46,14 +50,14 @@ class Saver:
         self._is_proved = False
 
     def finish(self) -> None:
-        """Wait for a copy that is under way. Raises `Diverged` if that was refused."""
+        """Wait for an overlapped copy, and raise `Diverged` if its weights were not finite."""
         self._overlap.finish()
 
     @hashing_once()
     def hold(self, is_frozen: Callable[[], bool]) -> Held | None:
-        """A private copy for a later `save`, taken with no collective and no word to the worker.
+        """Return a private copy for a later `save`, without a collective or a call to the worker.
 
-        It gives up once a rescue has frozen this trainer. The weights are copied to the CPU.
+        The weights are copied to the CPU. This returns None once a rescue has frozen this trainer.
         """
         if is_frozen():
             return None
@@ -85,10 +89,10 @@ class Saver:
         is_after_loop: bool,
         held: Held | None = None,
     ) -> bool:
-        """Every rank calls this. True if training has ended, on any rank.
+        """Take a save, or a snapshot if not `upload`. Return True if any rank has ended training.
 
-        What the program has asked for is never overlapped, since a void copy would lose it.
-        `held` is saved in place of the live objects.
+        Every rank calls this. A save that the program has requested is never overlapped, since a
+        void copy would lose it. If `held` is given, it is saved in place of the live objects.
         """
         self.finish()
         session, rank, began = self._session, self._session.context.rank, time.monotonic()
@@ -132,7 +136,7 @@ class Saver:
             refuse_if_diverged = divergence.start_check(*weights)
             session.save(ending_with(refuse_if_diverged, files), step, metrics, sharded=True)
             self.last_saved = step
-        else:  # some rank may be past the point where it could join a collective
+        else:  # Check without a collective, which some rank may no longer be able to join.
             began, check = time.monotonic(), divergence.check_alone(*weights)
             take(ending_with(check, files), lambda: time.monotonic() - began)
         return has_ended
@@ -143,7 +147,7 @@ class Saver:
         return Held(snapshots, generators.capture(), weights)
 
     def _is_writer(self, contents: Mapping[str, Any]) -> bool:
-        """Whether this rank saves whole weights, and so has to check them."""
+        """Whether this rank saves unsharded weights, and so has to check that they are finite."""
         rank = self._session.context.rank
         large = (part for part in self._parts if part.is_large)
         return not rank or any(rank_file(rank, part.file) in contents for part in large)

@@ -23,7 +23,7 @@ from relight.training.state.trees import leaves, mapped
 
 HEAD_BYTES = 64
 CHUNK_BYTES = 1 << 20
-"""This much stays in the processor's cache while it is copied, hashed and written."""
+"""A chunk of this size stays in the processor's cache while it is copied, hashed and written."""
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class _Watched:
     tensor: Any
     place: Place
     digest: int = 0
-    """Its last hash. Ranks that agree on it are still equal after the same updates."""
+    """The tensor's last hash. Ranks that agree on it are still equal after the same updates."""
     is_current: bool = False
     """Whether the hash is of the tensor as it was at the boundary."""
     is_flagged: bool = False
@@ -61,14 +61,14 @@ class Watch:
 
     @property
     def hashed(self) -> list[Any]:
-        """The tensors that count as unchanged after a change that was undone."""
+        """The tensors hashed at the boundary. They count as unchanged if a change is undone."""
         return [each.tensor for each in self._watched if each.is_current]
 
     def mark(self, weights: Sequence[Any], others: Sequence[Any], equal: Collection[int]) -> None:
-        """Note a boundary. `equal` has the ids of the weights that all ranks update alike.
+        """Note a step boundary. `equal` has the ids of the weights that all ranks update alike.
 
-        The `others`, such as buffers, are hashed each time: a program may resize them, which torch
-        cannot do to a flagged tensor.
+        The `others`, such as buffers, are hashed each time and never flagged, because a program may
+        resize them and torch cannot resize a flagged tensor.
         """
         earlier, self._watched = {each.place: each for each in self._watched}, []
         for index, tensor in enumerate([*weights, *others]):
@@ -82,7 +82,7 @@ class Watch:
             elif each.is_updated:
                 each.is_current = False
             each.is_edited = each.is_updated = False
-            each.is_flagged = index < len(weights)  # `set_flags` makes it so, where it can
+            each.is_flagged = index < len(weights)  # `set_flags` sets the flag, if it can.
             self._watched.append(each)
 
     def before_update(self) -> None:
@@ -94,18 +94,18 @@ class Watch:
             each.is_updated |= each.is_flagged and each.may_be_written()
 
     def set_flags(self) -> None:
-        """Call this once all watches have read the flags, since tensors may share a storage."""
+        """Flag the weights. Let all watches read their flags first: tensors may share a storage."""
         for each in self._watched:
             each.is_flagged = each.is_flagged and torch_internals.flag_writes(each.tensor)
 
     def rehash(self) -> None:
-        """Take over the hashes of a save, so that ranks which hashed at other steps agree again."""
+        """Hash the unchanged tensors at a save, so that all ranks' hashes are from one step."""
         for each in self._watched:
             if not self._may_differ(each):
                 each.digest, each.is_current = digest(each.tensor), True
 
     def has_changed(self, *, trusts_flags: bool = True) -> bool:
-        """True unless each tensor is proved to be as it was at the boundary."""
+        """Return True unless each tensor is proved to be as it was at the boundary."""
         return any(
             not each.is_current or digest(each.tensor) != each.digest
             for each in self._watched
@@ -113,10 +113,10 @@ class Watch:
         )
 
     def summary(self) -> int:
-        """Is equal on two ranks if their tensors were equal at the boundary.
+        """Return a hash that is equal on two ranks if their tensors were equal at the boundary.
 
-        The first bytes only add a reason to refuse. They show ranks that DDP should have kept
-        equal, but that have drifted apart since their last hash, as in local SGD.
+        A tensor whose hash is out of date also contributes its first bytes. They prove no equality,
+        but they reveal ranks that have drifted apart since their last hash, as in local SGD.
         """
         hasher = xxhash.xxh3_64()
         for each in self._watched:
@@ -132,7 +132,7 @@ class Watch:
 
 
 def checked_writer(name: str, state: Any, tensors: Iterable[Any], void: Exception) -> Writer:
-    """Writes a file, and raises `void` unless the bytes written of `tensors` are those of now."""
+    """Return a writer that raises `void` if it writes other bytes than `tensors` hold now."""
     places = set(map(place_of, tensors))
     watched = (leaf for _, leaf in leaves(state) if is_dense(leaf) and place_of(leaf) in places)
     storages = {place_of(whole): whole for whole in map(_whole_storage, watched) if whole.nbytes}
@@ -159,8 +159,9 @@ def checked_writer(name: str, state: Any, tensors: Iterable[Any], void: Exceptio
 
 
 def writer(name: str, state: Any) -> Writer:
-    """Writes a file without setting off any flag. `torch.save` asks for write access."""
-    if name.endswith(".json"):  # it holds no tensor, and the generators are thousands of numbers
+    """Return a writer that leaves the tensors' flags set, which plain `torch.save` would clear."""
+    # JSON holds no tensors, and walking the generators' thousands of numbers would be slow.
+    if name.endswith(".json"):
         return formats.unchecked_writer(name, state)
     storages: dict[Any, Any] = {}
 
