@@ -10,13 +10,13 @@ from typing import Any
 
 def wait_for_stream() -> None:
     """Wait for the kernels and collectives that this thread has queued."""
-    if cuda := _started():
+    if cuda := _cuda_if_started():
         cuda.current_stream().synchronize()
 
 
 def wait_for_device() -> None:
     """Wait for all of the work that is queued on the GPU, and raise any error in that work."""
-    if cuda := _started():
+    if cuda := _cuda_if_started():
         cuda.synchronize()
 
 
@@ -26,7 +26,7 @@ def own_stream(device: Any, *, after_queued_work: bool) -> AbstractContextManage
     Unless they are to run `after_queued_work`, the copies go ahead even while the current stream is
     stuck in a collective.
     """
-    if not (cuda := _started()) or str(device) == "cpu":
+    if not (cuda := _cuda_if_started()) or str(device) == "cpu":
         return nullcontext()
     stream = cuda.Stream(device)
     if after_queued_work:
@@ -47,7 +47,7 @@ class Readback:
 
     def start(self, tensor: Any) -> Any:
         """Start a copy to the host and return it. Its value is valid once `then` calls back."""
-        cuda, copy = _started(), tensor.detach().to("cpu", non_blocking=True)
+        cuda, copy = _cuda_if_started(), tensor.detach().to("cpu", non_blocking=True)
         self._copies.append(event := cuda.Event(blocking=True))
         event.record(cuda.current_stream(tensor.device))
         return copy
@@ -60,16 +60,16 @@ class Readback:
                 event.synchronize()  # A GPU error is raised in the main thread too.
             action()
 
-        _reader().submit(wait_and_act)
+        _readback_thread().submit(wait_and_act)
 
 
 @functools.cache
-def _reader() -> ThreadPoolExecutor:
+def _readback_thread() -> ThreadPoolExecutor:
     """Return the one readback thread. It keeps reports in order, and Python joins it at exit."""
     return ThreadPoolExecutor(1, "relight-readback")
 
 
-def _started() -> Any:
+def _cuda_if_started() -> Any:
     """Return `torch.cuda` if this process has initialised CUDA, and otherwise None."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda and cuda.is_initialized() else None

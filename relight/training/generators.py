@@ -59,16 +59,16 @@ def restore(states: Generators) -> None:
 def seed(key: str) -> None:
     seed_cpu(key)
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
-        torch.cuda.manual_seed(_number(key, "cuda"))
+        torch.cuda.manual_seed(_seed_for(key, "cuda"))
 
 
 def seed_cpu(key: str) -> None:
     # All three are Mersenne Twisters: given one seed, they would draw related numbers.
-    random.seed(_number(key, "python"))
+    random.seed(_seed_for(key, "python"))
     if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(_number(key, "numpy"))
+        numpy.random.seed(_seed_for(key, "numpy"))
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(_number(key, "torch"))
+        torch.default_generator.manual_seed(_seed_for(key, "torch"))
 
 
 @contextmanager
@@ -102,7 +102,7 @@ class SideStream:
             self._accessors += [(cpu.get_state, cpu.set_state, cpu.manual_seed)]
         self._others = [get() for get, _, _ in self._accessors]
         for (_, _, seed_with), state in zip(self._accessors, capture().values(), strict=False):
-            seed_with(_number(str(state), "side stream"))
+            seed_with(_seed_for(str(state), "side stream"))
         self._swap()
 
     def __enter__(self) -> None:
@@ -119,7 +119,7 @@ class SideStream:
 
 def held_by(value: Any, depth: int = 6) -> list[Any]:
     """Return the generators among an object's attributes, such as a dataset's transforms."""
-    if isinstance(value, _kinds()):
+    if isinstance(value, _generator_types()):
         return [value]
     if not depth or isinstance(value, type | ModuleType):
         return []
@@ -130,17 +130,17 @@ def held_by(value: Any, depth: int = 6) -> list[Any]:
 
 def reseed(generator: Any, key: str) -> None:
     """Seed one generator object of Python, NumPy or torch from `key`."""
-    number = _number(key, "own")
+    number = _seed_for(key, "own")
     if hasattr(generator, "bit_generator"):
         generator.bit_generator.state = type(generator.bit_generator)(number).state
     else:
         getattr(generator, "manual_seed", generator.seed)(number)
 
 
-def _kinds() -> tuple[type, ...]:
+def _generator_types() -> tuple[type, ...]:
     numpy, torch = importlib.import_module("numpy.random"), importlib.import_module("torch")
     return random.Random, numpy.Generator, numpy.RandomState, torch.Generator
 
 
-def _number(key: str, library: str) -> int:
+def _seed_for(key: str, library: str) -> int:
     return int.from_bytes(hashlib.blake2s(f"{key}/{library}".encode(), digest_size=4).digest())

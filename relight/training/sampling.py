@@ -29,8 +29,8 @@ class Place:
 
     def steps_from(self, start: int = 0) -> int:
         """Return how many batches an epoch has from sample position `start` on."""
-        whole, rest = divmod(self.size - start, self.batch)
-        return whole + (rest > 0 and not self.drop_last)
+        full_batches, rest = divmod(self.size - start, self.batch)
+        return full_batches + (rest > 0 and not self.drop_last)
 
     def locate(self, step: int) -> tuple[int, int]:
         """Return the step's epoch, and the position in that epoch at which its batch starts."""
@@ -72,7 +72,7 @@ class Sampling:
             if (each.size, each.batch, each.drop_last) == (size, batch, drop_last):
                 return each
         self._places.append(place := Place(size, batch, drop_last))
-        self._take_up(place)
+        self._continue_saved(place)
         return place
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Sampling:
             self._total, self._shift = saved["total"], saved["shift"]
             self._former_shift = self._shift
             for each in self._places:
-                self._take_up(each)
+                self._continue_saved(each)
 
     def last_step(self, total: int, say: Callable[[str], None]) -> int:
         """Return the step at which a loop of `total` steps ends, and `say` if the batch changed."""
@@ -103,7 +103,7 @@ class Sampling:
     def recounted(self, steps: int) -> int:
         """Convert a scheduler's step count to what it would be had the batch size never changed."""
         # A count that is no higher than the number of epochs is taken to count epochs.
-        if self._shift == self._former_shift or steps <= self._main().epoch + 1:
+        if self._shift == self._former_shift or steps <= self._training_place().epoch + 1:
             return steps
         return round(steps * (self._step - self._shift) / max(self._step - self._former_shift, 1))
 
@@ -116,11 +116,11 @@ class Sampling:
         )
         return total != self._total and (is_same or (is_epochs and self.has_read_epoch_length))
 
-    def _main(self) -> Place:
+    def _training_place(self) -> Place:
         """Return the training sampler's place, taken to be the first with the largest dataset."""
         return max((*self._places, *self._saved), key=lambda each: each.size)
 
-    def _take_up(self, place: Place) -> None:
+    def _continue_saved(self, place: Place) -> None:
         """Continue a new place from a saved place with the same dataset size, if there is one."""
         alike = [each for each in self._saved if each.size == place.size]
         if not alike:
@@ -129,7 +129,7 @@ class Sampling:
         self._saved.remove(old)
         if (old.batch, old.drop_last) == (place.batch, place.drop_last):
             vars(place).update(vars(old))
-        elif place is self._main():
+        elif place is self._training_place():
             place.go_on_from(old, self._step)
             self._change = old, place
         # Shift another sampler only after its first epoch, whose steps a validation pass reuses.

@@ -72,10 +72,10 @@ def load_in_place(stream: Any, data: memoryview, place: Callable[[Any, str], Any
     import torch
     from torch import _weights_only_unpickler, serialization
 
-    whole = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+    file_storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
     with serialization._open_zipfile_reader(stream) as archive:
         return serialization._load(
-            archive, place, _weights_only_unpickler, overall_storage=whole, encoding="utf-8"
+            archive, place, _weights_only_unpickler, overall_storage=file_storage, encoding="utf-8"
         )
 
 

@@ -41,7 +41,7 @@ def endless_loader(
     collate = options.pop("collate_fn", None) or default_collate
     return DataLoader(
         Batches(sampler, dataset, collate),
-        sampler=_Parts(after, sampler.micro_batches),
+        sampler=_MicroBatchKeys(after, sampler.micro_batches),
         batch_size=None,
         collate_fn=unchanged,
         # Without its own generator, iter() would draw from the global one, and dropout would differ
@@ -52,7 +52,7 @@ def endless_loader(
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _MicroBatchKeys:
     """Yields `(step, micro-batch index)` without end, starting with the step after `after`."""
 
     after: int

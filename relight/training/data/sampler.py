@@ -92,11 +92,11 @@ class Sampler:
         return _piece(share, part, self.micro_batches)
 
 
-def _piece(whole: range, index: int, pieces: int) -> range:
+def _piece(positions: range, index: int, pieces: int) -> range:
     # The first pieces are the larger ones, so that rank 0, which usually reports, is never empty.
-    each, extra = divmod(len(whole), pieces)
+    each, extra = divmod(len(positions), pieces)
     start = index * each + min(index, extra)
-    return whole[start : start + each + (index < extra)]
+    return positions[start : start + each + (index < extra)]
 
 
 def _at_least(minimum: int, name: str, value: int) -> int:

@@ -27,18 +27,18 @@ def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
     sharded = {dotted(key): leaf for key, leaf in leaves(state) if is_sharded(leaf)}
     if not sharded:
         return state, {}
-    whole = mapped(state, lambda _, leaf: _outline(leaf) if is_sharded(leaf) else leaf)
+    outlined = mapped(state, lambda _, leaf: _outline(leaf) if is_sharded(leaf) else leaf)
     own = {key: tensor for key, tensor in sharded.items() if _is_first_replica(tensor)}
     if not own:
-        return whole, {}
+        return outlined, {}
     boxes = {key: _box(tensor) for key, tensor in own.items()}
     index = {key: {"offsets": box.offsets, "sizes": box.sizes} for key, box in boxes.items()}
     pieces = {key: tensor.detach().to_local() for key, tensor in own.items()}
     stem = f"shards/{name}/{rank}"
-    return whole, {f"{stem}.json": index, f"{stem}.pt": pieces}
+    return outlined, {f"{stem}.json": index, f"{stem}.pt": pieces}
 
 
-def join(name: str, whole: Any, checkpoint: Checkpoint, layout_of: Callable[[Key], Any]) -> Any:
+def join(name: str, outlined: Any, checkpoint: Checkpoint, layout_of: Callable[[Key], Any]) -> Any:
     """Return the saved state, with each tensor sharded like the live one that `layout_of` finds."""
     unfilled: dict[str, torch.Tensor] = {}
 
@@ -53,16 +53,16 @@ def join(name: str, whole: Any, checkpoint: Checkpoint, layout_of: Callable[[Key
             return _distribute(leaf, layout)
         return leaf
 
-    state = mapped(whole, lay_out)
+    state = mapped(outlined, lay_out)
     if unfilled:
         _fill(unfilled, f"shards/{name}", checkpoint)
     return state
 
 
-def check(name: str, whole: Any, indexes: Indexes) -> None:
+def check(name: str, outlined: Any, indexes: Indexes) -> None:
     """Refuse to save a state that `join` could not put together from all ranks' pieces."""
     own = {file: index for file, index in indexes.items() if _is_index(file, f"shards/{name}")}
-    for key, leaf in leaves(whole):
+    for key, leaf in leaves(outlined):
         if isinstance(leaf, torch.Tensor) and leaf.is_meta:
             pieces = _pieces(dotted(key), own).values()
             if (saved := sum(math.prod(piece["sizes"]) for piece in pieces)) != leaf.numel():

@@ -31,7 +31,7 @@ def opened(source: Readable, storage_options: Mapping[str, Any] | None) -> Itera
 
 def _in_folder(folder: Path) -> Checkpoint:
     if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is no folder: `relight fetch` puts a checkpoint in one.")
+        raise FileNotFoundError(f"{folder} is not a folder: `relight fetch` downloads checkpoints.")
     names = tuple(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
     return Checkpoint(0, {}, str(folder), names, lambda _: folder)
 

@@ -89,14 +89,14 @@ def differences(
 def _compare(
     one: Any, other: Any, key: Key, seen: set[tuple[int, int]]
 ) -> Iterator[tuple[Key, str]]:
-    ours, theirs = _items(one), _items(other)
-    if ours is None or theirs is None:
+    one_items, other_items = _items(one), _items(other)
+    if one_items is None or other_items is None:
         if how := how_values_differ(one, other):
             yield key, how
     elif (pair := (id(one), id(other))) not in seen:  # a pickled object may hold itself
-        for name in ours | theirs:
-            if name in ours and name in theirs:
-                yield from _compare(ours[name], theirs[name], (*key, name), seen | {pair})
+        for name in one_items | other_items:
+            if name in one_items and name in other_items:
+                yield from _compare(one_items[name], other_items[name], (*key, name), seen | {pair})
             else:
                 yield (*key, name), "only one of the runs has it"
 

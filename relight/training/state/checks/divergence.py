@@ -35,9 +35,9 @@ def start_check(
         thread.shutdown(wait=False)
 
     def finish() -> None:
-        ours = found()
+        on_this_rank = found()
         with current().waiting_for_peers():
-            names = _from_any_rank(ours)
+            names = _from_any_rank(on_this_rank)
         refuse(names, step, last_saved)
 
     return finish
@@ -106,13 +106,13 @@ def not_finite(pieces: dict[str, Any]) -> list[str]:
         if piece.is_complex() or (piece.is_floating_point() and piece.element_size() > 1)
     }
     suspects = [name for name, total in sums.items() if not cmath.isfinite(total.item())]
-    return [name for name in suspects if not _is_sound(pieces[name])]  # a sum may overflow
+    return [name for name in suspects if not _has_valid_values(pieces[name])]  # a sum may overflow
 
 
-def _is_sound(piece: Any) -> bool:
+def _has_valid_values(piece: Any) -> bool:
     """Whether all values are finite. A frozen parameter, such as a mask, may also hold -inf."""
-    is_sound = piece.isfinite()
-    return bool((is_sound | (piece == -cmath.inf) if _is_frozen(piece) else is_sound).all())
+    is_finite = piece.isfinite()
+    return bool((is_finite | (piece == -cmath.inf) if _is_frozen(piece) else is_finite).all())
 
 
 def _is_frozen(tensor: Any) -> bool:

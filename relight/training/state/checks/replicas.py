@@ -61,7 +61,8 @@ class Replicas:
             self._equal = [*self._weights, *self._optimizers]
             # Compare all objects or none, because Adam's first update may give equal weights on
             # ranks whose gradients differed.
-            if _differing(current().gather(self.digest())) and not self._leave_out(self._spread()):
+            differing = _differing(current().gather(self.digest()))
+            if differing and not self._exclude_edited(self._differing_pieces()):
                 self._equal = ()
 
     def digest(self) -> Digest:
@@ -91,9 +92,9 @@ class Replicas:
                 "follows a metric, give every rank the same value of it."
             )
         elif all(each.is_synchronised for each in digests):
-            if self._leave_out(self._spread()):
+            if self._exclude_edited(self._differing_pieces()):
                 return
-            spread = self._spread()
+            spread = self._differing_pieces()
             # What looks like one flipped bit has to come back twice, as a second flip may follow.
             earlier = sum(agreed_at < each for each in current().replicas_differed_at)
             if unfrozen := self._unaveraged(spread):
@@ -108,7 +109,7 @@ class Replicas:
     def _named(self) -> dict[str, torch.Tensor]:
         return {f"{k}.{key}": each for k, v in self._weights.items() for key, each in v.items()}
 
-    def _spread(self) -> Counter[str]:
+    def _differing_pieces(self) -> Counter[str]:
         """Count for each weight the pieces that differ between ranks. Every rank calls this."""
         named = self._named()
         names = _unequal({name: _checksum([each]) for name, each in named.items()})
@@ -121,7 +122,7 @@ class Replicas:
         wide = [name for name in spread if spread[name] > PIECES // 4]
         return current().gather([name for name in wide if name in self._frozen])[0]
 
-    def _leave_out(self, spread: Counter[str]) -> bool:
+    def _exclude_edited(self, spread: Counter[str]) -> bool:
         """Stop comparing the frozen weights that the program edits.
 
         Return True if there were any, and everything else is equal on all ranks.

@@ -10,7 +10,7 @@ from relight.training.state.parts.part import Part
 from relight.training.state.parts.samplers import SamplersPart
 from relight.training.state.parts.streams import stream_part
 
-SAVED_IN_PART = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"
+PARTIAL_STATE_CLASSES = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"
 """The classes whose `state_dict` needs a collective first, or leaves out what other ranks hold."""
 
 
@@ -46,7 +46,7 @@ def _refuse_if_partial(name: str, target: Any) -> None:
     is_module = (torch := sys.modules.get("torch")) and isinstance(target, torch.nn.Module)
     kinds = {type(each) for each in (target.modules() if is_module else [target])}
     for base in (base.__name__ for kind in kinds for base in kind.__mro__):
-        if base in SAVED_IN_PART:
+        if base in PARTIAL_STATE_CLASSES:
             current().mistake(
                 f"State would save only a part of {name}, which uses {base}. Shard with "
                 "torch.distributed.fsdp.fully_shard and a plain optimizer, or write the shards "

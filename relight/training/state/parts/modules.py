@@ -107,7 +107,7 @@ class ModulePart(TensorPart):
                     places[key] = module, name
         named = self.target.named_parameters(remove_duplicate=False)
         if other := state.keys() - places.keys() - {wrappers.plain_key(key) for key, _ in named}:
-            raise NotRescued(f"{self.name} has {min(other)}, which is no parameter or buffer")
+            raise NotRescued(f"{self.name} has {min(other)}, which is not a parameter or buffer")
         return places
 
     def parameters(self) -> list[torch.Tensor]:

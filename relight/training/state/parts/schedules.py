@@ -63,21 +63,22 @@ class Schedule:
         Most schedulers derive each rate from the one before, so a new setting alone is not enough.
         """
         optimizer, recounted = self.scheduler.optimizer, current().sampling.recounted
-        ours = [each for each in schedules if each.scheduler.optimizer is optimizer]
-        inner = [one for each in ours for one in inner_schedulers(each.scheduler)]
-        outer = {id(each.scheduler): each for each in ours if each.scheduler not in inner}.values()
-        if not (self._is_loaded and all(each._can_repeat() for each in outer)):
+        siblings = [each for each in schedules if each.scheduler.optimizer is optimizer]
+        inner = [one for each in siblings for one in inner_schedulers(each.scheduler)]
+        by_id = {id(each.scheduler): each for each in siblings if each.scheduler not in inner}
+        outer = by_id.values()
+        if not (self._is_loaded and all(each._can_replay() for each in outer)):
             return
         self._is_loaded, steps = False, getattr(self.scheduler, "last_epoch", 0)
         if self._has_changed or recounted(steps) != steps:
             for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = copy.deepcopy(rate)
             for each in outer:
-                each._repeat(recounted(each.scheduler.last_epoch))
-            for each in ours:
+                each._replay(recounted(each.scheduler.last_epoch))
+            for each in siblings:
                 each._is_loaded = False
 
-    def _can_repeat(self) -> bool:
+    def _can_replay(self) -> bool:
         """Whether the scheduler can be replayed. One that follows a metric, for example, cannot.
 
         The new settings of such a scheduler apply only from the resume on.
@@ -87,7 +88,7 @@ class Schedule:
         has_new_groups = len(self._rates) != len(self.scheduler.optimizer.param_groups)
         return hasattr(self.scheduler, "last_epoch") and not (needs_one or has_new_groups)
 
-    def _repeat(self, steps: int) -> None:
+    def _replay(self, steps: int) -> None:
         self.scheduler.load_state_dict(copy.deepcopy(self._built))
         steps = min(steps, getattr(self.scheduler, "total_steps", steps))
         # torch warns about scheduler steps that have no optimizer step between them.

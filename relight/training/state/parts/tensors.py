@@ -16,15 +16,15 @@ class TensorPart(Part):
     """Whether `_load` copies the tensors, so that it can be given views of the mapped file."""
 
     def snapshot(self) -> Snapshot:
-        whole, pieces = shards.split(self.name, self._state(), self.context.rank)
-        return Snapshot(whole, shards=pieces)
+        outlined, pieces = shards.split(self.name, self._state(), self.context.rank)
+        return Snapshot(outlined, shards=pieces)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         if (file := entry.get("file")) is None:
             self._load(None)
             return
-        whole = formats.load_from(checkpoint, file, as_views=self.is_copied_on_load)
-        self._load(shards.join(self.name, whole, checkpoint, self._layouts(whole)))
+        outlined = formats.load_from(checkpoint, file, as_views=self.is_copied_on_load)
+        self._load(shards.join(self.name, outlined, checkpoint, self._layouts(outlined)))
 
     def _state(self) -> Any:
         return self.target.state_dict()

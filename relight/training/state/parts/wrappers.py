@@ -56,14 +56,14 @@ def kept_equal(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     # With max_norm, a forward pass rescales the rows that this rank has looked up.
     tables = (each for each in module.modules() if isinstance(each, EMBEDDINGS))
     rescaled = {id(each.weight) for each in tables if each.max_norm is not None}
-    ours = {
+    replicated_ids = {
         id(each)
         for ddp in replicated(module)
         for name, each in ddp.module.named_parameters()
         if name not in ddp.parameters_to_ignore and id(each) not in rescaled
     }
     named = unwrapped(module).named_parameters()
-    return {plain_key(name): each for name, each in named if id(each) in ours}
+    return {plain_key(name): each for name, each in named if id(each) in replicated_ids}
 
 
 def averaged(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -42,8 +42,8 @@ class Overlap:
         if self._is_possible and not self.is_safe and self._session.may_overlap:
             tensors = _large_tensors(contents)
             if sum(tensor.nbytes for tensor in tensors) >= MIN_BYTES:
-                before = self._read(tensors)
-                self._is_unchanged = lambda: self._read(tensors) == before
+                before = self._hash_and_versions(tensors)
+                self._is_unchanged = lambda: self._hash_and_versions(tensors) == before
 
     def begin(
         self,
@@ -59,7 +59,7 @@ class Overlap:
         tensors = _large_tensors(contents)
         files = {
             name: checked_writer(name, state, tensors, VoidSnapshot())
-            for name, state in copied_but_for({id(t): t for t in tensors}, contents).items()
+            for name, state in deep_copy_except({id(t): t for t in tensors}, contents).items()
         }
 
         def run() -> None:
@@ -92,7 +92,7 @@ class Overlap:
             self.is_safe = self._is_possible = self._is_unchanged()
             self._is_unchanged = None
 
-    def _read(self, tensors: Sequence[Any]) -> tuple[int, list[int]]:
+    def _hash_and_versions(self, tensors: Sequence[Any]) -> tuple[int, list[int]]:
         """Return the tensors' checksum and the weights' version counters.
 
         The counters reveal weights that are swapped out and back, which would void a copy.
@@ -117,7 +117,7 @@ def ending_with(check: Callable[[], None], files: Mapping[str, Writer]) -> dict[
     return {**files, last: write_last}
 
 
-def copied_but_for(given: Mapping[int, Any], contents: Mapping[str, Any]) -> Mapping[str, Any]:
+def deep_copy_except(given: Mapping[int, Any], contents: Mapping[str, Any]) -> Mapping[str, Any]:
     """Deep-copy the contents, but use `given[id(tensor)]` for each tensor that is in `given`."""
     with_history = (leaf for _, leaf in leaves(contents) if is_dense(leaf) and not leaf.is_leaf)
     done = {id(tensor): tensor.detach().clone().requires_grad_() for tensor in with_history}

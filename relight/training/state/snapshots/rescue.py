@@ -173,8 +173,8 @@ class Rescue(Rescuer):
     @hashing_once()
     def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
         by_rank = self._at_common_boundary(records)
-        ours = by_rank[self._session.context.rank]
-        self._check_tensors(by_rank, ours)
+        local = by_rank[self._session.context.rank]
+        self._check_tensors(by_rank, local)
         fingerprints = [{p.name: _fingerprints(p, each) for p in self._parts} for each in by_rank]
         step, ended = self._step or 0, any(record.request.last for record in by_rank)
         hashed = [tensor for watch in self._watches.values() for tensor in watch.hashed]
@@ -188,7 +188,7 @@ class Rescue(Rescuer):
                     snapshot = part.rescued(unpack(key[1], self._packed[part]))
                     snapshots[key] = with_checksums(part, snapshot)
                 theirs[part] = snapshots[key]
-            contents = files_to_write(rank, theirs, fingerprints, step, ended, ours.position)
+            contents = files_to_write(rank, theirs, fingerprints, step, ended, local.position)
             for name, state in contents.items():
                 formats.check(name, state)
                 files[name] = checked_writer(name, state, hashed, changed)
@@ -200,12 +200,12 @@ class Rescue(Rescuer):
     def _at_common_boundary(self, records: Sequence[bytes | None]) -> list[_Record]:
         """Return the ranks' records of the step's last boundary, or its first if any is missing."""
         by_rank: list[list[_Record]] = [pickle.loads(each) if each else [] for each in records]
-        ours = self._boundaries
-        if all(theirs and theirs[-1].number == ours[-1].number for theirs in by_rank):
+        local = self._boundaries
+        if all(theirs and theirs[-1].number == local[-1].number for theirs in by_rank):
             return [theirs[-1] for theirs in by_rank]
-        if not ours[-1].has_first_tensors:
+        if not local[-1].has_first_tensors:
             raise NotRescued("its tensors have changed since the last boundary that all ranks saw")
-        return [t[0] if t else self._stand_in(rank, ours[0]) for rank, t in enumerate(by_rank)]
+        return [t[0] if t else self._stand_in(rank, local[0]) for rank, t in enumerate(by_rank)]
 
     def _add_boundary(
         self, step: int, position: Position, request: Request, seed: int | None
@@ -215,8 +215,8 @@ class Rescue(Rescuer):
         places = [watch.places for watch in watches] if earlier else []
         small, large = self._copy_objects()
         self._set_flags()
-        self._last, drawn = small, _generators(seed, step, self._session.context.rank)
-        record = _Record(position, request, drawn, small, large)
+        self._last, rng_states = small, _generators(seed, step, self._session.context.rank)
+        record = _Record(position, request, rng_states, small, large)
         if earlier:
             is_same &= earlier[-1].has_first_tensors and places == [w.places for w in watches]
             record = record._replace(number=earlier[-1].number + 1, has_first_tensors=is_same)
@@ -291,37 +291,37 @@ class Rescue(Rescuer):
             if watch.has_changed(trusts_flags=self._is_proven):
                 raise NotRescued(f"{part.name} changes before the optimizer's step")
 
-    def _check_tensors(self, by_rank: Sequence[_Record], ours: _Record) -> None:
+    def _check_tensors(self, by_rank: Sequence[_Record], local: _Record) -> None:
         self._check_unchanged()
         for part in self._parts:
-            differs = any(record.large[part.name] != ours.large[part.name] for record in by_rank)
+            differs = any(record.large[part.name] != local.large[part.name] for record in by_rank)
             was_equal = self._was_equal.get(part.name, [True])[0]
             if differs or (part.large_tensors() and not was_equal):
                 raise NotRescued(f"{part.name} is each rank's own, and too large to record")
             if names := not_finite(dict(part.weights())):
                 raise NotRescued(f"{names[0]} is not finite")
 
-    def _stand_in(self, rank: int, ours: _Record) -> _Record:
+    def _stand_in(self, rank: int, local: _Record) -> _Record:
         """Derive the record of a rank that is lost, or was killed before this boundary."""
         missing = f"rank {rank} left no record of the step, and"
         if self._seed is None:
             raise NotRescued(f"{missing} its generators are unknown without steps(seed=...)")
         assert self._step is not None
         for part in self._parts:
-            serves = part.can_stand_in(unpack(ours.small[part.name], self._packed[part]))
-            if not (self._is_known_equal(part, rank, ours) if serves is None else serves):
+            serves = part.can_stand_in(unpack(local.small[part.name], self._packed[part]))
+            if not (self._is_known_equal(part, rank, local) if serves is None else serves):
                 raise NotRescued(f"{missing} its {part.name} may differ from the others'")
-        return ours._replace(generators=_generators(self._seed, self._step, rank))
+        return local._replace(generators=_generators(self._seed, self._step, rank))
 
-    def _is_known_equal(self, part: Part, rank: int, ours: _Record) -> bool:
+    def _is_known_equal(self, part: Part, rank: int, local: _Record) -> bool:
         """Whether the missing rank's copy of the part is known to equal this rank's copy."""
         assert self._step is not None and self._first
         (first_step, first), name = self._first, part.name
         is_equal, has_equal_buffers = self._was_equal.get(name, (False, False))
         if part.has_buffers and not part.takes_buffers(rank):
-            is_constant = first_step < self._step and first.small[name] == ours.small[name]
+            is_constant = first_step < self._step and first.small[name] == local.small[name]
             is_equal &= has_equal_buffers and is_constant
-        is_equal &= first.large[name][1] == ours.large[name][1]
+        is_equal &= first.large[name][1] == local.large[name][1]
         return is_equal and part.is_kept_equal and not self._watches[part].has_own_updates
 
     def _refuse(self, why: str, since: str = "snapshot") -> None:

@@ -17,7 +17,7 @@ from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_w
 from relight.training.state.parts.part import Part, Snapshot
 from relight.training.state.position import Position
 from relight.training.state.snapshots import watch
-from relight.training.state.snapshots.overlap import Overlap, copied_but_for, ending_with
+from relight.training.state.snapshots.overlap import Overlap, deep_copy_except, ending_with
 from relight.training.state.trees import leaves
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Saver:
         self.on_compared: Callable[[ByRank], None] = lambda by_rank: None
         self._session, self._parts, self.last_saved = current(), parts, last_saved
         self._overlap, self._replicas = Overlap(parts), replicas
-        self._is_proved = False
+        self._is_proved_loadable = False
 
     def finish(self) -> None:
         """Wait for an overlapped copy, and raise `Diverged` if its weights were not finite."""
@@ -73,7 +73,7 @@ class Saver:
             if (place := (place_of(tensor), tensor.dtype, tensor.shape)) not in copies:
                 copies[place] = tensor.detach().to("cpu", copy=True)
             given[id(tensor)] = copies[place]
-        copied = copied_but_for(given, states)
+        copied = deep_copy_except(given, states)
         snapshots = {part: Snapshot(**copied[part.name]) for part in self._parts}
         held_weights = [(name, given[id(each)]) for name, each in weights if id(each) in given]
         return Held(snapshots, live.generators, held_weights)
@@ -98,13 +98,13 @@ class Saver:
         session, rank, began = self._session, self._session.context.rank, time.monotonic()
         metrics, last = request or Request({}, False)
         overlaps = self._overlap.is_safe and session.may_overlap
-        snapshots, drawn, named_weights = held or self._live()
+        snapshots, rng_states, named_weights = held or self._live()
         for part, snapshot in snapshots.items():
             formats.check(part.file, snapshot.state)
-        if not self._is_proved:
+        if not self._is_proved_loadable:
             proving_since = time.monotonic()
             loadable.prove(snapshots)
-            self._is_proved, began = True, began + time.monotonic() - proving_since
+            self._is_proved_loadable, began = True, began + time.monotonic() - proving_since
         own = {part.name: Fingerprints.of(each) for part, each in snapshots.items()}
         # After the loop a program may do as it likes, such as load its best weights on rank 0.
         replicas = None if is_after_loop or held else self._replicas
@@ -120,7 +120,7 @@ class Saver:
             self.on_compared(by_rank)
         has_ended |= any(lasts)
         contents = files_to_write(rank, snapshots, by_rank, step, has_ended, position)
-        contents[rank_file(rank, GENERATORS)] = drawn
+        contents[rank_file(rank, GENERATORS)] = rng_states
         files = {name: watch.writer(name, state) for name, state in contents.items()}
         weights = named_weights, step, self.last_saved, bool(held) or self._is_writer(contents)
 
