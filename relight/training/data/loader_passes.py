@@ -1,4 +1,8 @@
-"""A pass over a `DataLoader` of a map-style dataset, which skips indices and loads none of them."""
+"""A pass over a `DataLoader` of a map-style dataset, for `State.batches`.
+
+A resume skips the sampler's indices, and loads no sample for them. Loader workers are seeded for
+each batch, so that a batch's augmentations do not depend on the batches that were skipped.
+"""
 
 import collections
 import copy
@@ -22,7 +26,7 @@ def has_indices(source: Any) -> TypeGuard[DataLoader[Any]]:
 
 
 def with_fresh_workers(source: Any) -> Any:
-    """Persistent workers carry generators from one epoch into the next, which a resume lacks."""
+    """Turn persistent workers off in a copy, since a resume cannot restore their generators."""
     if isinstance(source, DataLoader) and source.persistent_workers:
         source = copy.copy(source)
         vars(source)["persistent_workers"] = False
@@ -70,7 +74,7 @@ class IndexedPass:
 
 
 class _Indices:
-    """Numbers the sampler's batches. The loader reads this ahead of training."""
+    """Yields the sampler's batches of indices with their numbers. The loader reads it ahead."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.to_skip = 0
@@ -78,13 +82,15 @@ class _Indices:
         """The hash of the order so far, at each batch that training has not taken yet."""
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         inner = getattr(self._sampler, "sampler", self._sampler)
-        # torch's own samplers draw from the global generator only for their first batch.
+        # torch's own samplers draw from the global generator only for their first batch, so they
+        # need no isolation.
         modules = type(self._sampler).__module__, type(inner).__module__
         self._is_torchs = all(each.startswith("torch.utils.data.") for each in modules)
         self._hash = xxhash.xxh3_64()
         self._numbered: Iterator[tuple[int, Any]] | None = None
 
     def begin(self) -> Iterator[tuple[int, Any]]:
+        """Start the sampler and skip `to_skip` batches, unless that has been done."""
         if self._numbered is None:
             batches = iter(self._sampler)
             self._numbered = enumerate(batches if self._is_torchs else isolated(batches))
@@ -105,7 +111,7 @@ class _Indices:
 
 @dataclass
 class _Fetcher(Dataset[Any]):
-    """Loads a whole batch. A worker seeds it from its number, so skipping changes no later one."""
+    """Loads a whole batch as one item. A worker seeds its generators by the batch's number."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -131,7 +137,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _start_worker(number: int) -> None:
-    """Show the user's own function, and their dataset, the dataset that they expect."""
+    """Make `get_worker_info().dataset` the user's dataset, then call their `worker_init_fn`."""
     worker: Any = get_worker_info()
     fetcher = worker.dataset
     object.__setattr__(worker, "dataset", fetcher.dataset)

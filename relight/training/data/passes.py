@@ -15,11 +15,13 @@ from relight.training import generators
 
 
 class Pass(Protocol):
+    """What `Reader` needs of one pass over the data."""
+
     length: int | None
     samples_per_batch: int
-    """Over all ranks that share the data. 0 if that is unknown."""
+    """The batch size summed over the ranks that share the data, or 0 if it is unknown."""
     order: int
-    """A hash of the indices that have been given or skipped. 0 if those are unknown."""
+    """A hash of the indices that have been yielded or skipped, or 0 if they are unknown."""
 
     def skip(self, count: int) -> None:
         """Begin the pass, and go past this many batches."""
@@ -28,7 +30,7 @@ class Pass(Protocol):
 
 
 class PlainPass:
-    """Reads what it skips."""
+    """A pass over any iterable. It skips batches by reading them and throwing them away."""
 
     samples_per_batch = order = 0
 
@@ -48,11 +50,14 @@ class PlainPass:
 
 
 def isolated(iterator: Iterator[Any]) -> Iterator[Any]:
-    """The first item is drawn as in a plain loop, which is where most shuffles happen."""
+    """Yield the items, and make all but the first with separate random generators.
+
+    Most shuffles happen at the first item, so they have the order that they have in a plain loop.
+    """
     taken = list(itertools.islice(iterator, 1))
     own = generators.SideStream()
     while taken:
-        yield taken.pop()  # no reference stays behind, to keep a batch alive
+        yield taken.pop()  # leave no reference here that would keep the batch alive
         with own:
             taken = list(itertools.islice(iterator, 1))
 

@@ -1,7 +1,16 @@
 """The loops that `State` offers: `steps`, `batches` and `epochs`, and `advance` for any other.
 
-This follows where the program stands. `Progress` does the work at each boundary, and after a
-restore `Resume` loads what is due as the program comes back to its place.
+`Loops` follows where the program stands, and `Progress` does the work at each step boundary. A
+resume is *pending* until the program is back at its checkpoint's place. In mid-epoch it goes so:
+
+1. `State` loads the objects, and the program runs the rest of its set-up.
+2. `epochs` skips the finished epochs. The generators, the small variables and `state.step` go back
+   to what they were at the start of the interrupted epoch (`Resume.enter_epochs`).
+3. The code above the inner loop runs again, and its reports are dropped. Any inner loops before the
+   interrupted one are empty (`_enter_inner`).
+4. `batches` begins its pass again, and skips the batches that are done (`Reader.open`).
+5. `_arrive` has `Resume` reload the objects that this code has changed, and put back the variables
+   and the generators of the checkpoint's step. Training then goes on.
 """
 
 import sys
@@ -49,7 +58,7 @@ class Loops:
         self._own_loop = OwnLoop(variables, place, resume, progress.has_updated)
         self._phase = Phase.SET_UP
         self._loop: object = None
-        """Stands for the loop that is running. An iterator that has another one is stale."""
+        """A token for the running loop. A generator that holds another token is stale."""
         self._epochs = 0
         self._epoch: int | None = None
         self._starts: list[int] = []
@@ -140,7 +149,7 @@ class Loops:
         self._own_loop.after_advance()
 
     def note_question(self, frame: FrameType) -> None:
-        """The program has asked for the step, as a loop of its own does at its start."""
+        """Note that the program has read `step` or `ended`, as a loop of its own does."""
         if self._phase is Phase.SET_UP:
             self._own_loop.note_early_question(frame)
         elif self._phase is Phase.OWN_LOOP:
@@ -149,7 +158,7 @@ class Loops:
     def save(self, metrics: dict[str, Any], last: bool) -> None:
         progress = self._progress
         if self._phase is Phase.AFTER_LOOP and sys.exception() and progress.has_left_loop:
-            return  # the step that raised is done again
+            return  # this is a `finally` or an `except`, and the failed step must not be saved
         if self._phase is Phase.AFTER_LOOP:
             progress.save_left_loop(only_if_asked=True)
             saves = progress.position.saves_after_loop + 1
@@ -175,7 +184,7 @@ class Loops:
     # Entering and leaving `steps` and `batches`
 
     def _enter(self, kind: Kind, total: int, seed: int | None, frame: FrameType) -> bool:
-        """Note the start of a loop. False if a resume passes over it."""
+        """Note the start of a loop. Return False if a resume skips it."""
         self._leave_loop(self._loop)  # the program may still hold the last loop's iterator
         self._progress.seed = seed
         if self._epoch is not None:
@@ -184,7 +193,7 @@ class Loops:
         if pending:
             pending.check_loop(kind, total)
         elif self._resume and 0 < progress.position.loop_end < progress.step:
-            # Format 1 has no position, so only now is it plain that it is from a later loop.
+            # Format 1 stores no position, so only now does it show that it is from a later loop.
             self._resume.refuse_finished_loop()
         if kind == "steps":
             self._exactness.enter_loop(total)
@@ -214,11 +223,12 @@ class Loops:
         return True
 
     def _arrive(self, has_steps: bool = True) -> None:
+        """Finish a pending resume, just before the loop's first step."""
         progress = self._progress
         if pending := self._pending():
             pending.enter_loop(progress.position, has_steps=has_steps)
         elif progress.request and progress.step and self._epoch is not None:
-            progress.save_now()  # it was asked for above the loop, of these weights
+            progress.save_now()  # the code above the loop asked to save the present weights
         if self._resume:
             self._resume.name_lost_variables()
             self._exactness.go_on(self._variables, progress.step - progress.position.loop_start)
@@ -243,13 +253,13 @@ class Loops:
         self._progress.end_step(is_last=is_last)
 
     def _leave_loop(self, loop: object) -> None:
-        """The iterator was dropped within a step: by `break`, by `return` or by an exception."""
+        """End a loop that was left within a step, by `break`, `return` or an exception."""
         if self._phase is not Phase.IN_LOOP or loop is not self._loop:
             return
         progress = self._progress
         progress.leave_step(otherwise=True)
         if self._epoch is None:
-            if progress.step == progress.position.loop_end:  # `zip` has run out of data just then
+            if progress.step == progress.position.loop_end:  # as when `zip` ends with the last step
                 progress.ask_for_save({})
             progress.hold()
         self._end_loop()
@@ -264,6 +274,7 @@ class Loops:
             self._variables.leave_inner_loop()
 
     def _expect(self, loop_end: int) -> None:
+        """Tell the progress bars the last step, assuming that later epochs are as long as this."""
         later_epochs = 0 if self._epoch is None else self._epochs - self._epoch - 1
         length = loop_end - self._progress.position.loop_start
         self._session.expect(loop_end + max(length, 0) * later_epochs)
@@ -336,5 +347,5 @@ class Loops:
         self._place.mark("after", only_generators=True)
 
     def _pending(self) -> Resume | None:
-        """The resume, as long as the program has not come back to the place of its checkpoint."""
+        """Return the resume, unless the program is already back at its checkpoint's place."""
         return self._resume if self._resume and not self._resume.has_arrived else None

@@ -13,7 +13,7 @@ class OpenStep:
     """The step after the last one that has ended."""
 
     def __init__(self, parts: Sequence[Part], has_changed: Callable[[], bool | None]) -> None:
-        """`has_changed` compares the objects with the last boundary. It gives None if it cannot."""
+        """`has_changed` compares the objects with the last boundary, or returns None if unable."""
         self.has_begun = self._has_updated = False
         self._has_changed = has_changed
         self._sees_updates = sum(part.watch_updates(self._note_update) for part in parts) > 0
@@ -28,9 +28,9 @@ class OpenStep:
         return self._has_updated
 
     def has_trained(self, otherwise: bool) -> bool:
-        """Whether an optimizer has stepped. Without an optimizer, whether an object has changed.
+        """Return whether an optimizer has stepped or, with no optimizer, an object has changed.
 
-        `otherwise` is the answer where neither can be seen.
+        Return `otherwise` if neither can be seen.
         """
         known = self._has_updated if self._sees_updates else self._has_changed()
         return otherwise if known is None else known

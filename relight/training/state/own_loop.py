@@ -1,10 +1,10 @@
 """Finds the start of a loop of one's own, which calls only `State.advance`.
 
 A resume should put the variables and the generators back after the set-up, and before the first
-step. Such a loop shows that moment by asking for the step, as in `while state.step < total`. The
-set-up and the steps may ask too, so the loop's *head* is the line that asks right after an
-`advance`, with nothing drawn or bound in between. Checkpoints note that line. In case the resumed
-program never reaches it, everything is also put back as soon as `State` is made.
+step. Such a loop shows that moment by reading the step, as in `while state.step < total`. The
+set-up and the steps may read it too, so the loop's *head* is the line that reads it right after an
+`advance`, with nothing drawn or bound in between. Checkpoints note that line, or "none". In case
+the resumed program never reaches it, everything is also put back as soon as `State` is made.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class OwnLoop:
         """The generators as they were restored, or as the first `advance` has left them."""
 
     def note_early_question(self, frame: FrameType) -> None:
-        """The program has asked for the step before any loop or `advance`."""
+        """Handle a read of the step before any loop or `advance`, which may be the loop's head."""
         self._questions += 1
         if self._questions > MAX_EARLY_QUESTIONS:
             return
@@ -51,7 +51,7 @@ class OwnLoop:
     def before_advance(self, frame: FrameType) -> None:
         self._advances += 1
         self._variables.follow_own_loop(frame)
-        if self._advances == 2 and self._drawn:
+        if self._advances == 2 and self._drawn:  # the loop has not read the step in between
             self._place.notes["head"], self._drawn = "none", None
         if self._advances == 1 and self._has_set_up_drawn:
             not_exact(
@@ -63,7 +63,7 @@ class OwnLoop:
         self._drawn = generators.capture() if self._advances == 1 else None
 
     def note_question(self, frame: FrameType) -> None:
-        """The program has asked for the step within its loop."""
+        """Handle a read of the step in the loop. The first after an `advance` may be the head."""
         if self._drawn:
             is_at_rest = self._has_same_draws() and not self._has_updated()
             is_head = is_at_rest and self._variables.have_same_bindings()
@@ -74,5 +74,5 @@ class OwnLoop:
 
 
 def _line_of(frame: FrameType) -> str:
-    """Names a line by its function, so that an edit elsewhere in the file does not matter."""
+    """Name a line relative to its function, so that an edit elsewhere in the file is harmless."""
     return f"{frame.f_code.co_name}+{frame.f_lineno - frame.f_code.co_firstlineno}"

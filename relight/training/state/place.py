@@ -1,8 +1,8 @@
 """Saves what a rank needs in order to come back to the middle of an epoch.
 
 The code above the inner loop runs again after a resume, and so does the start of the pass over the
-data. Each must find the generators and the small variables as it found them the first time, so both
-begin with a *mark*, which is a copy of those.
+data. Each must find the generators, the small variables and the small objects as it found them the
+first time. So each begins with a *mark*, which is a copy of those, and a resume rewinds to it.
 """
 
 import copy
@@ -22,11 +22,14 @@ from relight.training.state.variables.variables import Variables
 
 
 class PlacePart(LoopsOwnPart):
+    """Holds the marks, the notes, the last step's temporaries and the names of lost variables."""
+
     def __init__(self, variables: Variables, objects: Sequence[Part]) -> None:
         super().__init__("loop.place", variables)
         self.is_iterable = True  # like a loader's state, this changes without any training
         self.marks: dict[str, bytes] = {}
-        """By what they mark the start of: the `epoch`, the `pass` or the code `after` the loop."""
+        """The marks for the start of the "epoch", of the "pass" and of the code "after" the loop.
+        """
         self.notes: dict[str, Any] = {}
         """Plain facts about the pass, and the problems that a resume will have."""
         self.is_last_step = False
@@ -68,11 +71,11 @@ class PlacePart(LoopsOwnPart):
         self.marks = {name: pack(mark, 1 << 62)[0] for name, mark in saved.get("marks", {}).items()}
 
     def restored(self, name: str) -> dict[str, Any]:
-        """A copy of the checkpoint's `temporaries`, or of its `lost` variables."""
+        """Return a copy of the checkpoint's "temporaries", or of its "lost" variables."""
         return dict(copy.deepcopy(self._restored.get(name, {})))
 
     def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Each rank's marks are its own, and so is the loss that code after the loop may read."""
+        """Refuse if there are marks or a last step's temporaries, since those differ by rank."""
         _, marks, is_last_step = at_boundary
         return not (marks or is_last_step)
 
@@ -85,7 +88,7 @@ class PlacePart(LoopsOwnPart):
         return {name: value for name, value in state.items() if value} | _unpacked(marks)
 
     def _states(self) -> dict[str, Any]:
-        """The state of each small object, such as a schedule that decides an epoch's data."""
+        """Return the state of each small object, such as a schedule that picks an epoch's data."""
         states: dict[str, Any] = {}
         for part in self._small_objects:
             with suppress(Exception):  # an object that was never fitted may have no state to give

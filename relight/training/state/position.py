@@ -1,4 +1,7 @@
-"""The place in the program at which a checkpoint was taken."""
+"""The place in the program at which a checkpoint was taken.
+
+`Loops` keeps it up to date, and `Resume` finds its way back by it. The field names are stored.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -18,18 +21,19 @@ class Position:
     batches: int = 0
     """How many batches had been taken from the iterable that was given to `batches`."""
     epoch: int | None = None
-    """The epoch that was under way or was next. None outside `State.epochs`."""
+    """The epoch that was under way or was next. It is None outside `State.epochs`."""
     earlier_starts: Sequence[int] = ()
     """The steps at which this epoch's earlier loops began."""
     earlier_loops: int = 0
     """Outside `State.epochs`, how many loops of the same kind had ended."""
     follows_epochs: bool = False
+    """Whether this loop came after `State.epochs` had ended."""
     saves_after_loop: int = 0
-    """0 within the loop, 1 for the first `save` after it, and so on."""
+    """How many times the program had called `save` after the loop."""
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Position":
-        """Format 2 has only the bounds of a `steps` loop, and format 1 has nothing."""
+        """Read a stored position. Format 2 has only a `steps` loop's bounds, and format 1 none."""
         known = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
         if "kind" not in saved and (
             length := saved.get("loop_end", 0) - saved.get("loop_start", 0)
@@ -38,10 +42,11 @@ class Position:
         return cls(**known)
 
     def entering(self, kind: Kind, total: int, step: int, is_first: bool) -> "Position":
-        """The position in a loop that begins outside `State.epochs`, after `step` steps.
+        """Return the position in a loop that begins outside `State.epochs`, after `step` steps.
 
-        `is_first` says that it is the attempt's first. A resume, a higher total or a `break` begins
-        no new loop, but a resumed program may itself have skipped the loop that this position ends.
+        `is_first` says that the loop is the attempt's first. It continues this position's loop
+        after a resume, with a higher total or after a `break`. The exception is a resumed program
+        that has itself skipped the finished loop, and begins the next one.
         """
         has_skipped = self.loop_start > 0 and step == self.loop_end < total
         goes_on = step < self.loop_end or (is_first and not has_skipped)

@@ -1,4 +1,8 @@
-"""Counts the steps, and does what is due at each boundary: the record, a snapshot or a save."""
+"""Counts the steps, and does what is due at each step boundary. `Loops` says when.
+
+At a boundary it has `Rescue` record what a rescue of that step would need, and has `Saver` take a
+snapshot or a save if one is due. It also saves the last step of a loop that was left early.
+"""
 
 from __future__ import annotations
 
@@ -62,14 +66,16 @@ class Progress:
         )
         self.has_updated = self._open_step.has_updated
         self._last_boundary = self._loop_began_at = self.step
-        """A step that the program has left early is counted, but has had no boundary."""
+        """`_last_boundary` lags behind `step` if the program has left a step that counts."""
         self._ordered_step = self._requested_step = self.step
-        """The last step that was to be saved, and the last whose save could not come out void."""
+        """`_ordered_step` is the last step that was to be saved. `_requested_step` is the last one
+        that was saved on request, since only such a save cannot turn out void.
+        """
         self._scored_step = self.step if restored and restored.checkpoint.metrics else -1
         """The last step that this rank saved with metrics, which a later save of it would lack."""
         self._left: _Left | None = None
         self._is_within_boundary = False
-        """Stays set if a save raises, so that it is not tried again when the program ends."""
+        """This stays set if a save raises, so that the save is not tried again at the end."""
         self._said: set[str] = set()
 
     @property
@@ -96,7 +102,10 @@ class Progress:
             generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
 
     def end_step(self, *, is_last: bool = False) -> None:
-        """Every rank calls this. The code after a loop's last step may read its temporaries."""
+        """Count the step and pass its boundary. Every rank calls this.
+
+        The last step's temporaries are kept, since the code after the loop may read them.
+        """
         self._is_within_boundary = True
         self._saver.finish()
         self._count_step()
@@ -107,8 +116,10 @@ class Progress:
         self._is_within_boundary = False
 
     def end_epoch(self, *, is_last: bool) -> None:
-        """The code below an epoch's inner loop has run. It would run again after a resume from
-        the epoch's last step, so a checkpoint of that step is replaced.
+        """Pass the boundary after the code below an epoch's inner loop.
+
+        That code would run again after a resume from the epoch's last step. So a checkpoint of that
+        step is replaced, unless it has metrics, which the new one would lack.
         """
         self._saver.finish()
         for each in self._parts:
@@ -122,7 +133,7 @@ class Progress:
         self._session.end_epoch(self.step)
 
     def leave_step(self, *, otherwise: bool) -> bool:
-        """The program has left the loop within a step. Returns whether that step counts."""
+        """Count a step that the program has left early, if it has trained. See `OpenStep`."""
         if self._rescue:
             self._rescue.leave_step()
         with self._variables.at_boundary(keeps_temporaries=False):
@@ -145,7 +156,7 @@ class Progress:
         self._hold(is_needed=bool(self.request) or self._saver.last_saved != self.step)
 
     def hold_last_epoch(self) -> None:
-        """The same as the epochs are left, which even a step that is saved must be made to say."""
+        """Like `hold`, as the epochs are left. Even a saved step is held, to record their end."""
         for each in self._parts:
             each.end_epoch()
         with self._variables.reading():
@@ -153,7 +164,7 @@ class Progress:
         self._hold(is_needed=True)
 
     def note_left_loop(self) -> None:
-        """The program has ended within a loop of its own, so the live objects serve."""
+        """Note that the program has ended in a loop of its own. The live objects need no copy."""
         is_needed = bool(self.request) or self._saver.last_saved != self.step
         self._left, self.request = _Left(self.request, is_needed, None), None
 
@@ -164,7 +175,8 @@ class Progress:
         self._left = None
         self._saver.finish()
         is_needed = not only_if_asked and (left.is_needed or self._saver.last_saved != self.step)
-        # A later save of a step replaces the one before, with its metrics or the program's files.
+        # A second save of a step would replace the first, and lose its metrics or the program's
+        # files.
         is_kept = self.step and self.step in (self._scored_step, self._session.own_save_step)
         is_kept = is_kept or self._session.own_save_step > self.step
         answers = self._session.gather((self.step, bool(left.request), is_needed, is_kept))
@@ -200,14 +212,15 @@ class Progress:
         request, self.request, copy = self.request, None, None
         is_frozen = self._rescue.is_frozen if self._rescue else lambda: False
         if is_needed and self._session.has_storage and not is_frozen():
-            # Python would ignore an error here. The save meets it again, on the live objects.
+            # Python ignores errors while it closes a generator. With no copy, the save uses the
+            # live objects, and raises the error then.
             with suppress(Exception), self._variables.at_boundary(keeps_temporaries=True):
                 self._variables.look_closely()
                 copy = self._saver.hold(is_frozen)
         self._left = _Left(request, is_needed, copy)
 
     def _is_scored(self) -> bool:
-        """Whether any rank has saved this step with metrics. Every rank calls this."""
+        """Return whether any rank has saved this step with metrics. Every rank calls this."""
         return self.is_surely_saved and any(self._session.gather(self._scored_step == self.step))
 
     def _is_first_step(self, step: int) -> bool:
@@ -222,6 +235,8 @@ class Progress:
             each.end_step()
 
     def _pass_boundary(self, seed: int | None) -> None:
+        """Record the boundary, and take a save or a snapshot if one is due."""
+        # An epoch's end is a second boundary at the same step, where only a request causes a save.
         is_new, self._last_boundary = self.step != self._last_boundary, self.step
         self._note_problems()
         self._record(seed)
@@ -229,7 +244,7 @@ class Progress:
             self._replicas.end_step()
         is_saved = (is_new and self._session.should_save(self.step)) or bool(self.request)
         if is_saved or (is_new and self._session.is_snapshot_due()):
-            if self._variables.look_closely():
+            if self._variables.look_closely():  # the record lacks what the hashes have just found
                 self._record(seed)
             self.save(upload=is_saved, is_after_loop=False)
 
@@ -238,6 +253,7 @@ class Progress:
             self._rescue.mark(self.step, self.position, self.request or NO_REQUEST, seed)
 
     def _note_problems(self) -> None:
+        """Warn of data that a resume would read differently, and note it for the checkpoint."""
         problems = self.iterators.problems()
         for name, found in ("problems", problems), ("started", self.iterators.started_loaders()):
             self._place.notes.pop(name, None)

@@ -1,4 +1,9 @@
-"""Reads the data for `State.batches`, and keeps the place in it."""
+"""Reads the data for `State.batches`, and keeps the place in it.
+
+The place is a count of batches in the `Position`, and a mark of the generators at the start of the
+pass. A resume rewinds to the mark, so that a shuffle comes out the same, and skips that many
+batches.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -47,7 +52,11 @@ class Reader:
         *,
         is_in_epochs: bool,
     ) -> None:
-        """Begin a pass, or go on with the checkpoint's. `arrive` loads what a resume has left."""
+        """Begin a pass, or go on with the checkpoint's.
+
+        `arrive` finishes a pending resume. It must come after the skipping, which draws random
+        numbers, but before a new pass begins, which must draw from the restored generators.
+        """
         if source is self._lasting:
             arrive(True)
             return
@@ -74,7 +83,10 @@ class Reader:
             self._begin(self._pass, position.batches)
 
     def take(self) -> list[Any]:
-        """The next batch in a list, which is empty at the end of the pass."""
+        """Return the next batch in a list, or an empty list at the end of the pass.
+
+        The caller pops the batch as it yields it, so that no frame of ours keeps the batch alive.
+        """
         assert self._pass
         try:
             with self._progress.iterators.reading_for_state():
@@ -90,7 +102,7 @@ class Reader:
         self._pass = None if self._lasting is None else self._pass
 
     def end_epoch(self) -> int:
-        """Returns how many batches the next epoch must find taken."""
+        """Return how many batches count as taken at the next epoch's start, which is mostly 0."""
         if self._lasting is None:
             self._forget_pass()
         return 0 if self._lasting is None else self._progress.position.batches
@@ -101,12 +113,13 @@ class Reader:
         return pass_over(source)
 
     def _keeps_own_place(self, source: Iterable[Any]) -> bool:
-        """Whether it is a stream that `State` was given, or one of the job's Ray Datasets."""
+        """Return whether it is a stream that `State` was given, or may be a Ray Dataset."""
         may_be_rays = not (isinstance(source, Sequence) or scopes.is_loader(source))
         is_given = any(source is part.target for part in self._parts)
         return is_given or (may_be_rays and current().has_datasets)
 
     def _done(self, pending: Resume | None) -> int:
+        """Return how many batches of this pass were done before the resume."""
         if not (pending and pending.position.is_in_loop):
             return 0
         position = pending.position
@@ -115,7 +128,7 @@ class Reader:
         )
 
     def _skip(self, data: Pass, done: int, source: Iterable[Any]) -> int:
-        """Go past the batches that are done. Returns their number, at today's batch size."""
+        """Skip the batches that are done, and return their number at the present batch size."""
         if self._keeps_own_place(source):
             self._begin(data, 0)
             return done
@@ -151,6 +164,7 @@ class Reader:
 
 
 def pass_over(source: Iterable[Any]) -> Pass:
+    """Choose how to read a source: by its indices if it is a map-style `DataLoader`."""
     if sys.modules.get("torch.utils.data"):
         from relight.training.data import loader_passes
 

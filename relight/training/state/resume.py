@@ -1,8 +1,9 @@
-"""Brings a resumed program back to the place of its checkpoint.
+"""Brings a resumed program back to the place of its checkpoint. `loops` lists the stages.
 
 `State` loads its objects as soon as it is made, so that the set-up can use them. The generators and
-the loop's variables follow where the program enters the loop. In the middle of an epoch, the code
-above the inner loop runs again first, and whatever it has changed is then loaded once more.
+the loop's variables follow where the program enters the loop, which is called *arriving*. In
+mid-epoch the code above the inner loop runs again first, and whatever it changes is loaded once
+more.
 """
 
 from collections.abc import Sequence
@@ -34,8 +35,9 @@ class Resume:
         self._manifest, self._objects = manifest, objects
         self._variables, self._place = variables, place
         self._waiting: Saved = {}
-        """The variables whose place the program has not made yet."""
+        """The saved variables whose function or object the program has not made yet."""
         self._saves_to_pass = 0
+        """How many of the coming `save` calls after the loop were made before the resume."""
         self._is_from_plain_loops = False
         for part in [*objects, place]:
             if (
@@ -56,7 +58,7 @@ class Resume:
             self.enter_own_loop(is_at_head=False)
 
     def enter_own_loop(self, *, is_at_head: bool) -> None:
-        """Put everything back for a loop whose start cannot always be seen."""
+        """Put everything back for a loop of one's own: at once, and again at the loop's head."""
         for part in self._objects:
             part.resume()
         self._put_back_variables(is_sure=is_at_head)
@@ -85,7 +87,7 @@ class Resume:
         )
 
     def enter_loop(self, position: Position, *, has_steps: bool) -> None:
-        """The program has begun `steps` or `batches` at this position, so load what is left."""
+        """Load what is left, now that the program has begun `steps` or `batches` at `position`."""
         if position.epoch is not None:
             self._arrive_in_epoch(has_steps=has_steps)
         else:
@@ -93,7 +95,7 @@ class Resume:
             self._arrive(has_steps=has_steps, is_next_loop=is_next)
 
     def _arrive(self, *, has_steps: bool, is_next_loop: bool = False) -> None:
-        """The program has entered its loop. `is_next_loop` if it has skipped the checkpoint's."""
+        """Arrive outside an epoch. `is_next_loop` means that the checkpoint's loop was skipped."""
         self.has_arrived = True
         if changed := [part.name for part in self._changed_by_set_up]:
             not_exact(
@@ -101,7 +103,8 @@ class Resume:
                 "loop, and that is kept. If it is set-up that the checkpoint includes, the resume "
                 "is not exact: do it before State is made, or only `if state.step == 0`."
             )
-        if "pass" in self._place.marks:  # the start of the pass was put back, to read it again
+        # To read the pass again, the small objects were rewound to its start. Undo that.
+        if "pass" in self._place.marks:
             self._reload(
                 [each for each in self._changes.parts() if each not in self._changed_by_set_up]
             )
@@ -110,7 +113,11 @@ class Resume:
         self._go_on(has_steps=has_steps)
 
     def name_lost_variables(self) -> None:
-        """Called where training goes on, when the program has bound all that it will by itself."""
+        """Report each variable that could not be stored, unless the epoch's code has remade it.
+
+        This is called where training goes on, when the program has bound all that it will by
+        itself.
+        """
         self._waiting = self._variables.put_back(self._waiting)
         lost, self._lost = self._lost, {}
         for label, kind in lost.items():
@@ -126,7 +133,7 @@ class Resume:
     # Epochs
 
     def first_epoch(self) -> Position:
-        """The position with its epoch, which a program without `state.epochs` did not record."""
+        """Return the position with its epoch, which is inferred if `state.epochs` was not used."""
         position, length = self.position, current().steps_per_epoch
         self._changed_by_set_up = self._changes.parts()
         if position.follows_epochs:
@@ -144,12 +151,14 @@ class Resume:
         return self.position
 
     def enter_epochs(self, count: int, *, has_ended: bool) -> range:
-        """Go back to the start of the epoch that was under way. Returns the epochs to do."""
+        """Go back to the start of the epoch that was under way, and return the epochs to do."""
         position, first = self.position, self.position.epoch or 0
         if position.is_in_loop and first < count:
+            # The mark has no large variables, so the code above the loop gets the checkpoint's.
             self._variables.put_back(self._read("loop.large_variables", only_carried=True))
             self._place.rewind_to("epoch")
             return range(first, count)
+        # No epoch is to be continued, so no code runs again, and the next pass begins afresh.
         left = range(first, 0 if position.kind == "left the epochs" else count)
         self._arrive(has_steps=bool(left) and not has_ended)
         for part in self._objects:
@@ -158,6 +167,7 @@ class Resume:
         return left
 
     def check_inner_loop(self, kind: Kind, total: int) -> None:
+        """Stop the run if an inferred epoch does not end where the checkpoint's loop did."""
         is_other = (
             kind == "steps" and self.position.kind == "steps" and total != self.position.loop_end
         )
@@ -169,7 +179,7 @@ class Resume:
             )
 
     def _arrive_in_epoch(self, *, has_steps: bool) -> None:
-        """The code above the inner loop has run again, so undo what it did."""
+        """Undo what the code above the inner loop has done in running again."""
         self.has_arrived = True
         self._reload(self._changes.parts())
         self._put_back_variables()
@@ -178,9 +188,10 @@ class Resume:
     # The code after the loop
 
     def passes_save(self) -> bool:
-        """Whether this `save` after the loop was taken before the resume.
+        """Return whether to skip this `save` after the loop, as it was taken before the resume.
 
-        The code up to the last of them runs again, on objects that it may have changed already.
+        The code up to the last such save runs again, on objects that already have its changes. So
+        they are loaded once more at that save.
         """
         if not self._saves_to_pass:
             return False
@@ -205,6 +216,7 @@ class Resume:
         self._restore_generators()
 
     def _go_on(self, *, has_steps: bool) -> None:
+        """Restore the generators. If only code after the loop is left, rewind them to its start."""
         current().is_resuming = True
         for part in self._objects:
             part.resume()
@@ -217,17 +229,24 @@ class Resume:
     def _reload(self, changed: Sequence[Part]) -> None:
         """Load the changed objects and all small ones, whose settings may depend on each other.
 
-        The program may hold an iterator already, from which loading would detach a loader.
+        Loaders are left alone, since loading would detach one from an iterator that the program
+        holds.
         """
         for part in self._loaded if changed else ():
             if part in changed or not (part.is_large or part.is_iterable):
                 self._manifest.load(part)
 
     def _put_back_variables(self, *, is_sure: bool = True) -> None:
-        """If a step may have begun, a variable must still have its first value to be put back."""
+        """Put back the checkpoint's variables.
+
+        Unless `is_sure`, a step may have begun, so a variable that has lost its first value is
+        skipped.
+        """
         for variable in map(self._variables.find, self._place.notes.pop("started", ())):
             if variable and scopes.is_loader(variable.start):
-                iter(variable.start)  # it draws the workers' seed now, before the generators return
+                # Persistent workers draw their seed only once. Let that happen before the
+                # generators are restored, as it did before the checkpoint.
+                iter(variable.start)
         saved = self._read("loop.variables") | self._read("loop.large_variables")
         saved |= self._place.restored("temporaries")
         for entry in saved.values() if is_sure else ():
@@ -235,6 +254,7 @@ class Resume:
         self._waiting = self._variables.put_back(saved)
 
     def _read(self, name: str, *, only_carried: bool = False) -> Saved:
+        """Read saved variables. `only_carried` leaves out those that the epoch's code binds."""
         saved: Saved = (
             read(name, self._manifest.checkpoint, self._manifest.entries.get(name, {})) or {}
         )

@@ -1,4 +1,7 @@
-"""`State`: everything that a run needs in order to go on as if it had never stopped."""
+"""`State`: everything that a run needs in order to go on as if it had never stopped.
+
+This is the public class. It wraps each object in a `Part`, and leaves the work to `Loops`.
+"""
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,8 +28,8 @@ T = TypeVar("T")
 class State:
     """Saves and restores the given objects, the loop's variables, the step and the generators.
 
-    Every rank makes one. It loads the objects from the newest checkpoint at once, and the rest
-    where the program enters its loop.
+    Every rank makes one. It loads the objects from the newest checkpoint at once. It restores the
+    variables and the random generators where the program enters its loop.
     """
 
     def __init__(self, **objects: Any) -> None:
@@ -82,7 +85,7 @@ class State:
         return self._loops.epochs(checked({}, n)[1], caller())
 
     def batches(self, loader: Iterable[T], *, seed: int | None = None) -> Iterator[tuple[int, T]]:
-        """Yield each step and its batch for one pass over any iterable, from where that was.
+        """Yield each step and its batch for one pass over any iterable. A resume goes on mid-pass.
 
         `seed` is as in `steps`.
         """
@@ -117,9 +120,10 @@ class State:
         rank: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Any:
-        """One object's state dict from any checkpoint that a `State` saved.
+        """Return one object's state dict from any checkpoint that a `State` saved.
 
-        That may be a baseline, one of a run's `checkpoints`, a promoted model or a fetched folder.
+        The checkpoint may be a baseline, one of a run's `checkpoints`, a promoted model or a
+        fetched folder.
         """
         with opened(checkpoint, storage_options) as found:
             manifest = Manifest(found, rank)

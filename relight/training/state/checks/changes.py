@@ -1,4 +1,4 @@
-"""Tells which objects the program has changed since they were loaded."""
+"""Tells `Resume` which objects the program has changed since they were loaded."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +13,11 @@ from relight.training.state.parts.part import Part
 
 
 class Changes:
-    """Weights are flagged and not hashed, so they are read only if something may have written."""
+    """Compares each part with its state at the time that this was made.
+
+    Hashing the weights would slow every resume. So they are flagged to show a write, and compared
+    with the checkpoint's checksums only if something may have written to them.
+    """
 
     def __init__(self, parts: Sequence[Part], manifest: Manifest) -> None:
         self._checksums = {part: manifest.entries[part.name].get("checksums", {}) for part in parts}
@@ -30,7 +34,7 @@ class Changes:
         return []
 
     def _sign(self, part: Part) -> int | None:
-        """A hash of all of the part's state but its flagged tensors."""
+        """Hash all of the part's state except its flagged tensors."""
         if not (places := set(map(place_of, self._flagged[part]))):
             return part.fingerprint()
 

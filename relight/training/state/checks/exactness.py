@@ -1,4 +1,8 @@
-"""Says so where `State` can see that a resume is not exact, and what to do about it."""
+"""Warns where `State` can see that a resume is not exact, and says what to do about it.
+
+It checks for a resize, code that was skipped after a loop, a counter that has begun again, and a
+change in the data's size. `Loops` calls it.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,22 +23,26 @@ class Exactness:
         self._totals: set[int] = set()
         self._has_begun = self._has_named_loop_end = False
         self._counters: dict[Variable, int] = {}
-        """The variables that may count a loop's batches, each with its value had it begun again."""
+        """The variables that may count batches, each with its next value if it has begun again."""
         self._steps_to_watch = 0
         if restored:
             self._check_resize(restored)
 
     def enter_loop(self, total: int) -> None:
-        """A `steps` loop begins outside `epochs`."""
+        """Check a `steps` loop that begins outside `epochs`."""
         self._totals.add(total)
         if self._restored and total > self._restored.step and not self._has_named_loop_end:
             self._check_loop_end(self._restored)
 
     def go_on(self, variables: Variables, steps_done: int) -> None:
-        """The resumed loop goes on after this many steps. `enumerate` around it begins again."""
+        """Find the variables that may come from `enumerate`, in a loop resumed after `steps_done`.
+
+        Such a counter holds `steps_done`, or one less. `end_step` reports it if it starts over.
+        """
         with variables.reading():
             changed = variables.tracker.changed if variables.tracker and steps_done else ()
             numbers = {each: each.value for each in changed if type(each.value) is int}
+        # After one step, a counter that starts over looks like a constant, so watch a second step.
         self._steps_to_watch = 1 if steps_done > 1 else 2
         self._counters = {
             each: value - steps_done + 1
@@ -113,7 +121,7 @@ class Exactness:
 
 
 def _differ(one: frozenset[int], other: frozenset[int]) -> bool:
-    """Whether the sizes conflict. One side may have more samplers, such as for validation."""
+    """Return whether the sizes conflict. One side may have more samplers, as for validation."""
     return not (one <= other or other <= one)
 
 

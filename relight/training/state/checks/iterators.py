@@ -1,4 +1,7 @@
-"""Names the iterators that a loop reads by itself, and that a resume would start again."""
+"""Finds the iterators that a loop reads by itself, and that a resume would start again.
+
+`Progress` asks at each step boundary, warns of the problems and notes them in the checkpoint.
+"""
 
 import inspect
 import operator
@@ -24,22 +27,23 @@ WRAPPED_LOADER = (
 
 
 class Iterators:
-    """Hears of each batch that a `DataLoader` gives, and looks at iterators in variables."""
+    """Is told of each batch that a `DataLoader` yields, and watches the iterators in variables."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.feeds_training = False
         """Whether one pass of a plain `DataLoader` has been read in more than one step."""
         self._given = [getattr(part.target, "adapted", part.target) for part in parts]
         self._loaders = weakref.WeakKeyDictionary[Any, int]()
-        """Each pass that has been read from, and how far it had come at the last boundary."""
+        """Each loader's iterator in use, with the batches it had yielded at the last boundary."""
         self._suspects: list[tuple[Variable, int]] = []
+        """The iterators whose place nothing keeps, each with the items it had left at the start."""
         self._is_own_read = False
         self._reads_persistent_workers = False
         self._persistent: list[Variable] = []
         self._boundaries = 0
 
     def begin(self, tracker: Tracker | None) -> None:
-        """A loop begins, so these are the variables that it may read from."""
+        """Find the loaders and iterators among the variables of a loop that begins."""
         if sys.modules.get("torch.utils.data"):
             torch_internals.on_loader_batch(self._note_batch)
         loaders = (each for each in tracker or () if scopes.is_loader(each.start))
@@ -54,7 +58,7 @@ class Iterators:
         ]
 
     def started_loaders(self) -> list[str]:
-        """The loaders whose persistent workers are running. Only their first pass draws a seed."""
+        """Return the loaders whose persistent workers have started, and so drawn their seed."""
         loaders = (each for each in self._persistent if each.change is Change.NONE)
         return [
             each.label
@@ -63,7 +67,7 @@ class Iterators:
         ]
 
     def excuse(self, source: Any) -> None:
-        """`State.batches` keeps the place in this one, and in whatever it wraps."""
+        """Stop suspecting this source and what it wraps, since `State.batches` keeps its place."""
         read = {id(each) for each in (source, *_read_by(source))}
         self._suspects = [each for each in self._suspects if id(each[0].start) not in read]
 
@@ -76,7 +80,7 @@ class Iterators:
             self._is_own_read = False
 
     def problems(self) -> list[str]:
-        """Why a resume from this boundary would read other data. Called once at each boundary."""
+        """Return why a resume from this boundary would read other data. Call it once a boundary."""
         self._boundaries += 1
         found = [
             f"the iterator `{each.label}` starts again, as State does not keep its place. {ADVICE}"
@@ -90,7 +94,8 @@ class Iterators:
             if not self._resumes(iterator):
                 self.feeds_training |= 0 < before < now
                 is_in_mid_pass = True
-        # After one step, a loader that feeds training looks like one that was only sampled.
+        # After one step, a loader that feeds training cannot be told from one that was only
+        # sampled, so assume the worse.
         is_lost = is_in_mid_pass and (self.feeds_training or self._boundaries == 1)
         return [*found, PLAIN_LOADER] if is_lost else found
 
@@ -103,14 +108,14 @@ class Iterators:
             self._reads_persistent_workers = True
 
     def _resumes(self, iterator: Any) -> bool:
-        """Whether a resumed program would read on from where this loader's iterator stands."""
+        """Return whether a resume would read on from where this loader's iterator stands."""
         dataset, sampler, workers, batches_yielded = torch_internals.loader_pass(iterator)
         is_whole = batches_yielded == operator.length_hint(iterator, -1)
         is_kept = self._is_kept(sampler) or (self._is_kept(dataset) and not workers)
         return is_whole or is_kept or _is_ours(dataset) or hasattr(iterator, "state_dict")
 
     def _is_unkept(self, iterator: Any) -> bool:
-        """Whether this is one of Python's iterators, over nothing whose place is kept."""
+        """Return whether this is one of Python's iterators, over data whose place is not kept."""
         if type(iterator).__module__ not in ("builtins", "itertools"):
             return False
         return not any(self._is_kept(each) or _is_ours(each) for each in _read_by(iterator))
@@ -120,13 +125,13 @@ class Iterators:
 
 
 def is_read_by_generator(source: Any, tracker: Tracker | None) -> bool:
-    """Whether the set-up has made a generator over this source, which thus spans the epochs."""
+    """Return whether the set-up has made a generator over this source, to span the epochs."""
     generators = (each.start for each in tracker or () if inspect.isgenerator(each.start))
     return any(source is used for each in generators for used in _read_by(each))
 
 
 def _read_by(iterator: Any, depth: int = 4) -> list[Any]:
-    """What a generator, a `zip` or the like reads from."""
+    """Return the objects that a generator, a `zip` or the like reads from, directly or not."""
     if inspect.isgenerator(iterator):
         used = [*iterator.gi_frame.f_locals.values()] if iterator.gi_frame else []
     elif type(iterator).__module__.startswith("tqdm"):
@@ -142,12 +147,12 @@ def _read_by(iterator: Any, depth: int = 4) -> list[Any]:
 
 
 def _is_ours(value: Any) -> bool:
-    """Whether this is a `State`, a `Sampler` or the like, which knows the step."""
+    """Return whether this is relight's own, like a `State` or a `Sampler`, and knows the step."""
     return scopes.origin_of(type(value).__module__) == "relight"
 
 
 def _left(iterator: Any) -> int:
-    """How many items a built-in iterator has left, or -1."""
+    """Return how many items a built-in iterator has left, or -1 if that is unknown."""
     return operator.length_hint(iterator, -1) if type(iterator).__module__ == "builtins" else -1
 
 

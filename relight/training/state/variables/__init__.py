@@ -1,7 +1,11 @@
 """Keeps the variables that a training loop changes, such as a running sum or the best score.
 
-`scopes` finds the variables: a function's locals and globals, and the attributes of the objects and
-modules that those hold. A `variable` follows one of them from step to step, and `values` tells what
-kind of thing it holds. The `tracker` looks at all of them after each step and collects those that
-have changed. `parts` hands that collection to a save, and `restoring` puts it back.
+A resumed program runs its *set-up*, the code before the loop, again. So only what training has
+changed since the set-up is stored, and data that it merely reads is never copied.
+
+`scopes` finds the variables: a function's locals and globals, and the attributes of the objects
+that those hold. `variable` follows one of them from step to step, and `values` classifies what it
+holds. After each step the `tracker` notices which have changed. `collecting` decides which of those
+are stored, `parts` hands them to a save, and `restoring` puts them back. The rest of `State` uses
+all of this through `variables`.
 """

@@ -1,4 +1,16 @@
-"""Decides which of the changed variables a checkpoint gets, and in which form."""
+"""Decides which of the changed variables a checkpoint gets, and in which form.
+
+A variable is kept if a resumed program would not give it the same value by itself. The exceptions
+are clock readings, which mean nothing later; secrets; and a step's temporaries, such as its batch,
+which the next step binds again. A variable that is needed but cannot be stored is *lost*, and the
+user is told. Each stored entry has one of these forms, which `restoring` reads:
+
+- "value": plain data, stored as it is.
+- "state" or "fields": an object, stored as its state dict or as its attributes.
+- "same" or "layer": a reference to another variable's object, or to a layer of a saved module.
+- "hash": only the hash of large data that the code above the inner loop makes again.
+- "unbound": a name that training has deleted.
+"""
 
 import io
 import operator
@@ -19,12 +31,12 @@ from relight.training.state.variables.values import SMALL_BYTES, UNBOUND
 from relight.training.state.variables.variable import Change, Origin, Variable
 
 MAX_REMADE_BYTES = 32 << 20
-"""More than this from above the inner loop is data, which a resume makes again and only checks."""
+"""Larger data from above the inner loop is not stored. A resume remakes it and checks its hash."""
 WEIGHT = "<the live weight>"
-"""Stands before a parameter's name, in place of a tensor that shares its memory."""
+"""A tensor that aliases a parameter is stored as `[WEIGHT, the parameter's name, is_parameter]`."""
 
 Saved = dict[str, dict[str, Any]]
-"""By label, each variable's `value` with what `restoring` needs to know about it."""
+"""Each variable's entry by label: its `value`, and what `restoring` needs to know about it."""
 
 
 @dataclass
@@ -47,7 +59,11 @@ class _Form(NamedTuple):
 
 
 def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Collection:
-    """The changed variables. With `is_strict`, each is read whole to see that it can be stored."""
+    """Collect the changed variables. `is_strict` checks of every item that it can be stored.
+
+    `keeps_temporaries` is for the end of a loop, since the code after it may read what a step
+    bound.
+    """
     found, forms = Collection(), dict[Variable, _Form]()
     first_with: dict[int, Variable] = {}
     unkept = set()
@@ -56,6 +72,7 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
         if not _is_wanted(variable, value, tracker, keeps_temporaries):
             continue
         is_shared = type(value) not in values.SCALARS and value is not UNBOUND
+        # Two names for one object must share one object after a resume too.
         twin = first_with.get(id(value), variable) if is_shared else variable
         form = _form(variable, value, tracker) if twin is variable else _same_as(twin)
         if form and form.has_text and values.holds_secret(variable.key, form.value):
@@ -69,10 +86,13 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
                 found.lost[variable.label] = type(value).__name__
     if is_strict and tracker.has_new_hooks():
         found.lost["a module's list of hooks"] = "function"
+    # The smallest variables go first, until the budget for copying at each step is used up.
     room: float = SMALL_BYTES
     for variable, form in sorted(forms.items(), key=lambda item: item[1].size_bytes):
+        # This flag guards code that made a hook or an object that is not kept. Leave the flag out,
+        # so that the resumed program runs that code again.
         if variable.guards_hook or any(each.is_made_once for each in unkept & {*variable.guards}):
-            continue  # the resumed program must make the object again
+            continue
         room -= form.size_bytes
         is_own = variable.origin is Origin.TRAINING and variable.scope.has_temporaries
         is_temporary = is_own and (variable.is_temporary or values.is_number(form.value))
@@ -82,7 +102,10 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
 
 
 def _is_missed(variable: Variable, value: Any) -> bool:
-    """Whether training may go another way without a variable that cannot be stored."""
+    """Return whether training may differ without this variable, which cannot be stored.
+
+    A library's batch object, a list of weak references and an object that does I/O do not count.
+    """
     is_batch = variable.is_temporary and isinstance(value, Mapping) and type(value) not in DICTS
     is_bookkeeping = is_batch or _holds_weak_references(value)
     is_needed = variable.was_set_up or variable.is_made_once
@@ -94,25 +117,29 @@ def _holds_weak_references(value: Any) -> bool:
 
 
 def _is_wanted(variable: Variable, value: Any, tracker: Tracker, keeps_temporaries: bool) -> bool:
+    """Return whether a resume needs this variable, whether or not it can be stored."""
     if variable.origin is not Origin.TRAINING:
         # An object that deletes a private attribute, as a lazy module does, will do so again.
         if variable.is_clock or (value is UNBOUND and str(variable.key).startswith("_")):
             return False
         base = torch_internals.base_of(value)
         if variable.change is Change.IN_PLACE and (holder := tracker.holder_of(base)):
-            return holder.change is not Change.IN_PLACE  # or the whole of it is restored
+            return holder.change is not Change.IN_PLACE  # a view is restored with its base
         is_remade = variable.origin is Origin.EPOCH and not variable.was_set_up
+        # The epoch's code binds this again, but perhaps from later weights, so it is kept. That is
+        # not needed for an alias or a view, or for an object whose attributes are followed.
         if is_remade and variable.change is Change.NONE:
             is_alias = tracker.holder_of(value) not in (None, variable) or value in tracker.owned
             return not (is_alias or variable.inner or tracker.holder_of(base))
         return True
+    # The next step binds a temporary again. A number is cheap, and may be read before that.
     is_dropped = variable.is_temporary and variable.scope.has_temporaries and not keeps_temporaries
     is_needed = not is_dropped or variable.is_made_once or values.is_number(value)
     return is_needed and value is not UNBOUND
 
 
 def _is_used_up(variable: Variable, value: Any) -> bool:
-    """Whether this is a closed file, or an emptied iterator where the set-up has put None."""
+    """Return whether this is a closed file, or an emptied iterator in a name that began as None."""
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         is_pythons = scopes.origin_of(type(value).__module__) == "python"
         is_new = variable.start_type is type(None)
@@ -121,9 +148,10 @@ def _is_used_up(variable: Variable, value: Any) -> bool:
 
 
 def _is_worth_storing(variable: Variable, value: Any, form: _Form) -> bool:
-    """Leave out the texts and the large leftovers that no set-up has announced.
+    """Leave out strings and large leftovers in names that were not bound before the loop.
 
-    A text may be a secret. Code that does need such a variable stops with a `NameError`.
+    A string may be a secret, and a large value is most likely a batch, unless it looks like a copy
+    of the weights. Code that does need such a variable stops with a `NameError`.
     """
     if variable.was_set_up or variable.is_made_once or not variable.scope.has_temporaries:
         return True
@@ -134,6 +162,7 @@ def _is_worth_storing(variable: Variable, value: Any, form: _Form) -> bool:
 
 
 def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
+    """Return the form in which to store a value, or None if it cannot be stored."""
     if type(value) in values.NUMBERS:
         return _Form("value", value)
     if value is UNBOUND:
@@ -157,7 +186,7 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
 
 
 def _can_build(variable: Variable, value: Any) -> bool:
-    """Whether a resumed program can make an object like this one from its attributes alone."""
+    """Return whether a resumed program can make such an object from its attributes alone."""
     kind: Any = type(value)
     is_found = kind is variable.start_type or "<locals>" not in kind.__qualname__
     is_plain = kind.__new__ is object.__new__ and not isinstance(value, Mapping)
@@ -169,6 +198,7 @@ def _same_as(holder: Variable) -> _Form:
 
 
 def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
+    """Return a form for plain data, with its tensors detached and live weights replaced by name."""
     if not (size := values.measure(contents)):
         return None
 
@@ -176,7 +206,7 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
         if weight := tracker.owned.weight_in(leaf):
             size.size_bytes -= leaf.nbytes
             return [WEIGHT, weight, type(leaf) is not sys.modules["torch"].Tensor]
-        # A view would be saved with all of the memory that it is a part of.
+        # Clone a view, since torch would save the whole of its storage.
         is_view = torch_internals.base_of(leaf) is not None
         return leaf.detach().clone() if is_view else leaf if leaf.is_leaf else leaf.detach()
 
@@ -185,18 +215,18 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
 
 
 def _can_remake(variable: Variable, value: Any, tracker: Tracker) -> bool:
-    """Whether a resumed program has an object into which the state of this one can be loaded."""
+    """Return whether a resumed program has, or can make, an object to load this state into."""
     if values.is_module(value):
         return model_for(_class_name(value), tracker) is not None
     if isinstance(values.stateful(value), Adapter):
         return not values.is_tensor_subclass(value)
-    # A new optimizer or scheduler works on other objects than the one that the set-up makes.
+    # A new optimizer or scheduler may refer to other objects than the one from the set-up does.
     is_torchs = any(base.__module__.startswith("torch.optim") for base in type(value).__mro__)
     return type(value) is variable.start_type and not is_torchs
 
 
 def model_for(class_name: str, tracker: Tracker) -> Any:
-    """A module of this class that the set-up has made, of which a copy can be loaded. Or None."""
+    """Return a module of this class from the set-up, which can be copied and loaded, or None."""
     every = (each for root in tracker.modules() for each in (root, getattr(root, "module", root)))
     return next((each for each in every if _class_name(each) == class_name), None)
 
@@ -206,7 +236,10 @@ def _class_name(value: Any) -> str:
 
 
 def _attributes_of(module: Any) -> dict[str, dict[str, Any]]:
-    """What a module's state dict leaves out, and its copy would else take from another module."""
+    """Return the numbers and tensors among a module's attributes that its state dict leaves out.
+
+    A module that is rebuilt from a copy of another would otherwise have that other module's values.
+    """
     found: dict[str, dict[str, Any]] = {}
     for scope in scopes.within("", module):
         for key, value in scope.bound.items():

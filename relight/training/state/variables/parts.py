@@ -1,7 +1,7 @@
 """The two parts that hold a loop's variables in a checkpoint.
 
-The small ones often differ by rank, and are copied at each step. The large ones are apart from
-them so that they are stored once where all ranks have the same.
+The small variables often differ by rank, and are copied at each step. The large ones have a part of
+their own, so that they are stored only once if all ranks have the same values.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from relight.training.state.variables.variables import Variables
 
 
 class LoopsOwnPart(Part):
-    """A part that `State` makes itself, and that is put back where the program enters its loop."""
+    """A part that `State` makes itself. `Resume` puts it back where the program enters its loop."""
 
     def __init__(self, name: str, variables: Variables) -> None:
         super().__init__(name, variables)
@@ -32,7 +32,11 @@ class LoopsOwnPart(Part):
         return None
 
     def _snapshot_of(self, state: Any) -> Snapshot:
-        """For a rescue, whose records were packed without a look at every item."""
+        """Make a snapshot, or raise `NotRescued` if an item cannot be stored.
+
+        The check is needed for a rescue, since a boundary's record is packed without reading each
+        item.
+        """
         for key, value in formats.unloadable(state):
             raise NotRescued(f"{key[0]} holds a {type(value).__name__}, which cannot be stored")
         return Snapshot(state or None)
@@ -57,7 +61,7 @@ class SmallVariablesPart(LoopsOwnPart):
         return self._snapshot_of(at_boundary and unpack(*at_boundary))
 
     def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Only variables that the last save found equal, and that have not changed since."""
+        """Allow a stand-in only if the variables are unchanged since a save found them equal."""
         if not at_boundary:
             return True
         return None if self._as_saved and at_boundary[0] == self._as_saved[0] else False
@@ -72,7 +76,7 @@ class LargeVariablesPart(LoopsOwnPart):
         return Snapshot(self._variables.collection(is_strict=True).large or None)
 
     def at_boundary(self) -> Any:
-        """A copy of weights is left in place, as the model's own are."""
+        """Record the variables. Large tensors are not copied, just as the model's own are not."""
         self._weights, saved = {}, dict[str, Any]()
         self._variables.note_record()
         for label, entry in self._variables.collection().large.items():

@@ -1,4 +1,8 @@
-"""Puts saved variables back into the resumed program."""
+"""Puts saved variables back into the resumed program, from the entries that `collecting` made.
+
+An object that training changed in place is restored in place, since other objects may refer to it.
+A variable that training rebound is bound to a new object.
+"""
 
 import copy
 import operator
@@ -23,12 +27,15 @@ class Restorer:
     def __init__(self, tracker: Tracker, *, is_resized: bool) -> None:
         self._tracker, self._is_resized = tracker, is_resized
         self._placed: dict[int, Any] = {}
-        """The objects that an earlier call has bound. The program may have passed them on since."""
+        """The objects that an earlier call has bound. They are reused, since the program may have
+        passed them on.
+        """
         self._used: set[int] = set()
+        """The ids of the objects that this call has filled. None may take two variables' values."""
         self._named: set[str] = set()
 
     def put_back(self, saved: Saved) -> Saved:
-        """Returns the variables that the program has not bound yet, or whose holders it has not."""
+        """Restore the variables, and return those whose place the program has yet to make."""
         self._used, waiting = set(), {}
         # An alias comes last, when the variable that it follows has its value.
         for label, entry in sorted(saved.items(), key=lambda item: item[1]["form"] == "same"):
@@ -50,12 +57,14 @@ class Restorer:
         return waiting
 
     def _is_due(self, variable: Variable, entry: dict[str, Any]) -> bool:
+        """Return whether the saved value should replace the one that the program has bound."""
         if variable.start_hash not in (None, entry.get("start_hash", variable.start_hash)):
-            return False  # the first step has already worked on it
+            return False  # the first step may already have changed it
         was, now = entry.get("setting"), variable.setting
         is_remade = entry["origin"] == "EPOCH" and entry["change"] == "NONE"
         if is_remade and self._is_resized and values.is_number(variable.value):
             return False  # it may be the rank, or a batch size that follows the number of workers
+        # If the variable now starts as another number, the user has edited it, and the edit wins.
         if None in (was, now) or was == now or variable.origin.name != entry["origin"]:
             return True
         if variable.label not in self._named and variable.value != entry["value"]:
@@ -82,6 +91,7 @@ class Restorer:
         self._tracker.note_change(variable, Change.IN_PLACE if is_start else Change.REBOUND)
 
     def _value(self, entry: dict[str, Any], live: Any, is_reused: bool, label: str) -> Any:
+        """Return the value to bind. With `is_reused`, the `live` object is filled if possible."""
         saved = self._with_weights(entry["value"])
         match entry["form"]:
             case "unbound":
@@ -106,7 +116,7 @@ class Restorer:
                 for name, value in saved.items():
                     object.__setattr__(made, name, value)
                 return made
-        if entry["change"] == "NONE":  # it may be a view of the data, which must not be written to
+        if entry["change"] == "NONE":  # `live` may be a view of the dataset, so never write to it
             is_equal = values.measure(live) and fingerprint(live) == fingerprint(saved)
             return live if is_equal else saved
         if is_reused and adapters.put_in_place(live, saved):
@@ -114,6 +124,7 @@ class Restorer:
         return saved.requires_grad_() if entry.get("requires_grad") else saved
 
     def _loaded(self, entry: dict[str, Any], state: Any, live: Any, is_reused: bool) -> Any:
+        """Load a state dict into the `live` object, or into a new one of the saved class."""
         is_module = "training" in entry
         if is_module and not is_reused:
             live = copy.deepcopy(model_for(entry["class"], self._tracker))
@@ -132,7 +143,7 @@ class Restorer:
         return live
 
     def _with_weights(self, saved: Any) -> Any:
-        """Put the live parameters in where a variable shared their memory."""
+        """Replace each `WEIGHT` marker with the live parameter that it names."""
         if type(saved) is list and len(saved) == 3 and type(saved[0]) is str and saved[0] == WEIGHT:
             weight = self._tracker.owned.weights[saved[1]]
             return weight if saved[2] else weight.detach()
@@ -145,7 +156,7 @@ class Restorer:
 
 
 def _class_named(name: str, example: Any) -> type:
-    """Find a class without importing anything. One that a function defines needs an example."""
+    """Find a class without importing anything. A local class is found only through `example`."""
     module, _, path = name.partition(":")
     if (type(example).__module__, type(example).__qualname__) == (module, path):
         return type(example)

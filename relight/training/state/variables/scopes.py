@@ -1,7 +1,7 @@
-"""Finds the places in which a loop's variables live.
+"""Finds the places in which a loop's variables live, for the `Tracker` to search.
 
 A scope is anything that binds names to values: a function's frame, a module's globals, an object's
-attributes, a torch module's buffers that are not persistent, or a dict with texts as keys.
+attributes, a torch module's buffers that are not persistent, or the items of a short dict or list.
 """
 
 import functools
@@ -23,7 +23,7 @@ MAX_ITEMS = 200
 """A longer container is data, and is not searched for objects."""
 FEW_ITEMS = 16
 MAX_OBJECTS = 1000
-"""How many objects of a library are searched for a file or a thread, before giving up."""
+"""How many objects within a library's object are searched for a file or a thread."""
 INPUT_AND_OUTPUT = frozenset(
     {"_io", "_queue", "_thread", "asyncio", "concurrent", "io", "logging", "mmap", "queue"}
     | {"multiprocessing", "socket", "sqlite3", "ssl", "subprocess", "tempfile", "threading"}
@@ -32,10 +32,10 @@ INPUT_AND_OUTPUT = frozenset(
 
 
 class Scope:
-    """Binds names through a dict that the program itself uses."""
+    """A scope whose `bound` is the very dict that the program uses, such as an object's `vars`."""
 
     has_temporaries = True
-    """Whether a name that each step binds anew is only that step's own, and need not be kept."""
+    """Whether a name that each step binds anew is a temporary, which need not be kept."""
 
     def __init__(self, name: str, bound: dict[Any, Any], ignored: Collection[str] = ()) -> None:
         self.name, self.bound, self._ignored = name, bound, ignored
@@ -44,11 +44,11 @@ class Scope:
         return key not in self._ignored
 
     def label(self, key: Any) -> str:
-        """What the user would call the variable."""
+        """Return the variable's name as the user would write it, such as `meter.total`."""
         return f"{self.name}{key}"
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
-        """Whether its new size makes it a container of data, to be kept whole."""
+        """Return whether a resize has shown this to be a container of data, to be kept whole."""
         return False
 
     def bind(self, key: Any, value: Any) -> None:
@@ -59,7 +59,7 @@ class Scope:
 
 
 class Items(Scope):
-    """The items of a dict, so that a change to one does not undo an edit to another."""
+    """The items of a dict. Each is a variable, so restoring one keeps an edit to another."""
 
     has_temporaries = False
 
@@ -67,7 +67,7 @@ class Items(Scope):
         return f"{self.name.removesuffix('[]')}[{key!r}]"
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
-        # A dict with texts may be the environment, whose secrets must not be stored with the rest.
+        # A dict with strings may be the environment. Kept whole, it would store its secrets.
         size = values.measure(self.bound) if new_keys and len(self.bound) > FEW_ITEMS else None
         has_odd_keys = any(type(key) not in (str, int) for key in new_keys)
         return bool(size and not size.has_text) or has_odd_keys or len(self.bound) > 2 * MAX_ITEMS
@@ -94,7 +94,7 @@ class Buffers(Scope):
 
 
 class Mirror(Scope):
-    """A scope with no dict of its own. `bound` is a copy, which is good until `release`."""
+    """A scope with no dict of its own. `bound` is a copy, valid from `refresh` until `release`."""
 
     def __init__(self, name: str, source: Any) -> None:
         super().__init__(name, {})
@@ -137,7 +137,7 @@ class ClassAttributes(Mirror):
 
 
 class Closure(Mirror):
-    """The variables that a function shares with the one that made it."""
+    """The variables that a function shares with its enclosing function."""
 
     def _read(self) -> dict[str, Any]:
         try:
@@ -153,7 +153,7 @@ class Closure(Mirror):
 
 
 class Elements(Mirror, Items):
-    """The items of a short list or tuple that holds more than numbers and texts."""
+    """The items of a short list or tuple that holds more than numbers and strings."""
 
     def has_outgrown(self, new_keys: list[Any]) -> bool:
         return not new_keys or len(self.source) > MAX_ITEMS or bool(values.measure(self.source))
@@ -177,10 +177,11 @@ class Locals(Mirror):
 
 
 def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameType]:
-    """The frames of a loop that began in `frame`, outermost first.
+    """Return the frames of a loop that began in `frame`, outermost first.
 
-    They reach up to the `outer` loop's frame, which is left out. Without one they reach through any
-    generators, since the function that uses a generator is the one that runs the loop.
+    They reach up to the `outer` loop's frame, which is left out. If there is no such frame on the
+    stack, they reach up through any generators, since the function that consumes a generator runs
+    the loop.
     """
     frames: list[FrameType] = []
     caller: FrameType | None = frame
@@ -193,7 +194,7 @@ def frames_from(frame: FrameType, outer: FrameType | None = None) -> list[FrameT
 
 
 def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scope]:
-    """The scopes that a value holds directly. With `is_trusted`, whoever has written its class."""
+    """Yield the scopes directly within a value. `is_trusted` skips the test of `is_searched`."""
     kind = type(value)
     if values.is_tensor_subclass(value):
         return
@@ -220,7 +221,7 @@ def within(label: str, value: Any, *, is_trusted: bool = False) -> Iterator[Scop
 
 
 def _has_variables(items: dict[Any, Any]) -> bool:
-    """Whether a dict's items are followed one by one. A table or a document is hashed whole."""
+    """Return whether to follow a dict's items one by one. A table or a document is hashed whole."""
     if not all(type(key) in (str, int) for key in items):
         return False
     size = values.measure(items)
@@ -229,6 +230,7 @@ def _has_variables(items: dict[Any, Any]) -> bool:
 
 
 def _of_module(label: str, root: Any) -> Iterator[Scope]:
+    """Yield each submodule's attributes and buffers, named alike with or without wrappers."""
     from relight.training.state.parts.wrappers import plain_key, replicated, unwrapped
 
     wrappers = replicated(root)
@@ -249,10 +251,11 @@ def is_loader(value: Any) -> bool:
 
 
 def is_searched(value: Any) -> bool:
-    """Whether the attributes of an object are variables.
+    """Return whether the attributes of an object are variables.
 
-    Those of a library's object are, unless it deals with the world outside, as a logger or a
-    progress bar does. Its counters would then describe files and threads that a resume lacks.
+    Those of the user's objects are. So are those of a library's object, unless it is an iterator or
+    does I/O, as a logger or a progress bar does. Its counters would then describe files and threads
+    that a resumed program does not have.
     """
     if issubclass(type(value), type | ModuleType):
         return False
@@ -263,7 +266,7 @@ def is_searched(value: Any) -> bool:
 
 
 def does_io(value: Any) -> bool:
-    """Whether the object holds a file, a thread or the like, or is too large to tell."""
+    """Return whether the object holds a file, a thread or the like, or is too large to tell."""
     seen, left = set[int](), [value]
     while left and len(seen) < MAX_OBJECTS:
         kind = type(each := left.pop())
@@ -286,7 +289,7 @@ def _contents(value: Any) -> Iterable[Any]:
 
 @functools.cache
 def origin_of(module: str | None) -> str:
-    """Who has written a module: Python, relight, a library or the user."""
+    """Return whose code a module is: "python", "relight", "library" or "user"."""
     package, _, rest = str(module).partition(".")
     if package in sys.stdlib_module_names:
         return "python"
@@ -297,7 +300,7 @@ def origin_of(module: str | None) -> str:
 
 
 class Owned:
-    """The objects that `State` saves through their state dicts, and that are thus no variables."""
+    """The objects that `State` saves through their state dicts, and that are thus not variables."""
 
     def __init__(self, objects: dict[str, Any]) -> None:
         self.modules: dict[str, Any] = {}
@@ -320,7 +323,7 @@ class Owned:
         for optimizer in self._optimizers if type(value) in (dict, list) else ():
             if any(value is each for each in (optimizer.param_groups, *optimizer.param_groups)):
                 return True
-        # A wrapper such as DDP, around a module that was given without it.
+        # A wrapper such as DDP is owned too, if the module within it was given to `State`.
         weights = list(value.parameters()) if values.is_module(value) else []
         return bool(weights) and all(id(each) in self._weak for each in weights)
 
@@ -331,7 +334,7 @@ class Owned:
         return sum(map(torch_internals.hook_count, self.modules.values()))
 
     def weight_in(self, tensor: Any) -> str | None:
-        """The name of the parameter whose memory this tensor is, as in a module's state dict."""
+        """Return the name of the parameter that this tensor aliases, as in a state dict."""
         if tensor.layout != sys.modules["torch"].strided:
             return None
         name = self._by_storage.get(id(tensor.untyped_storage()))

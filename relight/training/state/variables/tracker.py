@@ -1,8 +1,8 @@
 """Watches all of a loop's variables, and notices which of them training changes.
 
-After each step it compares every binding with the one before, and glances at what is small. That
-costs the same whatever the variables hold. Only a save hashes the values that seem unchanged, so a
-dataset is read then, but never copied.
+After each step, `look` compares every binding with the one before, and glances at small values.
+That costs the same whatever the variables hold. Only before a save or a snapshot does
+`look_closely` hash the values that seem unchanged. So a dataset is read then, but never copied.
 """
 
 import inspect
@@ -35,12 +35,13 @@ class Tracker:
         self._known: dict[int, Variable] = {}
         """The variable that was first found to hold each object, by the object's id."""
         self._holders: dict[Scope, Variable] = {}
+        """The variable whose object contains each scope."""
         self._sizes: dict[Scope, int] = {}
         """How many names each scope had when it was last searched for new ones."""
         self._inner_frames: list[Locals] = []
         self._index: _Index | None = None
         self._readings: dict[str, float] = {}
-        """The last reading of a clock that each variable has held."""
+        """The last clock reading that each variable has held, by label."""
         self._looked_at, self._hooks = time.monotonic(), self.owned.hook_count()
         modules = (scopes.within(*each) for each in self.owned.modules.items())
         self._search([*itertools.chain(*modules), *self._scopes_of(frames)], Origin.SET_UP)
@@ -55,7 +56,7 @@ class Tracker:
         return self._indexed().changed
 
     def find(self, scope: Scope, key: Any) -> Variable:
-        """The variable with this key. If the key is not bound yet, it counts as training's."""
+        """Return the variable with this key. A key that is new counts as bound by training."""
         if key not in self._variables[scope]:
             self._variables[scope][key] = Variable(scope, key, Origin.TRAINING)
             self._variables[scope][key].watch(UNBOUND, is_hashed=False)
@@ -63,26 +64,26 @@ class Tracker:
         return self._variables[scope][key]
 
     def has_new_hooks(self) -> bool:
-        """Whether the modules have gained hooks that no flag will have the program add again."""
+        """Return whether the modules have gained hooks that a resume would not register again."""
         return self.owned.hook_count() > self._hooks
 
     def knows(self, scope: Scope, key: Any) -> bool:
-        """Whether the set-up has bound this key."""
+        """Return whether the set-up has bound this key."""
         return key in self._variables[scope] and self._variables[scope][key].was_set_up
 
     def modules(self) -> list[Any]:
-        """The torch modules that the set-up has made."""
+        """Return the torch modules that the set-up has made."""
         found = (each.start for each in self if each.origin is Origin.SET_UP)
         return [*self.owned.modules.values(), *filter(values.is_module, found)]
 
     def holder_of(self, value: Any) -> Variable | None:
-        """The variable that was first found to hold this object, if it still holds it."""
+        """Return the variable that was first found to hold this object, if it still holds it."""
         holder = self._known.get(id(value))
         return holder if holder and holder.start is value else None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """The variables' values can be read only within this."""
+        """Make the variables' values readable, and let go of them afterwards."""
         for mirror in self._indexed().mirrors:
             mirror.refresh()
         try:
@@ -91,26 +92,27 @@ class Tracker:
             self._release()
 
     def take_hashes(self, *, of_large: bool = True) -> None:
-        """Hash the values that have no hash yet, as what later ones are compared with."""
+        """Hash each unchanged value that has no hash yet, as the baseline for `look_closely`."""
         with hashing_once():
             for each in self:
                 if each.change is Change.NONE and (of_large or not each.is_large()):
                     each.take_hash()
 
     def look(self, origin: Origin) -> list[Variable]:
-        """Notice what the code since the last look has changed. `origin` says which code it was.
+        """Notice what has changed since the last look, and return the variables that were rebound.
 
-        Returns the variables that it has bound.
+        `origin` says which code has run in between.
         """
         index = self._indexed()
         rebound = [each for each in index.active if not each.is_bound_to(each.value)]
         now = list(map(dict.get, index.dicts, index.keys, itertools.repeat(UNBOUND)))
         if not all(map(operator.is_, now, index.starts)):
             rebound += itertools.compress(index.quiet, map(operator.is_not, now, index.starts))
+        # A new name shows in its scope's size, unless a deletion has made up for it.
         has_deleted = any(each.value is UNBOUND for each in rebound)
         if has_deleted or list(map(len, index.bound)) != index.sizes:
             rebound += self._new_variables(everywhere=has_deleted)
-        # A change that is seen late costs only a rescue from a peer, so many variables take turns.
+        # The variables take turns. A change that is seen late costs only a rescue from a peer.
         index.glanced.rotate(GLANCES_A_STEP)
         for each in itertools.islice(index.glanced, GLANCES_A_STEP):
             if each.value is each.start and each.looks_changed():
@@ -119,7 +121,7 @@ class Tracker:
         return rebound
 
     def adopt_new(self, start_hash: Callable[[Any], int | None]) -> None:
-        """Take the names that are new, and that get a hash, for the set-up's."""
+        """Count new names as the set-up's, except plain data for which `start_hash` is None."""
         self._new_variables(everywhere=False)
         new = [each for each in self if each.start is UNBOUND and each.value is not UNBOUND]
         for each in new:
@@ -131,7 +133,7 @@ class Tracker:
         self.take_hashes(of_large=False)
 
     def look_closely(self, *, only_objects: bool = False) -> list[Variable]:
-        """Hash all that seems unchanged. Returns the variables that have changed after all."""
+        """Hash the values that seem unchanged, and return the variables that have changed."""
         found = self.unnoticed_changes(only_objects=only_objects)
         for each in found:
             self.note_change(each, Change.IN_PLACE)
@@ -150,7 +152,7 @@ class Tracker:
         variable.note_change(change)
 
     def enter_frames(self, frames: list[FrameType]) -> None:
-        """Track these functions, which the outermost one has called, in place of earlier ones."""
+        """Track these frames, which the outermost one has called, in place of earlier ones."""
         for ended in [each for each in self._inner_frames if each.source not in frames]:
             self._inner_frames.remove(ended)
             self._forget(ended)
@@ -164,7 +166,7 @@ class Tracker:
                 self._search([scope], Origin.SET_UP)
 
     def end_epoch(self) -> None:
-        """What the code above the inner loop has bound is now carried into the next epoch."""
+        """Count what this epoch's code has bound as changed, since no resume will run that code."""
         for each in self.changed:
             if each.origin is Origin.EPOCH:
                 each.origin = Origin.SET_UP if each.was_set_up else Origin.TRAINING
@@ -202,6 +204,8 @@ class Tracker:
         is_setting = type(value) in (int, float) and value in self.settings
         variable.setting = value if is_setting else None
         is_self = variable.key == "self" and isinstance(variable.scope, Locals)
+        # Only the first variable that holds an object watches it, and none does if `State` saves
+        # it.
         is_own = type(value) not in values.SCALARS and not self.holder_of(value)
         if is_own:
             self._known[id(value)] = variable
@@ -209,10 +213,12 @@ class Tracker:
         if is_own and is_searched and (is_self or values.is_module(value) or not stateful(value)):
             variable.inner = list(scopes.within(variable.label, value, is_trusted=is_self))
             self._holders |= dict.fromkeys(variable.inner, variable)
+        # An object whose contents are variables needs no hash, except for a module's weights.
         is_whole = not variable.inner or values.is_module(value)
         variable.watch(value, is_hashed=is_own and is_whole)
 
     def _new_variables(self, *, everywhere: bool) -> list[Variable]:
+        """Add and return the new names in the scopes that were resized, or in all of them."""
         found = []
         for scope, known in list(self._variables.items()):
             is_resized = len(scope.bound) != self._sizes.get(scope)
@@ -229,6 +235,10 @@ class Tracker:
         return found
 
     def _note_bindings(self, rebound: list[Variable], origin: Origin) -> None:
+        """Record new bindings, and link each flag that has flipped to what was made with it.
+
+        In `if not ready: helper, ready = make(), True`, the flag may be kept only if the helper is.
+        """
         age_s, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
         flags, made = [], []
         for each in rebound:
@@ -259,7 +269,7 @@ class Tracker:
             each.is_made_once = True
 
     def _note_clock(self, variable: Variable, origin: Origin, age_s: float) -> None:
-        """A reading is no longer fresh when a function is handed it, or returns it."""
+        """Note whether the new value is a clock reading: a fresh one, or one that was passed on."""
         value = variable.value
         if values.is_clock_reading(value, age_s + 0.01):
             self._readings[variable.label], variable.is_clock = value, True
@@ -299,11 +309,12 @@ class Tracker:
 
 
 class _Index:
-    """The variables in flat lists, over which a look can run at the speed of C."""
+    """The variables in flat lists, so that `look` can compare them without a Python loop."""
 
     def __init__(self, by_scope: dict[Scope, dict[Any, Variable]], sizes: dict[Scope, int]) -> None:
         every = [each for found in by_scope.values() for each in found.values()]
         self.quiet = [each for each in every if each.change is Change.NONE]
+        """The unchanged variables. `dicts`, `keys` and `starts` run parallel to this list."""
         self.active = [each for each in every if each.change is not Change.NONE]
         self.changed = [each for each in every if _differs_from_set_up(each)]
         self.glanced = deque(each for each in self.quiet if each.glance)

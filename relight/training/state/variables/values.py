@@ -1,4 +1,8 @@
-"""Tells what kind of value a variable holds, and whether that value may have changed."""
+"""Tells what kind of value a variable holds, and whether that value may have changed.
+
+*Plain data* means numbers, strings, tensors, arrays and containers of these. A *glance* is a check
+for a change in place that is cheap enough for every step, unlike a hash of the whole value.
+"""
 
 import copy
 import dataclasses
@@ -24,7 +28,7 @@ UNBOUND: Any = type("Unbound", (), {})()
 NUMBERS = frozenset({bool, int, float, complex})
 SCALARS = NUMBERS | {type(None), str, bytes}
 SMALL_BYTES = 1 << 20
-"""This much can be copied at each step."""
+"""The most that is copied at each step."""
 GLANCE_ITEMS = 100
 """A container with more items is not read at each step."""
 ITEMS_MEASURED = 16
@@ -34,7 +38,7 @@ DAY_S = 86_400
 
 @dataclass(slots=True)
 class Measure:
-    """An estimate from a value's first items. It decides only how the value is watched."""
+    """A value's size, estimated from the first items of each container in it."""
 
     size_bytes: float = 0
     items: float = 0
@@ -43,12 +47,13 @@ class Measure:
 
 
 def measure(value: Any) -> Measure | None:
-    """Measure plain data: numbers, texts, tensors, arrays and containers of these. Else None."""
+    """Estimate the size of plain data. Return None if the value is not plain data."""
     found = Measure()
     return found if _add(value, found, 1, MAX_DEPTH) else None
 
 
 def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
+    """Add a value that stands for `times` like it to `total`. Return whether it is plain data."""
     kind = type(value)
     total.items += times
     if kind in SCALARS:
@@ -70,6 +75,7 @@ def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
 
 
 def _items(value: Any) -> Any:
+    """Return the items of a container or a simple record, or None for any other value."""
     if type(value) in DICTS:
         return value.values()
     if type(value) in formats.NAMESPACES or dataclasses.is_dataclass(type(value)):
@@ -89,7 +95,7 @@ def is_module(value: Any) -> bool:
 
 
 def is_constant(value: Any) -> bool:
-    """Whether the value cannot change in place. A file that is mapped to memory counts too."""
+    """Return whether the value cannot change in place. A memory-mapped array counts as constant."""
     if type(value) is tuple:
         return len(value) <= GLANCE_ITEMS and all(map(is_constant, value))
     if is_array(value):
@@ -99,7 +105,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    """Whether this is a single number, of Python, NumPy or torch."""
+    """Return whether this is a single number, of Python, NumPy or torch."""
     if formats.is_plain_tensor(value):
         return bool(value.numel() == 1)
     numpy = sys.modules.get("numpy")
@@ -108,7 +114,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_clock_reading(value: Any, age_s: float) -> bool:
-    """Whether this is the time of day, or what a monotonic clock read within the last `age_s`."""
+    """Return whether this is the time of day, or a monotonic clock's reading up to `age_s` old."""
     if type(value) is datetime.datetime:
         value = value.timestamp()
     if type(value) is int and value > 1e9:
@@ -119,13 +125,13 @@ def is_clock_reading(value: Any, age_s: float) -> bool:
 
 
 def stateful(value: Any) -> Any:
-    """The value, or an adapter for it, if it has a state dict that can be read at any time."""
+    """Return the value, or an adapter for it, if its state dict is safe to read. Else None."""
     kind = type(value)
     if kind in SCALARS or formats.is_plain_tensor(value):
         return None
-    if is_tensor_subclass(value):  # of a sharded tensor, this rank's piece
+    if is_tensor_subclass(value):  # for a sharded tensor, use this rank's piece
         return adapted(value.detach().to_local()) if hasattr(value, "to_local") else None
-    # By its class, since any attribute of a proxy or a mock seems to exist.
+    # Ask the class, since a proxy or a mock seems to have every attribute.
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         # Asking a loader for its state would start its workers.
         return value if is_module(value) or not issubclass(kind, Iterable) else None
@@ -133,7 +139,7 @@ def stateful(value: Any) -> Any:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The attributes of an ordinary object, or None if it has neither a dict nor slots."""
+    """Return an ordinary object's attributes, or None if it has neither a dict nor slots."""
     try:
         found = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -144,9 +150,10 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def glance(value: Any) -> Any:
-    """Signs of a change in place that are cheap enough to read at each step.
+    """Return a cheap summary of the value, which differs after most changes in place.
 
-    They let a change be noticed early. Only a whole hash shows that there has been none.
+    A glance can notice a change early, but only a hash of the whole value proves that there was
+    none.
     """
     if formats.is_plain_tensor(value):
         return torch_internals.version(value)
@@ -158,9 +165,11 @@ def glance(value: Any) -> Any:
 
 
 class _Glancer(pickle.Pickler):
+    """Pickles a value with a glance in place of each tensor and array."""
+
     def reducer_override(self, value: Any) -> Any:
         if formats.is_plain_tensor(value):
-            # The few bytes of a generator's state are read, but never a GPU's.
+            # Read a random generator's state, which is a few bytes. Never wait for a GPU.
             is_read = value.is_cpu and value.dtype.itemsize == 1 and value.numel() <= 8192
             return tuple, (value.tolist() if is_read else [glance(value), value.shape],)
         return (tuple, ([glance(value)],)) if is_array(value) else NotImplemented
@@ -175,7 +184,7 @@ def _objects_in(value: Any, depth: int) -> Iterator[Any]:
 
 
 def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of plain data, with `change(tensor)` in place of each tensor."""
+    """Return a copy of plain data, with `change(tensor)` in place of each tensor."""
 
     def change_leaf(_: object, leaf: Any) -> Any:
         if formats.is_plain_tensor(leaf):
@@ -193,7 +202,7 @@ def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def holds_secret(name: Any, value: Any) -> bool:
-    """Whether this is a token or the like, or a dict that has one."""
+    """Return whether this is a string that looks like a secret, or a dict that holds one."""
     if type(value) in DICTS:
         return any(itertools.starmap(holds_secret, value.items()))
     return type(value) is str and is_secret_variable(str(name), value)
@@ -204,7 +213,8 @@ class Identity:
 
     def __init__(self, value: Any) -> None:
         self._id, self._held, self._reference = id(value), None, None
-        # Python reuses addresses at once, so a container is also known by a tensor or object in it.
+        # Python reuses addresses at once, so an id is not enough. Keep a weak reference to the
+        # first tensor or object in the value. A value with neither is simply kept alive.
         inner = next(_objects_in(value, MAX_DEPTH), None)
         if inner is None:
             self._held = value

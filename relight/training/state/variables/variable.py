@@ -1,4 +1,8 @@
-"""Follows one variable from step to step."""
+"""Follows one variable from step to step.
+
+Its `Origin` says which code bound it, and its `Change` says what training has done to it since.
+From those two, `collecting` decides whether a resume needs its value.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ GLANCE_BYTES = 8192
 
 
 class Origin(Enum):
-    """Which code has bound a variable. A resume runs the first two again."""
+    """Which code has bound a variable. A resume runs the `SET_UP` and `EPOCH` code again."""
 
     SET_UP = auto()
     """The code before the loop."""
@@ -37,38 +41,43 @@ class Change(Enum):
 
 
 class Variable:
+    """One name in one scope, with what is known of its history."""
+
     def __init__(self, scope: Scope, key: Any, origin: Origin) -> None:
         self.scope, self.key, self.label = scope, key, scope.label(key)
         self.origin, self.change = origin, Change.NONE
         self.was_set_up = origin is Origin.SET_UP
         """Whether the name was bound before the loop, whatever has bound it since."""
         self.start: Any = None
-        """The object that was bound. It is let go of once the name is bound to another."""
+        """The object that the set-up or the epoch's code bound. None once training rebinds it."""
         self.start_type: type = type(None)
         self.setting: float | None = None
-        """The number that it started as, if that number is one of the program's settings."""
+        """The variable's first value, if that is a number from the job or the code. If a resumed
+        program starts with another number, the user has edited it, and the edit wins.
+        """
         self.set_up_setting: float | None = None
-        """The same before the loop. The code above an inner loop may bind another for its epoch."""
+        """The `setting` from before the loop, while an epoch's code has bound another."""
         self.inner: list[Scope] = []
         """The scopes within the object that was bound."""
         self.is_clock: bool | None = None
         """Whether every new value has been a clock's reading. None until there has been one."""
         self.is_temporary = False
-        """Whether step after step binds it anew, as with a batch or a loss."""
+        """Whether each step binds it anew, as with a batch or a loss."""
         self.bound_in_step = -1
         self.is_made_once = False
-        """Whether it was first bound just as a flag flipped, and has not been bound since."""
+        """Whether it was first bound as a flag flipped, as under `if not ready:`, and not since."""
         self.guards: list[Variable] = []
         """For a flag, the variables that were first bound as it flipped."""
         self.guards_hook = False
         """For a flag, whether a hook was registered as it flipped."""
         self.start_hash: int | None = None
-        """Only for a variable that a loop of one's own binds after `State` is made."""
+        """The hash of its first value, if that was bound between `State` and a loop of one's own.
+        """
         self.glance: Callable[[], Any] | None = None
         self._read: Callable[[], Any] | None = None
         self._glanced: Any = None
         self.hash: int | None = None
-        """Of the value as it was bound, while that is taken to be unchanged."""
+        """The hash of `start`, for as long as the variable counts as unchanged."""
         self._identity = Identity(None)
 
     @property
@@ -78,13 +87,14 @@ class Variable:
     def watch(self, value: Any, *, is_hashed: bool) -> None:
         """Take this as the value that a resumed program would bind by itself.
 
-        Unless it `is_hashed`, only a new binding counts as a change.
+        With `is_hashed`, a change in place is looked for too. Without it, only a new binding
+        counts.
         """
         self.start, self.start_type, self.change = value, type(value), Change.NONE
         self.glance = self._read = self.hash = None
         if not is_hashed or values.is_constant(value):
             return
-        if values.is_module(value):  # not by its state dict, which may need a collective
+        if values.is_module(value):  # its state dict may need a collective, so read the tensors
             tensors = [*value.parameters(), *value.buffers()]
             self._read = lambda: [*value.parameters(), *value.buffers()]
             self.glance = lambda: list(map(torch_internals.version, tensors))
@@ -109,10 +119,12 @@ class Variable:
             self.hash = self._hash_now()
 
     def looks_changed(self) -> bool:
-        """Whether a glance shows a change in place, which the whole hash confirms."""
+        """Return whether a glance shows a change in place, and the hash, if any, confirms it."""
         if self._glance_now() == self._glanced or not self.glance:
             return False
-        self.glance = None  # or a buffer that DDP overwrites would be hashed at each step
+        # Stop glancing. DDP overwrites buffers with equal values, which would cost a hash each
+        # step.
+        self.glance = None
         return self.hash is None or self.has_other_contents()
 
     def has_other_contents(self) -> bool:
@@ -137,7 +149,7 @@ class Variable:
     def _glance_now(self) -> Any:
         try:
             return self.glance() if self.glance else None
-        except Exception:  # it holds something that cannot be pickled
+        except Exception:  # the value holds something that cannot be pickled
             return None
 
     def _hash_now(self) -> int:
@@ -146,11 +158,11 @@ class Variable:
             return fingerprint(contents)
         try:
             return fingerprint(contents, stand_in=_address_if_odd)
-        except Exception:  # it holds itself
+        except Exception:  # the value contains itself
             return 0
 
 
 def _address_if_odd(value: Any) -> int | None:
-    """What stands in a hash for a function, a lock or the like."""
+    """Return the address to hash in place of a function, a lock or the like, or else None."""
     is_container = isinstance(value, dict | list | tuple | set | deque)
     return None if is_container or values.measure(value) else id(value)

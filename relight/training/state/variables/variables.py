@@ -1,4 +1,8 @@
-"""`Variables`, through which `State` follows, saves and restores a loop's variables."""
+"""`Variables`, through which `State` follows, saves and restores a loop's variables.
+
+`Loops` tells it where loops begin and end, `Progress` has it look after each step, and `Resume` has
+it put saved values back. Each outermost loop gets a new `Tracker`.
+"""
 
 import copy
 import re
@@ -17,7 +21,7 @@ from relight.training.state.variables.tracker import Tracker
 from relight.training.state.variables.variable import Change, Origin, Variable
 
 ADDED = "variable."
-"""Begins the name of an object that `State` has taken by itself."""
+"""The prefix for the name of an object that `State` has found by itself."""
 NAMES_SHOWN = 12
 EARLY_BYTES = 64 << 10
 
@@ -38,7 +42,7 @@ class _Earlier(NamedTuple):
 
 
 class Variables:
-    """Tracks the frame that has made `State`, until a loop begins and names its own."""
+    """Tracks the frame that made `State` until a loop begins, and then that loop's frames."""
 
     def __init__(self, objects: dict[str, Any], frame: FrameType, *, is_resized: bool) -> None:
         self._objects, self._is_resized, self._frame = objects, is_resized, frame
@@ -48,10 +52,11 @@ class Variables:
         self._earlier: dict[str, _Earlier] = {}
         self._said: set[str] = set()
         self._added: list[str] | None = []
+        """The objects that `State` has found by itself. None once they have been announced."""
         self._unrecorded: list[str] = []
         """The variables that a hash has found changed since the last boundary was recorded."""
         self.tracker: Tracker | None = None
-        """None between two loops, when no value of the program is held."""
+        """The tracker is None after a loop, so that it keeps none of the program's values alive."""
         self._restorer: Restorer | None = None
         self._track([frame])
         # Nothing has been restored yet, so these numbers come from the job or from the code.
@@ -61,7 +66,7 @@ class Variables:
             each.setting = each.start if type(each.start) in (int, float) else None
 
     def trained_objects(self) -> dict[str, Any]:
-        """The optimizers, schedulers, scalers and trained modules that `State` was not given."""
+        """Return the optimizers, schedulers, scalers and trained modules that `State` lacks."""
         if not (self.tracker and sys.modules.get("torch")):
             return {}
         from relight.training.state.parts.torch_objects import left_out
@@ -76,10 +81,10 @@ class Variables:
             self._added = [name.removeprefix(ADDED) for name in objects]
             self._track([self._frame])
         if self.tracker:
-            self.tracker.take_hashes(of_large=False)  # the rest waits for the loop
+            self.tracker.take_hashes(of_large=False)  # large values are hashed when the loop begins
 
     def enter_loop(self, frame: FrameType) -> None:
-        """A loop that is in no other begins. `begin_training` follows, after any restore."""
+        """Start tracking an outermost loop. `begin_training` follows, after any restore."""
         self._track(scopes.frames_from(frame))
         self._frame, self._collection = scopes.frames_from(frame)[0], None
         if self._earlier:
@@ -96,10 +101,11 @@ class Variables:
             self.tracker.take_hashes()
 
     def look_before_own_loop(self, frame: FrameType, *, is_first: bool) -> None:
-        """Take what the program has bound since `State` was made for a part of its set-up.
+        """Count what the program has bound since `State` was made as part of its set-up.
 
-        The first step may have begun, which a variable's `start_hash` shows at a resume. So large
-        values, which could be that step's activations, are taken only at the first call.
+        The first step may already have begun. At a resume, a variable's `start_hash` shows whether
+        that step has changed it. Large values could be that step's activations, so they are taken
+        only at the first call, and tensors with a `grad_fn` never are.
         """
 
         def start_hash(value: Any) -> int | None:
@@ -114,12 +120,12 @@ class Variables:
                 self.tracker.adopt_new(start_hash)
 
     def follow_own_loop(self, frame: FrameType) -> None:
-        """Track the functions between the one that has made `State` and this one."""
+        """Track the frames from the one that made `State` down to this one."""
         if self.tracker:
             self.tracker.enter_frames(scopes.frames_from(frame, self._frame))
 
     def have_same_bindings(self) -> bool:
-        """Whether nothing that training changes has been bound since the last look."""
+        """Return whether no changed variable has been rebound since the last look."""
         with self.reading():
             changed = self.tracker.changed if self.tracker else ()
             return all(each.is_bound_to(each.value) for each in changed)
@@ -151,7 +157,7 @@ class Variables:
 
     @contextmanager
     def at_boundary(self, *, keeps_temporaries: bool) -> Iterator[None]:
-        """Within this the variables can be looked at and collected."""
+        """Allow the variables to be looked at and collected. The collection is cached meanwhile."""
         self._keeps_temporaries = keeps_temporaries
         try:
             with self.reading():
@@ -160,7 +166,11 @@ class Variables:
             self._collection = None if self.tracker else self._collection
 
     def look_after_step(self, step: int, *, is_first: bool, is_whole: bool = True) -> None:
-        """Notice what a step has changed, and which variables are only its own."""
+        """Notice what a step has changed, and which variables are its temporaries.
+
+        A variable is temporary while each step rebinds it. A step that was left early (not
+        `is_whole`) may not have reached the binding, so it does not end that.
+        """
         if not self.tracker:
             return
         for each in self.tracker.look(Origin.TRAINING):
@@ -168,7 +178,7 @@ class Variables:
             each.bound_in_step = step
         for each in self.tracker.changed if is_whole else ():
             each.is_temporary &= each.bound_in_step == step
-        if is_first:  # an average that is kept through `.data` shows in no glance
+        if is_first:  # a glance misses writes through `.data`, as in an EMA of the weights
             self.tracker.look_closely(only_objects=True)
 
     def look_after_epoch(self) -> None:
@@ -178,7 +188,7 @@ class Variables:
             self.tracker.end_epoch()
 
     def look_closely(self) -> bool:
-        """Hash all that seems unchanged, before a save. Returns whether anything has changed."""
+        """Hash the values that seem unchanged, before a save. Return whether any has changed."""
         if not (found := self.tracker.look_closely() if self.tracker else []):
             return False
         self._collection = None
@@ -189,9 +199,9 @@ class Variables:
         self._unrecorded = []
 
     def unrecorded_changes(self) -> list[str]:
-        """The variables that have changed, and that the last boundary's record therefore lacks.
+        """Return the variables whose changes the last boundary's record lacks.
 
-        A rescue may ask after an exception has ended the loop, and the tracker with it.
+        A rescue may ask after an exception has ended the loop, when the tracker is gone.
         """
         unnoticed = self.tracker.unnoticed_changes() if self.tracker else []
         return [*self._unrecorded, *(each.label for each in unnoticed)]
@@ -203,14 +213,14 @@ class Variables:
         return self._collection or Collection()
 
     def put_back(self, saved: Saved) -> Saved:
-        """Returns those that the program has not bound yet."""
+        """Restore the variables, and return those whose place the program has yet to make."""
         if not (self._restorer and saved):
             return saved
         with self.reading():
             return self._restorer.put_back(saved)
 
     def announce(self) -> None:
-        """Say at the first save what was added, and name each variable that cannot be stored."""
+        """Say what `State` has added, at the first save, and warn once of each lost variable."""
         found = self.collection(is_strict=True)
         if self._added is not None:
             kept = (found.small | found.large).items()
@@ -228,12 +238,15 @@ class Variables:
         return next((each for each in self._every() if each.label == label), None)
 
     def set_up_label(self, value: Any) -> str | None:
-        """The name of the variable that has held this object since before the loop."""
+        """Return the label of the variable that has held this object since before the loop."""
         holder = self.tracker.holder_of(value) if self.tracker else None
         return holder.label if holder and holder.origin is Origin.SET_UP else None
 
     def _carry_over(self) -> None:
-        """What an earlier loop has changed, or the code since, is not as the set-up binds it."""
+        """Mark as changed what an earlier loop, or the code after it, has changed.
+
+        The new tracker would otherwise take those values for the set-up's, and not store them.
+        """
         assert self.tracker
         self.tracker.take_hashes()
         with self.reading():
