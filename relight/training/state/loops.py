@@ -94,7 +94,7 @@ class Loops:
         reader.open(source, self._pending(), self._arrive, is_in_epochs=self._epoch is not None)
         self._expect(progress.step + (reader.left or 0))
         loop = self._begin_loop()
-        progress.iterators.excuse(source)
+        progress.iterators.exempt(source)
         while not progress.ended and (taken := reader.take()):
             self._begin_step()
             try:
@@ -140,7 +140,7 @@ class Loops:
         if self._phase is Phase.SET_UP:
             self._session.has_trained = True
             if self._resume:
-                self._resume.name_lost_variables()
+                self._resume.report_lost_variables()
             self._progress.begin_loop()
         if self._phase is not Phase.IN_LOOP:
             self._phase, self._progress.position = Phase.OWN_LOOP, Position()
@@ -148,12 +148,12 @@ class Loops:
         self._begin_step()
         self._own_loop.after_advance()
 
-    def note_question(self, frame: FrameType) -> None:
+    def note_step_read(self, frame: FrameType) -> None:
         """Note that the program has read `step` or `ended`, as a loop of its own does."""
         if self._phase is Phase.SET_UP:
-            self._own_loop.note_early_question(frame)
+            self._own_loop.note_early_read(frame)
         elif self._phase is Phase.OWN_LOOP:
-            self._own_loop.note_question(frame)
+            self._own_loop.note_step_read(frame)
 
     def save(self, metrics: dict[str, Any], last: bool) -> None:
         progress = self._progress
@@ -230,8 +230,10 @@ class Loops:
         elif progress.request and progress.step and self._epoch is not None:
             progress.save_now()  # the code above the loop asked to save the present weights
         if self._resume:
-            self._resume.name_lost_variables()
-            self._exactness.go_on(self._variables, progress.step - progress.position.loop_start)
+            self._resume.report_lost_variables()
+            self._exactness.watch_counters(
+                self._variables, progress.step - progress.position.loop_start
+            )
 
     def _begin_loop(self) -> object:
         self._phase, self._loop = Phase.IN_LOOP, object()

@@ -14,15 +14,13 @@ class OpenStep:
 
     def __init__(self, parts: Sequence[Part], has_changed: Callable[[], bool | None]) -> None:
         """`has_changed` compares the objects with the last boundary, or returns None if unable."""
-        self.has_begun = self._has_updated = False
+        self._has_updated = False
         self._has_changed = has_changed
         self._sees_updates = sum(part.watch_updates(self._note_update) for part in parts) > 0
 
-    def begin(self) -> None:
-        self.has_begun, self._has_updated = True, False
-
-    def end(self) -> None:
-        self.has_begun = self._has_updated = False
+    def reset(self) -> None:
+        """Forget earlier updates, as a step begins or ends."""
+        self._has_updated = False
 
     def has_updated(self) -> bool:
         return self._has_updated

@@ -16,7 +16,7 @@ from relight.training.state.place import PlacePart
 from relight.training.state.resume import Resume
 from relight.training.state.variables.variables import Variables
 
-MAX_EARLY_QUESTIONS = 20
+MAX_EARLY_READS = 20
 
 
 class OwnLoop:
@@ -29,23 +29,23 @@ class OwnLoop:
     ) -> None:
         self._variables, self._place, self._has_updated = variables, place, has_updated
         self._resume = resume if resume and resume.position.kind == "own loop" else None
-        self._questions = MAX_EARLY_QUESTIONS if resume and not self._resume else 0
+        self._early_reads = MAX_EARLY_READS if resume and not self._resume else 0
         self._advances, self._has_set_up_drawn = 0, False
         self._drawn = generators.capture() if self._resume else None
         """The generators as they were restored, or as the first `advance` has left them."""
 
-    def note_early_question(self, frame: FrameType) -> None:
+    def note_early_read(self, frame: FrameType) -> None:
         """Handle a read of the step before any loop or `advance`, which may be the loop's head."""
-        self._questions += 1
-        if self._questions > MAX_EARLY_QUESTIONS:
+        self._early_reads += 1
+        if self._early_reads > MAX_EARLY_READS:
             return
-        self._variables.look_before_own_loop(frame, is_first=self._questions == 1)
+        self._variables.look_before_own_loop(frame, is_first=self._early_reads == 1)
         if self._resume and self._place.notes.get("head") == _line_of(frame):
             self._resume.enter_own_loop(is_at_head=True)
-            self._questions, self._has_set_up_drawn = MAX_EARLY_QUESTIONS, False
+            self._early_reads, self._has_set_up_drawn = MAX_EARLY_READS, False
         elif self._resume:
             self._resume.put_back_waiting()
-            if self._questions == 1 and self._place.notes.get("head") != "none":
+            if self._early_reads == 1 and self._place.notes.get("head") != "none":
                 self._has_set_up_drawn = not (self._has_updated() or self._has_same_draws())
 
     def before_advance(self, frame: FrameType) -> None:
@@ -62,7 +62,7 @@ class OwnLoop:
     def after_advance(self) -> None:
         self._drawn = generators.capture() if self._advances == 1 else None
 
-    def note_question(self, frame: FrameType) -> None:
+    def note_step_read(self, frame: FrameType) -> None:
         """Handle a read of the step in the loop. The first after an `advance` may be the head."""
         if self._drawn:
             is_at_rest = self._has_same_draws() and not self._has_updated()

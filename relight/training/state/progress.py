@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 NO_REQUEST = Request({}, False)
 
 
-class _Left(NamedTuple):
+class _LeftLoop(NamedTuple):
     """A loop that was left early, and whose last step may still have to be saved."""
 
     request: Request | None
@@ -73,10 +73,10 @@ class Progress:
         """
         self._scored_step = self.step if restored and restored.checkpoint.metrics else -1
         """The last step that this rank saved with metrics, which a later save of it would lack."""
-        self._left: _Left | None = None
+        self._left: _LeftLoop | None = None
         self._is_within_boundary = False
         """This stays set if a save raises, so that the save is not tried again at the end."""
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     @property
     def is_surely_saved(self) -> bool:
@@ -96,7 +96,7 @@ class Progress:
         self.iterators.begin(self._variables.tracker)
 
     def begin_step(self) -> None:
-        self._open_step.begin()
+        self._open_step.reset()
         self._session.begin_step(self.step + 1)
         if self.seed is not None:
             generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
@@ -132,7 +132,7 @@ class Progress:
             self._pass_boundary(None)
         self._session.end_epoch(self.step)
 
-    def leave_step(self, *, otherwise: bool) -> bool:
+    def leave_step(self, *, otherwise: bool) -> None:
         """Count a step that the program has left early, if it has trained. See `OpenStep`."""
         if self._rescue:
             self._rescue.leave_step()
@@ -144,8 +144,7 @@ class Progress:
             counts = self._open_step.has_trained(otherwise)
         if counts:
             self._count_step()
-        self._open_step.end()
-        return counts
+        self._open_step.reset()
 
     def hold(self) -> None:
         """Copy the objects as a loop is left, before the code after it can change them.
@@ -166,7 +165,7 @@ class Progress:
     def note_left_loop(self) -> None:
         """Note that the program has ended in a loop of its own. The live objects need no copy."""
         is_needed = bool(self.request) or self._saver.last_saved != self.step
-        self._left, self.request = _Left(self.request, is_needed, None), None
+        self._left, self.request = _LeftLoop(self.request, is_needed, None), None
 
     def save_left_loop(self, *, only_if_asked: bool) -> None:
         """Save the last step of a loop that was left early, if need be. Every rank calls this."""
@@ -217,7 +216,7 @@ class Progress:
             with suppress(Exception), self._variables.at_boundary(keeps_temporaries=True):
                 self._variables.look_closely()
                 copy = self._saver.hold(is_frozen)
-        self._left = _Left(request, is_needed, copy)
+        self._left = _LeftLoop(request, is_needed, copy)
 
     def _is_scored(self) -> bool:
         """Return whether any rank has saved this step with metrics. Every rank calls this."""
@@ -227,7 +226,7 @@ class Progress:
         return step == self._loop_began_at + 1
 
     def _count_step(self) -> None:
-        self._open_step.end()
+        self._open_step.reset()
         self.step += 1
         if self.seed is not None:
             generators.seed(generators.after_step(self.seed, self.step, self._session.context.rank))
@@ -259,10 +258,10 @@ class Progress:
             self._place.notes.pop(name, None)
             self._place.notes |= {name: found} if found else {}
         for problem in problems:
-            if problem not in self._said and (
+            if problem not in self._warned and (
                 problem != PLAIN_LOADER or self.iterators.feeds_training
             ):
-                self._said.add(problem)
+                self._warned.add(problem)
                 warn(f"a resume will not be exact: {problem}")
         if self._rescue and self.iterators.feeds_training:
             self._rescue.note_omission()

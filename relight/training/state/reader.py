@@ -34,13 +34,13 @@ class Reader:
             place,
         )
         self._pass: Pass | None = None
-        self._lasting: Any = None
+        self._spanning: Any = None
         """An iterator that was made before the epochs, so that one pass over it spans them all."""
 
     @property
     def left(self) -> int | None:
         """How many batches the pass has left, if that is known."""
-        if not self._pass or self._pass.length is None or self._lasting is not None:
+        if not self._pass or self._pass.length is None or self._spanning is not None:
             return None
         return max(self._pass.length - self._progress.position.batches, 0)
 
@@ -57,13 +57,14 @@ class Reader:
         `arrive` finishes a pending resume. It must come after the skipping, which draws random
         numbers, but before a new pass begins, which must draw from the restored generators.
         """
-        if source is self._lasting:
+        if source is self._spanning:
             arrive(True)
             return
-        self._lasting, self._pass, done = None, self._pass_over(source), self._done(pending)
+        self._spanning, self._pass = None, self._pass_over(source)
+        done = self._batches_done(pending)
         if done:
             done = self._skip(self._pass, done, source)
-        self._count(done)
+        self._set_batches(done)
         if not done:
             self._forget_pass()
         arrive(self.left != 0 and not self._progress.ended)
@@ -73,12 +74,12 @@ class Reader:
         self._place.notes["samples_per_batch"] = self._pass.samples_per_batch
         is_iterator = hasattr(type(source), "__next__") and not self._keeps_own_place(source)
         if is_in_epochs and is_iterator and (label := self._variables.set_up_label(source)):
-            self._lasting, self._place.notes["iterator"] = source, label
+            self._spanning, self._place.notes["iterator"] = source, label
 
     def take_up_iterator(self, position: Position) -> None:
         """Bring an iterator that spans the epochs to its place, before variables are restored."""
         if variable := self._variables.find(self._place.notes.get("iterator", "")):
-            self._lasting, self._pass = variable.start, pass_over(variable.start)
+            self._spanning, self._pass = variable.start, pass_over(variable.start)
             self._place.rewind_to("pass")
             self._begin(self._pass, position.batches)
 
@@ -93,19 +94,19 @@ class Reader:
                 taken = [next(self._pass)]
         except StopIteration:
             return []
-        self._count(self._progress.position.batches + 1)
+        self._set_batches(self._progress.position.batches + 1)
         self._place.notes["order"] = self._pass.order
         return taken
 
     def close(self) -> None:
         """Let the loader's workers go."""
-        self._pass = None if self._lasting is None else self._pass
+        self._pass = None if self._spanning is None else self._pass
 
     def end_epoch(self) -> int:
         """Return how many batches count as taken at the next epoch's start, which is mostly 0."""
-        if self._lasting is None:
+        if self._spanning is None:
             self._forget_pass()
-        return 0 if self._lasting is None else self._progress.position.batches
+        return 0 if self._spanning is None else self._progress.position.batches
 
     def _pass_over(self, source: Iterable[Any]) -> Pass:
         if self._keeps_own_place(source):
@@ -118,7 +119,7 @@ class Reader:
         is_given = any(source is part.target for part in self._parts)
         return is_given or (may_be_rays and current().has_datasets)
 
-    def _done(self, pending: Resume | None) -> int:
+    def _batches_done(self, pending: Resume | None) -> int:
         """Return how many batches of this pass were done before the resume."""
         if not (pending and pending.position.is_in_loop):
             return 0
@@ -154,7 +155,7 @@ class Reader:
         with self._progress.iterators.reading_for_state():
             data.skip(skipped)
 
-    def _count(self, batches: int) -> None:
+    def _set_batches(self, batches: int) -> None:
         self._progress.position = replace(self._progress.position, batches=batches)
 
     def _forget_pass(self) -> None:

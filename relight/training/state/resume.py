@@ -112,7 +112,7 @@ class Resume:
             self._put_back_variables()
         self._go_on(has_steps=has_steps)
 
-    def name_lost_variables(self) -> None:
+    def report_lost_variables(self) -> None:
         """Report each variable that could not be stored, unless the epoch's code has remade it.
 
         This is called where training goes on, when the program has bound all that it will by

@@ -66,13 +66,13 @@ class State:
     @property
     def step(self) -> int:
         """The number of steps that are done."""
-        self._loops.note_question(caller())
+        self._loops.note_step_read(caller())
         return self._progress.step
 
     @property
     def ended(self) -> bool:
         """Whether a `save(last=True)` has ended training."""
-        self._loops.note_question(caller())
+        self._loops.note_step_read(caller())
         return self._progress.ended
 
     # Each loop takes its caller's frame at once, since `tqdm` or `zip` may be what starts it.

@@ -22,10 +22,10 @@ class Changes:
     def __init__(self, parts: Sequence[Part], manifest: Manifest) -> None:
         self._checksums = {part: manifest.entries[part.name].get("checksums", {}) for part in parts}
         self._flagged = {part: self._flag(part) for part in parts}
-        self._signs = {part: self._sign(part) for part in parts}
+        self._fingerprints = {part: self._fingerprint(part) for part in parts}
 
     def parts(self) -> list[Part]:
-        return [part for part in self._signs if self._has_changed(part)]
+        return [part for part in self._fingerprints if self._has_changed(part)]
 
     def _flag(self, part: Part) -> list[Any]:
         with suppress(NotRescued):  # sharded tensors are hashed
@@ -33,7 +33,7 @@ class Changes:
             return [each for each in weights if torch_internals.flag_writes(each)]
         return []
 
-    def _sign(self, part: Part) -> int | None:
+    def _fingerprint(self, part: Part) -> int | None:
         """Hash all of the part's state except its flagged tensors."""
         if not (places := set(map(place_of, self._flagged[part]))):
             return part.fingerprint()
@@ -44,7 +44,7 @@ class Changes:
         return fingerprint(part.target.state_dict(), stand_in=stand_in)
 
     def _has_changed(self, part: Part) -> bool:
-        if self._sign(part) != self._signs[part]:
+        if self._fingerprint(part) != self._fingerprints[part]:
             return True
         if all(map(torch_internals.is_unwritten, self._flagged[part])):
             return False

@@ -34,7 +34,7 @@ class Exactness:
         if self._restored and total > self._restored.step and not self._has_named_loop_end:
             self._check_loop_end(self._restored)
 
-    def go_on(self, variables: Variables, steps_done: int) -> None:
+    def watch_counters(self, variables: Variables, steps_done: int) -> None:
         """Find the variables that may come from `enumerate`, in a loop resumed after `steps_done`.
 
         Such a counter holds `steps_done`, or one less. `end_step` reports it if it starts over.

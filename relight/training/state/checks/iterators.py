@@ -54,7 +54,7 @@ class Iterators:
         ]
         found = (each for each in tracker or () if hasattr(type(each.start), "__next__"))
         self._suspects = [
-            (each, _left(each.start)) for each in found if self._is_unkept(each.start)
+            (each, _items_left(each.start)) for each in found if self._is_unkept(each.start)
         ]
 
     def started_loaders(self) -> list[str]:
@@ -66,7 +66,7 @@ class Iterators:
             if torch_internals.current_iterator(each.start) is not None
         ]
 
-    def excuse(self, source: Any) -> None:
+    def exempt(self, source: Any) -> None:
         """Stop suspecting this source and what it wraps, since `State.batches` keeps its place."""
         read = {id(each) for each in (source, *_read_by(source))}
         self._suspects = [each for each in self._suspects if id(each[0].start) not in read]
@@ -112,13 +112,13 @@ class Iterators:
         dataset, sampler, workers, batches_yielded = torch_internals.loader_pass(iterator)
         is_whole = batches_yielded == operator.length_hint(iterator, -1)
         is_kept = self._is_kept(sampler) or (self._is_kept(dataset) and not workers)
-        return is_whole or is_kept or _is_ours(dataset) or hasattr(iterator, "state_dict")
+        return is_whole or is_kept or _is_from_relight(dataset) or hasattr(iterator, "state_dict")
 
     def _is_unkept(self, iterator: Any) -> bool:
         """Return whether this is one of Python's iterators, over data whose place is not kept."""
         if type(iterator).__module__ not in ("builtins", "itertools"):
             return False
-        return not any(self._is_kept(each) or _is_ours(each) for each in _read_by(iterator))
+        return not any(self._is_kept(each) or _is_from_relight(each) for each in _read_by(iterator))
 
     def _is_kept(self, value: Any) -> bool:
         return any(value is each for each in self._given)
@@ -146,12 +146,12 @@ def _read_by(iterator: Any, depth: int = 4) -> list[Any]:
     return used + [inner for each in used if depth for inner in _read_by(each, depth - 1)]
 
 
-def _is_ours(value: Any) -> bool:
+def _is_from_relight(value: Any) -> bool:
     """Return whether this is relight's own, like a `State` or a `Sampler`, and knows the step."""
     return scopes.origin_of(type(value).__module__) == "relight"
 
 
-def _left(iterator: Any) -> int:
+def _items_left(iterator: Any) -> int:
     """Return how many items a built-in iterator has left, or -1 if that is unknown."""
     return operator.length_hint(iterator, -1) if type(iterator).__module__ == "builtins" else -1
 
@@ -159,4 +159,4 @@ def _left(iterator: Any) -> int:
 def _has_moved(iterator: Any, left: int) -> bool:
     if inspect.isgenerator(iterator):
         return inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
-    return left < 0 or _left(iterator) != left
+    return left < 0 or _items_left(iterator) != left

@@ -82,7 +82,7 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
                 forms[variable], first_with[id(value)] = form, twin
         elif not _is_used_up(variable, value):
             unkept.add(variable)
-            if _is_missed(variable, value):
+            if _matters_if_lost(variable, value):
                 found.lost[variable.label] = type(value).__name__
     if is_strict and tracker.has_new_hooks():
         found.lost["a module's list of hooks"] = "function"
@@ -101,7 +101,7 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
     return found
 
 
-def _is_missed(variable: Variable, value: Any) -> bool:
+def _matters_if_lost(variable: Variable, value: Any) -> bool:
     """Return whether training may differ without this variable, which cannot be stored.
 
     A library's batch object, a list of weak references and an object that does I/O do not count.
@@ -202,7 +202,7 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
     if not (size := values.measure(contents)):
         return None
 
-    def alone(leaf: Any) -> Any:
+    def storable(leaf: Any) -> Any:
         if weight := tracker.owned.weight_in(leaf):
             size.size_bytes -= leaf.nbytes
             return [WEIGHT, weight, type(leaf) is not sys.modules["torch"].Tensor]
@@ -210,7 +210,7 @@ def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
         is_view = torch_internals.base_of(leaf) is not None
         return leaf.detach().clone() if is_view else leaf if leaf.is_leaf else leaf.detach()
 
-    contents = values.with_tensors(contents, alone) if size.has_tensors else contents
+    contents = values.with_tensors(contents, storable) if size.has_tensors else contents
     return _Form(name, contents, max(size.size_bytes, 0), size.has_text)
 
 

@@ -25,9 +25,6 @@ class LoopsOwnPart(Part):
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         pass
 
-    def withdraw_place(self) -> None:
-        pass
-
     def fingerprint(self) -> None:
         return None
 

@@ -32,7 +32,7 @@ class Restorer:
         """
         self._used: set[int] = set()
         """The ids of the objects that this call has filled. None may take two variables' values."""
-        self._named: set[str] = set()
+        self._warned: set[str] = set()
 
     def put_back(self, saved: Saved) -> Saved:
         """Restore the variables, and return those whose place the program has yet to make."""
@@ -41,9 +41,11 @@ class Restorer:
         for label, entry in sorted(saved.items(), key=lambda item: item[1]["form"] == "same"):
             name, key = entry["place"]
             scope = self._tracker.scopes.get(name)
-            if not scope or (entry["origin"] == "SET_UP" and not self._tracker.knows(scope, key)):
+            if not scope or (
+                entry["origin"] == "SET_UP" and not self._tracker.was_set_up(scope, key)
+            ):
                 waiting[label] = entry
-            elif self._is_due(variable := self._tracker.find(scope, key), entry):
+            elif self._should_put_back(variable := self._tracker.find(scope, key), entry):
                 try:
                     self._put_back(variable, entry)
                 except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as problem:
@@ -56,7 +58,7 @@ class Restorer:
                     ) from problem
         return waiting
 
-    def _is_due(self, variable: Variable, entry: dict[str, Any]) -> bool:
+    def _should_put_back(self, variable: Variable, entry: dict[str, Any]) -> bool:
         """Return whether the saved value should replace the one that the program has bound."""
         if variable.start_hash not in (None, entry.get("start_hash", variable.start_hash)):
             return False  # the first step may already have changed it
@@ -67,8 +69,8 @@ class Restorer:
         # If the variable now starts as another number, the user has edited it, and the edit wins.
         if None in (was, now) or was == now or variable.origin.name != entry["origin"]:
             return True
-        if variable.label not in self._named and variable.value != entry["value"]:
-            self._named.add(variable.label)
+        if variable.label not in self._warned and variable.value != entry["value"]:
+            self._warned.add(variable.label)
             warn(
                 f"{variable.label} has changed: it starts as {now} in place of {was}. The new "
                 f"value wins over the checkpoint's, which is {entry['value']!r:.60}."

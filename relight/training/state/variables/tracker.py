@@ -67,7 +67,7 @@ class Tracker:
         """Return whether the modules have gained hooks that a resume would not register again."""
         return self.owned.hook_count() > self._hooks
 
-    def knows(self, scope: Scope, key: Any) -> bool:
+    def was_set_up(self, scope: Scope, key: Any) -> bool:
         """Return whether the set-up has bound this key."""
         return key in self._variables[scope] and self._variables[scope][key].was_set_up
 

@@ -157,12 +157,12 @@ class Variable:
         with suppress(Exception):
             return fingerprint(contents)
         try:
-            return fingerprint(contents, stand_in=_address_if_odd)
+            return fingerprint(contents, stand_in=_address_if_not_data)
         except Exception:  # the value contains itself
             return 0
 
 
-def _address_if_odd(value: Any) -> int | None:
+def _address_if_not_data(value: Any) -> int | None:
     """Return the address to hash in place of a function, a lock or the like, or else None."""
     is_container = isinstance(value, dict | list | tuple | set | deque)
     return None if is_container or values.measure(value) else id(value)

@@ -50,7 +50,7 @@ class Variables:
         self._collection: Collection | None = None
         self._is_strict = self._keeps_temporaries = False
         self._earlier: dict[str, _Earlier] = {}
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._added: list[str] | None = []
         """The objects that `State` has found by itself. None once they have been announced."""
         self._unrecorded: list[str] = []
@@ -230,8 +230,8 @@ class Variables:
                 warn(f"State also keeps {', '.join(added[:NAMES_SHOWN])}{rest}.")
             self._added = None
         remade = {each.label for each in self._every() if each.origin is Origin.EPOCH}
-        for label in sorted(found.lost.keys() - self._said - remade):
-            self._said.add(label)
+        for label in sorted(found.lost.keys() - self._warned - remade):
+            self._warned.add(label)
             warn(f"a resume may not be exact: {why_lost(label, found.lost[label])}")
 
     def find(self, label: str) -> Variable | None:
