@@ -1,9 +1,10 @@
 """Keeps each `Sampler`'s place in its data when its batch size changes at a resume.
 
 Step numbers never go back. After a change they therefore differ from those of a run that had the
-new batch size from its start, and a `Place` holds that difference as its shift. A total number of
-steps that the program computes from the new batch size assumes such a run, so the shift is added to
-the total too. The session owns one `Sampling`, which `State` saves through `SamplersPart`.
+new batch size from its start, and a `SamplerPlace` holds that difference as its shift. A total
+number of steps that the program computes from the new batch size assumes such a run, so the shift
+is added to the total too. The session owns one `Sampling`, which `State` saves through
+`SamplersPart`.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 
 @dataclass
-class Place:
+class SamplerPlace:
     """Maps steps to positions in the data, for one dataset size and batch size."""
 
     size: int
@@ -39,7 +40,7 @@ class Place:
         offset = self.offset if is_shifted and epoch == self.epoch else 0
         return epoch, max(index * self.batch + offset, 0)
 
-    def go_on_from(self, old: "Place", step: int) -> None:
+    def go_on_from(self, old: "SamplerPlace", step: int) -> None:
         """Shift this place so that `step + 1` starts at the same sample as it does in `old`."""
         self.epoch, start = old.locate(step + 1)
         steps_past = self.steps_from() - self.steps_from(start)
@@ -52,8 +53,8 @@ class Sampling:
     """The places of one attempt's samplers, which may be made before or after its `State`."""
 
     has_read_epoch_length = False
-    _places: list[Place] = field(default_factory=list)
-    _saved: list[Place] = field(default_factory=list)
+    _places: list[SamplerPlace] = field(default_factory=list)
+    _saved: list[SamplerPlace] = field(default_factory=list)
     """The places from the checkpoint that no sampler has claimed yet."""
     _step: int = 0
     """The step of the restored checkpoint, or 0 if there is none."""
@@ -63,15 +64,15 @@ class Sampling:
     """The number of steps that is added to each total."""
     _former_shift: int = 0
     """The value of `_shift` in the restored checkpoint."""
-    _change: tuple[Place, Place] | None = None
+    _change: tuple[SamplerPlace, SamplerPlace] | None = None
     """The training sampler's place before and after a change, until the first loop begins."""
 
-    def place(self, size: int, batch: int, drop_last: bool) -> Place:
+    def place(self, size: int, batch: int, drop_last: bool) -> SamplerPlace:
         """Return the place for a new sampler. A sampler that is remade each epoch reuses it."""
         for each in self._places:
             if (each.size, each.batch, each.drop_last) == (size, batch, drop_last):
                 return each
-        self._places.append(place := Place(size, batch, drop_last))
+        self._places.append(place := SamplerPlace(size, batch, drop_last))
         self._continue_saved(place)
         return place
 
@@ -81,7 +82,7 @@ class Sampling:
 
     def restore(self, saved: dict[str, Any], step: int) -> None:
         if "places" in saved and not self._step:
-            self._saved, self._step = [Place(**each) for each in saved["places"]], step
+            self._saved, self._step = [SamplerPlace(**each) for each in saved["places"]], step
             self._total, self._shift = saved["total"], saved["shift"]
             self._former_shift = self._shift
             for each in self._places:
@@ -107,7 +108,7 @@ class Sampling:
             return steps
         return round(steps * (self._step - self._shift) / max(self._step - self._former_shift, 1))
 
-    def _follows_batch_size(self, total: int, old: Place, new: Place) -> bool:
+    def _follows_batch_size(self, total: int, old: SamplerPlace, new: SamplerPlace) -> bool:
         """Whether the total stands for a number of epochs or of samples, and not of steps."""
         is_epochs = total % new.steps_from() == self._total % old.steps_from() == 0
         samples_apart = abs(total * new.batch - self._total * old.batch)
@@ -116,11 +117,11 @@ class Sampling:
         )
         return total != self._total and (is_same or (is_epochs and self.has_read_epoch_length))
 
-    def _training_place(self) -> Place:
+    def _training_place(self) -> SamplerPlace:
         """Return the training sampler's place, taken to be the first with the largest dataset."""
         return max((*self._places, *self._saved), key=lambda each: each.size)
 
-    def _continue_saved(self, place: Place) -> None:
+    def _continue_saved(self, place: SamplerPlace) -> None:
         """Continue a new place from a saved place with the same dataset size, if there is one."""
         alike = [each for each in self._saved if each.size == place.size]
         if not alike:

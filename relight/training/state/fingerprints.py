@@ -17,10 +17,10 @@ import xxhash
 ROW_WORDS = 4093
 """Odd, so that flipping every sign in a row changes the row's sum."""
 
-Place = tuple[Any, ...]
+MemoryRange = tuple[Any, ...]
 """A tensor's address and size in bytes, and its shape and strides unless it is contiguous."""
 
-_known: ContextVar[dict[Place, tuple[int, Any]] | None] = ContextVar("known", default=None)
+_known: ContextVar[dict[MemoryRange, tuple[int, Any]] | None] = ContextVar("known", default=None)
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def bytes_of(tensor: Any) -> memoryview:
     return memoryview(data)
 
 
-def place_of(tensor: Any) -> Place:
+def place_of(tensor: Any) -> MemoryRange:
     is_in_order = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
     order = None if is_in_order else (tensor.shape, tensor.stride())
     return tensor.const_data_ptr(), tensor.nbytes, order

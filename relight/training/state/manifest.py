@@ -14,7 +14,7 @@ from relight.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
 from relight.training.session import Checkpoint, current, rank_file
 from relight.training.state import checksums, formats
 from relight.training.state.fingerprints import fingerprint, hashing_once
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.position import Position
 
 MANIFEST = "state.json"
@@ -38,7 +38,7 @@ class Fingerprints(NamedTuple):
     entry: int
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "Fingerprints":
+    def of(cls, snapshot: SavedObject) -> "Fingerprints":
         if current().context.world_size == 1:
             return cls(0, 0, 0)
         state = snapshot.state
@@ -51,7 +51,7 @@ class Fingerprints(NamedTuple):
         )
 
 
-def with_checksums(part: Part, snapshot: Snapshot) -> Snapshot:
+def with_checksums(part: Part, snapshot: SavedObject) -> SavedObject:
     """Add the checksums that verify a later load to the snapshot's entry.
 
     Buffers are hashed from the snapshot, since in a rescue they may differ from the live ones.
@@ -62,7 +62,7 @@ def with_checksums(part: Part, snapshot: Snapshot) -> Snapshot:
 
 def files_to_write(
     rank: int,
-    snapshots: Mapping[Part, Snapshot],
+    snapshots: Mapping[Part, SavedObject],
     by_rank: Sequence[Mapping[str, Fingerprints]],
     step: int,
     ended: bool,

@@ -15,7 +15,7 @@ from relight.training import generators
 from relight.training.session import Checkpoint
 from relight.training.state import formats
 from relight.training.state.packing import pack, unpack
-from relight.training.state.parts.part import Entry, Part, Snapshot, read
+from relight.training.state.parts.part import Entry, Part, SavedObject, read
 from relight.training.state.variables import values
 from relight.training.state.variables.parts import LoopsOwnPart
 from relight.training.state.variables.variables import Variables
@@ -54,14 +54,14 @@ class PlacePart(LoopsOwnPart):
             self._variables.put_back(mark.get("variables", {}))
             generators.restore(json.loads(mark["generators"]))
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         return self._snapshot_of(self._state(is_strict=True, marks=self.marks))
 
     def at_boundary(self) -> Any:
         state = self._state(is_strict=False, marks={})
         return pack(state, values.SMALL_BYTES), dict(self.marks), self.is_last_step
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         packed, marks, _ = at_boundary
         return self._snapshot_of(unpack(*packed) | _unpacked(marks))
 

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import relight
 from relight.errors import CheckpointMismatch, Diverged
-from relight.training.sampling import Place
+from relight.training.sampling import SamplerPlace
 from relight.training.session import current
 from tests.training.ranks import attempt, saved_steps
 
@@ -194,7 +194,7 @@ def test_a_total_that_does_not_follow_the_batch_size_stays_a_number_of_steps(tmp
 def test_each_batch_starts_where_the_last_ended_whatever_the_changes(changes, drop_last):
     old, done, epoch, start = None, 0, 0, 0
     for batch, steps in changes:
-        place = Place(23, batch, drop_last)
+        place = SamplerPlace(23, batch, drop_last)
         if old:
             place.go_on_from(old, done)
             epoch, start = old.locate(done + 1)

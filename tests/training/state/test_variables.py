@@ -290,6 +290,16 @@ def test_a_setting_that_the_user_has_changed_wins(tmp_path, caplog):
     assert "noise has changed: it starts as 64 in place of 8" in caplog.text
 
 
+def test_so_it_does_over_a_tensor_that_training_has_made_of_it(tmp_path):
+    def train(threshold, total):
+        for _ in relight.State().steps(total):
+            threshold = threshold + torch.ones(2)
+        return threshold.tolist()
+
+    attempt(partial(train, 0.5, 1), tmp_path)
+    assert attempt(partial(train, 7.0, 2), tmp_path)[0] == [8, 8]
+
+
 def test_a_start_value_that_follows_from_the_restored_weights_is_no_setting(tmp_path):
     def train():
         state = relight.State(weight=(weight := torch.tensor(0.25)))

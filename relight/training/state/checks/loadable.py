@@ -14,13 +14,13 @@ from typing import Any
 from relight.errors import clip
 from relight.training.session import Writer, current
 from relight.training.state import formats
-from relight.training.state.parts.part import Part, Snapshot
+from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.trees import DICTS, Key, dotted, mapped
 
 MakeWriter = Callable[[str, Any], Writer]
 
 
-def prove(snapshots: Mapping[Part, Snapshot]) -> None:
+def prove(snapshots: Mapping[Part, SavedObject]) -> None:
     """End the attempt if a resume could not load these states. Every rank calls this."""
     pieces = {file: each for saved in snapshots.values() for file, each in saved.shards.items()}
     prove_readable({part.file: saved.state for part, saved in snapshots.items()} | pieces)

@@ -16,7 +16,7 @@ from relight.training.session import Checkpoint
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.optimizers import OptimizerPart
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key
 
@@ -55,9 +55,9 @@ class GradientsPart(TensorPart):
     def end_epoch(self) -> None:
         """Do nothing, or the last step's gradients would seem to have lasted through two steps."""
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         saved = super().snapshot()
-        return Snapshot(saved.state or None, {"kept": self._is_kept}, shards=saved.shards)
+        return SavedObject(saved.state or None, {"kept": self._is_kept}, shards=saved.shards)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self._is_kept, self._is_carried = entry.get("kept"), "file" in entry

@@ -17,7 +17,7 @@ from relight.training.session import Checkpoint, NotRescued, rank_file
 from relight.training.state import formats, shards
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.modes import Modes
-from relight.training.state.parts.part import Entry, Snapshot
+from relight.training.state.parts.part import Entry, SavedObject
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key, leaves
 
@@ -35,7 +35,7 @@ class ModulePart(TensorPart):
         """Whether each DDP's first pass after the last boundary broadcasts rank 0's buffers."""
         self._modes = Modes(self.target)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         saved = super().snapshot()
         entry = {"modes": self._modes.changed, "broadcasts": self._next_broadcasts()}
         return replace(saved, entry=entry, buffers=self._buffers(saved.state))
@@ -74,14 +74,14 @@ class ModulePart(TensorPart):
     def large_tensors(self) -> list[Any]:
         return self._parameters
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         (buffers, entry), state = at_boundary, self._state()
         if list(map(id, self.target.parameters())) != list(map(id, self._parameters)) or (
             self._buffers(state).keys() != buffers.keys()
         ):
             raise NotRescued(f"training has given {self.name} new parameters or buffers")
         state.update(buffers)
-        return Snapshot(state, entry, buffers)
+        return SavedObject(state, entry, buffers)
 
     def takes_buffers(self, rank: int) -> bool:
         return self._shares_buffers and rank > 0 and all(self._broadcasts)

@@ -12,7 +12,7 @@ from relight.training import torch_internals
 from relight.training.session import Checkpoint, NotRescued, changed_on_purpose, warn
 from relight.training.state import shards
 from relight.training.state.parts.neighbours import Neighbours
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.trees import Key
 
@@ -41,7 +41,7 @@ class OptimizerPart(TensorPart):
         """For each of the checkpoint's groups, its index in the optimizer."""
         self._loaded_settings: set[str] = set()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         entry = {
             "settings": [self._settings[index] for index in self._order],
             "names": [self._names_in(group) for group in self._groups()[: len(self._order)]],
@@ -82,7 +82,7 @@ class OptimizerPart(TensorPart):
         state = self.target.state
         return {str(i): state[each] for i, each in enumerate(self.parameters()) if each in state}
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         snapshot = self.snapshot()
         if len(groups := snapshot.state["param_groups"]) != len(at_boundary):
             raise NotRescued(f"{self.name} has a new group")
@@ -211,8 +211,8 @@ class SchedulerPart(Part):
         super().__init__(name, target)
         self._schedule, self._schedules = objects.schedule(name, target), objects.schedules
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.target.state_dict(), self._schedule.entry())
+    def snapshot(self) -> SavedObject:
+        return SavedObject(self.target.state_dict(), self._schedule.entry())
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         super().restore(checkpoint, entry)
@@ -237,7 +237,7 @@ class HolderPart(TensorPart):
             key: objects.schedule(key, inner[key]) for key in inner if key not in self._optimizers
         }
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         entry: Entry = {key: each._settings for key, each in self._optimizers.items()}
         entry |= {key: each.entry() for key, each in self._schedules.items()}
         return replace(super().snapshot(), entry=entry)

@@ -20,7 +20,7 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SavedObject:
     """What one rank has to save of an object."""
 
     state: Any
@@ -49,8 +49,8 @@ class Part:
         self.context = current().context
         self.is_iterable = isinstance(target, Iterable) and not self.is_large
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.target.state_dict())
+    def snapshot(self) -> SavedObject:
+        return SavedObject(self.target.state_dict())
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self.target.load_state_dict(read(self.name, checkpoint, entry))
@@ -118,9 +118,9 @@ class Part:
         """
         return None
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         """Rebuild the state at a step boundary from any rank's result of `at_boundary`."""
-        assert isinstance(at_boundary, Snapshot)
+        assert isinstance(at_boundary, SavedObject)
         return at_boundary
 
     def watch_updates(

@@ -1,7 +1,7 @@
 """Saves the place of each `relight.Sampler`, although the program does not pass them to `State`."""
 
 from relight.training.session import Checkpoint, current
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 
 
 class SamplersPart(Part):
@@ -11,8 +11,8 @@ class SamplersPart(Part):
         super().__init__("relight.samplers", current().sampling)
         self.end_step()
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(None, self.target.state_dict())
+    def snapshot(self) -> SavedObject:
+        return SavedObject(None, self.target.state_dict())
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self.target.restore(entry, checkpoint.step)
@@ -22,7 +22,7 @@ class SamplersPart(Part):
         # training.
         self._at_boundary = self.snapshot()
 
-    def at_boundary(self) -> Snapshot:
+    def at_boundary(self) -> SavedObject:
         return self._at_boundary
 
     def fingerprint(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from relight.training import datasets_internals, generators, torchdata_internals
 from relight.training.session import Checkpoint, not_exact, warn
-from relight.training.state.parts.part import Entry, Part, Snapshot, read
+from relight.training.state.parts.part import Entry, Part, SavedObject, read
 
 
 class StreamPart(Part):
@@ -28,11 +28,11 @@ class StreamPart(Part):
                     "shuffle(buffer_size=1), which still shuffles their order."
                 )
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         entry = {"length": operator.length_hint(self.target)}
         if self._dataset is not None:
             entry["epoch"] = self._dataset.epoch
-        return Snapshot(self.target.state_dict(), entry)
+        return SavedObject(self.target.state_dict(), entry)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         self._load(datasets_internals.with_places(read(self.name, checkpoint, entry)))

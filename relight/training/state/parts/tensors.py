@@ -5,7 +5,7 @@ from typing import Any
 
 from relight.training.session import Checkpoint
 from relight.training.state import formats, shards
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.trees import Key, leaves
 
 
@@ -15,9 +15,9 @@ class TensorPart(Part):
     is_copied_on_load = False
     """Whether `_load` copies the tensors, so that it can be given views of the mapped file."""
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         outlined, pieces = shards.split(self.name, self._state(), self.context.rank)
-        return Snapshot(outlined, shards=pieces)
+        return SavedObject(outlined, shards=pieces)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         if (file := entry.get("file")) is None:

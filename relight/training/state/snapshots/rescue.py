@@ -33,7 +33,7 @@ from relight.training.state.manifest import (
     with_checksums,
 )
 from relight.training.state.packing import pack, unpack
-from relight.training.state.parts.part import Part, Snapshot
+from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.position import Position
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.saver import ByRank, Request
@@ -179,7 +179,7 @@ class Rescue(Rescuer):
         step, ended = self._step or 0, any(record.request.last for record in by_rank)
         hashed = [tensor for watch in self._watches.values() for tensor in watch.hashed]
         changed = NotRescued("its tensors changed while they were copied")
-        snapshots: dict[tuple[Part, bytes], Snapshot] = {}
+        snapshots: dict[tuple[Part, bytes], SavedObject] = {}
         files: dict[str, Writer] = {}
         for rank, record in enumerate(by_rank):
             theirs = {}

@@ -12,9 +12,9 @@ from relight.training import generators
 from relight.training.session import Writer, current, rank_file
 from relight.training.state import formats
 from relight.training.state.checks import divergence, loadable
-from relight.training.state.fingerprints import Place, hashing_once, is_dense, place_of
+from relight.training.state.fingerprints import MemoryRange, hashing_once, is_dense, place_of
 from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_write, with_checksums
-from relight.training.state.parts.part import Part, Snapshot
+from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.position import Position
 from relight.training.state.snapshots import watch
 from relight.training.state.snapshots.overlap import Overlap, deep_copy_except, ending_with
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 class Held(NamedTuple):
     """Everything that one rank has to save: either the live state, or a copy from `Saver.hold`."""
 
-    snapshots: dict[Part, Snapshot]
+    snapshots: dict[Part, SavedObject]
     generators: generators.Generators
     weights: list[tuple[str, Any]]
     """The tensors that must be finite, by name."""
@@ -65,7 +65,7 @@ class Saver:
         weights = [(name, _local(weight)) for name, weight in live.weights]
         states = {part.name: vars(snapshot) for part, snapshot in live.snapshots.items()}
         large = [states[part.name] for part in self._parts if part.is_large]
-        copies: dict[Place, Any] = {}
+        copies: dict[MemoryRange, Any] = {}
         given = {}
         for tensor in filter(is_dense, (leaf for _, leaf in leaves([large, weights]))):
             if is_frozen():
@@ -74,7 +74,7 @@ class Saver:
                 copies[place] = tensor.detach().to("cpu", copy=True)
             given[id(tensor)] = copies[place]
         copied = deep_copy_except(given, states)
-        snapshots = {part: Snapshot(**copied[part.name]) for part in self._parts}
+        snapshots = {part: SavedObject(**copied[part.name]) for part in self._parts}
         held_weights = [(name, given[id(each)]) for name, each in weights if id(each) in given]
         return Held(snapshots, live.generators, held_weights)
 

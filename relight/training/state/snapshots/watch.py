@@ -18,7 +18,7 @@ import xxhash
 from relight.training import torch_internals
 from relight.training.session import Writer
 from relight.training.state import formats
-from relight.training.state.fingerprints import Place, digest, is_dense, place_of, sums_of
+from relight.training.state.fingerprints import MemoryRange, digest, is_dense, place_of, sums_of
 from relight.training.state.trees import leaves, mapped
 
 HEAD_BYTES = 64
@@ -29,7 +29,7 @@ CHUNK_BYTES = 1 << 20
 @dataclass(slots=True)
 class _Watched:
     tensor: Any
-    place: Place
+    place: MemoryRange
     digest: int = 0
     """The tensor's last hash. Ranks that agree on it are still equal after the same updates."""
     is_current: bool = False
@@ -56,7 +56,7 @@ class Watch:
         return [each.tensor for each in self._watched]
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[MemoryRange]:
         return [each.place for each in self._watched]
 
     @property

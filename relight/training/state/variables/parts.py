@@ -9,7 +9,7 @@ from typing import Any
 from relight.training.session import Checkpoint, NotRescued
 from relight.training.state import formats
 from relight.training.state.packing import pack, unpack
-from relight.training.state.parts.part import Entry, Part, Snapshot
+from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.variables import values
 from relight.training.state.variables.collecting import Saved
 from relight.training.state.variables.variables import Variables
@@ -28,7 +28,7 @@ class LoopsOwnPart(Part):
     def fingerprint(self) -> None:
         return None
 
-    def _snapshot_of(self, state: Any) -> Snapshot:
+    def _snapshot_of(self, state: Any) -> SavedObject:
         """Make a snapshot, or raise `NotRescued` if an item cannot be stored.
 
         The check is needed for a rescue, since a boundary's record is packed without reading each
@@ -36,7 +36,7 @@ class LoopsOwnPart(Part):
         """
         for key, value in formats.unloadable(state):
             raise NotRescued(f"{key[0]} holds a {type(value).__name__}, which cannot be stored")
-        return Snapshot(state or None)
+        return SavedObject(state or None)
 
 
 class SmallVariablesPart(LoopsOwnPart):
@@ -46,15 +46,15 @@ class SmallVariablesPart(LoopsOwnPart):
         super().__init__("loop.variables", variables)
         self._as_saved: Any = None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SavedObject:
         saved = self._variables.collection(is_strict=True).small
         self._as_saved = _packed(saved)
-        return Snapshot(saved or None)
+        return SavedObject(saved or None)
 
     def at_boundary(self) -> Any:
         return _packed(self._variables.collection().small)
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         return self._snapshot_of(at_boundary and unpack(*at_boundary))
 
     def can_stand_in(self, at_boundary: Any) -> bool | None:
@@ -69,8 +69,8 @@ class LargeVariablesPart(LoopsOwnPart):
         super().__init__("loop.large_variables", variables)
         self._weights: dict[str, list[Any]] = {}
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self._variables.collection(is_strict=True).large or None)
+    def snapshot(self) -> SavedObject:
+        return SavedObject(self._variables.collection(is_strict=True).large or None)
 
     def at_boundary(self) -> Any:
         """Record the variables. Large tensors are not copied, just as the model's own are not."""
@@ -89,7 +89,7 @@ class LargeVariablesPart(LoopsOwnPart):
     def large_tensors(self) -> list[Any]:
         return [tensor for tensors in self._weights.values() for tensor in tensors]
 
-    def rescued(self, at_boundary: Any) -> Snapshot:
+    def rescued(self, at_boundary: Any) -> SavedObject:
         for label in self._variables.unrecorded_changes():
             raise NotRescued(f"{label} has changed in place since the last snapshot")
         saved: Saved = {

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from relight.errors import CheckpointMismatch
-from relight.training.session import not_exact, warn
+from relight.training.session import changed_on_purpose, not_exact
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts import adapters
 from relight.training.state.trees import DICTS
@@ -69,9 +69,10 @@ class Restorer:
         # If the variable now starts as another number, the user has edited it, and the edit wins.
         if None in (was, now) or was == now or variable.origin.name != entry["origin"]:
             return True
-        if variable.label not in self._warned and variable.value != entry["value"]:
+        is_same = values.is_number(entry["value"]) and variable.value == entry["value"]
+        if not (is_same or variable.label in self._warned):
             self._warned.add(variable.label)
-            warn(
+            changed_on_purpose(
                 f"{variable.label} has changed: it starts as {now} in place of {was}. The new "
                 f"value wins over the checkpoint's, which is {entry['value']!r:.60}."
             )
