@@ -218,6 +218,7 @@ FEEDS = [
         "a prefetched batch",
         2,
         needs="steps",
+        problem="drawn random numbers after State",
         after_state="ahead = torch.randn(4, 3)",
         before="x, ahead = ahead, torch.randn(4, 3)",
     ),
@@ -249,11 +250,13 @@ WRAPPED_LOOPS = [
     ),
     Habit(
         "tqdm inside",
+        problem="persistent workers",
         needs="batches",
         loop="for step, x in state.batches(tqdm(loader, disable=True), SEED):",
     ),
     Habit(
         "enumerate inside",
+        problem="persistent workers",
         needs="batches",
         loop="for step, (index, x) in state.batches(enumerate(loader), SEED):",
         before="x = x + index / 10",
@@ -271,7 +274,7 @@ SOURCES = sometimes(
     *(
         habit
         for name, made, drawn in [
-            ("a reader", "Reader(100 * rank)", "source.read().view(4, 3)"),
+            ("a reader", "Reader(100 * rank)", "source.read()[:3]"),
             ("a torch generator", "torch.Generator()", "torch.rand(3, generator=source)"),
             ("a NumPy generator", "np.random.default_rng(rank)", "source.random()"),
             ("a RandomState", "np.random.RandomState(rank)", "source.rand()"),
@@ -502,6 +505,7 @@ VARIABLES = [
     ),
     Habit(
         "a flag for a warm-up",
+        gives="flag",
         set_up="is_warm = False",
         after="if not is_warm and step >= AT:\n    is_warm = True\n    net.head.bias.data.add_(1)",
         shows="is_warm",
@@ -590,17 +594,19 @@ TEACHERS = sometimes(
     ),
 )
 # Left out: a flag that is passed to a helper. A resume sets it there, and the helper then raises.
+# So is another flag, which is taken for the guard if it flips as the object is made.
 LAZY_OBJECTS = sometimes(
     0.08,
     Habit(
         "a function that is made on first use",
+        needs="-flag",
         doubt="squash",
         set_up="squash = None",
         before="if squash is None: squash = nn.Tanh()\nx = squash(x)",
     ),
     Habit(
         "a flag that guards a function",
-        needs="-arguments",
+        needs="-arguments -flag",
         doubt="squash",
         set_up="is_made, squash = False, None",
         before="if not is_made: is_made, squash = True, lambda rows: rows.tanh()\nx = squash(x)",

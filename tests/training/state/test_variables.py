@@ -453,3 +453,47 @@ def test_a_clocks_reading_is_not_kept_on_its_way_through_a_function(tmp_path, mo
     attempt(train, tmp_path, every=1)
     for step in range(1, STEPS + 1):
         assert not [name for name in saved_variables(tmp_path / str(step)) if "lap" in name]
+
+
+def test_a_flag_is_kept_although_a_loop_over_the_parameters_begins_as_it_flips(tmp_path):
+    def train():
+        model, is_warm, warm_ups = nn.Linear(1, 1), False, 0
+        for _ in relight.State(model=model).steps(STEPS):
+            if not is_warm:
+                is_warm, warm_ups = True, warm_ups + 1
+            for weight in model.parameters():
+                weight.data.zero_()
+        return warm_ups
+
+    assert is_exact(train, tmp_path)
+
+
+def test_a_flag_guards_its_object_in_a_nested_function_too(tmp_path):
+    def train():
+        state, is_made, double, total = relight.State(), False, None, 0
+
+        def run_epoch():
+            nonlocal is_made, double, total
+            for _, number in state.batches([1, 2, 3]):
+                if not is_made:
+                    is_made, double = True, lambda value: 2 * value
+                total += double(number)
+
+        for _ in state.epochs(2):
+            run_epoch()
+        return total
+
+    assert attempt(train, tmp_path, stop_at=5)[0] is None
+    assert attempt(train, tmp_path)[0] == 24
+
+
+def test_a_helper_may_hold_a_loader_with_persistent_workers(tmp_path):
+    def run_epoch(state):
+        held_out = torch.utils.data.DataLoader([0], num_workers=1, persistent_workers=True)
+        return [len(held_out) for _ in state.batches([0])]
+
+    def train():
+        state = relight.State()
+        return [run_epoch(state) for _ in state.epochs(2)]
+
+    assert attempt(train, tmp_path, every=1)[0] == [[1], [1]]

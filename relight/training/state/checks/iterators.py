@@ -59,7 +59,9 @@ class Iterators:
 
     def started_loaders(self) -> list[str]:
         """Return the loaders whose persistent workers have started, and so drawn their seed."""
-        loaders = (each for each in self._persistent if each.change is Change.NONE)
+        unchanged = (each for each in self._persistent if each.change is Change.NONE)
+        # A helper's variables are unbound once it has returned.
+        loaders = (each for each in unchanged if scopes.is_loader(each.start))
         return [
             each.label
             for each in loaders

@@ -38,10 +38,10 @@ class Scope:
     """Whether a name that each step binds anew is a temporary, which need not be kept."""
 
     def __init__(self, name: str, bound: dict[Any, Any], ignored: Collection[str] = ()) -> None:
-        self.name, self.bound, self._ignored = name, bound, ignored
+        self.name, self.bound, self.ignored = name, bound, ignored
 
     def is_variable(self, key: Any) -> bool:
-        return key not in self._ignored
+        return key not in self.ignored
 
     def label(self, key: Any) -> str:
         """Return the variable's name as the user would write it, such as `meter.total`."""

@@ -160,6 +160,10 @@ class Tracker:
         new = [frame for frame in frames if frame not in tracked]
         for scope in self._scopes_of(new, are_inner=True) if new else ():
             if isinstance(scope, Locals):
+                # What a nested function shares with an outer one is one variable, and not two.
+                outer = (each for each in self.scopes.values() if isinstance(each, Locals))
+                cells = {name for each in outer for name in each.source.f_code.co_cellvars}
+                scope.ignored = cells.intersection(scope.source.f_code.co_freevars)
                 self._inner_frames.append(scope)
                 self._register(scope)
             else:
@@ -249,7 +253,8 @@ class Tracker:
                 self._note_clock(each, origin, age_s)
             if each.change is Change.NONE and each.origin is not Origin.EPOCH:
                 if each.start is None or each.start is UNBOUND:
-                    made.append(each)
+                    # A loop over the parameters leaves one behind, which nothing has made.
+                    made += [] if value in self.owned else [each]
                 elif type(value) is bool:
                     flags.append(each)
             if origin is Origin.TRAINING or value is UNBOUND:
