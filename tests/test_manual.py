@@ -123,6 +123,7 @@ def test_the_loop_page(tmp_path):
     set_up = """
         import math
         torch.manual_seed(0)
+        data = torch.utils.data.TensorDataset(torch.randn(512, 4), torch.randint(2, (512,)))
         model, loader = Net(), torch.utils.data.DataLoader(data, 256, shuffle=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=3)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.2)
@@ -134,7 +135,7 @@ def test_the_loop_page(tmp_path):
             optimizer.step()
             return loss
     """
-    code = source("import torch\ntorch.manual_seed(0)", TORCH, set_up, *shown("docs/loop.md"))
+    code = source(TORCH, "", set_up, *shown("docs/loop.md"))
     whole = attempt(lambda: exec(code, {}), tmp_path / "unbroken")[1].saves
     first = attempt(lambda: exec(code, {}), tmp_path / "broken", stop_at=5)[1].saves
     second = attempt(lambda: exec(code, {}), tmp_path / "broken")[1].saves

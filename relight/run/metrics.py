@@ -1,8 +1,12 @@
 """Names, reads and merges nested metrics. `{"val": {"loss": 1}}` holds the metric `val/loss`."""
 
-import math
+from __future__ import annotations
 
-from relight.run.data import Metrics
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Trainers import this module, and would otherwise wait for pydantic.
+    from relight.run.data import Metrics
 
 
 def by_name(metrics: Metrics, prefix: str = "") -> Metrics:

@@ -130,8 +130,10 @@ class Session:
     """
 
     context = Context()
-    is_resuming = False
-    """Whether a resumed loop has not finished a step yet, so that its variables may be unbound."""
+    has_empty_loop = False
+    """Whether the resumed loop had no step left to do, so that it has bound no variable."""
+    unbound_names: frozenset[str] = frozenset()
+    """The names that an earlier attempt's steps had bound, and that `State` did not keep."""
     has_storage = True
     has_datasets = False
     has_trained = False
@@ -157,6 +159,10 @@ class Session:
     @cached_property
     def sampling(self) -> Sampling:
         return Sampling()
+
+    def has_left_unbound(self, error: NameError) -> bool:
+        """Return whether the resume is the reason why this name is not bound."""
+        return self.has_empty_loop or any(f"'{name}'" in str(error) for name in self.unbound_names)
 
     def end(self) -> None:
         """Note that the training function has returned: call `on_return` once, and clear it."""

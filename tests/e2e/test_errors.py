@@ -238,7 +238,7 @@ def test_a_variable_that_an_empty_loop_left_unbound_is_explained(project):
     source = """
         def train():
             for step in relight.State().steps(2):
-                loss = 1 / step
+                loss = f"{1 / step}"
             if on(0):
                 wait_for("stored")
                 die()
@@ -252,7 +252,7 @@ def test_a_variable_that_an_empty_loop_left_unbound_is_explained(project):
     run = project.run(project.job(source), meanwhile=let_it_die)
     assert [a.error.type for a in run.attempts] == ["TrainerKilled", "UnboundLocalError"]
     assert (run.status, run.saved_step) == ("ERRORED", 2)
-    assert "nothing left to do" in run.error.message and "is whole" in run.error.message
+    assert "Only an earlier step" in run.error.message and "is whole" in run.error.message
 
 
 @pytest.mark.plain

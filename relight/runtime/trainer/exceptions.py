@@ -53,13 +53,10 @@ def describe(exception: BaseException, *, loading: bool = False) -> Error:
     return Error.of(exception, _kind(exception, error, loading))
 
 
-def after_empty_loop(error: Error) -> Error:
-    """Explain a NameError in a resumed loop that has yet to finish a step, and make it final.
-
-    A variable that only the loop's body sets is unbound then, and would be at every retry.
-    """
+def after_resume(error: Error) -> Error:
+    """Explain a NameError for a variable that a resume has left unbound, as every retry would."""
     hint = (
-        "Only an earlier step has bound it, and State keeps such a variable only if it is small. "
+        "Only an earlier step has bound it, and State keeps no such text, object or large data. "
         "The checkpoint is whole: give the variable a value before the loop, and resume the run."
     )
     return replace(error, message=f"{error.message}. {hint}", kind="final")

@@ -98,8 +98,8 @@ def _run(worker: Channel, calls: TrainerSession, start: Start, entry: Reference)
         if entry.function is None:  # A script has no separate loading phase.
             loading = isinstance(exception, ImportError | SyntaxError)
         error = exceptions.describe(exception, loading=loading)
-        if isinstance(exception, NameError) and session.current().is_resuming:
-            error = exceptions.after_empty_loop(error)
+        if isinstance(exception, NameError) and session.current().has_left_unbound(exception):
+            error = exceptions.after_resume(error)
         exiting.flush_files()
         # A broken collective only follows from a peer's failure, so the restart need not wait for
         # this trainer to exit.

@@ -172,7 +172,9 @@ class TrainerHandle:
         is_set_up = self._has_imported and not self._launch.is_evaluation
         is_killed = self._trainer.fork.code in (-signal.SIGKILL, -signal.SIGTERM)
         is_own = error.kind in ("exception", "final", "exit") and not is_killed
-        is_early = not (is_set_up or self.status.report().pace)
+        status, restore = self.status.report(), self._launch.restore
+        has_no_step_left = restore is not None and status.total_steps == restore.step
+        is_early = not (is_set_up or status.pace or has_no_step_left)
         return self._trainer.is_warm and is_early and is_own and "RelightError" not in error.bases
 
     def _stack(self, wake: bool) -> Stack:

@@ -250,7 +250,7 @@ class Loops:
                 "one loop of State was begun inside another. Only `state.epochs` holds other "
                 "loops, so read the data for validation with a plain `for`."
             )
-        self._resume, self._session.is_resuming = None, False
+        self._resume, self._session.has_empty_loop = None, False
         self._exactness.end_step(self._variables)
         self._progress.end_step(is_last=is_last)
 

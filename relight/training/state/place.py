@@ -85,6 +85,7 @@ class PlacePart(LoopsOwnPart):
     def _state(self, *, is_strict: bool, marks: dict[str, bytes]) -> dict[str, Any]:
         found = self._variables.collection(is_strict=is_strict)
         state = {"temporaries": found.temporaries, "lost": found.lost, "notes": dict(self.notes)}
+        state["dropped"] = dict.fromkeys(found.dropped)
         return {name: value for name, value in state.items() if value} | _unpacked(marks)
 
     def _states(self) -> dict[str, Any]:

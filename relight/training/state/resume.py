@@ -52,6 +52,7 @@ class Resume:
         self._changes = Changes(self._loaded, manifest)
         for problem in place.notes.pop("problems", ()):
             not_exact(problem)
+        current().unbound_names = frozenset(place.restored("dropped"))
         self._lost = place.restored("lost")
         self._changed_by_set_up: list[Part] = []
         if self.position.kind == "own loop":
@@ -217,7 +218,7 @@ class Resume:
 
     def _go_on(self, *, has_steps: bool) -> None:
         """Restore the generators. If only code after the loop is left, rewind them to its start."""
-        current().is_resuming = True
+        current().has_empty_loop = not has_steps
         for part in self._objects:
             part.resume()
         self._restore_generators()

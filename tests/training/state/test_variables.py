@@ -223,6 +223,18 @@ def test_a_dict_from_locals_is_left_whole(tmp_path):
     assert attempt(train, tmp_path)[0] == [3, 3]
 
 
+def test_a_closure_over_the_step_keeps_only_what_training_changes(tmp_path):
+    def train(last):
+        def is_last():
+            return step == last
+
+        for step in relight.State().steps(last):  # noqa: B007
+            note("is last", is_last())
+
+    attempt(partial(train, 1), tmp_path)
+    assert notes(attempt(partial(train, 3), tmp_path)[1], "is last") == [False, True]
+
+
 def test_a_clocks_reading_is_not_kept_but_a_sum_of_the_same_size_is(tmp_path):
     def train():
         wall, monotonic, nanoseconds, total = time.time(), time.perf_counter(), 0, 0.0

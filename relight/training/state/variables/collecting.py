@@ -49,6 +49,8 @@ class Collection:
     """What a step has bound and later code may read, such as the last loss."""
     lost: dict[str, str] = field(default_factory=dict)
     """The variables that training has changed and that cannot be stored, with their types."""
+    dropped: list[str] = field(default_factory=list)
+    """The names that were first bound inside the loop, and that a resume leaves unbound."""
 
 
 class _Form(NamedTuple):
@@ -98,6 +100,9 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
         is_temporary = is_own and (variable.is_temporary or values.is_number(form.value))
         group = found.large if room < 0 else found.temporaries if is_temporary else found.small
         group[variable.label] = _entry(variable, form)
+    kept = found.small.keys() | found.large.keys() | found.temporaries.keys()
+    born = (each for each in tracker.changed if not each.was_set_up and each.label not in kept)
+    found.dropped = [each.key for each in born if each.scope.has_temporaries]
     return found
 
 

@@ -9,6 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -140,10 +141,11 @@ class Closure(Mirror):
     """The variables that a function shares with its enclosing function."""
 
     def _read(self) -> dict[str, Any]:
-        try:
-            return {name: cell.cell_contents for name, cell in self._cells().items()}
-        except ValueError:  # one of them is not bound yet
-            return {}
+        found = {}
+        for name, cell in self._cells().items():
+            with suppress(ValueError):  # the variable is not bound yet
+                found[name] = cell.cell_contents
+        return found
 
     def _write(self, key: str, value: Any) -> None:
         self._cells()[key].cell_contents = value

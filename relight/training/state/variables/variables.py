@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -146,7 +147,7 @@ class Variables:
         kept = (each for each in self._every() if not (each.label in found.lost or each.is_clock))
         self._earlier = {each.label: _Earlier.of(each) for each in kept}
         self.release()
-        self._collection = Collection(small, found.large, temporaries, found.lost)
+        self._collection = replace(found, small=small, temporaries=temporaries)
 
     def release(self) -> None:
         self.tracker = self._restorer = None
