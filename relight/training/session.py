@@ -134,6 +134,8 @@ class Session:
     """Whether the resumed loop had no step left to do, so that it has bound no variable."""
     unbound_names: frozenset[str] = frozenset()
     """The names that an earlier attempt's steps had bound, and that `State` did not keep."""
+    is_retry = False
+    """Whether the attempt that saved the restored checkpoint, and all since, failed to finish."""
     has_storage = True
     has_datasets = False
     has_trained = False

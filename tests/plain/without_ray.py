@@ -47,6 +47,7 @@ class PlainDriver:
     def __init__(self, node_env):
         self._env, self._lock = node_env, threading.RLock()
         self._asked, self._placed, self._actors = {}, set(), {}
+        self._reservations, self._waiting = {}, {}
 
     def connect(self, address, check, *, embedded):
         self.address, self._env = address, dict(os.environ) if embedded else self._env
@@ -93,13 +94,19 @@ class PlainDriver:
 
     def start_worker(self, name, demand, reservation, runtime_env):
         assert not runtime_env, "only Ray can install a job's packages"
-        self._actors[name] = Future()
+        self._actors[name], self._reservations[name] = Future(), reservation
 
     def call_actor(self, name, method, *arguments):
-        """The worker starts with its first command, whose job says whether it needs torch."""
+        """The worker starts with its first command, whose job says whether it needs torch.
+
+        As under Ray, it waits for its reservation, whose resources may turn out to be taken.
+        """
         actor = self._actors[name]
         if not actor.done() and method == "tell" and isinstance(arguments[0], m.Prepare):
-            actor.set_result(Actor(NODE, arguments[0].job, self._env, is_warm=True))
+            self._waiting[name] = arguments[0]
+            self._start_placed()
+            (told := Future()).set_result(None)
+            return told
         if actor.done():
             return actor.result().call(method, *arguments)
         (no_news := Future()).set_running_or_notify_cancel()
@@ -111,6 +118,14 @@ class PlainDriver:
             actor.result().process.kill()
             actor.result().process.wait()
 
+    def _start_placed(self):
+        for name in [name for name in self._waiting if self._reservations[name] in self._placed]:
+            prepare = self._waiting.pop(name)
+            self._actors[name].set_result(
+                actor := Actor(NODE, prepare.job, self._env, is_warm=True)
+            )
+            actor.call("tell", prepare)
+
     def _free(self):
         free = Counter(RESOURCES)
         for id in self._placed:
@@ -121,3 +136,4 @@ class PlainDriver:
         for id, (_, demand) in self._asked.items():
             if id not in self._placed and demand <= self._free():
                 self._placed.add(id)
+        self._start_placed()

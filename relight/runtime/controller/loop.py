@@ -176,11 +176,14 @@ class Controller:
                 code_hash=code.hash if (code := self._log.run.code) else None,
             )
         )
+        saved_by = restore.commit.attempt if restore else None
         if rendezvous:
             source = restore.source if restore else None
             baseline = restore_point.baseline(self._storage, run)
             is_cold = any(each.error and each.error.in_warm_start for each in run.attempts)
             is_last = not restarts.may_start_again(run)
+            since = run.attempts[saved_by - 1 :] if saved_by else ()
+            is_retry = bool(since) and all(each.outcome != "finished" for each in since)
             for context, env in contexts(self._job, run.run_id, number, places, rendezvous):
                 datasets = places[context.rank].datasets
                 launch = m.Launch(
@@ -191,10 +194,10 @@ class Controller:
                     datasets,
                     starts_cold=is_cold,
                     may_be_the_last=is_last,
+                    is_retry=is_retry,
                     replicas_differed_at=tuple(restarts.replicas_differed_at(run).values()),
                 )
                 self._cluster.carry_out(e.Send(launch, context.rank))
-        saved_by = restore.commit.attempt if restore else None
         self._reporter.begin_attempt(saved_by, has_gpus=any(place.gpus for place in places))
         _trim_heap()  # while the trainers start, and the controller has nothing to do
         return run

@@ -109,6 +109,8 @@ class Launch:
     """Whether a warm start has failed in this run, so that no worker may try another."""
     may_be_the_last: bool = False
     """Whether no restart could follow a failed warm start. If so, the trainer starts cold."""
+    is_retry: bool = False
+    """Whether the run has not finished since `restore` was saved."""
     replicas_differed_at: tuple[int, ...] = ()
     """The steps at which a difference between replicas has ended earlier attempts."""
 

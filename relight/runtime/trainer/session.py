@@ -53,7 +53,7 @@ class TrainerSession(Session):
     def __init__(self, worker: Channel, for_rescue: Channel, start: say.Start) -> None:
         launch, self.rescues = start.launch, start.rescues
         self.context, self.compares_replicas = launch.context, start.compares_replicas
-        self.replicas_differed_at = launch.replicas_differed_at
+        self.replicas_differed_at, self.is_retry = launch.replicas_differed_at, launch.is_retry
         self._for_rescue = for_rescue
         self._rescue: RescueThread | None = None
         self._cache = Cache(start.cache, self._keep_cached)

@@ -70,10 +70,10 @@ class Loops:
         total = self._session.sampling.last_step(total, changed_on_purpose)
         if not self._enter("steps", total, seed, frame):
             return
-        self._arrive(has_steps=progress.step < total and not progress.ended)
+        self._arrive(has_steps=progress.step < total and not progress.is_over)
         self._expect(total)
         loop = self._begin_loop()
-        while progress.step < total and not progress.ended:
+        while progress.step < total and not progress.is_over:
             self._begin_step()
             try:
                 yield progress.step + 1
@@ -95,7 +95,7 @@ class Loops:
         self._expect(progress.step + (reader.left or 0))
         loop = self._begin_loop()
         progress.iterators.exempt(source)
-        while not progress.ended and (taken := reader.take()):
+        while not progress.is_over and (taken := reader.take()):
             self._begin_step()
             try:
                 yield progress.step + 1, taken.pop()
@@ -201,7 +201,7 @@ class Loops:
             self._has_advised = True
             warn(f"a resume from this loop on will stop at the loops before it. {USE_EPOCHS}.")
         self._enter_outermost(frame)
-        progress.position = progress.position.entering(kind, total, progress.step, is_first)
+        progress.enter_loop(kind, total, is_first=is_first)
         return True
 
     def _enter_inner(self, kind: Kind, total: int, frame: FrameType) -> bool:

@@ -28,6 +28,8 @@ class Position:
     """Outside `State.epochs`, how many loops of the same kind had ended."""
     follows_epochs: bool = False
     """Whether this loop came after `State.epochs` had ended."""
+    was_left: bool = False
+    """Whether the program had left that loop early, as by `break`."""
     saves_after_loop: int = 0
     """How many times the program had called `save` after the loop."""
 

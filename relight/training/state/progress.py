@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relight.run.metrics import merged
@@ -19,7 +20,7 @@ from relight.training.state.manifest import Manifest
 from relight.training.state.open_step import OpenStep
 from relight.training.state.parts.part import Part
 from relight.training.state.place import PlacePart
-from relight.training.state.position import Position
+from relight.training.state.position import Kind, Position
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Held, Request, Saver
 from relight.training.state.variables.variables import Variables
@@ -83,12 +84,28 @@ class Progress:
         return self._requested_step == self.step
 
     @property
+    def is_over(self) -> bool:
+        """Whether the loop must take no more steps, whatever its length."""
+        return self.ended or self.position.was_left
+
+    @property
     def has_left_loop(self) -> bool:
         return self._left is not None
 
     def ask_for_save(self, metrics: dict[str, Any], last: bool = False) -> None:
         earlier = self.request or NO_REQUEST
         self.request = Request(merged(earlier.metrics, metrics), earlier.last or last)
+
+    def enter_loop(self, kind: Kind, total: int, *, is_first: bool) -> None:
+        """Move to a loop that is not within `epochs`.
+
+        A retry does not train on past a `break` that the program has taken already. A run that has
+        finished and is resumed does, since a `break` may only mean that its time was up.
+        """
+        was = self.position
+        is_same = is_first and (was.kind, was.loop_end) == (kind, total)
+        stays_left = was.was_left and is_same and self._session.is_retry
+        self.position = replace(was.entering(kind, total, self.step, is_first), was_left=stays_left)
 
     def begin_loop(self) -> None:
         self._loop_began_at = self.step
@@ -152,6 +169,7 @@ class Progress:
         A `break` cannot be told from an exception here, so nothing is sent and no rank is waited
         for. The copy is saved once the program has shown that it goes on.
         """
+        self.position = replace(self.position, was_left=True)
         self._hold(is_needed=bool(self.request) or self._saver.last_saved != self.step)
 
     def hold_last_epoch(self) -> None:

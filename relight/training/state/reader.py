@@ -67,7 +67,7 @@ class Reader:
         self._set_batches(done)
         if not done:
             self._forget_pass()
-        arrive(self.left != 0 and not self._progress.ended)
+        arrive(self.left != 0 and not self._progress.is_over)
         if not done:
             self._place.mark("pass")
             self._begin(self._pass, 0)

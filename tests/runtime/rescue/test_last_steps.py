@@ -51,6 +51,27 @@ def test_the_step_of_a_break_is_saved_as_it_was_then_but_only_if_the_program_end
     assert newest(result) == (7, 7)
 
 
+def test_a_retry_does_not_train_on_past_a_break_that_a_later_save_has_committed(tmp_path):
+    result, died = run(
+        tmp_path,
+        """
+    def train():
+        state = relight.State(count=(count := Count()))
+        for step in state.steps(1000):
+            count.value += 1
+            if step == 7:
+                break
+        state.save({"score": 1})
+        if on(0):
+            die()
+    """,
+        workers=1,
+    )
+
+    assert died and [attempt.from_step for attempt in result.attempts] == [0, 7]
+    assert (result.checkpoints[-1].step, result.checkpoints[-1].metrics) == (7, {"score": 1})
+
+
 @pytest.mark.slow
 def test_a_step_in_which_no_object_changed_does_not_count_and_later_loops_go_on(tmp_path):
     result, _ = run(

@@ -115,7 +115,7 @@ class Run:
 class KillingSession(Session):
     """After its kill it ignores every call, since a killed process would have made none."""
 
-    rescues = compares_replicas = True
+    rescues = compares_replicas = is_retry = True
 
     def __init__(self, run, context, kill):
         self.run, self.context, self.kill = run, context, kill

@@ -625,8 +625,7 @@ SAVES = sometimes(
         "state.save({'second': epoch})",
     ),
 )
-# Outside `epochs`, a retry trains on after a step that has both a save and a plain `break`.
-MAY_BREAK = ("epochs", "single -saves -own")
+MAY_BREAK = ("epochs", "single -own")
 PATIENCE = "lowest, waited = (score, 0) if score < lowest else (lowest, waited + 1)"
 STOPS = sometimes(
     0.5,

@@ -111,6 +111,18 @@ def test_a_last_step_that_is_saved_already_is_not_saved_again(tmp_path, loop):
     assert attempt(partial(train, loop), tmp_path)[1].saves == []
 
 
+def test_a_finished_run_that_is_resumed_trains_on_past_its_break(tmp_path):
+    def until_time_is_up(state, take):
+        for step in state.steps(100):
+            take()
+            if step % 5 == 0:
+                break
+
+    for _ in range(2):
+        attempt(partial(train, until_time_is_up, {"score": 1}), tmp_path)
+    assert saved_steps(tmp_path) == [5, 10]
+
+
 def test_a_save_in_a_finally_does_not_count_a_step_that_raised(tmp_path):
     def fails_after_its_update(state, take):
         try:
