@@ -27,7 +27,7 @@ from relight.training.state.parts.adapters import Adapter
 from relight.training.state.trees import DICTS
 from relight.training.state.variables import scopes, values
 from relight.training.state.variables.tracker import Tracker
-from relight.training.state.variables.values import SMALL_BYTES, UNBOUND
+from relight.training.state.variables.values import SMALL_BYTES, UNBOUND, Measure
 from relight.training.state.variables.variable import Change, Origin, Variable
 
 MAX_REMADE_BYTES = 32 << 20
@@ -181,7 +181,7 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
         is_remade = variable.origin is Origin.EPOCH and variable.change is Change.NONE
         if is_remade and size.size_bytes > MAX_REMADE_BYTES:
             return _Form("hash", variable.hash or fingerprint(value))
-        return _sized("value", value, tracker)
+        return _sized("value", value, tracker, size)
     if keeper := values.stateful(value):
         can_load = variable.change is not Change.REBOUND or _can_remake(variable, value, tracker)
         return _sized("state", keeper.state_dict(), tracker) if can_load else None
@@ -202,9 +202,11 @@ def _same_as(holder: Variable) -> _Form:
     return _Form("same", [holder.scope.name, holder.key])
 
 
-def _sized(name: str, contents: Any, tracker: Tracker) -> _Form | None:
+def _sized(
+    name: str, contents: Any, tracker: Tracker, known: Measure | None = None
+) -> _Form | None:
     """Return a form for plain data, with its tensors detached and live weights replaced by name."""
-    if not (size := values.measure(contents)):
+    if not (size := known or values.measure(contents)):
         return None
 
     def storable(leaf: Any) -> Any:

@@ -67,7 +67,11 @@ def _add(value: Any, total: Measure, times: float, depth: int) -> bool:
         return not (value.is_meta if is_tensor else value.dtype.hasobject)
     elif (items := _items(value)) is not None:
         first = list(itertools.islice(items, ITEMS_MEASURED))
-        times *= len(items) / max(len(first), 1)
+        if NUMBERS.issuperset(map(type, first)):  # as in a history of losses, at every step
+            total.items += times * len(items)
+            total.size_bytes += times * len(items) * 9
+            return True
+        times *= len(items) / len(first)
         return depth > 0 and all(_add(item, total, times, depth - 1) for item in first)
     else:
         return not (is_tensor_subclass(value) or any(formats.unloadable(value)))
