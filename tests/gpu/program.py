@@ -43,7 +43,7 @@ def train(config):
         config,
         state=fingerprint([model.state_dict(), optimizer.state_dict()]),
         loss=loss.item(),
-        overlaps=state._saver._overlap.is_safe,
+        overlaps=state._progress._saver._overlap.is_safe,
         backends=dist.get_backend_config(),
     )
 
