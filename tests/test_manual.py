@@ -108,7 +108,9 @@ def test_the_training_page(project):
         (500, [start, inside(early)]),
     ]:
         project.run_id += "x"
-        run = finish(project, source(LOOP, *code), backend="gloo", config={"lr": 0.1, "steps": 4})
+        run = finish(
+            project, source(LOOP, "", *code), backend="gloo", config={"lr": 0.1, "steps": 4}
+        )
         assert run.step == step
 
     names = {"folder": Path(run.checkpoints[-1].url)}

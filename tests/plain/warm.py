@@ -45,6 +45,8 @@ def templates(folder):
                     pass_fds=[listener.fileno()],
                 )
             stack.enter_context(template)
+            # Closing its input is not enough, since a loader's worker may have inherited the pipe.
+            stack.callback(template.kill)
         os.environ[FOLDER] = folder
         stack.callback(os.environ.pop, FOLDER)
         yield

@@ -1,5 +1,6 @@
 """Runs a training function on forked ranks, with a folder in place of the runtime."""
 
+import gc
 import io
 import json
 import multiprocessing
@@ -137,6 +138,8 @@ def attempt(function: Callable[[], Any], folder: Path, **options: Any) -> tuple[
     finally:
         session.on_return = None  # or a loader's workers would wait for the garbage collector
         install(None)
+        if multiprocessing.active_children():  # a stopped loop's frame still holds its loader
+            gc.collect()
 
 
 def on_ranks(

@@ -11,7 +11,7 @@ from relight.errors import Error, PeerCorrupted, ReplicasDiffer
 from relight.runtime.protocol.messages import Frozen, OfferSnapshot, Rescue, Status
 from relight.wording import ranks_named
 
-INEXACT = "State was not given all that training changes, so only a checkpoint may be exact"
+INEXACT = "the loop reads a DataLoader without state.batches, so only a checkpoint may be exact"
 
 
 class Plan(NamedTuple):

@@ -174,7 +174,7 @@ class Loops:
         self._leave_epochs()
         if self._phase in (Phase.SET_UP, Phase.OWN_LOOP):
             is_ending = bool(progress.request and progress.request.last)
-            progress.leave_step(otherwise=is_ending)
+            progress.leave_step(otherwise=is_ending, sees_exit=False)
             self._variables.leave_loop()
             progress.note_left_loop()
         progress.save_left_loop(only_if_asked=False)
@@ -259,7 +259,7 @@ class Loops:
         if self._phase is not Phase.IN_LOOP or loop is not self._loop:
             return
         progress = self._progress
-        progress.leave_step(otherwise=True)
+        progress.leave_step(otherwise=True, sees_exit=True)
         if self._epoch is None:
             if progress.step == progress.position.loop_end:  # as when `zip` ends with the last step
                 progress.ask_for_save({})

@@ -5,6 +5,7 @@ that has run out of data and the last `advance` each leave one in which nothing 
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from relight.training.state.parts.part import Part
 
@@ -15,11 +16,16 @@ class OpenStep:
     def __init__(self, parts: Sequence[Part], has_changed: Callable[[], bool | None]) -> None:
         """`has_changed` compares the objects with the last boundary, or returns None if unable."""
         self._has_updated = False
-        self._has_changed = has_changed
+        self._parts, self._has_changed = parts, has_changed
+        self._gradients: list[Any] = []
+        """For each part, what identifies its gradients at the start of the step."""
         self._sees_updates = sum(part.watch_updates(self._note_update) for part in parts) > 0
 
-    def reset(self) -> None:
-        """Forget earlier updates, as a step begins or ends."""
+    def begin(self) -> None:
+        self._has_updated = False
+        self._gradients = [part.gradient_version() for part in self._parts]
+
+    def end(self) -> None:
         self._has_updated = False
 
     def has_updated(self) -> bool:
@@ -32,6 +38,11 @@ class OpenStep:
         """
         known = self._has_updated if self._sees_updates else self._has_changed()
         return otherwise if known is None else known
+
+    def has_run_backward(self) -> bool:
+        """Return whether the step has added to the gradients, as in an accumulation."""
+        pairs = zip(self._parts, self._gradients, strict=True)
+        return any(part.has_gradients_since(version) for part, version in pairs)
 
     def _note_update(self) -> None:
         self._has_updated = True

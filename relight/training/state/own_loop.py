@@ -36,7 +36,8 @@ class OwnLoop:
 
     def note_early_read(self, frame: FrameType) -> None:
         """Handle a read of the step before any loop or `advance`, which may be the loop's head."""
-        self._early_reads += 1
+        is_within_step = self._place.notes.get("first read") == _line_of(frame)
+        self._early_reads += MAX_EARLY_READS + 1 if is_within_step else 1
         if self._early_reads > MAX_EARLY_READS:
             return
         self._variables.look_before_own_loop(frame, is_first=self._early_reads == 1)
@@ -68,6 +69,8 @@ class OwnLoop:
             is_at_rest = self._has_same_draws() and not self._has_updated()
             is_head = is_at_rest and self._variables.have_same_bindings()
             self._place.notes["head"], self._drawn = _line_of(frame) if is_head else "none", None
+            # A resume that comes to this line has begun its step, and must put nothing more back.
+            self._place.notes["first read"] = None if is_head else _line_of(frame)
 
     def _has_same_draws(self) -> bool:
         return self._drawn == generators.capture()

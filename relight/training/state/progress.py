@@ -113,7 +113,7 @@ class Progress:
         self.iterators.begin(self._variables.tracker)
 
     def begin_step(self) -> None:
-        self._open_step.reset()
+        self._open_step.begin()
         self._session.begin_step(self.step + 1)
         if self.seed is not None:
             generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
@@ -149,7 +149,7 @@ class Progress:
             self._pass_boundary(None)
         self._session.end_epoch(self.step)
 
-    def leave_step(self, *, otherwise: bool) -> None:
+    def leave_step(self, *, otherwise: bool, sees_exit: bool) -> None:
         """Count a step that the program has left early, if it has trained. See `OpenStep`."""
         if self._rescue:
             self._rescue.leave_step()
@@ -159,9 +159,11 @@ class Progress:
                 step, is_first=self._is_first_step(step), is_whole=False
             )
             counts = self._open_step.has_trained(otherwise)
+        # Where the exit is not seen, the backward pass may belong to the code after the loop.
+        counts = counts or (sees_exit and self._open_step.has_run_backward())
         if counts:
             self._count_step()
-        self._open_step.reset()
+        self._open_step.end()
 
     def hold(self) -> None:
         """Copy the objects as a loop is left, before the code after it can change them.
@@ -244,7 +246,7 @@ class Progress:
         return step == self._loop_began_at + 1
 
     def _count_step(self) -> None:
-        self._open_step.reset()
+        self._open_step.end()
         self.step += 1
         if self.seed is not None:
             generators.seed(generators.after_step(self.seed, self.step, self._session.context.rank))

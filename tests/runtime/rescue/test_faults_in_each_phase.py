@@ -77,7 +77,7 @@ def test_with_a_seed_only_code_that_would_be_skipped_costs_a_step_at_three_ranks
 
     notes = [attempt.note for attempt in attempts]
     assert min(costs[:2]) >= 0, notes  # a cost of -1 is a step that the fault's rank never ended
-    assert max(costs[2:]) == 0, notes
+    assert max(costs[2:]) == 0, "\n".join(map(str, notes))
     assert {attempt.restored_from for attempt in attempts[3:]} == {"peer"}
     assert [attempt.error.type for attempt in attempts[-3:-1]] == ["WorkerLost", "Stalled"]
 

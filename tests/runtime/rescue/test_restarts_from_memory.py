@@ -105,7 +105,7 @@ def test_no_rank_rescues_a_state_that_rank_0_knows_to_be_incomplete(run):
     result = run({"steps": 8, "seed": 1, "omits": True, "faults": ["kill"], "fault_step": 5})
 
     assert result.attempts[1].from_step == 1
-    assert "State was not given all that training changes" in result.attempts[0].note
+    assert "reads a DataLoader without state.batches" in result.attempts[0].note
 
 
 def test_a_buffer_is_made_in_a_python_without_memfd_create_and_is_not_inherited(monkeypatch):

@@ -123,6 +123,24 @@ def test_a_finished_run_that_is_resumed_trains_on_past_its_break(tmp_path):
     assert saved_steps(tmp_path) == [5, 10]
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("breaks_early", "steps"), [(False, 3), (True, 2)])
+def test_a_step_that_only_accumulates_counts(tmp_path, breaks_early, steps, set_to_none):
+    def train():
+        optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters())
+        for step in (state := relight.State(model=model, optimizer=optimizer)).steps(9):
+            if step % 2:
+                optimizer.zero_grad(set_to_none)
+            if breaks_early and step == 3:
+                break
+            model(torch.ones(1)).backward()
+            if step == 3:
+                break
+        return state.step
+
+    assert attempt(train, tmp_path)[0] == steps
+
+
 def test_a_save_in_a_finally_does_not_count_a_step_that_raised(tmp_path):
     def fails_after_its_update(state, take):
         try:

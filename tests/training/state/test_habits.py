@@ -133,6 +133,14 @@ def counts_in_a_class_and_under_numbers():
         take_step(calls.count / meters[5].count + calls.count)
 
 
+def compiled_and_empty_modules():
+    state, _, _, take_step = set_up()
+    teacher, empty = torch.compile(nn.Linear(1, 1), backend="eager"), nn.ModuleList()
+    for _ in state.steps(6):
+        teacher.weight.data += 1
+        take_step(teacher.weight.item() + len(empty))
+
+
 def a_lazy_module():
     state, _, _, take_step = set_up()
     probe = nn.LazyLinear(2)
@@ -160,6 +168,7 @@ def validation_with_persistent_workers():
         aliases_and_views,
         a_flag_that_guards_a_hook,
         counts_in_a_class_and_under_numbers,
+        compiled_and_empty_modules,
         a_lazy_module,
         validation_with_persistent_workers,
     ],

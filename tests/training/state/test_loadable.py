@@ -183,7 +183,7 @@ def test_a_tensor_on_a_part_of_the_mesh_resumes_though_it_is_stored_twice(tmp_pa
     )
     (tmp_path / "4.metrics").unlink()
     resumed = on_ranks(partial(on_a_submesh, 4), tmp_path, 4)
-    assert resumed == [steps[2:] for steps in unbroken]
+    assert resumed == unbroken
 
 
 def with_a_name_for_each_rank():

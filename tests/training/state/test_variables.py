@@ -183,6 +183,18 @@ def test_a_loop_of_ones_own_is_entered_at_the_line_that_asks_after_each_advance(
     assert "the set-up has drawn" in attempt(train, tmp_path / "first")[1].problems[0]
 
 
+def test_a_read_of_the_step_within_a_step_puts_no_earlier_batch_back(tmp_path):
+    def train():
+        state = relight.State()
+        while state.step < 4:
+            for row in (10, 20):
+                note("row", (state.step, row))
+                state.advance()
+
+    attempt(train, tmp_path, stop_at=2)
+    assert notes(attempt(train, tmp_path)[1], "row") == [(2, 10), (3, 20)]
+
+
 def test_data_that_training_does_not_change_is_not_stored_but_one_changed_element_is(tmp_path):
     def train():
         data, rows = torch.zeros(1 << 20), np.zeros(1 << 20)

@@ -13,6 +13,7 @@ import torch
 
 from relight.training import torch_internals
 from relight.training.session import Checkpoint
+from relight.training.state import shards
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.optimizers import OptimizerPart
@@ -54,6 +55,17 @@ class GradientsPart(TensorPart):
 
     def end_epoch(self) -> None:
         """Do nothing, or the last step's gradients would seem to have lasted through two steps."""
+
+    def gradient_version(self) -> Any:
+        first = self._first() if self._has_hook else None
+        return first and (first, torch_internals.version(first()))
+
+    def has_gradients_since(self, version: Any) -> bool:
+        """Zeroing a gradient in place changes its version too, and is no backward pass."""
+        if not (now := self.gradient_version()):
+            return False
+        is_same = version and version[0]() is now[0]() and version[1] == now[1]
+        return not is_same and bool(shards.local(now[0]()).any())
 
     def snapshot(self) -> SavedObject:
         saved = super().snapshot()

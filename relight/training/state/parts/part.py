@@ -45,9 +45,13 @@ class Part:
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self.target = target
-        self.file = name + formats.suffix()
+        self._suffix = formats.suffix()
         self.context = current().context
         self.is_iterable = isinstance(target, Iterable) and not self.is_large
+
+    @property
+    def file(self) -> str:
+        return self.name + self._suffix
 
     def snapshot(self) -> SavedObject:
         return SavedObject(self.target.state_dict())
@@ -68,6 +72,12 @@ class Part:
     def end_epoch(self) -> None:
         """Called after the code below an epoch's inner loop."""
         self.end_step()
+
+    def gradient_version(self) -> Any:
+        """Return what `has_gradients_since` compares with."""
+
+    def has_gradients_since(self, version: Any) -> bool:
+        return False
 
     def resume(self) -> None:
         """Called where the resumed program reaches the loop of its checkpoint."""

@@ -131,9 +131,9 @@ class Rescue(Rescuer):
                 watch.rehash()
 
     def note_omission(self) -> None:
-        """Turn rescues and snapshots off, because `State` lacks something that training changes.
+        """Turn rescues and snapshots off, because the loop reads a `DataLoader` by itself.
 
-        A checkpoint may still be exact, if it is taken at a step where the omission does no harm.
+        A checkpoint may still be exact, if it is taken at the end of the loader's pass.
         """
         with self._changed:
             self._refuse("a resume from any step would not be exact", since="checkpoint")

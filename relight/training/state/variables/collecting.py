@@ -97,7 +97,8 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
             continue
         room -= form.size_bytes
         is_own = variable.origin is Origin.TRAINING and variable.scope.has_temporaries
-        is_temporary = is_own and (variable.is_temporary or values.is_number(form.value))
+        is_slight = form.name in ("same", "layer") or values.is_number(form.value)
+        is_temporary = is_own and (variable.is_temporary or is_slight)
         group = found.large if room < 0 else found.temporaries if is_temporary else found.small
         group[variable.label] = _entry(variable, form)
     kept = found.small.keys() | found.large.keys() | found.temporaries.keys()
@@ -182,7 +183,7 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
         if is_remade and size.size_bytes > MAX_REMADE_BYTES:
             return _Form("hash", variable.hash or fingerprint(value))
         return _sized("value", value, tracker, size)
-    if keeper := values.stateful(value):
+    if (keeper := values.stateful(value)) is not None:
         can_load = variable.change is not Change.REBOUND or _can_remake(variable, value, tracker)
         return _sized("state", keeper.state_dict(), tracker) if can_load else None
     if variable.change is Change.REBOUND and _can_build(variable, value):

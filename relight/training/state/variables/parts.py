@@ -22,6 +22,11 @@ class LoopsOwnPart(Part):
         super().__init__(name, variables)
         self._variables = variables
 
+    @property
+    def file(self) -> str:
+        """The loop may import torch, and bind tensors, only after `State` is made."""
+        return self.name + formats.suffix()
+
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         pass
 

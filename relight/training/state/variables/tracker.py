@@ -40,6 +40,8 @@ class Tracker:
         """How many names each scope had when it was last searched for new ones."""
         self._inner_frames: list[Locals] = []
         self._index: _Index | None = None
+        self._quiet: list[Variable] = []
+        """The last index's unchanged variables. A rescue's thread must not build an index."""
         self._readings: dict[str, float] = {}
         """The last clock reading that each variable has held, by label."""
         self._looked_at, self._hooks = time.monotonic(), self.owned.hook_count()
@@ -134,14 +136,15 @@ class Tracker:
 
     def look_closely(self, *, only_objects: bool = False) -> list[Variable]:
         """Hash the values that seem unchanged, and return the variables that have changed."""
+        self._indexed()
         found = self.unnoticed_changes(only_objects=only_objects)
         for each in found:
             self.note_change(each, Change.IN_PLACE)
         return found
 
     def unnoticed_changes(self, *, only_objects: bool = False) -> list[Variable]:
-        quiet = (each for each in self._indexed().quiet if each.change is Change.NONE)
-        chosen = (each for each in quiet if not only_objects or values.stateful(each.start))
+        quiet = (each for each in self._quiet if each.change is Change.NONE)
+        chosen = (each for each in quiet if not only_objects or stateful(each.start) is not None)
         return [each for each in chosen if each.has_other_contents()]
 
     def note_change(self, variable: Variable, change: Change) -> None:
@@ -214,7 +217,11 @@ class Tracker:
         if is_own:
             self._known[id(value)] = variable
             is_own = value not in self.owned
-        if is_own and is_searched and (is_self or values.is_module(value) or not stateful(value)):
+        if (
+            is_own
+            and is_searched
+            and (is_self or values.is_module(value) or stateful(value) is None)
+        ):
             variable.inner = list(scopes.within(variable.label, value, is_trusted=is_self))
             self._holders |= dict.fromkeys(variable.inner, variable)
         # An object whose contents are variables needs no hash, except for a module's weights.
@@ -306,6 +313,7 @@ class Tracker:
 
     def _indexed(self) -> "_Index":
         self._index = self._index or _Index(self._variables, self._sizes)
+        self._quiet = self._index.quiet
         return self._index
 
     def _release(self) -> None:

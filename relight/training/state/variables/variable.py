@@ -98,7 +98,7 @@ class Variable:
             tensors = [*value.parameters(), *value.buffers()]
             self._read = lambda: [*value.parameters(), *value.buffers()]
             self.glance = lambda: list(map(torch_internals.version, tensors))
-        elif keeper := values.stateful(value):
+        elif (keeper := values.stateful(value)) is not None:
             self._read = keeper.state_dict
             size = values.measure(self._contents())
             if size and (size.size_bytes < GLANCE_BYTES or size.items <= values.GLANCE_ITEMS):

@@ -128,8 +128,7 @@ class Variables:
     def have_same_bindings(self) -> bool:
         """Return whether no changed variable has been rebound since the last look."""
         with self.reading():
-            changed = self.tracker.changed if self.tracker else ()
-            return all(each.is_bound_to(each.value) for each in changed)
+            return all(each.is_bound_to(each.value) for each in self._every())
 
     def leave_inner_loop(self) -> None:
         if self.tracker:
@@ -204,7 +203,8 @@ class Variables:
 
         A rescue may ask after an exception has ended the loop, when the tracker is gone.
         """
-        unnoticed = self.tracker.unnoticed_changes() if self.tracker else []
+        tracker = self.tracker  # the main thread may let go of it meanwhile
+        unnoticed = tracker.unnoticed_changes() if tracker else []
         return [*self._unrecorded, *(each.label for each in unnoticed)]
 
     def collection(self, *, is_strict: bool = False) -> Collection:
