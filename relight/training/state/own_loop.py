@@ -14,6 +14,7 @@ from relight.training import generators
 from relight.training.session import not_exact
 from relight.training.state.place import PlacePart
 from relight.training.state.resume import Resume
+from relight.training.state.variables.variable import Origin, Variable
 from relight.training.state.variables.variables import Variables
 
 MAX_EARLY_READS = 20
@@ -30,6 +31,8 @@ class OwnLoop:
         self._variables, self._place, self._has_updated = variables, place, has_updated
         self._resume = resume if resume and resume.position.kind == "own loop" else None
         self._early_reads = MAX_EARLY_READS if resume and not self._resume else 0
+        self._adopted: dict[str, list[Variable]] = {}
+        """By the line of each early read, the variables that were taken for the set-up's there."""
         self._advances, self._has_set_up_drawn = 0, False
         self._drawn = generators.capture() if self._resume else None
         """The generators as they were restored, or as the first `advance` has left them."""
@@ -40,7 +43,8 @@ class OwnLoop:
         self._early_reads += MAX_EARLY_READS + 1 if is_within_step else 1
         if self._early_reads > MAX_EARLY_READS:
             return
-        self._variables.look_before_own_loop(frame, is_first=self._early_reads == 1)
+        adopted = self._variables.look_before_own_loop(frame, is_first=self._early_reads == 1)
+        self._adopted.setdefault(_line_of(frame), []).extend(adopted)
         if self._resume and self._place.notes.get("head") == _line_of(frame):
             self._resume.enter_own_loop(is_at_head=True)
             self._early_reads, self._has_set_up_drawn = MAX_EARLY_READS, False
@@ -71,6 +75,8 @@ class OwnLoop:
             self._place.notes["head"], self._drawn = _line_of(frame) if is_head else "none", None
             # A resume that comes to this line has begun its step, and must put nothing more back.
             self._place.notes["first read"] = None if is_head else _line_of(frame)
+            for each in () if is_head else self._adopted.get(_line_of(frame), ()):
+                each.origin, each.was_set_up = Origin.TRAINING, False  # the first step bound it
 
     def _has_same_draws(self) -> bool:
         return self._drawn == generators.capture()

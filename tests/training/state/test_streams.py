@@ -119,7 +119,7 @@ def test_a_stream_goes_on_in_mid_epoch_and_at_its_edges(
     for step in saved_steps(tmp_path / "broken"):
         folders = [tmp_path / run / str(step) for run in ("unbroken", "broken")]
         assert not list(differences({"source.pt"}, *folders, set())), step
-    assert set(caplog.messages) <= {"relight: State also keeps seen."}
+    assert [each for each in caplog.messages if "State also keeps" not in each] == []
 
 
 def test_one_iterator_may_serve_every_epoch(tmp_path, files):

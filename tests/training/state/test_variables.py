@@ -192,6 +192,7 @@ def test_a_read_of_the_step_within_a_step_puts_no_earlier_batch_back(tmp_path):
                 state.advance()
 
     attempt(train, tmp_path, stop_at=2)
+    assert saved_variables(tmp_path / "2") == {}
     assert notes(attempt(train, tmp_path)[1], "row") == [(2, 10), (3, 20)]
 
 

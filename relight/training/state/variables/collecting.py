@@ -69,7 +69,8 @@ def collect(tracker: Tracker, *, keeps_temporaries: bool, is_strict: bool) -> Co
     found, forms = Collection(), dict[Variable, _Form]()
     first_with: dict[int, Variable] = {}
     unkept = set()
-    for variable in tracker.changed:
+    # A name that still holds the set-up's object comes before the other names for that object.
+    for variable in sorted(tracker.changed, key=lambda each: each.change is Change.REBOUND):
         value = variable.value
         if not _is_wanted(variable, value, tracker, keeps_temporaries):
             continue

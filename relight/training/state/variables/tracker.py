@@ -122,7 +122,7 @@ class Tracker:
         self._note_bindings(rebound, origin)
         return rebound
 
-    def adopt_new(self, start_hash: Callable[[Any], int | None]) -> None:
+    def adopt_new(self, start_hash: Callable[[Any], int | None]) -> list[Variable]:
         """Count new names as the set-up's, except plain data for which `start_hash` is None."""
         self._new_variables(everywhere=False)
         new = [each for each in self if each.start is UNBOUND and each.value is not UNBOUND]
@@ -133,6 +133,7 @@ class Tracker:
                 self._adopt(each, each.value, is_searched=True)
                 self._search(each.inner, Origin.SET_UP, depth=1)
         self.take_hashes(of_large=False)
+        return [each for each in new if each.was_set_up]
 
     def look_closely(self, *, only_objects: bool = False) -> list[Variable]:
         """Hash the values that seem unchanged, and return the variables that have changed."""

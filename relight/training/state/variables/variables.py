@@ -101,7 +101,7 @@ class Variables:
         if self.tracker:
             self.tracker.take_hashes()
 
-    def look_before_own_loop(self, frame: FrameType, *, is_first: bool) -> None:
+    def look_before_own_loop(self, frame: FrameType, *, is_first: bool) -> list[Variable]:
         """Count what the program has bound since `State` was made as part of its set-up.
 
         The first step may already have begun. At a resume, a variable's `start_hash` shows whether
@@ -116,9 +116,8 @@ class Variables:
             return fingerprint(value) if size.size_bytes <= EARLY_BYTES else 0 if is_first else None
 
         self.follow_own_loop(frame)
-        if self.tracker:
-            with self.reading():
-                self.tracker.adopt_new(start_hash)
+        with self.reading():
+            return self.tracker.adopt_new(start_hash) if self.tracker else []
 
     def follow_own_loop(self, frame: FrameType) -> None:
         """Track the frames from the one that made `State` down to this one."""
