@@ -86,7 +86,7 @@ class Evaluation:
             case "hang" if call and call.is_running:
                 self._generation += 1
                 call.has_failed = True
-                self.is_frozen = call.is_told_to_stop or self.chance.random() < 0.5
+                self.is_frozen |= call.is_told_to_stop or self.chance.random() < 0.5
                 self._tell_after(STALL_S + 1, m.Status(call.number, quiet_s=STALL_S + 1))
             case "lose_worker" | "partition" if has_worker:
                 self._lose_worker(is_its_own_fault=True)

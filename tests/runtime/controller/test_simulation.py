@@ -25,6 +25,18 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     assert all(seen[each] for each in ("handed over", "Displaced", "PartVoided", "UrlOffered"))
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(288916, id="a second notice for a rank whose upload is held back"),
+        pytest.param(235331, id="a cancel just after a save is dropped between attempts"),
+    ],
+)
+def test_every_promise_holds_in_a_schedule_that_once_broke_one(seed):
+    seen = simulate([seed])
+    assert seen["Stopping", "notice"] or seen["Starting", "cancel"]
+
+
 def release_after_the_slowest(barrier, passed):
     barrier._passed = None
     step = min((step + 1 for step in passed if step is not None), default=0)

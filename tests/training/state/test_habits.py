@@ -157,6 +157,27 @@ def validation_with_persistent_workers():
         list(validation)
 
 
+class Trainer:
+    """Its state dict repeats what `State` is given, and leaves its own count out."""
+
+    def __init__(self):
+        self.state, self.model, self.optimizer, self.take_step = set_up(nn.Linear(4, 50_000))
+        self.count = 0
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        raise AssertionError("State has restored these objects already")
+
+
+def a_trainer_with_a_state_dict():
+    trainer = Trainer()
+    for _ in trainer.state.steps(6):
+        trainer.count += 1
+        trainer.take_step(trainer.count)
+
+
 @pytest.mark.parametrize(
     "train",
     [
@@ -170,6 +191,7 @@ def validation_with_persistent_workers():
         counts_in_a_class_and_under_numbers,
         compiled_and_empty_modules,
         a_lazy_module,
+        a_trainer_with_a_state_dict,
         validation_with_persistent_workers,
     ],
 )

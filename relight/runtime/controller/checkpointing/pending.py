@@ -108,7 +108,8 @@ class PendingSaves:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.saves or self.committing)
+        """Whether every save has been committed, or dropped and accounted for."""
+        return not (self.saves or self.committing or self.dropped)
 
     @property
     def newest(self) -> Save | None:
@@ -264,9 +265,11 @@ class Assembler:
         self._pending.drop(lambda save: save in useless or self._is_overtaken(save))
 
     def send_held_back_uploads(self) -> None:
-        while self._held_back and not self.is_waiting_for_warned_ranks:
-            rank, upload = self._held_back.popleft()
-            self._send(upload, rank)
+        """A rank whose own node has had a notice since must not wait, since others wait for it."""
+        for rank, upload in list(self._held_back):
+            if rank in self.warned_ranks or not self.is_waiting_for_warned_ranks:
+                self._held_back.remove((rank, upload))
+                self._send(upload, rank)
 
     def check_shards(self, statuses: Mapping[int, m.Status], returned: Collection[int]) -> None:
         """Raise `ControllerError` if a rank will clearly never offer its part of a save."""

@@ -169,6 +169,7 @@ class SaveMachine:
         self._commands: list[Command] = []
         self._line = deque[Hash | m.News]()
         """What must reach the controller in order. Its head is the save that is being hashed."""
+        self._is_hurried = False
         self._begin_attempt()
 
     @property
@@ -226,7 +227,7 @@ class SaveMachine:
         """Drop all that the previous attempt left, except its uploads."""
         self._free(Filling, Kept, Offered)
         self._purpose = m.Purpose.ROUTINE
-        self._is_hurried: bool = False
+        self._is_hurried = False
         self._repeats = Counter[tuple[int, bool]]()
 
     def _reserve(self, may_displace: bool) -> None:

@@ -329,6 +329,15 @@ class Owned:
         weights = list(value.parameters()) if values.is_module(value) else []
         return bool(weights) and all(id(each) in self._weak for each in weights)
 
+    def is_trainer(self, value: Any) -> bool:
+        """Return whether this is a user's object that holds both an owned module and optimizer."""
+        if origin_of(type(value).__module__) != "user":
+            return False
+        held = list(_contents(value))
+        held += [item for each in held if type(each) in (dict, list) for item in _contents(each)]
+        has_optimizer = any(each is optimizer for each in held for optimizer in self._optimizers)
+        return has_optimizer and any(values.is_module(each) and each in self for each in held)
+
     def layer_name(self, module: Any) -> str | None:
         return self._layer_names.get(id(module))
 

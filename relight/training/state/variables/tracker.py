@@ -211,23 +211,28 @@ class Tracker:
         """Watch a value that the set-up or an epoch's code has bound."""
         is_setting = type(value) in (int, float) and value in self.settings
         variable.setting = value if is_setting else None
-        is_self = variable.key == "self" and isinstance(variable.scope, Locals)
         # Only the first variable that holds an object watches it, and none does if `State` saves
         # it.
         is_own = type(value) not in values.SCALARS and not self.holder_of(value)
         if is_own:
             self._known[id(value)] = variable
             is_own = value not in self.owned
-        if (
-            is_own
-            and is_searched
-            and (is_self or values.is_module(value) or stateful(value) is None)
-        ):
+        is_self = variable.key == "self" and isinstance(variable.scope, Locals)
+        if is_own and is_searched and (is_self or not self._is_kept_by_state_dict(value)):
             variable.inner = list(scopes.within(variable.label, value, is_trusted=is_self))
             self._holders |= dict.fromkeys(variable.inner, variable)
         # An object whose contents are variables needs no hash, except for a module's weights.
         is_whole = not variable.inner or values.is_module(value)
         variable.watch(value, is_hashed=is_own and is_whole)
+
+    def _is_kept_by_state_dict(self, value: Any) -> bool:
+        """Return whether the object's own state dict stands for its attributes.
+
+        A trainer's does not, since it would repeat all that `State` saves already.
+        """
+        if values.is_module(value) or stateful(value) is None:
+            return False
+        return not self.owned.is_trainer(value)
 
     def _new_variables(self, *, everywhere: bool) -> list[Variable]:
         """Add and return the new names in the scopes that were resized, or in all of them."""
