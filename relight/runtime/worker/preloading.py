@@ -32,6 +32,14 @@ PLACE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
 )
+TORCH_MODULES = (
+    "torch",
+    "torch._dynamo",  # The first optimizer imports it, which takes as long as torch itself.
+    "relight.training.state.state",
+    "relight.training.state.checks.replicas",
+    "relight.training.state.parts.gradients",
+    "relight.training.state.parts.torch_objects",
+)
 _INSTALLED_PATH = re.compile(r"(/site-packages|/dist-packages|\.egg-info|\.dist-info)/")
 _IMPORTS_TORCH = re.compile(r"(?m)^(?:import|from) torch\b")
 
@@ -44,9 +52,7 @@ def heavy_modules(job: Job, code: CodeBundle) -> list[str]:
     """Return the modules that the plain fork server imports, before any trainer has run."""
     if _sets_variables_for_torch(job, code):
         return []
-    # The first optimizer imports torch._dynamo, which takes as long as torch itself.
-    torch = ["torch", "torch._dynamo", "relight.training.state.state"] if uses_torch(job) else []
-    return [*torch, *(["ray.data"] if job.datasets else [])]
+    return [*(TORCH_MODULES if uses_torch(job) else []), *(["ray.data"] if job.datasets else [])]
 
 
 def import_all(modules: Iterable[str]) -> None:
