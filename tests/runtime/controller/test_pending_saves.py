@@ -80,5 +80,5 @@ def test_the_upload_behind_one_that_failed_is_spared_by_the_sweep_and_needs_anot
     pending.hear("worker", m.Failed(Error("StorageError", "denied", "storage")))
     pending.hear("worker", m.UploadFailed(1))
 
-    assert pending.is_idle
+    assert not pending.saves and [save.step for save in pending.dropped] == [1, 2]
     assert pending.begin_clean_up() == {second.folder} and pending.needs_clean_up

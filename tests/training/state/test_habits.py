@@ -161,7 +161,7 @@ class Trainer:
     """Its state dict repeats what `State` is given, and leaves its own count out."""
 
     def __init__(self):
-        self.state, self.model, self.optimizer, self.take_step = set_up(nn.Linear(4, 50_000))
+        self.state, self.model, self.optimizer, self.take_step = set_up()
         self.count = 0
 
     def state_dict(self):
