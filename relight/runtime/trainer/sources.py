@@ -56,9 +56,9 @@ def install(snapshot: Path) -> None:
     after = (at + 1 for at, each in enumerate(sys.meta_path) if _is_path_finder(each))
     sys.meta_path.insert(next(after, len(sys.meta_path)), _EditableFinder(snapshot))
     sys.path_hooks.insert(0, finder)
-    for entry in list(sys.path_importer_cache):
-        if os.path.isdir(f"{snapshot}{os.path.realpath(entry)}"):
-            del sys.path_importer_cache[entry]
+    # Python makes a folder's finder anew when it next needs it. That is far cheaper than asking
+    # which of torch's hundreds of folders the snapshot holds.
+    sys.path_importer_cache.clear()
     python_internals.replace_open_code(open_snapshot)
 
 

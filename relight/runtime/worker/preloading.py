@@ -35,6 +35,7 @@ PLACE_VARIABLES = (
 TORCH_MODULES = (
     "torch",
     "torch._dynamo",  # The first optimizer imports it, which takes as long as torch itself.
+    "torch.utils.serialization",  # The first `torch.load` imports it.
     "relight.training.state.state",
     "relight.training.state.checks.replicas",
     "relight.training.state.parts.gradients",
