@@ -1,5 +1,6 @@
 from .errors import ControllerError as ControllerError
 from .errors import RelightError as RelightError
+from .exporting.command import export as export
 from .job.model import Job as Job
 from .run.events import Event as Event
 from .run.model import Run as Run

@@ -26,7 +26,7 @@ def check_empty(dest: Path) -> None:
 
 def export(source: Store, files: Sequence[File], dest: str | os.PathLike[str]) -> Path:
     """Download the files into a new or empty folder. A failed download leaves it unchanged."""
-    return _export(partial(transfer.download, source, "", files), dest)
+    return staged(partial(transfer.download, source, "", files), dest)
 
 
 def export_outputs(
@@ -35,7 +35,7 @@ def export_outputs(
     def download(staging: Path) -> None:
         outputs.download(run_store, versions, staging / staging.name, staging)
 
-    return _export(download, dest)
+    return staged(download, dest)
 
 
 def export_code(source: Store, code: CodeInfo | None, dest: str | os.PathLike[str]) -> Path:
@@ -47,10 +47,11 @@ def export_code(source: Store, code: CodeInfo | None, dest: str | os.PathLike[st
 
     if code and not code.is_whole:
         logger.warning("Any large or untracked files of the folder were not stored with its code.")
-    return _export(download, dest)
+    return staged(download, dest)
 
 
-def _export(download: Callable[[Path], None], dest: str | os.PathLike[str]) -> Path:
+def staged(download: Callable[[Path], None], dest: str | os.PathLike[str]) -> Path:
+    """Have `download` create and fill a staging folder, and then move its files into `dest`."""
     dest = Path(dest).expanduser()
     check_empty(dest)
     existed = dest.exists()

@@ -72,7 +72,7 @@ def test_each_block_of_python_has_a_test_below():
         "loop": 1,
         "data": 2,
         "accelerate": 1,
-        "training": 7,
+        "training": 5,
         "scikit-learn": 2,
         "transformers": 1,
     }
@@ -94,7 +94,7 @@ def test_the_readmes_job_runs_and_resumes_with_its_commands(project):
 @pytest.mark.slow
 @pytest.mark.plain
 def test_the_training_page(project):
-    whole, early, own, serve, serve_sharded, cached, accumulate = shown("docs/training.md")
+    whole, early, own, cached, accumulate = shown("docs/training.md")
     start = """
         def train(config):
             model, optimizer, sampler, state, batches = set_up(micro_batches=4)
@@ -113,9 +113,6 @@ def test_the_training_page(project):
         )
         assert run.step == step
 
-    names = {"folder": Path(run.checkpoints[-1].url)}
-    exec(source(TORCH, "model = Net()", "", serve + serve_sharded), names)
-    assert names["weights"]["weight"].equal(names["model"].weight)
     np.save(project.folder / "train.npy", [1, 2])
     exec(cached, names := {"relight": relight, "np": np})
     assert names["load"](project.folder).tolist() == [1, 2]

@@ -32,7 +32,14 @@ COMMANDS: dict[str, Sequence[Callable[..., object]]] = {
     ),
     "Look": (reading.ls, reading.show, reading.logs, reading.stacks, reading.verify),
     "Compare": (comparing.metrics, comparing.compare, comparing.report),
-    "Manage": (managing.cancel, managing.drain, managing.promote, managing.fetch, managing.delete),
+    "Manage": (
+        managing.cancel,
+        managing.drain,
+        managing.promote,
+        managing.fetch,
+        managing.export,
+        managing.delete,
+    ),
 }
 
 

@@ -1,15 +1,15 @@
-"""Implements `fetch`: finds the checkpoint, model, code or outputs for `export` to download."""
+"""Implements `fetch`: finds the checkpoint, model, code or outputs and downloads them."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relight.errors import CheckpointDamaged, Refused
-from relight.run.model import Commit, Run
+from relight.run.model import Commit, File, Run
 from relight.storage import checkpoints, export, models, paths
 from relight.storage import code as stored_code
 from relight.storage import outputs as stored_outputs
@@ -21,6 +21,8 @@ from relight.wording import count
 logger = logging.getLogger(__name__)
 
 Dest = str | os.PathLike[str]
+Download = Callable[[Store, Sequence[File], Dest], Path]
+"""Fills the destination from the files of a checkpoint or a model."""
 
 
 def fetch(
@@ -51,9 +53,10 @@ def fetch_named(
     dest: Dest,
     *,
     step: int | None,
-    outputs: bool,
-    code: bool,
     best: bool,
+    outputs: bool = False,
+    code: bool = False,
+    download: Download = export.export,
 ) -> tuple[Path, str]:
     """Do what `fetch` does, and also return a description of what was fetched."""
     export.check_empty(Path(dest).expanduser())
@@ -69,17 +72,22 @@ def fetch_named(
         if code:
             folder = models.code_of(storage, model)
             return export.export_code(folder, model.code, dest), f"the code of {name}"
-        return model.fetch(dest), name
+        return download(storage.at(models.folder_of(model)), model.files, dest), name
     run = reader.existing_or_best(storage, source)
     if code:
         folder = stored_code.folder_of(storage, run)
         return export.export_code(folder, run.code, dest), f"the code of {run.run_id}"
     if outputs:
         return _fetch_outputs(storage, run, dest)
+
+    def read(run: Run, commit: Commit) -> tuple[Path, str]:
+        folder = download(*checkpoints.files_of(storage, run, commit), dest)
+        return folder, f"step {commit.step} of {run.run_id}"
+
     if step is not None or best:
         choose = _best if step is None else partial(checkpoints.at_step, step=step)
-        return _fetch_chosen(storage, run, choose, dest)
-    return _fetch_newest(storage, run, dest)
+        return checkpoints.read_chosen(storage, run, choose, read)
+    return _fetch_newest(storage, run, read)
 
 
 def _best(run: Run) -> Commit:
@@ -93,17 +101,9 @@ def _best(run: Run) -> Commit:
     )
 
 
-def _fetch_chosen(
-    storage: Store, run: Run, choose: Callable[[Run], Commit], dest: Dest
+def _fetch_newest(
+    storage: Store, run: Run, read: Callable[[Run, Commit], tuple[Path, str]]
 ) -> tuple[Path, str]:
-    def download(run: Run, commit: Commit) -> tuple[Path, str]:
-        folder = export.export(*checkpoints.files_of(storage, run, commit), dest)
-        return folder, f"step {commit.step} of {run.run_id}"
-
-    return checkpoints.read_chosen(storage, run, choose, download)
-
-
-def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
     """Download the newest checkpoint that is not damaged."""
     if not run.checkpoints:
         wrote = stored_outputs.read(storage.at(run.run_id)).versions
@@ -123,7 +123,7 @@ def _fetch_newest(storage: Store, run: Run, dest: Dest) -> tuple[Path, str]:
     while True:
         tries = len(tried)
         try:
-            return _fetch_chosen(storage, run, newest_untried, dest)
+            return checkpoints.read_chosen(storage, run, newest_untried, read)
         except CheckpointDamaged as error:
             if len(tried) == tries:
                 raise

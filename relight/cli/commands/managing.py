@@ -1,7 +1,8 @@
 """The commands that act on runs, models and nodes."""
 
 import sys
-from typing import Annotated
+from importlib.util import find_spec
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
@@ -102,6 +103,40 @@ def fetch(
         storage.locate().open(), source, dest, step=step, outputs=outputs, code=code, best=best
     )
     print(harmless(f"Fetched {what} into {folder}"))
+
+
+def export(
+    source: str,
+    dest: str,
+    /,
+    *,
+    step: Step = None,
+    best: Annotated[bool, Parameter(show_default=False)] = False,
+    format: Literal["safetensors", "dcp"] = "safetensors",
+    object: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    dtype: Annotated[str | None, Parameter(metavar="DTYPE")] = None,
+    storage: Storage = DEFAULT_STORAGE,
+) -> None:
+    """Write a checkpoint's model, sharded or not, in a format that loads without relight.
+
+    Args:
+        source: A run's ID, NAME@latest, NAME@VERSION or a fetched folder.
+        dest: A new or empty folder.
+        step: The checkpoint's step. Default: the newest.
+        best: Take the best checkpoint, by the job's `checkpoint.best` or else its `promote` rule.
+        format: `safetensors` holds the model's whole tensors. `dcp` holds every object, for
+            torch.distributed.checkpoint.load.
+        object: The object to write, such as `ema`, or a part of one, such as `model.encoder`.
+        dtype: The type for the model's floating-point tensors, such as bfloat16.
+    """
+    if not (find_spec("torch") and find_spec("numpy")):
+        raise Refused("An export needs torch and NumPy: pip install 'relight[torch]'.")
+
+    from relight.exporting.command import Request, export_named
+
+    request = Request.checked(format, object, dtype)
+    folder, what = export_named(storage.locate().open(), source, dest, request, step, best)
+    print(harmless(f"Exported {what} into {folder}"))
 
 
 def delete(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from relight.training.session import Checkpoint
 
 if TYPE_CHECKING:
-    from relight.run.model import Commit, ModelInfo
+    from relight.run.model import Commit, File, ModelInfo
+    from relight.storage.store import Store
 
 Readable: TypeAlias = "Checkpoint | Commit | ModelInfo | str | os.PathLike[str]"
 
@@ -25,30 +27,29 @@ def opened(source: Readable, storage_options: Mapping[str, Any] | None) -> Itera
     elif isinstance(source, str | os.PathLike):
         yield _in_folder(Path(source))
     else:
+        # Imported late, since a trainer that reads no other run needs neither fsspec nor pydantic.
+        from relight.storage.store import Store
+
         with tempfile.TemporaryDirectory() as folder:
-            yield _in_storage(source, storage_options, Path(folder))
+            found = in_storage(Store(source.url, storage_options), source.files, Path(folder))
+            yield replace(found, step=source.step, metrics=source.metrics)
 
 
 def _in_folder(folder: Path) -> Checkpoint:
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder: `relight fetch` downloads checkpoints.")
-    names = tuple(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    files = filter(Path.is_file, folder.rglob("*"))
+    names = tuple(file.relative_to(folder).as_posix() for file in files)
     return Checkpoint(0, {}, str(folder), names, lambda _: folder)
 
 
-def _in_storage(
-    source: Commit | ModelInfo, options: Mapping[str, Any] | None, folder: Path
-) -> Checkpoint:
-    # Imported late, since a trainer that reads no other run needs neither fsspec nor pydantic.
+def in_storage(store: Store, files: Sequence[File], folder: Path) -> Checkpoint:
+    """Return a checkpoint whose files are downloaded into `folder`, each on its first use."""
     from relight.storage import transfer
-    from relight.storage.store import Store
-
-    store = Store(source.url, options)
 
     def fetch(names: Collection[str] | None) -> Path:
-        wanted = [file for file in source.files if names is None or file.name in names]
-        transfer.download(store, "", wanted, folder)
+        wanted = (file for file in files if names is None or file.name in names)
+        transfer.download(store, "", [f for f in wanted if not (folder / f.name).exists()], folder)
         return folder
 
-    names = tuple(file.name for file in source.files)
-    return Checkpoint(source.step, source.metrics, source.url, names, fetch)
+    return Checkpoint(0, {}, store.url, tuple(file.name for file in files), fetch)

@@ -15,7 +15,7 @@ import torch
 
 from relight.training.session import Checkpoint, NotRescued, rank_file
 from relight.training.state import formats, shards
-from relight.training.state.parts import wrappers
+from relight.training.state.parts import pretrained, wrappers
 from relight.training.state.parts.modes import Modes
 from relight.training.state.parts.part import Entry, SavedObject
 from relight.training.state.parts.tensors import TensorPart
@@ -38,7 +38,7 @@ class ModulePart(TensorPart):
     def snapshot(self) -> SavedObject:
         saved = super().snapshot()
         entry = {"modes": self._modes.changed, "broadcasts": self._next_broadcasts()}
-        return replace(saved, entry=entry, buffers=self._buffers(saved.state))
+        return replace(saved, entry=entry | self._notes, buffers=self._buffers(saved.state))
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         super().restore(checkpoint, entry)
@@ -81,7 +81,7 @@ class ModulePart(TensorPart):
         ):
             raise NotRescued(f"training has given {self.name} new parameters or buffers")
         state.update(buffers)
-        return SavedObject(state, entry, buffers)
+        return SavedObject(state, entry | self._notes, buffers)
 
     def takes_buffers(self, rank: int) -> bool:
         return self._shares_buffers and rank > 0 and all(self._broadcasts)
@@ -94,6 +94,11 @@ class ModulePart(TensorPart):
 
     def _next_broadcasts(self) -> list[bool]:
         return [ddp.require_forward_param_sync for ddp in self._sharers]
+
+    @cached_property
+    def _notes(self) -> Entry:
+        """What an export needs, if the module is or holds a Transformers or PEFT model."""
+        return {"pretrained": notes} if (notes := pretrained.describe(self.target)) else {}
 
     @cached_property
     def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:

@@ -1,0 +1,77 @@
+"""Writes and reads the safetensors format, one tensor at a time.
+
+The safetensors library needs all of a file's tensors in memory before it writes any, and it is not
+among relight's dependencies.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+DTYPES = {
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+    torch.float32: "F32",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+"""The dtypes in the order of safetensors: widest first, so that tensors align without padding."""
+ALIGNMENT_BYTES = 8
+METADATA = "__metadata__"
+_HEADER_LENGTH = struct.Struct("<Q")
+
+
+def write(
+    stream: Any, outlines: Mapping[str, torch.Tensor], load: Callable[[str], torch.Tensor]
+) -> None:
+    """Write the tensor that `load` returns for each key. `outlines` has their shapes and dtypes."""
+    order = list(DTYPES).index
+    keys = sorted(outlines, key=lambda key: (order(outlines[key].dtype), key))
+    index: dict[str, Any] = {METADATA: {"format": "pt"}}
+    end = 0
+    for key in keys:
+        outline = outlines[key]
+        start, end = end, end + outline.nbytes
+        dtype = DTYPES[outline.dtype]
+        index[key] = {"dtype": dtype, "shape": outline.shape, "data_offsets": [start, end]}
+    header = json.dumps(index, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % ALIGNMENT_BYTES)
+    stream.write(_HEADER_LENGTH.pack(len(header)) + header)
+    for key in keys:
+        stream.write(raw(load(key)))
+
+
+def read(data: memoryview) -> dict[str, torch.Tensor]:
+    """Return the tensors of a file, as views of `data`."""
+    header_end = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(data)[0]
+    index = json.loads(bytes(data[_HEADER_LENGTH.size : header_end]))
+    index.pop(METADATA, None)
+    dtypes, tensors = {name: dtype for dtype, name in DTYPES.items()}, {}
+    for key, entry in index.items():
+        (start, end), dtype = entry["data_offsets"], dtypes[entry["dtype"]]
+        content = data[header_end + start : header_end + end]
+        flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
+        tensors[key] = flat.view(entry["shape"])
+    return tensors
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """Return the tensor's bytes, without a copy if it is contiguous and on the CPU."""
+    if tensor.is_cuda:  # torch caches pinned memory, and a copy into it is faster
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    flat = tensor.detach().contiguous().cpu().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
