@@ -23,6 +23,7 @@ from typing import Any, cast
 
 from relight.training import torch_internals
 from relight.training.session import Checkpoint, Writer, current, map_file
+from relight.training.state import links
 from relight.training.state.trees import DICTS, Key, dotted
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
@@ -49,7 +50,8 @@ def json_writer(value: Any) -> Writer:
 
 def check(name: str, state: Any) -> None:
     """Refuse a state that could not be loaded, at the save and not at the first resume."""
-    for key, value in unloadable(state):
+    is_frameworks = callable(state) or name.endswith(".ckpt")
+    for key, value in () if is_frameworks else unloadable(state):
         current().mistake(
             f"{name} holds a {type(value).__name__} at {dotted(key)!r}, which could not be "
             f"loaded without running pickled code. {ADVICE}"
@@ -62,9 +64,12 @@ def writer(name: str, state: Any) -> Writer:
 
 
 def unchecked_writer(name: str, state: Any) -> Writer:
+    """Return a writer for the format that the name's suffix says. `state` may be one already."""
+    if callable(state):
+        return cast(Writer, state)
     if name.endswith(".json"):
         return json_writer(state)
-    if name.endswith(".pt"):
+    if name.endswith((".pt", ".pth", ".ckpt")):
         return lambda stream: torch_save(state, stream)
     return lambda stream: pickle.dump(state, stream, protocol=4)
 
@@ -74,7 +79,11 @@ def load(file: Path, *, mmap: bool = False) -> Any:
 
 
 def load_from(checkpoint: Checkpoint, name: str, *, as_views: bool = False) -> Any:
-    return loads(name, checkpoint.mapped(name)[name], as_views=as_views)
+    def load_other(other: str) -> Any:
+        return load_from(checkpoint, other, as_views=True)
+
+    contents = loads(name, checkpoint.mapped(name)[name], as_views=as_views)
+    return links.followed(contents, load_other, as_views=as_views)
 
 
 def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:

@@ -14,6 +14,7 @@ from relight.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
 from relight.training.session import Checkpoint, current, rank_file
 from relight.training.state import checksums, formats
 from relight.training.state.fingerprints import fingerprint, hashing_once
+from relight.training.state.parts.framework import FrameworkPart
 from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.position import Position
 
@@ -99,6 +100,9 @@ def files_to_write(
         }
     elif by_rank[rank] != by_rank[0]:
         files[rank_file(rank, OWN_ENTRIES)] = entries
+    for part in snapshots:
+        if isinstance(part, FrameworkPart):
+            files = part.lay_out(rank, snapshots, files)
     return files
 
 
@@ -122,6 +126,10 @@ class Manifest:
         self.position = Position.from_json(fields.get("position", {}))
         self.world_size: int | None = fields.get("world_size")
         self.data_sizes = frozenset[int](fields.get("data_sizes", ()))
+
+    @property
+    def is_resized(self) -> bool:
+        return self.world_size not in (None, current().context.world_size)
 
     def load(self, part: Part) -> None:
         """Restore and verify one part. Raise `CheckpointMismatch` if it does not fit."""

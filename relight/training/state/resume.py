@@ -40,10 +40,8 @@ class Resume:
         """How many of the coming `save` calls after the loop were made before the resume."""
         self._is_from_plain_loops = False
         for part in [*objects, place]:
-            if (
-                part.name.startswith(ADDED)
-                and part.name.removesuffix(".grad") not in manifest.entries
-            ):
+            name = part.name.removesuffix(".grad")
+            if (name.startswith(ADDED) or name.isidentifier()) and name not in manifest.entries:
                 if not part.name.endswith(".grad"):
                     not_exact(f"the checkpoint holds nothing of {part.name.removeprefix(ADDED)}.")
             else:
@@ -64,6 +62,11 @@ class Resume:
             part.resume()
         self._put_back_variables(is_sure=is_at_head)
         self._restore_generators()
+
+    def load_again(self) -> None:
+        """Undo what the program has changed since the objects were loaded."""
+        self._reload(self._changes.parts())
+        self.enter_own_loop(is_at_head=True)
 
     # A loop that is in no other
 

@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 from relight.python_internals import caller
 from relight.training.calls import checked
 from relight.training.session import current
+from relight.training.state.assembly import Assembly
 from relight.training.state.checks.exactness import Exactness
 from relight.training.state.loops import Loops
 from relight.training.state.manifest import Manifest
-from relight.training.state.parts.factory import check_given, parts_of
+from relight.training.state.parts.factory import check_given
 from relight.training.state.parts.part import read
-from relight.training.state.place import PlacePart
 from relight.training.state.progress import Progress
-from relight.training.state.resume import Resume
 from relight.training.state.stored import Readable, opened
-from relight.training.state.variables.parts import LargeVariablesPart, SmallVariablesPart
 from relight.training.state.variables.variables import Variables
 
 T = TypeVar("T")
@@ -46,21 +44,13 @@ class State:
         restored = Manifest(checkpoint, session.context.rank) if checkpoint else None
         if restored and restored.names != (names := sorted(objects)):
             raise restored.mismatch(f"it holds {restored.names}, and State was given {names}")
-        size = session.context.world_size
-        is_resized = restored is not None and restored.world_size not in (None, size)
-        variables = Variables(objects, caller(), is_resized=is_resized)
-        added = variables.trained_objects()
-        # Each rank must have the same parts. An object that only some have stays a variable.
-        by_rank = session.gather(set(added))
-        added = {name: added[name] for name in added if all(name in each for each in by_rank)}
-        given = parts_of(objects | added)
-        place = PlacePart(variables, given)
-        parts = [*given, SmallVariablesPart(variables), LargeVariablesPart(variables), place]
-        variables.add_objects(added)
-        resume = Resume(restored, given, variables, place) if restored else None
-        self._progress = Progress(objects | added, parts, variables, place, restored)
+        is_resized = bool(restored and restored.is_resized)
+        variables = Variables(objects, caller(), {}, is_resized=is_resized)
+        assembly = Assembly(objects, variables, restored)
+        parts, place = assembly.parts, assembly.place
+        self._progress = Progress(assembly.objects, parts, variables, place, restored)
         exactness = Exactness(parts, restored)
-        self._loops = Loops(parts, self._progress, variables, place, resume, exactness)
+        self._loops = Loops(parts, self._progress, variables, place, assembly.resume, exactness)
         session.on_return = self._loops.end_program
 
     @property

@@ -26,7 +26,7 @@ class Exactness:
         """The variables that may count batches, each with its next value if it has begun again."""
         self._steps_to_watch = 0
         if restored:
-            self._check_resize(restored)
+            check_resize(parts, restored)
 
     def enter_loop(self, total: int) -> None:
         """Check a `steps` loop that begins outside `epochs`."""
@@ -72,16 +72,6 @@ class Exactness:
                 "does after a resume. If training depends on it, use the step in its place."
             )
 
-    def _check_resize(self, restored: Manifest) -> None:
-        before, now = restored.world_size, current().context.world_size
-        for part in self._parts if before not in (None, now) else ():
-            if not part.survives_resize(restored.entries.get(part.name, {})):
-                not_exact(
-                    f"{part.name} is each rank's own, and the run has gone from {before} to {now} "
-                    "workers, so the resume is not exact. Ranks that stay keep theirs, and a new "
-                    "rank gets rank 0's."
-                )
-
     def _check_loop_end(self, restored: Manifest) -> None:
         """Warn if a resume from a loop's last step may differ in the code after that loop."""
         step, position = restored.step, restored.position
@@ -117,6 +107,17 @@ class Exactness:
             not_exact(
                 f"the Sampler's size was {_listed(restored.data_sizes)} at step {restored.step}, "
                 f"and is now {_listed(session.data_sizes)}: the run goes on with other samples."
+            )
+
+
+def check_resize(parts: Sequence[Part], restored: Manifest) -> None:
+    """Warn of each object that was each rank's own, if the number of workers has changed."""
+    for part in parts if restored.is_resized else ():
+        if not part.survives_resize(restored.entries.get(part.name, {})):
+            not_exact(
+                f"{part.name} is each rank's own, and the run has gone from {restored.world_size} "
+                f"to {current().context.world_size} workers, so the resume is not exact. Ranks "
+                "that stay keep theirs, and a new rank gets rank 0's."
             )
 
 

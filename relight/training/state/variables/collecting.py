@@ -16,6 +16,7 @@ import io
 import operator
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -183,6 +184,8 @@ def _form(variable: Variable, value: Any, tracker: Tracker) -> _Form | None:
         is_remade = variable.origin is Origin.EPOCH and variable.change is Change.NONE
         if is_remade and size.size_bytes > MAX_REMADE_BYTES:
             return _Form("hash", variable.hash or fingerprint(value))
+        if type(value) is defaultdict and variable.change is Change.IN_PLACE:
+            value = defaultdict(None, value)  # The live one keeps its factory, which may be code.
         return _sized("value", value, tracker, size)
     if (keeper := values.stateful(value)) is not None:
         can_load = variable.change is not Change.REBOUND or _can_remake(variable, value, tracker)

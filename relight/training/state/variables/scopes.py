@@ -59,6 +59,18 @@ class Scope:
             self.bound[key] = value
 
 
+class Holder:
+    """An object of a framework, such as a callback, whose attributes are variables.
+
+    The `ignored` attributes are the framework's own business. Only the numbers that the object has
+    when this is made count as the user's settings, since a hook may bind others from the step.
+    """
+
+    def __init__(self, target: object, ignored: Collection[str] = ()) -> None:
+        self.target, self.ignored = target, ignored
+        self.settings = {k: v for k, v in vars(target).items() if type(v) in (int, float)}
+
+
 class Items(Scope):
     """The items of a dict. Each is a variable, so restoring one keeps an edit to another."""
 
@@ -304,7 +316,7 @@ def origin_of(module: str | None) -> str:
 class Owned:
     """The objects that `State` saves through their state dicts, and that are thus not variables."""
 
-    def __init__(self, objects: dict[str, Any]) -> None:
+    def __init__(self, objects: dict[str, Any], holders: Iterable[Holder]) -> None:
         self.modules: dict[str, Any] = {}
         self.weights: dict[str, Any] = {}
         """The parameters of those modules, by name."""
@@ -312,7 +324,7 @@ class Owned:
         """Those modules and their submodules, by name."""
         self._weak = weakref.WeakValueDictionary[int, Any]()
         self._optimizers: list[Any] = []
-        self._given = list(objects.values())
+        self._given = [*objects.values(), *(each.target for each in holders)]
         for name, target in objects.items():
             self._add(name, target, depth=4)
         self._layer_names = {id(each): name for name, each in self.layers.items()}

@@ -10,7 +10,7 @@ import itertools
 import operator
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -27,9 +27,17 @@ GLANCES_A_STEP = 32
 
 
 class Tracker:
-    def __init__(self, objects: dict[str, Any], frames: list[FrameType], settings: set[float]):
-        """Find the variables of these frames, and of the modules among `State`'s `objects`."""
-        self.owned, self.settings = Owned(objects), settings
+    def __init__(
+        self,
+        objects: dict[str, Any],
+        frames: list[FrameType],
+        holders: Mapping[str, scopes.Holder],
+        settings: set[float],
+    ) -> None:
+        """Find the variables of the frames, of the holders, and of the modules among `objects`."""
+        self.owned, self.settings = Owned(objects, holders.values()), settings
+        self._by_dict = {id(vars(each.target)): each for each in holders.values()}
+        """Each holder, by the id of its target's attribute dict."""
         self.scopes: dict[str, Scope] = {}
         self._variables: dict[Scope, dict[Any, Variable]] = {}
         self._known: dict[int, Variable] = {}
@@ -46,7 +54,10 @@ class Tracker:
         """The last clock reading that each variable has held, by label."""
         self._looked_at, self._hooks = time.monotonic(), self.owned.hook_count()
         modules = (scopes.within(*each) for each in self.owned.modules.items())
-        self._search([*itertools.chain(*modules), *self._scopes_of(frames)], Origin.SET_UP)
+        others = {k: v.target for k, v in holders.items() if not self.owned.layer_name(v.target)}
+        self._prefixes = tuple(f"{name}." for name in others)
+        held = [Scope(f"{name}.", vars(target)) for name, target in others.items()]
+        self._search([*itertools.chain(*modules), *held, *self._scopes_of(frames)], Origin.SET_UP)
         self._release()
 
     def __iter__(self) -> Iterator[Variable]:
@@ -64,6 +75,12 @@ class Tracker:
             self._variables[scope][key].watch(UNBOUND, is_hashed=False)
             self._index = None
         return self._variables[scope][key]
+
+    def note_setting(self, variable: Variable, value: Any) -> None:
+        """Note the variable's first value, if that is a number from the job or from the code."""
+        holder = self._by_dict.get(id(variable.scope.bound))
+        settings = [holder.settings.get(variable.key)] if holder else self.settings
+        variable.setting = value if type(value) in (int, float) and value in settings else None
 
     def has_new_hooks(self) -> bool:
         """Return whether the modules have gained hooks that a resume would not register again."""
@@ -116,7 +133,7 @@ class Tracker:
             rebound += self._new_variables(everywhere=has_deleted)
         # The variables take turns. A change that is seen late costs only a rescue from a peer.
         index.glanced.rotate(GLANCES_A_STEP)
-        for each in itertools.islice(index.glanced, GLANCES_A_STEP):
+        for each in itertools.chain(index.held, itertools.islice(index.glanced, GLANCES_A_STEP)):
             if each.value is each.start and each.looks_changed():
                 self.note_change(each, Change.IN_PLACE)
         self._note_bindings(rebound, origin)
@@ -209,8 +226,7 @@ class Tracker:
 
     def _adopt(self, variable: Variable, value: Any, *, is_searched: bool) -> None:
         """Watch a value that the set-up or an epoch's code has bound."""
-        is_setting = type(value) in (int, float) and value in self.settings
-        variable.setting = value if is_setting else None
+        self.note_setting(variable, value)
         # Only the first variable that holds an object watches it, and none does if `State` saves
         # it.
         is_own = type(value) not in values.SCALARS and not self.holder_of(value)
@@ -299,6 +315,8 @@ class Tracker:
     def _register(self, scope: Scope) -> None:
         self.scopes[scope.name], self._variables[scope], self._index = scope, {}, None
         self._sizes[scope] = 0
+        if holder := self._by_dict.get(id(scope.bound)):
+            scope.ignored = {*scope.ignored, *holder.ignored} if scope.ignored else holder.ignored
         if isinstance(scope, Mirror):
             scope.refresh()
 
@@ -318,7 +336,7 @@ class Tracker:
             each.watch(UNBOUND, is_hashed=False)
 
     def _indexed(self) -> "_Index":
-        self._index = self._index or _Index(self._variables, self._sizes)
+        self._index = self._index or _Index(self._variables, self._sizes, self._prefixes)
         self._quiet = self._index.quiet
         return self._index
 
@@ -330,13 +348,20 @@ class Tracker:
 class _Index:
     """The variables in flat lists, so that `look` can compare them without a Python loop."""
 
-    def __init__(self, by_scope: dict[Scope, dict[Any, Variable]], sizes: dict[Scope, int]) -> None:
+    def __init__(
+        self,
+        by_scope: dict[Scope, dict[Any, Variable]],
+        sizes: dict[Scope, int],
+        holder_prefixes: tuple[str, ...],
+    ) -> None:
         every = [each for found in by_scope.values() for each in found.values()]
         self.quiet = [each for each in every if each.change is Change.NONE]
         """The unchanged variables. `dicts`, `keys` and `starts` run parallel to this list."""
         self.active = [each for each in every if each.change is not Change.NONE]
         self.changed = [each for each in every if _differs_from_set_up(each)]
         self.glanced = deque(each for each in self.quiet if each.glance)
+        self.held = [each for each in self.glanced if each.label.startswith(holder_prefixes)]
+        """The holders' variables get a glance at each step, or they would wait behind a model's."""
         self.dicts = [each.scope.bound for each in self.quiet]
         self.keys = [each.key for each in self.quiet]
         self.starts = [each.start for each in self.quiet]

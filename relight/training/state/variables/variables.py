@@ -7,7 +7,7 @@ it put saved values back. Each outermost loop gets a new `Tracker`.
 import copy
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import FrameType
@@ -43,10 +43,21 @@ class _Earlier(NamedTuple):
 
 
 class Variables:
-    """Tracks the frame that made `State` until a loop begins, and then that loop's frames."""
+    """Tracks the frame that made `State` until a loop begins, and then that loop's frames.
 
-    def __init__(self, objects: dict[str, Any], frame: FrameType, *, is_resized: bool) -> None:
+    Under a framework there is no frame, and it tracks the attributes of the `holders`.
+    """
+
+    def __init__(
+        self,
+        objects: dict[str, Any],
+        frame: FrameType | None,
+        holders: Mapping[str, scopes.Holder],
+        *,
+        is_resized: bool,
+    ) -> None:
         self._objects, self._is_resized, self._frame = objects, is_resized, frame
+        self._holders = holders
         self._settings: set[float] = set()
         self._collection: Collection | None = None
         self._is_strict = self._keeps_temporaries = False
@@ -59,12 +70,16 @@ class Variables:
         self.tracker: Tracker | None = None
         """The tracker is None after a loop, so that it keeps none of the program's values alive."""
         self._restorer: Restorer | None = None
-        self._track([frame])
+        self._track([frame] if frame else [])
         # Nothing has been restored yet, so these numbers come from the job or from the code.
-        starts = [*(each.start for each in self._every()), *frame.f_code.co_consts]
+        starts = [
+            *(each.start for each in self._every()),
+            *(frame.f_code.co_consts if frame else ()),
+        ]
         self._settings |= {each for each in starts if type(each) in (int, float)}
-        for each in self._every():
-            each.setting = each.start if type(each.start) in (int, float) else None
+        assert self.tracker
+        for each in self.tracker:
+            self.tracker.note_setting(each, each.start)
 
     def trained_objects(self) -> dict[str, Any]:
         """Return the optimizers, schedulers, scalers and trained modules that `State` lacks."""
@@ -80,7 +95,7 @@ class Variables:
         if objects:
             self._objects = self._objects | objects
             self._added = [name.removeprefix(ADDED) for name in objects]
-            self._track([self._frame])
+            self._track([self._frame] if self._frame else [])
         if self.tracker:
             self.tracker.take_hashes(of_large=False)  # large values are hashed when the loop begins
 
@@ -149,7 +164,7 @@ class Variables:
 
     def release(self) -> None:
         self.tracker = self._restorer = None
-        self._frame = None  # type: ignore[assignment]
+        self._frame = None
 
     def reading(self) -> Any:
         return self.tracker.reading() if self.tracker else nullcontext()
@@ -227,7 +242,8 @@ class Variables:
             names = (name for name, entry in kept if _is_worth_naming(entry))
             if added := list(dict.fromkeys([*self._added, *sorted(names)])):
                 rest = f" and {len(added) - NAMES_SHOWN} more" if len(added) > NAMES_SHOWN else ""
-                warn(f"State also keeps {', '.join(added[:NAMES_SHOWN])}{rest}.")
+                keeper = "the checkpoint" if self._holders else "State"
+                warn(f"{keeper} also keeps {', '.join(added[:NAMES_SHOWN])}{rest}.")
             self._added = None
         remade = {each.label for each in self._every() if each.origin is Origin.EPOCH}
         for label in sorted(found.lost.keys() - self._warned - remade):
@@ -264,7 +280,7 @@ class Variables:
         return iter(self.tracker or ())
 
     def _track(self, frames: list[FrameType]) -> None:
-        self.tracker = Tracker(self._objects, frames, self._settings)
+        self.tracker = Tracker(self._objects, frames, self._holders, self._settings)
         self._restorer = Restorer(self.tracker, is_resized=self._is_resized)
 
 

@@ -1,0 +1,119 @@
+"""`Engine`, which does for a framework's training loop what `State` does for a loop of one's own.
+
+It is made of the same parts, so both have the same saves, snapshots, rescues, checks and verified
+resumes. An integration says which objects exist, and when a step begins and ends. In place of a
+loop's variables, the engine keeps the attributes of *holders*, such as a trainer and its callbacks.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from relight.training.calls import checked
+from relight.training.session import current, not_exact, warn
+from relight.training.state.assembly import Assembly
+from relight.training.state.checks.exactness import check_resize
+from relight.training.state.manifest import MANIFEST, Manifest
+from relight.training.state.parts import wrappers
+from relight.training.state.parts.framework import NAME, Framework, FrameworkPart
+from relight.training.state.parts.part import read
+from relight.training.state.progress import Progress
+from relight.training.state.variables.scopes import Holder
+from relight.training.state.variables.variables import Variables
+
+__all__ = ["Engine", "Framework", "Holder", "saved_loop"]
+
+
+class Engine:
+    """Keeps a framework's objects. Every rank makes one, and then makes the same calls on it.
+
+    Whatever exists when it is made counts as set-up, which a resumed program makes again. It
+    restores the run's checkpoint at once, if an engine saved that. Otherwise the framework has
+    found its own state, and training starts after `step` steps.
+    """
+
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        holders: Mapping[str, Holder],
+        framework: Framework,
+        *,
+        step: int = 0,
+    ) -> None:
+        restored = _restored()
+        is_resized = bool(restored and restored.is_resized)
+        self._variables = Variables(dict(objects), None, holders, is_resized=is_resized)
+        assembly = Assembly(objects, self._variables, restored)
+        parts, self._resume = [*assembly.parts, FrameworkPart(framework)], assembly.resume
+        self._progress = Progress(
+            assembly.objects, parts, self._variables, assembly.place, restored
+        )
+        if restored and self._resume:
+            check_resize(parts, restored)
+            self._resume.report_lost_variables()
+        else:
+            self._progress.step = step
+        self._variables.begin_training()
+        _warn_of_static_graphs(objects)
+
+    def restore_again(self) -> None:
+        """Undo what has changed since the restore, such as by hooks that a resume has repeated.
+
+        This also puts the generators back. It does nothing once a step has begun.
+        """
+        if self._resume:
+            self._resume.load_again()
+
+    def begin_step(self) -> None:
+        self._resume = None
+        self._progress.begin_step()
+
+    def end_step(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Pass the boundary after `step`, and save if that is due or if there are `metrics`."""
+        self._ask_for_save(metrics)
+        self._progress.step = step - 1  # some frameworks count each of several optimizers' steps
+        self._progress.end_step()
+
+    def end_epoch(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Like `end_step`, after the code that ends an epoch. `step` may have ended already."""
+        self._resume = None
+        if step == self._progress.step:
+            self._ask_for_save(metrics)
+            self._progress.end_epoch(is_last=False)
+        else:
+            self.end_step(step, metrics)
+            current().end_epoch(step)
+
+    def close(self) -> None:
+        """Wait for the last save's copy, and let go of the program's values."""
+        self._progress.finish()
+        self._variables.release()
+
+    def _ask_for_save(self, metrics: Mapping[str, Any] | None) -> None:
+        if metrics is not None:
+            self._progress.ask_for_save(checked(metrics, 0)[0])
+
+
+def saved_loop() -> Any:
+    """Return this rank's `loop_state` in the run's checkpoint, or None if no engine saved one."""
+    restored = _restored()
+    return read(NAME, restored.checkpoint, restored.entries[NAME]) if restored else None
+
+
+def _restored() -> Manifest | None:
+    checkpoint = current().restore()
+    if checkpoint is None or MANIFEST not in checkpoint.files:
+        return None
+    manifest = Manifest(checkpoint, current().context.rank)
+    return manifest if NAME in manifest.entries else None
+
+
+def _warn_of_static_graphs(objects: Mapping[str, Any]) -> None:
+    """Warn of a DDP whose buckets `wrappers.settle_buckets` cannot make the same in a resume."""
+    modules = (each for each in objects.values() if hasattr(each, "named_modules"))
+    is_static = any(ddp.static_graph for each in modules for ddp in wrappers.replicated(each))
+    if is_static and current().context.world_size > 2:
+        say = not_exact if current().restore() else warn
+        say(
+            "with DDP's static graph at three or more workers, the model resumes within rounding "
+            "and not bit for bit."
+        )
