@@ -2,7 +2,7 @@ import os
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
-NEED_THE_FRAMEWORKS = ("test_lightning_", "test_transformers")
+NEED_THE_FRAMEWORKS = ("test_lightning_", "test_transformers", "test_trl")
 
 
 def pytest_ignore_collect(collection_path, config):
