@@ -40,8 +40,8 @@ def test_a_split_dataset_needs_every_rank_and_an_unsplit_one_does_not(project, r
     data = write_data(project, rows=100, blocks=4)
     job = project.job(
         """
-        def ids(name, each_batch=lambda: None):
-            batches = relight.dataset(name).iter_batches(batch_size=16)
+        def ids(name, each_batch=lambda: None, **options):
+            batches = relight.dataset(name).iter_batches(batch_size=16, **options)
             return [int(i) for batch in batches if not each_batch() for i in batch["id"]]
 
         def train():
@@ -50,8 +50,9 @@ def test_a_split_dataset_needs_every_rank_and_an_unsplit_one_does_not(project, r
                 if on(rank=0):
                     note(whole=sorted(ids("val")))
                     save(epoch)
-            print("only now in mid-epoch", file=sys.stderr)
             ids("train", lambda: save(2, sharded=True))
+            print("only now in mid-epoch of a shuffle", file=sys.stderr)
+            ids("train", lambda: save(3, sharded=True), local_shuffle_buffer_size=16)
             if on(rank=0):
                 ids("train")
         """,
@@ -71,6 +72,51 @@ def test_a_split_dataset_needs_every_rank_and_an_unsplit_one_does_not(project, r
     assert (run.status, len(run.attempts), run.error.type) == ("ERRORED", 1, "ControllerError")
     assert "`split: false` (--set datasets.train.split=false)" in run.error.message
     assert requests() == set()
+
+
+@pytest.mark.slow
+def test_a_dataset_without_ids_goes_on_at_the_next_batch_after_a_kill(project):
+    job = project.job(
+        """
+        import time, ray.data
+
+        def slow_at_first(batch):
+            time.sleep(0.3 * (batch["id"][0] == 0))
+            return batch
+
+        def load():
+            return ray.data.range(96, override_num_blocks=8).map_batches(slow_at_first)
+
+        def train():
+            rows, state = relight.dataset("train"), relight.State()
+            for _ in state.epochs(2):
+                for step, batch in state.batches(rows.iter_torch_batches(batch_size=8)):
+                    note(step=step, ids=batch["id"].tolist())
+                    if step == 9:
+                        state.save()
+                    if on(rank=1, attempt=1) and step == 11:
+                        wait_for("committed")
+                        die()
+        """,
+        workers=2,
+        datasets={"train": "train.py:load"},
+        checkpoint={"every_steps": 1_000_000},
+    )
+
+    def allow_the_kill():
+        project.until(lambda run: run.checkpoints)
+        project.raise_flag("committed")
+
+    run = project.run(job, allow_the_kill)
+
+    assert "SIGKILL" in run.attempts[0].error.message and run.status == "FINISHED"
+    assert (run.attempts[1].from_step, run.attempts[1].resume.exact) == (9, True)
+    for rank in range(2):
+        first, second = (
+            {note["step"]: note["ids"] for note in project.notes("ids", attempt=n, rank=rank)}
+            for n in (1, 2)
+        )
+        assert second == {step: first[step - 6] for step in (10, 11, 12)}
 
 
 @pytest.mark.slow

@@ -32,6 +32,8 @@ class Feeder:
     def split(self, workers: int) -> Splits | Error:
         from ray.data import DataContext, Dataset
 
+        from relight.runtime.datasets.ray_data_internals import fix_order
+
         DataContext.get_current().enable_progress_bars = False
         splits = {}
         for name, spec in self._job.dataset_specs.items():
@@ -44,10 +46,11 @@ class Feeder:
                     message = f"{spec.load} returned a {type(dataset).__name__}, not a Ray Dataset"
                     return Error("TypeError", message, "final")
                 self._pickle_user_code_by_value()
+                is_fixed = not spec.id_column and fix_order(dataset)
                 sources = self._sources(name, spec, dataset, workers)
             except Exception as exception:
                 return exceptions.describe(exception, loading=loading)
-            splits[name] = [DatasetShard(spec.id_column, spec.split, each) for each in sources]
+            splits[name] = [DatasetShard(spec.id_column, spec.split, s, is_fixed) for s in sources]
         return splits
 
     def unsplit_iterator(self, name: str) -> bytes:

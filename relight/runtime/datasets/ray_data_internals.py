@@ -4,25 +4,31 @@
 Ray has no public way to extend its iterators, or to shut a pipeline down from another thread.
 """
 
+import functools
 import inspect
+import pickle
 import threading
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
+import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import ray
+import xxhash
 from ray.data import DataContext, DataIterator
 from ray.data._internal.arrow_ops import transform_pyarrow
 from ray.data._internal.block_batching.interfaces import FinalizedData
 from ray.data._internal.iterator.stream_split_iterator import StreamSplitDataIterator
+from ray.data._internal.logical import operators
 from ray.data.block import BlockAccessor
 from ray.data.iterator import _IterableFromIterator
 
-from relight.runtime.datasets import DatasetError, not_exact_once
+from relight.runtime.datasets import DatasetError, not_exact_once, warn_of_lost_batch
 from relight.runtime.datasets.epoch import Share, Shuffle
-from relight.runtime.datasets.reader import Reader, warn_of_lost_batch
+from relight.runtime.datasets.passes import Item, Passes
+from relight.runtime.datasets.reader import Reader
 from relight.runtime.datasets.splitter import Request
 from relight.training.session import Session
 
@@ -30,15 +36,64 @@ _READ_AHEAD = {"lightning", "pytorch_lightning", "accelerate", "transformers"}
 
 
 class PlainIterator(StreamSplitDataIterator):
-    """Ray's iterator over a dataset with no `id_column`, extended to call `meet` before a pass."""
+    """Ray's iterator over a dataset with no `id_column`, whose batches go through `passes`.
 
-    def __init__(self, original: StreamSplitDataIterator, meet: Callable[[], None]) -> None:
+    It calls `meet` before each pass.
+    """
+
+    def __init__(
+        self,
+        original: StreamSplitDataIterator,
+        passes: Passes,
+        is_order_fixed: bool,
+        meet: Callable[[], None],
+    ) -> None:
         vars(self).update(vars(original))
-        self._original, self._meet = original, meet
+        self._original, self._passes, self._meet = original, passes, meet
+        self._is_order_fixed = is_order_fixed
 
-    @property
-    def is_in_pass(self) -> bool:
-        return self._active_epoch is not None
+    def iter_rows(self) -> Any:
+        def rows() -> Iterator[Item]:
+            for block in self._items(batch_size=None, batch_format=None):
+                for row in BlockAccessor.for_block(block.data).iter_rows(public_row_format=True):
+                    yield Item(row, 1, block.digest)
+
+        return self._loops(rows, self._is_order_fixed)
+
+    def _iter_batches(self, **options: Any) -> Any:
+        is_random = (
+            options.get("local_shuffle_buffer_size") and options.get("local_shuffle_seed") is None
+        )
+        return self._loops(lambda: self._items(**options), self._is_order_fixed and not is_random)
+
+    def _loops(self, items: Callable[[], Iterable[Item]], is_order_fixed: bool) -> Any:
+        # The count would include what a framework has read ahead. A framework also finds its place
+        # by itself, so the rows would be skipped twice.
+        return _IterableFromIterator(
+            lambda: self._passes.begin(items(), lambda: is_order_fixed and not _who_reads_ahead())
+        )
+
+    def _items(
+        self,
+        batch_format: str | None = "default",
+        _collate_fn: Callable[[Any], Any] | None = None,
+        _finalize_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return Ray's batches as `Item`s, which are made while the rows are still a block."""
+
+        def collate(block: Any) -> Item:
+            batch = BlockAccessor.for_block(block).to_batch_format(batch_format)
+            data = _collate_fn(batch) if _collate_fn else batch
+            return Item(data, len(block), functools.partial(_digest, block))
+
+        def finalize(item: Item) -> FinalizedData:
+            batch = _finalize_fn(item.data) if _finalize_fn else FinalizedData(item.data)
+            return FinalizedData(item._replace(data=batch.data), batch.on_consume)
+
+        return super()._iter_batches(
+            batch_format=None, _collate_fn=collate, _finalize_fn=finalize, **options
+        )
 
     def _to_ref_bundle_iterator(self) -> Any:
         self._meet()
@@ -171,6 +226,29 @@ class ResumingIterator(DataIterator):
         )
 
 
+def fix_order(dataset: Any) -> bool:
+    """Have the pipeline keep its blocks in order and return True, unless it shuffles them anew."""
+    if any(map(_shuffles_anew, dataset._logical_plan.dag.post_order_iter())):
+        return False
+    dataset.context.execution_options.preserve_order = True
+    return True
+
+
+def _shuffles_anew(operator: Any) -> bool:
+    """Return whether an operator's order differs between attempts, or between their passes."""
+    if isinstance(operator, operators.Join | operators.Aggregate):
+        return True  # Their partitions are filled in the order in which blocks arrive.
+    if isinstance(operator, operators.ListFiles):
+        shuffle = operator.shuffle_config_factory()
+    elif isinstance(operator, operators.Read):
+        shuffle = getattr(operator.datasource, "_shuffle", None)
+    else:
+        shuffle = getattr(operator, "seed_config", None)
+    if shuffle is None:
+        return False
+    return getattr(shuffle, "seed", None) is None or bool(shuffle.reseed_after_execution)
+
+
 def split_coordinator(iterator: Any) -> Any:
     """Return the actor behind `streaming_split`, whose `shutdown_executor` the feeder calls."""
     return iterator._coord_actor
@@ -206,6 +284,16 @@ def _who_reads_ahead() -> str | None:
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
     return min(_READ_AHEAD & {module.partition(".")[0] for module in modules}, default=None)
+
+
+def _digest(block: Any) -> str:
+    """Hash a block's values. Its buffers would not do, since they hold other rows and padding."""
+    digest = xxhash.xxh3_64()
+    for column in BlockAccessor.for_block(block).to_numpy().values():
+        for value in column if column.dtype == object else [column]:
+            is_plain = isinstance(value, np.ndarray) and value.dtype != object
+            digest.update(value.tobytes() if is_plain else pickle.dumps(value))
+    return digest.hexdigest()
 
 
 def _handed_over(batch: FinalizedData) -> Any:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
-from relight.runtime.datasets import DatasetError, not_exact_once, warn_once
+from relight.runtime.datasets import DatasetError, not_exact_once, warn_of_lost_batch, warn_once
 from relight.runtime.datasets.epoch import Share, Shuffle
 from relight.runtime.datasets.splitter import Position, Request
 
@@ -170,14 +170,6 @@ class Reader:
     def _drop_consumed(self) -> None:
         _take(self._tables, self.position.rows - self._dropped)
         self._dropped = self.position.rows
-
-
-def warn_of_lost_batch(name: str) -> None:
-    not_exact_once(
-        f"a batch of dataset {name!r} was taken before the loop that trains, and counts as "
-        "consumed, so its rows may never be trained on. Take each batch within its step, as "
-        "`zip(state.steps(n), batches)` does, and look at samples in a dataset of their own."
-    )
 
 
 def _last_sizes(rows: int, size: int | None, drop_last: bool, share: Share) -> list[int]:

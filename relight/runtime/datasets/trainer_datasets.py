@@ -15,15 +15,16 @@ from typing import Any
 
 from relight.errors import Error
 from relight.runtime.datasets import DatasetError, DatasetShard, not_exact_once, record, warn_once
-from relight.runtime.trainer.session import Datasets
-from relight.training.session import Session, Writer
+from relight.runtime.datasets.passes import Passes
+from relight.runtime.trainer.session import Datasets, TrainerSession
+from relight.training.session import Checkpoint, Writer
 
 
 class TrainerDatasets(Datasets):
     def __init__(
         self,
         shards: Mapping[str, DatasetShard],
-        session: Session,
+        session: TrainerSession,
         meet: Callable[[str], None],
         fail: Callable[[Error], None],
     ) -> None:
@@ -35,6 +36,7 @@ class TrainerDatasets(Datasets):
         self._session, self._shards, self._meet, self._fail = session, shards, meet, fail
         self._with_ids = [name for name, shard in shards.items() if shard.id_column]
         self._iterators: dict[str, Any] = {}
+        self._passes: dict[str, Passes] = {}
         self._sharded_saves = Counter[int]()
         self._has_begun_steps = False
         self._opening = threading.Lock()
@@ -50,6 +52,8 @@ class TrainerDatasets(Datasets):
         if not self._has_begun_steps:
             for name in self._iterators.keys() & self._with_ids:
                 self._iterators[name].warn_if_in_pass()
+            for passes in self._passes.values():
+                passes.warn_if_in_pass()
         self._has_begun_steps = True
 
     def with_records(
@@ -59,13 +63,8 @@ class TrainerDatasets(Datasets):
         # A folder that was copied from the last checkpoint holds that checkpoint's records.
         folders = tuple(map(record.folder, self.names))
         files = {file: write for file, write in files.items() if not file.startswith(folders)}
-        for name in self._note_passes_without_ids():
-            files[record.in_pass_marker(name)] = functools.partial(_write, b"")
-        for name in self._with_ids:
-            # Open it if need be, so that a save before the first read keeps the restored place.
-            iterator = self.open(name)
-            with self._reporting():
-                contents = iterator.record((step, self._sharded_saves[step]) if sharded else None)
+        for name in self.names:
+            contents = self._record(name, step, sharded)
             files |= {file: functools.partial(_write, data) for file, data in contents.items()}
         return files
 
@@ -75,24 +74,42 @@ class TrainerDatasets(Datasets):
             self._sharded_saves[step] += 1
 
     def saved_url(self) -> None:
-        self._note_passes_without_ids()
-        for name in self._with_ids:
-            warn_once(
-                f"a checkpoint that is saved as a URL cannot hold the place in dataset {name!r}, "
-                "so a resume will start it again at epoch 0. Save a folder."
-            )
+        for name in self.names:
+            if name in self._with_ids or self._record(name, 0, sharded=False):
+                warn_once(
+                    f"a checkpoint that is saved as a URL cannot hold the place in dataset "
+                    f"{name!r}, so a resume will start it again. Save a folder."
+                )
 
-    def _note_passes_without_ids(self) -> list[str]:
-        """Warn of each dataset without ids that is in mid-epoch, and return their names."""
-        opened = list(self._iterators.items())
-        names = [name for name, each in opened if name not in self._with_ids and each.is_in_pass]
-        for name in names:
+    def _record(self, name: str, step: int, sharded: bool) -> dict[str, bytes]:
+        """Return this rank's files of a record. Before the first read, that is the restored one."""
+        if name in self._with_ids:
+            iterator = self.open(name)
+            with self._reporting():
+                return dict(iterator.record((step, self._sharded_saves[step]) if sharded else None))
+        passes = self._passes_over(name)
+        if passes.has_no_place:
             warn_once(
-                f"a checkpoint was saved in mid-epoch of dataset {name!r}, which a resume will "
-                f"start again from its first row. To go on in mid-epoch, set datasets.{name}."
-                f"id_column{'' if self._shards[name].is_split else ', and split it'}."
+                f"a checkpoint was saved in mid-epoch of dataset {name!r}, whose order a resume "
+                "cannot repeat, so it will start again from its first row. To go on in mid-epoch, "
+                f"set datasets.{name}.id_column"
+                f"{'' if self._shards[name].is_split else ', and split it'}."
             )
-        return names
+            return {record.in_pass_marker(name): b""}
+        place = passes.place()
+        return record.place_files(name, place, self._session.context, sharded) if place else {}
+
+    def _passes_over(self, name: str) -> Passes:
+        if name not in self._passes:
+            session, checkpoint = self._session, self._session.restore()
+            first_step = checkpoint.step if checkpoint else 0
+            self._passes[name] = Passes(
+                name,
+                checkpoint and self._restored_place(checkpoint, name),
+                lambda: session.step > first_step,
+                session.heartbeat,
+            )
+        return self._passes[name]
 
     def _open(self, name: str, shard: DatasetShard) -> Any:
         import ray
@@ -101,31 +118,33 @@ class TrainerDatasets(Datasets):
         from relight.runtime.embedded import ray_internals
 
         progress = shard.id_column and self._restored_progress(name, shard.id_column)
-        if not progress:
-            self._check_pass_had_ended(name)
         if not ray.is_initialized():
             ray_internals.join(
                 os.environ["RELIGHT_RAY_ADDRESS"], os.environ["RELIGHT_NODE_ADDRESS"]
             )
         source, meet = pickle.loads(shard.source), functools.partial(self._meet, name)
         if not shard.is_split:
-            pickled = ray.get(source.unsplit_iterator.remote(name))
-            return PlainIterator(pickle.loads(pickled), lambda: None)
+            whole = pickle.loads(ray.get(source.unsplit_iterator.remote(name)))
+            return PlainIterator(whole, self._passes_over(name), shard.is_order_fixed, lambda: None)
         if not progress:
-            return PlainIterator(source, meet)
+            return PlainIterator(source, self._passes_over(name), shard.is_order_fixed, meet)
         if self._session.context.rank == 0:
             checkpoint = self._session.restore()
             consumed = record.read_consumed(checkpoint, name) if checkpoint else {}
             ray.get(source.resume.remote(consumed))
         return ResumingIterator(name, source, progress.epoch, self._session, meet, self._reporting)
 
-    def _check_pass_had_ended(self, name: str) -> None:
-        checkpoint = self._session.restore()
-        if checkpoint and record.in_pass_marker(name) in checkpoint.files:
+    def _restored_place(self, checkpoint: Checkpoint, name: str) -> record.Place | None:
+        context = self._session.context
+        place, ranks = record.read_place(checkpoint, name, context.rank) or (None, None)
+        is_split_anew = place and self._shards[name].is_split and ranks != context.world_size
+        if is_split_anew or record.in_pass_marker(name) in checkpoint.files:
             not_exact_once(
                 f"dataset {name!r} has no id_column, so the epoch that was under way at step "
                 f"{checkpoint.step} starts again from its first row."
             )
+            return None
+        return place
 
     def _restored_progress(self, name: str, id_column: str) -> record.Progress:
         checkpoint = self._session.restore()

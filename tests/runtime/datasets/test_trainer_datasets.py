@@ -9,11 +9,10 @@ import pytest
 import ray
 from ray.data._internal.block_batching.interfaces import FinalizedData
 
-from relight.runtime.datasets import DatasetError, DatasetShard, ray_data_internals, record
+from relight.runtime.datasets import DatasetError, DatasetShard, record
 from relight.runtime.datasets.epoch import Block
 from relight.runtime.datasets.splitter import Splitter
 from relight.runtime.datasets.trainer_datasets import TrainerDatasets
-from relight.training.session import current
 from tests.training.ranks import FolderSession
 
 
@@ -109,19 +108,3 @@ def test_another_id_column_is_a_final_error(tmp_path):
 def test_a_save_by_url_says_that_it_cannot_hold_the_place(tmp_path, caplog):
     resumed(tmp_path, "id", {})[0].saved_url()
     assert "cannot hold the place in dataset 'train'" in caplog.text
-
-
-@pytest.mark.parametrize("is_in_pass", [False, True])
-def test_an_epoch_without_ids_that_starts_again_is_a_problem(tmp_path, monkeypatch, is_in_pass):
-    problems = []
-    monkeypatch.setattr(current(), "note_problem", problems.append)
-    plain = SimpleNamespace(is_in_pass=is_in_pass)
-    monkeypatch.setattr(ray_data_internals, "PlainIterator", lambda source, meet: plain)
-    first, _ = resumed(tmp_path, None, {})
-    first.open("train")
-    copied = {record.in_pass_marker("train"): print}
-    FolderSession(tmp_path).save(first.with_records(copied, 1, sharded=False), 1, {}, False)
-    assert problems == []
-
-    resumed(tmp_path, None, {})[0].open("train")
-    assert ["under way at step 1 starts again" in each for each in problems] == [True] * is_in_pass
