@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from relight.training import torch_internals
 from relight.training.session import current
 from relight.training.state.checks import divergence
 from relight.training.state.checks.replicas import Replicas
@@ -28,6 +29,8 @@ class NumberChecks:
             if isinstance(optimizer, torch.optim.Optimizer)
         }
         self._replicas = Replicas({"model": model, **self._optimizers})
+        for optimizer in filter(torch_internals.has_step_hooks, self._optimizers.values()):
+            optimizer.register_step_pre_hook(lambda *_: self._replicas.note_update())
         self._last_saved = restored.step if (restored := current().restore()) else 0
 
     def end_step(self) -> None:

@@ -4,7 +4,7 @@ The first choice is the state of a surviving trainer (a peer), and the second is
 workers' memory. The Rescuing states in `states.py` carry out the plan.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from relight.errors import Error, PeerCorrupted, ReplicasDiffer
@@ -43,42 +43,23 @@ def from_peer(
 ) -> Plan | str:
     """Choose the survivor to ask, or return the reason why none can serve.
 
-    `killed` has the ranks that a signal or a lost node ended. One survivor may be a step ahead of
-    another. A step that every rank has a record of is preferred, since it is exact without a seed.
+    One survivor may be a step ahead of another. Only a step that every rank has a record of can be
+    rescued, since a rank may have been stopped before the end of any other.
     """
     survivors = {a.step: rank for rank, a in sorted(answers.items())[::-1] if a.step is not None}
     if not survivors:
         refusals = (refusal(r, a.refusal) for r, a in sorted(answers.items()) if a.refusal)
         return next(refusals, "no rank was left with a finished step")
-    records = {
-        step: tuple(answers[r].records.get(step) if r in answers else None for r in statuses)
+    unfinished = {
+        step: [r for r in statuses if r not in answers or step not in answers[r].records]
         for step in survivors
     }
-    unfinished = {step: _unfinished(step, records[step], statuses, killed) for step in survivors}
-    step = max(survivors, key=lambda step: (not unfinished[step], all(records[step]), step))
+    step = max(survivors, key=lambda step: (not unfinished[step], step))
     if unfinished[step]:
-        return f"step {step} was not finished by {ranks_named(unfinished[step])}"
+        return f"{ranks_named(unfinished[step])} left no record of step {step}"
     if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
         return "the surviving ranks' weights or optimizer state differ"
-    return Plan(survivors[step], step, Rescue(records[step]))
-
-
-def _unfinished(
-    step: int,
-    records: Sequence[bytes | None],
-    statuses: Mapping[int, Status],
-    killed: Collection[int],
-) -> list[int]:
-    """Return the ranks whose code would be skipped if the run went on from this step.
-
-    Rank 0 validates and writes files after the update, so it must be known to have finished the
-    step. Another rank is excused if it was killed, but not if it raised, exited or hangs.
-    """
-    return [
-        rank
-        for rank, status in statuses.items()
-        if not (records[rank] or status.begun_step > step or (rank > 0 and rank in killed))
-    ]
+    return Plan(survivors[step], step, Rescue(tuple(answers[r].records[step] for r in statuses)))
 
 
 def from_memory(answers: Mapping[int, Frozen], size: int, why_no_peer: str) -> Plan | None:

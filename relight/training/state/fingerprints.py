@@ -20,13 +20,16 @@ ROW_WORDS = 4093
 MemoryRange = tuple[Any, ...]
 """A tensor's address and size in bytes, and its shape and strides unless it is contiguous."""
 
-_known: ContextVar[dict[MemoryRange, tuple[int, Any]] | None] = ContextVar("known", default=None)
+KnownHashes = dict[MemoryRange, tuple[int, Any]]
+"""Each tensor's hash by its place, with the tensor, so that no other tensor gets its address."""
+
+_known: ContextVar[KnownHashes | None] = ContextVar("known", default=None)
 
 
 @contextmanager
-def hashing_once() -> Iterator[None]:
+def hashing_once(known: KnownHashes | None = None) -> Iterator[None]:
     """Cache the calling thread's tensor hashes within the block. No tensor may change in it."""
-    token = _known.set({})
+    token = _known.set(known or {})
     try:
         yield
     finally:
@@ -76,7 +79,6 @@ def digest(tensor: Any) -> int:
         sums = sums_of(data.clone() if data.storage_offset() % 4 else data, torch.int32)
         found = xxhash.xxh3_64_intdigest(bytes_of(torch.cat([s.view(torch.uint8) for s in sums])))
     if known is not None:
-        # Keep the tensor alive, so that no other tensor gets its address.
         known[place] = found, tensor
     return found
 

@@ -32,7 +32,6 @@ class PlacePart(LoopsOwnPart):
         """
         self.notes: dict[str, Any] = {}
         """Plain facts about the pass, and the problems that a resume will have."""
-        self.is_last_step = False
         self._restored: dict[str, Any] = {}
         self._small_objects = [each for each in objects if not (each.is_large or each.is_iterable)]
 
@@ -59,10 +58,10 @@ class PlacePart(LoopsOwnPart):
 
     def at_boundary(self) -> Any:
         state = self._state(is_strict=False, marks={})
-        return pack(state, values.SMALL_BYTES), dict(self.marks), self.is_last_step
+        return pack(state, values.SMALL_BYTES), dict(self.marks)
 
     def rescued(self, at_boundary: Any) -> SavedObject:
-        packed, marks, _ = at_boundary
+        packed, marks = at_boundary
         return self._snapshot_of(unpack(*packed) | _unpacked(marks))
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
@@ -73,11 +72,6 @@ class PlacePart(LoopsOwnPart):
     def restored(self, name: str) -> dict[str, Any]:
         """Return a copy of the checkpoint's "temporaries", or of its "lost" variables."""
         return dict(copy.deepcopy(self._restored.get(name, {})))
-
-    def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Refuse if there are marks or a last step's temporaries, since those differ by rank."""
-        _, marks, is_last_step = at_boundary
-        return not (marks or is_last_step)
 
     def survives_resize(self, entry: Entry) -> bool:
         return True

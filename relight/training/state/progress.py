@@ -1,6 +1,6 @@
 """Counts the steps, and does what is due at each step boundary. `Loops` says when.
 
-At a boundary it has `Rescue` record what a rescue of that step would need, and has `Saver` take a
+At a boundary it has `Recorder` record what a rescue of that step would need, and has `Saver` take a
 snapshot or a save if one is due. It also saves the last step of a loop that was left early.
 """
 
@@ -17,12 +17,14 @@ from relight.training import generators
 from relight.training.session import current, warn
 from relight.training.state.checks.iterators import PLAIN_LOADER, Iterators
 from relight.training.state.manifest import Manifest
-from relight.training.state.open_step import OpenStep
 from relight.training.state.parts.part import Part
 from relight.training.state.place import PlacePart
 from relight.training.state.position import Kind, Position
+from relight.training.state.snapshots.records import Recorder
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Held, Request, Saver
+from relight.training.state.snapshots.watch import Watch
+from relight.training.state.step_tracker import StepTracker
 from relight.training.state.variables.variables import Variables
 
 if TYPE_CHECKING:
@@ -56,16 +58,15 @@ class Progress:
         self.iterators = Iterators(parts)
         self._session, self._parts = current(), parts
         self._variables, self._place = variables, place
-        self._replicas = _replicas_of(objects, restored)
-        self._saver = Saver(parts, self.step, self._replicas)
-        self._rescue = Rescue(parts, restored) if self._session.rescues else None
-        if self._rescue:
-            self._saver.on_compared = self._rescue.note_comparison
-            self._session.offer_rescue(self._rescue)
-        self._open_step = OpenStep(
-            parts, self._rescue.has_changed if self._rescue else lambda: None
-        )
-        self.has_updated = self._open_step.has_updated
+        self._tracker = tracker = StepTracker(parts)
+        self._replicas, watch = _replicas_of(objects, restored), Watch(parts, tracker)
+        if self._replicas:
+            tracker.before_update.append(self._replicas.note_update)
+        self._saver = Saver(parts, self.step, self._replicas, tracker, watch)
+        self._recorder = Recorder(parts, tracker, watch) if self._session.rescues else None
+        if self._recorder:
+            self._session.offer_rescue(Rescue(self._recorder))
+        self.has_updated = tracker.has_updated
         self._last_boundary = self._loop_began_at = self.step
         """`_last_boundary` lags behind `step` if the program has left a step that counts."""
         self._ordered_step = self._requested_step = self.step
@@ -113,7 +114,7 @@ class Progress:
         self.iterators.begin(self._variables.tracker)
 
     def begin_step(self) -> None:
-        self._open_step.begin()
+        self._tracker.begin_step()
         self._session.begin_step(self.step + 1)
         if self.seed is not None:
             generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
@@ -126,10 +127,10 @@ class Progress:
         self._is_within_boundary = True
         self._saver.finish()
         self._count_step()
-        self._place.is_last_step = is_last = is_last or (self.request or NO_REQUEST).last
+        is_last = is_last or (self.request or NO_REQUEST).last
         with self._variables.at_boundary(keeps_temporaries=is_last):
             self._variables.look_after_step(self.step, is_first=self._is_first_step(self.step))
-            self._pass_boundary(self.seed)
+            self._pass_boundary()
         self._is_within_boundary = False
 
     def end_epoch(self, *, is_last: bool) -> None:
@@ -143,27 +144,30 @@ class Progress:
             each.end_epoch()
         if (is_last or self._ordered_step == self.step) and self.step and not self._is_scored():
             self.ask_for_save({})
-        self._place.is_last_step = True
         with self._variables.at_boundary(keeps_temporaries=True):
             self._variables.look_after_epoch()
-            self._pass_boundary(None)
+            self._pass_boundary()
         self._session.end_epoch(self.step)
 
     def leave_step(self, *, otherwise: bool, sees_exit: bool) -> None:
-        """Count a step that the program has left early, if it has trained. See `OpenStep`."""
-        if self._rescue:
-            self._rescue.leave_step()
+        """Count a step that the program has left early, if it has trained.
+
+        A `break` at the end of the loop's body leaves a step that is done. A `break` at its start,
+        a `zip` that has run out of data and the last `advance` each leave one in which nothing has
+        happened.
+        """
+        self._tracker.leave_step()
         with self._variables.at_boundary(keeps_temporaries=False):
             step = self.step + 1
             self._variables.look_after_step(
                 step, is_first=self._is_first_step(step), is_whole=False
             )
-            counts = self._open_step.has_trained(otherwise)
+            counts = self._has_trained(otherwise)
         # Where the exit is not seen, the backward pass may belong to the code after the loop.
-        counts = counts or (sees_exit and self._open_step.has_run_backward())
+        counts = counts or (sees_exit and self._tracker.has_run_backward())
         if counts:
             self._count_step()
-        self._open_step.end()
+        self._tracker.end_step()
 
     def hold(self) -> None:
         """Copy the objects as a loop is left, before the code after it can change them.
@@ -229,14 +233,23 @@ class Progress:
 
     def _hold(self, *, is_needed: bool) -> None:
         request, self.request, copy = self.request, None, None
-        is_frozen = self._rescue.is_frozen if self._rescue else lambda: False
-        if is_needed and self._session.has_storage and not is_frozen():
+        if is_needed and self._session.has_storage and not self._tracker.is_frozen:
             # Python ignores errors while it closes a generator. With no copy, the save uses the
             # live objects, and raises the error then.
             with suppress(Exception), self._variables.at_boundary(keeps_temporaries=True):
                 self._variables.look_closely()
-                copy = self._saver.hold(is_frozen)
+                copy = self._saver.hold()
         self._left = _LeftLoop(request, is_needed, copy)
+
+    def _has_trained(self, otherwise: bool) -> bool:
+        """Return whether an optimizer has stepped or, with no optimizer, an object has changed.
+
+        Return `otherwise` if neither can be seen.
+        """
+        if self._tracker.sees_updates:
+            return self._tracker.has_updated()
+        has_changed = self._recorder.has_changed() if self._recorder else None
+        return otherwise if has_changed is None else has_changed
 
     def _is_scored(self) -> bool:
         """Return whether any rank has saved this step with metrics. Every rank calls this."""
@@ -246,30 +259,30 @@ class Progress:
         return step == self._loop_began_at + 1
 
     def _count_step(self) -> None:
-        self._open_step.end()
+        self._tracker.end_step()
         self.step += 1
         if self.seed is not None:
             generators.seed(generators.after_step(self.seed, self.step, self._session.context.rank))
         for each in self._parts:
             each.end_step()
 
-    def _pass_boundary(self, seed: int | None) -> None:
+    def _pass_boundary(self) -> None:
         """Record the boundary, and take a save or a snapshot if one is due."""
         # An epoch's end is a second boundary at the same step, where only a request causes a save.
         is_new, self._last_boundary = self.step != self._last_boundary, self.step
         self._note_problems()
-        self._record(seed)
+        self._record()
         if is_new and self._replicas:
             self._replicas.end_step()
         is_saved = (is_new and self._session.should_save(self.step)) or bool(self.request)
         if is_saved or (is_new and self._session.is_snapshot_due()):
             if self._variables.look_closely():  # the record lacks what the hashes have just found
-                self._record(seed)
+                self._record()
             self.save(upload=is_saved, is_after_loop=False)
 
-    def _record(self, seed: int | None) -> None:
-        if self._rescue and self.step:
-            self._rescue.mark(self.step, self.position, self.request or NO_REQUEST, seed)
+    def _record(self) -> None:
+        if self._recorder and self.step:
+            self._recorder.mark(self.step, self.position, self.request or NO_REQUEST)
 
     def _note_problems(self) -> None:
         """Warn of data that a resume would read differently, and note it for the checkpoint."""
@@ -283,8 +296,8 @@ class Progress:
             ):
                 self._warned.add(problem)
                 warn(f"a resume will not be exact: {problem}")
-        if self._rescue and self.iterators.feeds_training:
-            self._rescue.note_omission()
+        if self._recorder and self.iterators.feeds_training:
+            self._recorder.note_omission()
 
 
 def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> Replicas | None:

@@ -9,6 +9,8 @@ from relight.training.state.packing import pack, unpack
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.position import Position
 from relight.training.state.snapshots.saver import Saver
+from relight.training.state.snapshots.watch import Watch
+from relight.training.state.step_tracker import Phase, StepTracker
 from tests.training.ranks import attempt
 
 
@@ -32,16 +34,31 @@ def test_any_size_of_tensor_can_be_copied():
 def test_a_held_copy_is_saved_in_place_of_the_live_objects(tmp_path):
     def train():
         model = torch.nn.Linear(200, 200)
-        saver = Saver(parts_of({"model": model}), 0, None)
-        answers = iter([False, False, True])
-        assert saver.hold(lambda: next(answers)) is None
-        held, before = saver.hold(lambda: False), model.weight.detach().clone()
+        tracker = StepTracker(parts := parts_of({"model": model}))
+        saver = Saver(parts, 0, None, tracker, Watch(parts, tracker))
+        held, before = saver.hold(), model.weight.detach().clone()
+        model.register_state_dict_pre_hook(lambda *_: tracker.freeze())
+        assert saver.hold() is None
         model.weight.data.fill_(float("nan"))
         saver.save(1, Position(), None, False, True, False, held=held)
         return before
 
     before, _ = attempt(train, tmp_path)
     assert relight.State.read(tmp_path / "1", "model")["weight"].equal(before)
+
+
+def test_an_update_with_a_closure_begins_when_the_closure_returns(tmp_path):
+    def train():
+        optimizer, seen = torch.optim.SGD(torch.nn.Linear(2, 2).parameters()), []
+        tracker = StepTracker(parts_of({"optimizer": optimizer}))
+        for step in optimizer.step, lambda closure: optimizer.step(closure=closure):
+            with tracker.at_boundary():
+                pass
+            assert step(lambda: seen.append(tracker.phase) or 7) == 7
+            seen.append(tracker.phase)
+        assert seen == [Phase.BEFORE_UPDATE, Phase.UPDATING] * 2
+
+    attempt(train, tmp_path)
 
 
 def test_with_a_seed_a_steps_draws_follow_from_the_seed_and_the_step_alone(tmp_path):

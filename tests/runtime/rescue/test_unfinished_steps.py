@@ -23,28 +23,20 @@ def frozen(step, last_record):
     return Frozen(dict.fromkeys((last_record - 1, last_record), b"record"), step)
 
 
-def choice(answers, killed, begun=(20, 20)):
-    statuses = {rank: Status(begun_step=step) for rank, step in enumerate(begun)}
-    chosen = rescue_plan.from_peer(answers, statuses, killed)
+def choice(answers, size=2):
+    chosen = rescue_plan.from_peer(answers, dict.fromkeys(range(size), Status()), ())
     return chosen if isinstance(chosen, str) else (chosen.rank, chosen.step)
 
 
-def test_a_step_is_rescued_only_if_every_rank_finished_it_or_a_rank_above_0_was_killed():
+def test_a_step_is_rescued_only_if_every_rank_has_a_record_of_it():
     ahead, behind = frozen(20, 20), frozen(None, 19)
-    assert choice({0: ahead, 1: behind}, killed={1}) == (0, 20)
-    assert choice({0: ahead}, killed={1}) == (0, 20)
-    assert choice({0: ahead, 1: behind}, killed=()) == "step 20 was not finished by rank 1"
-    assert choice({0: behind, 1: ahead}, killed={0}) == "step 20 was not finished by rank 0"
-    assert choice({0: frozen(None, 20), 1: ahead}, killed={0}) == (1, 20)
+    assert choice({0: ahead, 1: behind}) == choice({0: ahead}) == "rank 1 left no record of step 20"
+    assert choice({0: behind, 1: ahead}) == "rank 0 left no record of step 20"
+    assert choice({0: frozen(None, 20), 1: ahead}) == (1, 20)
 
 
 def test_the_step_before_is_rescued_if_a_rank_still_holds_it():
-    assert choice({0: frozen(19, 19), 1: frozen(20, 20)}, killed=()) == (0, 19)
-
-
-def test_a_rank_0_that_is_lost_with_its_records_must_be_known_to_have_begun_the_next_step():
-    assert choice({1: frozen(20, 20)}, killed={0}, begun=(21, 21)) == (1, 20)
-    assert "not finished by rank 0" in choice({1: frozen(20, 20)}, killed={0}, begun=(20, 21))
+    assert choice({0: frozen(19, 19), 1: frozen(20, 20)}) == (0, 19)
 
 
 PROGRAM = """
@@ -86,7 +78,7 @@ def test_a_lasting_error_at_the_end_of_a_step_is_never_skipped_and_ends_the_run(
         (rank, 0, True),
         (rank, 19, False),
     ]
-    assert f"step 20 was not finished by rank {rank}" in run.attempts[1].note
+    assert f"rank {rank} left no record of step 20" in run.attempts[1].note
     assert run.saved_step == 19
     assert isinstance(decide(run, job.failure, 0), GiveUp)
 

@@ -1,6 +1,8 @@
 """A rescue holds each rank's bytes of the boundary, or is refused."""
 
+import ctypes
 import io
+import json
 
 import numpy as np
 import pytest
@@ -9,14 +11,16 @@ from torch import nn
 
 import relight
 from relight.training import torch_internals
-from relight.training.session import NotRescued, Recovery, current
-from relight.training.state import formats
+from relight.training.session import NotRescued, current
+from relight.training.state import fingerprints, formats
 from relight.training.state.fingerprints import fingerprint, sums_of
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.position import Position
 from relight.training.state.snapshots import watch
+from relight.training.state.snapshots.records import Recorder
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Request, Saver
+from relight.training.state.step_tracker import StepTracker
 from tests.training.ranks import attempt, on_ranks
 
 
@@ -24,13 +28,18 @@ class Loop:
     """Steps a model, and rescues it by hand from the records that a worker would hold."""
 
     def __init__(self, model, **others):
-        session, self.model, self.step, self.expected = current(), model, 0, []
+        session, self.model, self.step = current(), model, 0
         session.record_step = lambda _, record: setattr(self, "record", record)
-        session.expect_recovery = self.expected.append
+        session.rescues = True
         self.optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         self.parts = parts_of({"model": model, "optimizer": self.optimizer, **others})
-        self.rescue, self.saver = Rescue(self.parts, None), Saver(self.parts, 0, None)
-        self.saver.on_compared = self.rescue.note_comparison
+        self.follow()
+
+    def follow(self):
+        self.watch = watch.Watch(self.parts, tracker := StepTracker(self.parts))
+        self.saver = Saver(self.parts, 0, None, tracker, self.watch)
+        self.recorder = Recorder(self.parts, tracker, self.watch)
+        self.rescue = Rescue(self.recorder)
 
     def run(self, steps, after_update=lambda: None):
         for _ in range(steps):
@@ -41,10 +50,10 @@ class Loop:
             self.step += 1
             for part in self.parts:
                 part.end_step()
-            self.mark(boundary=1, seed=0)
+            self.mark(boundary=1)
 
-    def mark(self, boundary, seed=None):
-        self.rescue.mark(self.step, Position(), Request({"boundary": boundary}, False), seed)
+    def mark(self, boundary):
+        self.recorder.mark(self.step, Position(), Request({"boundary": boundary}, False))
 
     def save(self):
         self.saver.save(self.step, Position(), None, False, True, False)
@@ -109,12 +118,85 @@ def test_a_kernel_that_asks_for_write_access_only_to_read_costs_no_rescue(tmp_pa
     attempt(train, tmp_path)
 
 
+@pytest.fixture
+def reads(monkeypatch):
+    """The address of each tensor that is read to be hashed."""
+    found, read = [], fingerprints.bytes_of
+    monkeypatch.setattr(
+        fingerprints, "bytes_of", lambda each: found.append(each.const_data_ptr()) or read(each)
+    )
+    return found
+
+
+def with_frozen_base():
+    model = nn.Sequential(nn.Linear(200, 200).requires_grad_(False), nn.Linear(200, 200))
+    return model, model[0].weight
+
+
+def saved_base(loop):
+    loop.save()
+    folder = current().folder / str(loop.step)
+    checksums = json.loads((folder / "state.json").read_text())["objects"]["model"]["checksums"]
+    base = relight.State.read(folder, "model")["0.weight"]
+    assert checksums["0.weight"].endswith(f"{fingerprints.digest(base):016x}")
+    return base
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_a_frozen_weight_is_not_hashed_again_until_it_is_written_to(has_records, reads, tmp_path):
+    def train():
+        model, base = with_frozen_base()
+        loop = Loop(model)
+        if not has_records:
+            loop.recorder.note_omission()
+        for _ in range(4):
+            reads.clear()
+            loop.run(2)
+            loop.save()
+            assert not has_records or loop.rescued() == 1
+        assert reads and base.const_data_ptr() not in reads
+        loop.run(1, lambda: base.data[150, 7].add_(1))
+        assert saved_base(loop).equal(base)
+
+    attempt(train, tmp_path)
+
+
+def test_a_flag_that_a_step_has_bypassed_is_not_trusted(tmp_path):
+    def train():
+        model, base = with_frozen_base()
+        number, loop = ctypes.c_float.from_address(base.data_ptr()), Loop(model)
+        for _ in range(4):
+            loop.run(2, lambda: setattr(number, "value", loop.step))
+            assert saved_base(loop).equal(base)
+
+    attempt(train, tmp_path)
+
+
+def test_a_frozen_weight_without_a_flag_is_hashed_for_each_copy_and_not_each_step(reads, tmp_path):
+    def train():
+        model, base = with_frozen_base()
+        base.data = torch.from_file(str(file), size=base.numel()).view_as(base)
+        (loop := Loop(model)).run(4)
+        reads.clear()
+        loop.run(2)
+        assert base.const_data_ptr() not in reads and loop.rescued() == 1
+        base.data[150, 7] += 1
+        assert loop.rescued() == "model changes before the optimizer's step"
+        assert saved_base(loop).equal(base)
+        assert loop.rescued() == "model changes before the optimizer's step"
+        loop.run(1, lambda: base.data[150, 7].add_(1))
+        assert loop.rescued() == 1
+
+    np.ones((200, 200), "f").tofile(file := tmp_path / "base")
+    attempt(train, tmp_path)
+
+
 def test_an_earlier_state_of_the_same_optimizer_hides_no_update(tmp_path):
     def train():
         (loop := Loop(nn.Linear(200, 200))).run(2)
-        loop.rescue = Rescue(loop.parts, None)
+        loop.follow()
         loop.run(2)
-        assert not loop.rescue._watches[loop.parts[0]].hashed
+        assert not loop.watch.hashed_tensors()
 
     attempt(train, tmp_path)
 
@@ -126,13 +208,13 @@ def test_restored_tensors_can_be_flagged_so_that_no_step_hashes_them(size):
 
 
 def test_weights_that_share_a_storage_are_each_seen_to_change():
-    flat, watched = torch.zeros(2, 100), watch.Watch()
+    flat, watched = torch.zeros(2, 100), watch.Watch([], StepTracker([]))
     summaries = set()
     for _ in range(3):
         flat[1, 50] += 1
-        watched.mark(list(flat), [], ())
+        watched.mark("part", list(flat), [], ())
         watched.set_flags()
-        summaries.add(watched.summary())
+        summaries.add(watched.summary("part"))
     assert len(summaries) == 3
 
 
@@ -160,9 +242,7 @@ def differing_ranks():
         loop.run(2)
         if case == "equal":
             assert {id(each) for each in hashed} == {id(bank.rows)}
-        without_record = [loop.record if each == rank else None for each in range(2)]
-        found = loop.rescued(), loop.rescued(without_record)
-        outcomes[case] = list(found)
+        outcomes[case] = loop.rescued()
         loop.save()
         torch.distributed.barrier()
         saved = relight.State.read(current().folder / "6", "model", rank=rank)
@@ -178,11 +258,8 @@ def two_boundaries():
     earlier = current().gather(loop.record)
     loop.mark(boundary=2)
     later, rank = current().gather(loop.record), current().context.rank
-    assert Recovery.MEMORY not in loop.expected
     assert loop.rescued(later) == 2
-    for theirs in (earlier[1 - rank], None):
-        mixed = [loop.record if each == rank else theirs for each in range(2)]
-        assert loop.rescued(mixed) == 1
+    assert loop.rescued([loop.record if each == rank else earlier[each] for each in range(2)]) == 1
     model.weight.data[150, 7] += 1
     loop.mark(boundary=2)
     assert loop.rescued() == 2
@@ -199,11 +276,12 @@ def test_a_rescue_takes_from_a_survivor_only_what_all_ranks_had_at_one_boundary(
     _, outcomes = on_ranks(both_on_two_ranks, tmp_path, 2)
 
     own = "{} is each rank's own, and too large to record".format
-    unknown = "rank 0 left no record of the step, and its {} may differ from the others'".format
-    assert outcomes["equal"] == [1, 1]
-    assert outcomes["buffer"] == [own("bank"), unknown("bank")]
-    assert outcomes["weight"][0] == own("model")
-    assert outcomes["ignored"] == [own("model"), unknown("model")]
+    assert outcomes == {
+        "equal": 1,
+        "buffer": own("bank"),
+        "weight": own("model"),
+        "ignored": own("model"),
+    }
 
 
 def test_a_flag_outlasts_reads_and_saves_and_changes_nothing_for_the_program():

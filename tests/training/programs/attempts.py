@@ -21,7 +21,7 @@ from relight.training.session import Checkpoint, NotRescued, Recovery, Session, 
 from tests.training.programs.kit import describe
 from tests.training.ranks import Unseekable
 
-FAULTS = ["storage", "memory", "peer", "peer after an exception", "peer after a lost node"]
+FAULTS = ["storage", "memory", "peer", "peer after an exception", "peer"]
 
 
 class Killed(BaseException):
@@ -128,7 +128,7 @@ class KillingSession(Session):
         if not self.is_dead and self._is_kill_due():
             self.is_dead = self.was_killed = True
             self.run.story.append(f"killed {where}, after step {self._step}")
-            if self.kill.fault in ("peer", "peer after a lost node"):
+            if self.kill.fault == "peer":
                 self._rescued = self._rescue()
         if self.is_dead:
             raise Killed
@@ -215,9 +215,7 @@ class KillingSession(Session):
             with suppress(NotRescued):
                 step = self.rescuer.freeze()
                 records = [each.get(step) for each in by_rank]
-                if records[0] and records[survivor]:
-                    if self.kill.fault == "peer after a lost node" and len(records) > 1:
-                        records[survivor - 1] = None
+                if all(records):
                     files, metrics = self.rescuer.files(records)
                     saved = Saved(step, metrics, _written(files), "peer")
         return on_all_ranks(saved)[survivor]

@@ -51,9 +51,11 @@ class Replicas:
         restored = session.restore() if self._equal != () else None
         self._agreed_at = restored.step if restored else 0
         self._is_synchronised = True
-        for optimizer in self._optimizers.values() if self._equal != () else ():
-            if torch_internals.has_step_hooks(optimizer):
-                optimizer.register_step_pre_hook(lambda *_: self._note_update())
+
+    def note_update(self) -> None:
+        """Note an update after `no_sync`, as in local SGD, which makes ranks differ on purpose."""
+        if self._equal != ():
+            self._is_synchronised &= not any(map(torch_internals.may_skip_all_reduce, self._ddps))
 
     def end_step(self) -> None:
         """After the first step, find out whether the replicas are equal. Every rank calls this."""
@@ -135,10 +137,6 @@ class Replicas:
             self._weights[name] = {k: v for k, v in weights.items() if f"{name}.{k}" not in edited}
         warn(f"the program changes {edited[0]} on some ranks only, so it is no longer compared.")
         return not _differing(current().gather(self.digest()))
-
-    def _note_update(self) -> None:
-        """Note an update after `no_sync`, as in local SGD, which makes ranks differ on purpose."""
-        self._is_synchronised &= not any(map(torch_internals.may_skip_all_reduce, self._ddps))
 
 
 def _unequal(values: Mapping[Any, int]) -> list[Any]:

@@ -27,7 +27,7 @@ Reference = Callable[[], torch.Tensor | None]
 class GradientsPart(TensorPart):
     """Saves the gradients of an optimizer's parameters, or of a module's that no optimizer has."""
 
-    is_large = is_kept_equal = True
+    is_large = True
 
     def __init__(
         self, holder: ModulePart | OptimizerPart, optimizers: Sequence[OptimizerPart] = ()
@@ -42,8 +42,6 @@ class GradientsPart(TensorPart):
         self._is_carried = False
         self._reload: Callable[[], None] | None = None
         self._has_hook = torch_internals.has_step_hooks(self.target)
-        if self._has_hook:
-            self.target.register_step_post_hook(self._note_update)
 
     def end_step(self) -> None:
         if seen := self._first():
@@ -91,8 +89,9 @@ class GradientsPart(TensorPart):
     def is_settled(self) -> bool:
         return self._is_kept is not None or not self._is_carried
 
-    def _note_update(self, *_: Any) -> None:
-        self._last_used = self._first()
+    def note_update(self, optimizer: Any) -> None:
+        if optimizer is self.target:
+            self._last_used = self._first()
 
     def _first(self) -> Reference | None:
         """Return a weak reference to the first gradient, which represents all of them."""

@@ -7,7 +7,7 @@ subclass.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,8 +39,6 @@ class Part:
     """Whether the object is slow to load, and so should be loaded as seldom as possible."""
     has_buffers = False
     is_optimizer = False
-    is_kept_equal = False
-    """Whether a data-parallel loop keeps the object equal on all ranks, once it is equal."""
 
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
@@ -120,28 +118,18 @@ class Part:
         """Return the `large_tensors` that all ranks update alike, from DDP's averaged gradients."""
         return []
 
-    def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Whether this rank's record of the object can replace that of a rank that left none.
-
-        None leaves the decision to the rescue, which requires that the last save found the ranks
-        equal and that `is_kept_equal` is set.
-        """
-        return None
-
     def rescued(self, at_boundary: Any) -> SavedObject:
         """Rebuild the state at a step boundary from any rank's result of `at_boundary`."""
         assert isinstance(at_boundary, SavedObject)
         return at_boundary
 
-    def watch_updates(
-        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
-    ) -> bool:
-        """Call these around each update of the object's optimizers. Return False if it has none."""
-        return False
+    def optimizers(self) -> list[Any]:
+        """Return the optimizers that the object is or holds, for the `StepTracker` to hook."""
+        held = {} if self.is_large else getattr(self, "_optimizers", {})
+        return [self.target] if self.is_optimizer else [each.target for each in held.values()]
 
-    def takes_buffers(self, rank: int) -> bool:
-        """Whether that rank's next forward pass starts from rank 0's buffers, and not its own."""
-        return False
+    def note_update(self, optimizer: Any) -> None:
+        """Called after each step of any part's optimizer."""
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         """Yield the name and the value of each tensor that must be finite."""

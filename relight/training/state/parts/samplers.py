@@ -5,8 +5,6 @@ from relight.training.state.parts.part import Entry, Part, SavedObject
 
 
 class SamplersPart(Part):
-    is_kept_equal = True
-
     def __init__(self) -> None:
         super().__init__("relight.samplers", current().sampling)
         self.end_step()

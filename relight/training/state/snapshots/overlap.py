@@ -8,17 +8,17 @@ differ.
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
 from relight.storage.threads import spawn
-from relight.training import contention, cuda, torch_internals
+from relight.training import contention, cuda
 from relight.training.session import VoidSnapshot, Writer, current
-from relight.training.state.fingerprints import checksum, is_dense
+from relight.training.state.fingerprints import is_dense
 from relight.training.state.packing import SMALL_BYTES
-from relight.training.state.parts.part import Part
-from relight.training.state.snapshots.watch import checked_writer
+from relight.training.state.snapshots.watch import Watch, checked_writer
+from relight.training.state.step_tracker import StepTracker
 from relight.training.state.trees import leaves
 
 MIN_BYTES = 32 << 20
@@ -28,11 +28,11 @@ MIN_BYTES = 32 << 20
 class Overlap:
     """Finds out whether the loop allows overlapped copies, and runs them for the `Saver`."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, tracker: StepTracker, watch: Watch) -> None:
         self.is_safe = False
         """Whether the loop was seen to leave the last snapshot's tensors alone until its update."""
-        self._session, self._parts = current(), parts
-        self._is_possible = sum(part.watch_updates(self._before_update) for part in parts) > 0
+        self._session, self._watch, self._is_possible = current(), watch, tracker.sees_updates
+        tracker.before_update.append(self._before_update)
         self._is_unchanged: Callable[[], bool] | None = None
         self._copying: Future[None] | None = None
         self._waits_since: float | None = None
@@ -42,8 +42,7 @@ class Overlap:
         if self._is_possible and not self.is_safe and self._session.may_overlap:
             tensors = _large_tensors(contents)
             if sum(tensor.nbytes for tensor in tensors) >= MIN_BYTES:
-                before = self._hash_and_versions(tensors)
-                self._is_unchanged = lambda: self._hash_and_versions(tensors) == before
+                self._is_unchanged = self._watch.remember(tensors)
 
     def begin(
         self,
@@ -91,14 +90,6 @@ class Overlap:
         if self._is_unchanged:
             self.is_safe = self._is_possible = self._is_unchanged()
             self._is_unchanged = None
-
-    def _hash_and_versions(self, tensors: Sequence[Any]) -> tuple[int, list[int]]:
-        """Return the tensors' checksum and the weights' version counters.
-
-        The counters reveal weights that are swapped out and back, which would void a copy.
-        """
-        weights = (weight for part in self._parts for _, weight in part.weights())
-        return checksum(tensors), list(map(torch_internals.version, weights))
 
     def _wait(self) -> None:
         if self._copying:

@@ -16,14 +16,13 @@ from relight.training.state.fingerprints import MemoryRange, hashing_once, is_de
 from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_write, with_checksums
 from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.position import Position
-from relight.training.state.snapshots import watch
 from relight.training.state.snapshots.overlap import Overlap, deep_copy_except, ending_with
+from relight.training.state.snapshots.watch import Watch, local_piece, writer
+from relight.training.state.step_tracker import StepTracker
 from relight.training.state.trees import leaves
 
 if TYPE_CHECKING:
     from relight.training.state.checks.replicas import Replicas
-
-ByRank = Sequence[Mapping[str, Fingerprints]]
 
 
 class Request(NamedTuple):
@@ -43,32 +42,39 @@ class Held(NamedTuple):
 
 
 class Saver:
-    def __init__(self, parts: Sequence[Part], last_saved: int, replicas: "Replicas | None") -> None:
-        self.on_compared: Callable[[ByRank], None] = lambda by_rank: None
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        last_saved: int,
+        replicas: "Replicas | None",
+        tracker: StepTracker,
+        watch: Watch,
+    ) -> None:
+        self._tracker, self._watch = tracker, watch
         self._session, self._parts, self.last_saved = current(), parts, last_saved
-        self._overlap, self._replicas = Overlap(parts), replicas
+        self._overlap, self._replicas = Overlap(tracker, watch), replicas
         self._is_proved_loadable = False
 
     def finish(self) -> None:
         """Wait for an overlapped copy, and raise `Diverged` if its weights were not finite."""
         self._overlap.finish()
 
-    @hashing_once()
-    def hold(self, is_frozen: Callable[[], bool]) -> Held | None:
+    def hold(self) -> Held | None:
         """Return a private copy for a later `save`, without a collective or a call to the worker.
 
         The weights are copied to the CPU. This returns None once a rescue has frozen this trainer.
         """
-        if is_frozen():
+        if self._tracker.is_frozen:
             return None
-        live = self._live()
-        weights = [(name, _local(weight)) for name, weight in live.weights]
+        with hashing_once(self._watch.known_hashes()):
+            live = self._live()
+        weights = [(name, local_piece(weight)) for name, weight in live.weights]
         states = {part.name: vars(snapshot) for part, snapshot in live.snapshots.items()}
         large = [states[part.name] for part in self._parts if part.is_large]
         copies: dict[MemoryRange, Any] = {}
         given = {}
         for tensor in filter(is_dense, (leaf for _, leaf in leaves([large, weights]))):
-            if is_frozen():
+            if self._tracker.is_frozen:
                 return None
             if (place := (place_of(tensor), tensor.dtype, tensor.shape)) not in copies:
                 copies[place] = tensor.detach().to("cpu", copy=True)
@@ -78,7 +84,6 @@ class Saver:
         held_weights = [(name, given[id(each)]) for name, each in weights if id(each) in given]
         return Held(snapshots, live.generators, held_weights)
 
-    @hashing_once()
     def save(
         self,
         step: int,
@@ -95,51 +100,50 @@ class Saver:
         void copy would lose it. If `held` is given, it is saved in place of the live objects.
         """
         self.finish()
-        session, rank, began = self._session, self._session.context.rank, time.monotonic()
-        metrics, last = request or Request({}, False)
-        overlaps = self._overlap.is_safe and session.may_overlap
-        snapshots, rng_states, named_weights = held or self._live()
-        for part, snapshot in snapshots.items():
-            formats.check(part.file, snapshot.state)
-        if not self._is_proved_loadable:
-            proving_since = time.monotonic()
-            loadable.prove(snapshots)
-            self._is_proved_loadable, began = True, began + time.monotonic() - proving_since
-        own = {part.name: Fingerprints.of(each) for part, each in snapshots.items()}
-        # After the loop a program may do as it likes, such as load its best weights on rank 0.
-        replicas = None if is_after_loop or held else self._replicas
-        digest = replicas.digest() if replicas else None
-        compared_s = time.monotonic() - began
-        answers = session.gather((last, own, overlaps, bool(request or held), digest))
-        lasts, by_rank, overlapping, requests, digests = zip(*answers, strict=True)
-        if replicas:
-            replicas.compare(digests, step)
-        if any(requests):
-            overlaps, overlapping = False, ()
-        if not held:
-            self.on_compared(by_rank)
-        has_ended |= any(lasts)
-        contents = files_to_write(rank, snapshots, by_rank, step, has_ended, position)
-        contents[rank_file(rank, GENERATORS)] = rng_states
-        files = {name: watch.writer(name, state) for name, state in contents.items()}
-        weights = named_weights, step, self.last_saved, bool(held) or self._is_writer(contents)
+        with hashing_once() if held else self._watch.hashing():
+            session, rank, began = self._session, self._session.context.rank, time.monotonic()
+            metrics, last = request or Request({}, False)
+            overlaps = self._overlap.is_safe and session.may_overlap
+            snapshots, rng_states, named_weights = held or self._live()
+            for part, snapshot in snapshots.items():
+                formats.check(part.file, snapshot.state)
+            if not self._is_proved_loadable:
+                proving_since = time.monotonic()
+                loadable.prove(snapshots)
+                self._is_proved_loadable, began = True, began + time.monotonic() - proving_since
+            own = {part.name: Fingerprints.of(each) for part, each in snapshots.items()}
+            # After the loop a program may do as it likes, such as load its best weights on rank 0.
+            replicas = None if is_after_loop or held else self._replicas
+            digest = replicas.digest() if replicas else None
+            compared_s = time.monotonic() - began
+            answers = session.gather((last, own, overlaps, bool(request or held), digest))
+            lasts, by_rank, overlapping, requests, digests = zip(*answers, strict=True)
+            if replicas:
+                replicas.compare(digests, step)
+            if any(requests):
+                overlaps, overlapping = False, ()
+            has_ended |= any(lasts)
+            contents = files_to_write(rank, snapshots, by_rank, step, has_ended, position)
+            contents[rank_file(rank, GENERATORS)] = rng_states
+            files = {name: writer(name, state) for name, state in contents.items()}
+            weights = named_weights, step, self.last_saved, bool(held) or self._is_writer(contents)
 
-        def take(files: Mapping[str, Writer], cost_s: Callable[[], float]) -> None:
-            session.snapshot(files, step, upload, lambda: compared_s + cost_s())
-            self.last_saved = step if upload else self.last_saved
+            def take(files: Mapping[str, Writer], cost_s: Callable[[], float]) -> None:
+                session.snapshot(files, step, upload, lambda: compared_s + cost_s())
+                self.last_saved = step if upload else self.last_saved
 
-        if overlaps:
-            self._overlap.begin(contents, divergence.check_alone(*weights), take)
+            if overlaps:
+                self._overlap.begin(contents, divergence.check_alone(*weights), take)
+                return has_ended
+            self._overlap.try_out(contents)
+            if upload and not any(overlapping):
+                refuse_if_diverged = divergence.start_check(*weights)
+                session.save(ending_with(refuse_if_diverged, files), step, metrics, sharded=True)
+                self.last_saved = step
+            else:  # Check without a collective, which some rank may no longer be able to join.
+                began, check = time.monotonic(), divergence.check_alone(*weights)
+                take(ending_with(check, files), lambda: time.monotonic() - began)
             return has_ended
-        self._overlap.try_out(contents)
-        if upload and not any(overlapping):
-            refuse_if_diverged = divergence.start_check(*weights)
-            session.save(ending_with(refuse_if_diverged, files), step, metrics, sharded=True)
-            self.last_saved = step
-        else:  # Check without a collective, which some rank may no longer be able to join.
-            began, check = time.monotonic(), divergence.check_alone(*weights)
-            take(ending_with(check, files), lambda: time.monotonic() - began)
-        return has_ended
 
     def _live(self) -> Held:
         snapshots = {part: with_checksums(part, part.snapshot()) for part in self._parts}
@@ -151,7 +155,3 @@ class Saver:
         rank = self._session.context.rank
         large = (part for part in self._parts if part.is_large)
         return not rank or any(rank_file(rank, part.file) in contents for part in large)
-
-
-def _local(value: Any) -> Any:
-    return value.to_local() if hasattr(value, "to_local") else value

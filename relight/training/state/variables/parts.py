@@ -45,28 +45,18 @@ class LoopsOwnPart(Part):
 
 
 class SmallVariablesPart(LoopsOwnPart):
-    is_kept_equal = True
-
     def __init__(self, variables: Variables) -> None:
         super().__init__("loop.variables", variables)
-        self._as_saved: Any = None
 
     def snapshot(self) -> SavedObject:
-        saved = self._variables.collection(is_strict=True).small
-        self._as_saved = _packed(saved)
-        return SavedObject(saved or None)
+        return SavedObject(self._variables.collection(is_strict=True).small or None)
 
     def at_boundary(self) -> Any:
-        return _packed(self._variables.collection().small)
+        saved = self._variables.collection().small
+        return pack(saved, values.SMALL_BYTES) if saved else None
 
     def rescued(self, at_boundary: Any) -> SavedObject:
         return self._snapshot_of(at_boundary and unpack(*at_boundary))
-
-    def can_stand_in(self, at_boundary: Any) -> bool | None:
-        """Allow a stand-in only if the variables are unchanged since a save found them equal."""
-        if not at_boundary:
-            return True
-        return None if self._as_saved and at_boundary[0] == self._as_saved[0] else False
 
 
 class LargeVariablesPart(LoopsOwnPart):
@@ -102,10 +92,3 @@ class LargeVariablesPart(LoopsOwnPart):
             for label, each in at_boundary.items()
         }
         return self._snapshot_of(saved)
-
-    def can_stand_in(self, at_boundary: Any) -> bool | None:
-        return not at_boundary
-
-
-def _packed(saved: Saved) -> tuple[bytes, list[Any]] | None:
-    return pack(saved, values.SMALL_BYTES) if saved else None
