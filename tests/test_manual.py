@@ -72,6 +72,7 @@ def test_each_block_of_python_has_a_test_below():
         "loop": 1,
         "data": 2,
         "accelerate": 1,
+        "deepspeed": 1,
         "training": 5,
         "scikit-learn": 2,
         "transformers": 1,
