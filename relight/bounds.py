@@ -134,3 +134,5 @@ S3_KEYS_REREAD_S = 0.5
 S3_PROGRESS_POLL_S = 0.25
 GCS_REWRITE_S = 1  # between two writes to one name
 IDLE_THREAD_S = 2
+MIN_SHARED_FILE_BYTES = 256 << 10  # a smaller file of a checkpoint is always stored whole
+MIN_PIECE_BYTES = 16 << 10  # a smaller tensor shares its piece with its neighbours

@@ -3,6 +3,10 @@
 The controller commits and retires checkpoints here, and `fetch`, `promote` and forks read them
 through `read_chosen`. To retire a checkpoint is to record in the log that it is no longer kept. Its
 files are deleted only after that, and only while no reader holds them (see `holds`).
+
+A file that later checkpoints borrow from (see `pieces`) stays until the last of them is retired. A
+save borrows only from checkpoints that cannot be retired before its own commit, so a file that the
+log has once let go of is never needed again, and any process may delete it.
 """
 
 import logging
@@ -16,7 +20,7 @@ from relight.job.sections import Checkpoints
 from relight.run.attempt import Progress
 from relight.run.model import Commit, File, Run
 from relight.run.records import Committed, Retired
-from relight.storage import paths, transfer
+from relight.storage import paths, pieces, transfer
 from relight.storage.backends.base import is_temporary
 from relight.storage.best_effort import best_effort
 from relight.storage.holds import Hold, remove_unless_held
@@ -36,21 +40,32 @@ def problems(run_store: Store, commit: Commit, *, hashes: bool) -> list[str]:
     if commit.folder is None:
         return []
     check = transfer.wrong_contents if hashes else transfer.wrong_sizes
-    return check(run_store.at(commit.folder), commit.files)
+    found = check(pieces.WholeFiles(run_store.at(commit.folder)), commit.files)
+    if not commit.borrows:
+        return found
+    return [f"{each}, and may take pieces from {', '.join(commit.borrows[:3])}" for each in found]
 
 
 def commit(
-    log: Log, commit: Commit, progress: Progress, settings: Checkpoints, *, pinned: int | None
+    log: Log,
+    commit: Commit,
+    progress: Progress,
+    settings: Checkpoints,
+    *,
+    pinned: int | None,
+    lenders: Collection[str] = (),
 ) -> Run:
     """Log a checkpoint whose files are all stored, and retire those that are no longer kept.
 
     `pinned` is the log index of a checkpoint that must stay, whatever the retention settings say.
+    So must those whose folders are among the `lenders`, from which pending saves may borrow.
     """
     with log.lock:
         before = log.settle()
         if commit.folder and commit.folder in _folders(before):
             return before  # an earlier call raised an error, but its record is now stored
-        retires = tuple(i for i in surplus(before, settings, commit, pinned) if i not in log.pinned)
+        staying = log.pinned | {each.index for each in stored(before) if each.folder in lenders}
+        retires = tuple(i for i in surplus(before, settings, commit, pinned) if i not in staying)
         run = log.append(Committed(commit=commit, retires=retires, progress=progress))
     _delete_retired(log.store, before, run)
     return run
@@ -81,19 +96,24 @@ def delete_unneeded(log: Log, uploading: Collection[str] = ()) -> None:
     with suppress(Replaced):
         log.settle()
     needed = set(map(_folder_of, {*_folders(log.run), *uploading}))
+    borrowed = _borrowed(log.run)
+    # An upload also writes to a borrowed file, if it finds that damaged.
+    in_use = {*uploading, *map(_folder_of, borrowed)} if uploading else set()
 
-    def is_orphan(path: str) -> bool:
+    def is_idle(path: str) -> bool:
         term = paths.term_of(path)
-        return term is not None and term <= log.term and _folder_of(path) not in needed
+        return term is not None and term <= log.term and _folder_of(path) not in in_use
 
-    def is_leftover(path: str) -> bool:
+    def is_unneeded(path: str) -> bool:
+        if is_temporary(path):
+            return is_idle(path)
         term = paths.term_of(path)
         is_known_term = term is not None and term <= log.term
-        return is_known_term and is_temporary(path) and _folder_of(path) not in uploading
+        return is_known_term and _folder_of(path) not in needed and path not in borrowed
 
     found = [f"{paths.CHECKPOINTS}/{path}" for path in log.store.sizes(paths.CHECKPOINTS)]
-    remove_unless_held(log.store, (path for path in found if is_orphan(path) or is_leftover(path)))
-    log.store.abort_uploads(only=is_orphan)
+    remove_unless_held(log.store, filter(is_unneeded, found))
+    log.store.abort_uploads(only=is_idle)
     if log.store.is_local:
         _delete_temporary_files(log)
 
@@ -115,7 +135,7 @@ def at_step(run: Run, step: int) -> Commit:
 def files_of(storage: Store, run: Run, commit: Commit) -> tuple[Store, Sequence[File]]:
     """Return the folder that holds the checkpoint, and the files in it."""
     if commit.folder:
-        return storage.at(run.run_id).at(commit.folder), commit.files
+        return pieces.WholeFiles(storage.at(run.run_id).at(commit.folder)), commit.files
     where = f"Step {commit.step} of {run.run_id} was saved as a URL"
     try:
         source = storage.elsewhere(commit.url)
@@ -169,7 +189,7 @@ def _holding_chosen(
     try:
         with Hold(store, paths.CHECKPOINTS) as hold:
             commit = choose(run := reader.existing(storage, seen.run_id))
-            hold.narrow(commit.folder or paths.CHECKPOINTS)
+            hold.narrow(commit.folder or paths.CHECKPOINTS, commit.borrows)
             yield run, commit
     finally:
         # The hold may have kept retired files from being deleted. The controller may have ended
@@ -199,8 +219,14 @@ def _delete_retired(store: Store, before: Run, after: Run) -> None:
 
 
 def _retired_files(before: Run, after: Run) -> list[str]:
-    gone = _folders(before) - _folders(after)
-    return [f"{c.folder}/{f.name}" for c in stored(before) if c.folder in gone for f in c.files]
+    kept, borrowed = _folders(after), _borrowed(after)
+    gone = (commit for commit in stored(before) if commit.folder and commit.folder not in kept)
+    found = dict.fromkeys(path for commit in gone for path in pieces.stored_paths(commit))
+    return [path for path in found if path not in borrowed and _folder_of(path) not in kept]
+
+
+def _borrowed(run: Run) -> set[str]:
+    return {path for commit in stored(run) for path in commit.borrows}
 
 
 def _folders(run: Run) -> set[str]:

@@ -28,6 +28,8 @@ EXPIRY_S = 600
 
 class _HoldFile(Data):
     folder: str
+    files: tuple[str, ...] = ()
+    """The files in other folders that the held checkpoint borrows from."""
     at: AwareDatetime
 
 
@@ -37,6 +39,7 @@ class Hold:
     def __init__(self, run_store: Store, folder: str) -> None:
         self._store = run_store.within(bounds.FIRST_TRY_S)
         self._path, self._folder = f"{paths.HOLDS}/{uuid.uuid4().hex}", folder
+        self._files: tuple[str, ...] = ()
         self._released = threading.Event()
 
     def __enter__(self) -> Self:
@@ -44,9 +47,9 @@ class Hold:
         self._renewing = spawn(self._renew)
         return self
 
-    def narrow(self, folder: str) -> None:
-        """Hold only this folder from now on."""
-        self._folder = folder
+    def narrow(self, folder: str, files: tuple[str, ...] = ()) -> None:
+        """Hold only this folder and these files from now on."""
+        self._folder, self._files = folder, files
         self._write()
 
     def __exit__(self, *exception: object) -> None:
@@ -60,7 +63,9 @@ class Hold:
             self._write()
 
     def _write(self) -> None:
-        data = _HoldFile(folder=self._folder, at=now()).model_dump_json().encode()
+        data = (
+            _HoldFile(folder=self._folder, files=self._files, at=now()).model_dump_json().encode()
+        )
         with best_effort(f"hold the files of {self._store.name}"):
             self._store.write(self._path, data, durable=False)
 
@@ -68,13 +73,14 @@ class Hold:
 def remove_unless_held(run_store: Store, files: Iterable[str]) -> None:
     """Delete the files that no reader holds."""
     if files := list(files):
-        held = _held_folders(run_store.at(paths.HOLDS))
+        held = _held_paths(run_store.at(paths.HOLDS))
         run_store.remove(file for file in files if not file.startswith(held))
 
 
-def _held_folders(holds: Store) -> tuple[str, ...]:
-    """Return the folders that are held, and delete the expired holds of killed readers."""
-    held, expired = [], []
+def _held_paths(holds: Store) -> tuple[str, ...]:
+    """Return the held folders and files, and delete the expired holds of killed readers."""
+    held: list[str] = []
+    expired = []
     # This user may have no permission to read another user's hold. That must not keep the run from
     # deleting its old checkpoints.
     with best_effort(f"read and tidy {holds.url}"):
@@ -82,7 +88,7 @@ def _held_folders(holds: Store) -> tuple[str, ...]:
             with suppress(ValidationError):  # the hold was just released, or is half written
                 hold = _HoldFile.model_validate_json(holds.read(name) or b"")
                 if (now() - hold.at).total_seconds() < EXPIRY_S:
-                    held.append(f"{hold.folder}/")
+                    held += f"{hold.folder}/", *hold.files
                 else:
                     expired.append(name)
         holds.remove(expired)

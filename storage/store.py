@@ -110,6 +110,9 @@ class Store:
         """Return a store for a folder inside this one, on the same connection."""
         return self._with(url=f"{self.url.rstrip('/')}/{path}", _root=self._full_path(path))
 
+    def parent(self) -> Store:
+        return self._with(url=self.url.rpartition("/")[0], _root=self._root.rpartition("/")[0])
+
     def within(self, timeout_s: float) -> Store:
         """Return a store for the same folder whose calls give up after at most `timeout_s`."""
         return self._with(timeout_s=min(timeout_s, self.timeout_s))

@@ -31,7 +31,7 @@ MAX_PARTS = 10_000  # S3's limit
 
 
 @dataclass(frozen=True, slots=True)
-class _Source:
+class Source:
     """A file to upload. `read` takes an offset and the most bytes to return."""
 
     path: str
@@ -73,8 +73,8 @@ def upload(
         return bytes(views[name][offset : offset + limit])
 
     try:
-        sources = [_Source(name, len(view), partial(read, name)) for name, view in views.items()]
-        _send(run_store.at(folder) if folder else run_store, sources, abandoned)
+        sources = [Source(name, len(view), partial(read, name)) for name, view in views.items()]
+        send(run_store.at(folder) if folder else run_store, sources, abandoned)
     finally:
         for view in views.values():
             view.release()
@@ -93,7 +93,7 @@ def upload_file(store: Store, file: File, fd: int) -> bool:
     def read(offset: int, limit: int) -> bytes:
         return os.pread(fd, min(limit, file.size_bytes - offset), offset)
 
-    _send(store, [_Source(file.name, file.size_bytes, read)], never)
+    send(store, [Source(file.name, file.size_bytes, read)], never)
     if not (is_same := describe_file(file.name, fd, file.size_bytes) == file):
         store.remove([file.name])
     return is_same
@@ -106,7 +106,7 @@ def copy(source: Store, files: Sequence[File], target: Store) -> None:
         return source.read_part(name, offset, limit) or b""
 
     _raise_first(source, wrong_sizes(source, files))
-    _send(target, [_Source(f.name, f.size_bytes, partial(read, f.name)) for f in files], never)
+    send(target, [Source(f.name, f.size_bytes, partial(read, f.name)) for f in files], never)
     _raise_first(source, wrong_contents(target, files))
 
 
@@ -153,15 +153,16 @@ def wrong_contents(source: Store, files: Sequence[File]) -> list[str]:
     return [problem for problem in found if problem]
 
 
-def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], bool]) -> None:
+def send(target: Store, sources: Sequence[Source], abandoned: Callable[[], bool]) -> None:
+    """Store the files durably, replacing any that exist. Each appears only once it is whole."""
     target = target.until(abandoned)
     large = [source for source in sources if len(source.offsets) > 1]
     unfinished: dict[str, Parts] = {}
 
-    def begin(source: _Source) -> None:
+    def begin(source: Source) -> None:
         unfinished[source.path] = target.begin(source.path, source.size_bytes)
 
-    def put(part: tuple[_Source, int]) -> None:
+    def put(part: tuple[Source, int]) -> None:
         if abandoned():
             raise StorageError(f"The upload to {target.url} was abandoned.")
         source, number = part
@@ -172,7 +173,7 @@ def _send(target: Store, sources: Sequence[_Source], abandoned: Callable[[], boo
         else:
             target.write(source.path, data)
 
-    def finish(source: _Source) -> None:
+    def finish(source: Source) -> None:
         unfinished[source.path].finish()
         del unfinished[source.path]
 

@@ -69,7 +69,9 @@ class TrainCalls:
         # calling `should_save` would make a cancel wait for that. Instead, a notice stops the
         # workers at the next commit.
         remove = bool(checkpoint and options.get("delete_local_checkpoint_after_upload"))
-        save_folders(_local_folder(checkpoint), step=step, metrics=metrics, remove=remove)
+        save_folders(
+            _local_folder(checkpoint), step=step, metrics=metrics, remove=remove, is_users_own=True
+        )
 
     def get_checkpoint(self) -> Any:
         from ray.train import Checkpoint

@@ -43,6 +43,9 @@ def _in_checkpoints(path: str) -> str:
     return path
 
 
+CheckpointPath = Annotated[str, AfterValidator(_in_checkpoints)]
+
+
 class Status(StrEnum):
     PENDING = "PENDING"
     RUNNING = "RUNNING"
@@ -67,10 +70,12 @@ class Commit(Data):
     step: Step
     attempt: int
     metrics: Metrics = {}
-    folder: Annotated[str, AfterValidator(_in_checkpoints)] | None = None
+    folder: CheckpointPath | None = None
     """The files' folder, relative to the run. None if the user keeps the files, at `url`."""
     url: str = ""
     files: tuple[File, ...] = ()
+    borrows: tuple[CheckpointPath, ...] = Field((), exclude_if=lambda paths: not paths)
+    """The stored files of earlier saves that hold its unchanged pieces, relative to the run."""
     rescued_from: RescuedFrom | None = None
     """For a rescue, where the state came from: a surviving rank, or a snapshot in memory."""
     is_evaluated: bool = False

@@ -164,7 +164,7 @@ def format_of(record: Record) -> int:
 
     The number makes an earlier release refuse a record that it would misread or take for damage.
     """
-    if isinstance(record, Committed) and record.parent:
+    if isinstance(record, Committed) and (record.parent or record.commit.borrows):
         return 3
     if isinstance(record, Claimed) and withholding.lacking(record.job or {}):
         return 3

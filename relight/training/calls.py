@@ -4,15 +4,14 @@ Each call checks its arguments and passes them to the current `Session`, which d
 """
 
 import functools
-import io
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from relight.training.cuda import Readback
 from relight.training.metrics import plain_metrics, plain_step
+from relight.training.pieces import copy_file, verbatim
 from relight.training.session import Checkpoint, Context, Writer, current
 
 MAX_FILES = 100_000
@@ -64,7 +63,7 @@ def save(
         return
     if not isinstance(path, str | os.PathLike) or not os.path.isdir(path):
         session.mistake(f"save needs a folder or a URL, and {str(path)!r:.200} is neither.")
-    session.save(files_in(Path(path)), step, metrics, sharded)
+    session.save(verbatim(files_in(Path(path))), step, metrics, sharded)
 
 
 def restore() -> Checkpoint | None:
@@ -111,7 +110,7 @@ def files_in(folder: Path) -> dict[str, Writer]:
         name = file.relative_to(folder).as_posix()
         if not file.is_file() or not name.isprintable():
             session.mistake(f"{str(file)!r} is not a plain file with a printable name: remove it.")
-        files[name] = functools.partial(_copy, file)
+        files[name] = functools.partial(copy_file, file)
         if len(files) > MAX_FILES:
             session.mistake(f"{folder} holds over {MAX_FILES} files: pack them into fewer.")
     return files
@@ -124,8 +123,3 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(entry)
         else:
             yield entry
-
-
-def _copy(file: Path, stream: io.RawIOBase) -> None:
-    with file.open("rb", buffering=0) as source:
-        shutil.copyfileobj(source, stream, 1 << 20)

@@ -93,7 +93,7 @@ def _save(trainable: Any, step: int, metrics: Mapping[str, Any]) -> None:
                 f"save_checkpoint returned {returned!r:.200}: it should return a dict, None or "
                 "the folder that it was given."
             )
-        save_folders(Path(folder), step=step, metrics=metrics, remove=True)
+        save_folders(Path(folder), step=step, metrics=metrics, remove=True, is_users_own=True)
 
 
 def _load(trainable: Any, folder: Path) -> None:

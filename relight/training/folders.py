@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from relight.training.calls import checked, files_in
+from relight.training.pieces import copy_open_file, verbatim
 from relight.training.session import Writer, current
 
 T = TypeVar("T")
@@ -24,13 +25,15 @@ def save_folders(
     step: int,
     metrics: Mapping[str, Any],
     remove: bool = False,
+    is_users_own: bool = False,
     more: Mapping[str, Writer] | None = None,
 ) -> None:
     """Save the ranks' folders as one checkpoint, unless no rank has any. Every rank calls this.
 
     Ranks may share a folder. If several ranks have a file of the same name, the lowest rank's is
     saved, so the copies need not be equal. With `remove`, the folder is deleted. `more` adds to
-    this rank's files, or replaces some of them.
+    this rank's files, or replaces some of them. Files that the user's own code has written are
+    stored as they are, and share no pieces with other checkpoints.
     """
     session = current()
     metrics, step = checked(metrics, step)
@@ -55,7 +58,8 @@ def save_folders(
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
         if sharded or files:
-            session.save(files | more, step, metrics, sharded)
+            files |= more
+            session.save(verbatim(files) if is_users_own else files, step, metrics, sharded)
 
 
 def gathered(value: T) -> list[T]:
@@ -77,4 +81,4 @@ def has_process_group() -> bool:
 
 def _opened(folder: Path, names: Iterable[str], stack: ExitStack) -> dict[str, Writer]:
     streams = {name: stack.enter_context((folder / name).open("rb")) for name in names}
-    return {name: functools.partial(shutil.copyfileobj, file) for name, file in streams.items()}
+    return {name: functools.partial(copy_open_file, file) for name, file in streams.items()}

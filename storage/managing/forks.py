@@ -13,7 +13,7 @@ from relight.errors import Refused, RunNotFound
 from relight.job.model import Job
 from relight.run.model import Commit, File, Parent, Run
 from relight.run.records import Committed
-from relight.storage import checkpoints, models, paths, transfer
+from relight.storage import checkpoints, models, paths, pieces, transfer
 from relight.storage.runlog import reader
 from relight.storage.runlog.log import Log
 from relight.storage.store import Store
@@ -42,7 +42,8 @@ def origin_for(storage: Store, job: Job, run: Run | None) -> Origin | None:
     if not (at and (number == "latest" or (number.isdecimal() and len(number) < 19))):
         name, number = job.start_from, ""
     if "/" in name:
-        return _of_folder(storage.elsewhere(name), int(number) if number.isdecimal() else None)
+        folder = pieces.WholeFiles(storage.elsewhere(name))
+        return _of_folder(folder, int(number) if number.isdecimal() else None)
     if number == "latest":  # a run's newest checkpoint, unless there is such a model
         is_model = models.read_model(storage, name) or not reader.load(storage.at(name))
         return _of_model(storage, job.start_from) if is_model else _of_run(storage, name, None)

@@ -108,7 +108,9 @@ def secrets_in_clear(store: Store) -> dict[str, str]:
 def write_summary(store: Store, run: Run, *, final: bool = False, durable: bool = False) -> None:
     """Store the run's summary, in the oldest format version that can represent it."""
     needs_2 = run.submission or run.job.keys() & {"evaluate", "sweep"}
-    format = 3 if withholding.lacking(run.job) else 2 if needs_2 else 1
+    commits = *run.checkpoints, *(aside.commit for aside in run.set_aside)
+    needs_3 = withholding.lacking(run.job) or any(commit.borrows for commit in commits)
+    format = 3 if needs_3 else 2 if needs_2 else 1
     summary = Summary(format=format, run=run.located("."), final=final)
     store.write(paths.SUMMARY, checksummed.encode(summary), durable=durable)
 

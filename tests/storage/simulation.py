@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+from relight import bounds
 from relight.errors import Refused, Replaced, StorageError
 from relight.job.sections import Checkpoints
 from relight.run.attempt import Progress
 from relight.run.model import Commit, OwnerInfo, Status
 from relight.run.records import Claimed, Committed, Ended, Entry, Retired
-from relight.storage import checkpoints, paths, transfer
+from relight.storage import checkpoints, paths, pieces, sharing, transfer
 from relight.storage.backends.base import Backend, Parts, Try
 from relight.storage.runlog import lease, reader
 from relight.storage.runlog.log import Log
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 RUN = "/simulated/run"
 SETTINGS = Checkpoints(keep=2)
+FROZEN = bytes(bounds.MIN_SHARED_FILE_BYTES)
 ODDS = {"none": 88, "pause": 4, "crash": 1, "error": 2, "denied": 1, "lost_reply": 3, "late": 1}
 
 
@@ -104,11 +106,18 @@ class Simulation:
 
     def _save(self, log: Log, step: int, serial: int, pinned: int | None) -> None:
         folder = paths.checkpoint_folder(log.term, 1, step, serial)
-        views = {name: memoryview(f"{folder}/{name}".encode()) for name in ("a", "b")}
-        transfer.upload(log.store, folder, views)
+        new = folder.encode()
+        frozen = FROZEN if self.random.random() < 0.8 else new.ljust(len(FROZEN))
+        views = {"a": memoryview(frozen + new), "b": memoryview(new)}
+        cuts = {"a": [(len(frozen), None), (len(new), None)]}
+        terms = sharing.Terms(step, tuple(each.folder for each in log.run.checkpoints[-1:]))
+        borrows = sharing.upload(log.store, folder, views, cuts, terms)
+        self.seen["borrowed"] += len(borrows)
         files = tuple(transfer.describe(name, view) for name, view in views.items())
         metrics = {"loss": self.random.random()}
-        commit = Commit(step=step, attempt=1, folder=folder, files=files, metrics=metrics)
+        commit = Commit(
+            step=step, attempt=1, folder=folder, files=files, metrics=metrics, borrows=borrows
+        )
         checkpoints.commit(log, commit, Progress(), SETTINGS, pinned=pinned)
         self._acknowledged.add(folder)
 
@@ -171,7 +180,9 @@ class Simulation:
         self._entries.append(entry)
         match entry.record:
             case Committed(commit=commit, retires=retires):
-                self._live[index] = [f"{RUN}/{commit.folder}/{file.name}" for file in commit.files]
+                own = "a.changes" if commit.borrows else "a", "b", pieces.index_path("a")
+                needed = *(f"{commit.folder}/{name}" for name in own), *commit.borrows
+                self._live[index] = [f"{RUN}/{path}" for path in needed]
             case Retired(commits=retires):
                 pass
             case _:
@@ -191,6 +202,8 @@ class Simulation:
         assert [commit.index for commit in log.run.checkpoints] == list(self._live)
         left = {path for path in self.files if path.startswith(f"{RUN}/checkpoints/")}
         assert left == {file for files in self._live.values() for file in files}, "files are left"
+        for commit in log.run.checkpoints:
+            assert checkpoints.problems(log.store, commit, hashes=True) == []
         self.seen["commits"] += len(logged)
 
 

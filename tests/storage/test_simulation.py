@@ -33,6 +33,7 @@ def simulate(seeds) -> Counter[str]:
 def test_there_is_one_writer_no_commit_is_lost_and_no_live_file_is_deleted():
     seen = simulate(SEEDS)
     assert seen.keys() >= {*ODDS, "commits", "Ended", "Replaced", "RunIsLive", "StorageError"}
+    assert seen["borrowed"] > len(SEEDS)
 
 
 def test_a_seed_replays_exactly():
@@ -64,6 +65,12 @@ def test_it_catches_a_create_that_overwrites(monkeypatch):
 
 def test_it_catches_a_clean_up_that_takes_a_later_term_s_files(monkeypatch):
     monkeypatch.setattr(paths, "term_of", lambda path: 0)
+    with pytest.raises(AssertionError, match="a live file is gone"):
+        simulate(range(100))
+
+
+def test_it_catches_a_borrowed_file_being_deleted_with_its_checkpoint(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_borrowed", lambda run: set())
     with pytest.raises(AssertionError, match="a live file is gone"):
         simulate(range(100))
 

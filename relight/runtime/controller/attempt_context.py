@@ -113,7 +113,8 @@ class AttemptContext:
         self.assembler.send_held_back_uploads()
         if save := pending.begin_commit():
             # If an earlier command raised, this one would never run, and the run would wait for it.
-            self.commands.insert(0, e.WriteCommit(save.as_commit(), self.ranks.progress()))
+            write = e.WriteCommit(save.as_commit(), self.ranks.progress(), pending.lenders)
+            self.commands.insert(0, write)
         while pending.dropped:
             yield pending.dropped.popleft()
 

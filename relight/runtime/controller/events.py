@@ -227,6 +227,8 @@ class WriteCommit:
 
     commit: Commit
     progress: Progress
+    lenders: frozenset[str] = frozenset()
+    """The folders of the checkpoints that must not be retired, since later saves may borrow."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -140,10 +140,11 @@ class Controller:
         match command:
             case e.Launch(rendezvous):
                 return e.Launched(self._launch(rendezvous))
-            case e.WriteCommit(commit, progress):
+            case e.WriteCommit(commit, progress, lenders):
                 restored = self._restored()  # It is kept, since the attempt may still read it.
                 progress = reporter.with_verdict(progress)
-                self._committer.write(commit, progress, restored.index if restored else None)
+                pinned = restored.index if restored else None
+                self._committer.write(commit, progress, pinned, lenders)
             case e.CleanUp(retire_from, delete_all_but):
                 self._committer.clean_up(retire_from, delete_all_but)
                 return e.CleanedUp(self._log.run.saved_step)

@@ -261,6 +261,7 @@ class UnderWay(State):
                 return self._stop_by(attempt.now + bounds.HEADLESS_SAVE_S, Stop("failed", reason))
             case e.Launched(run):
                 attempt.committed_step = run.saved_step
+                attempt.pending.begin_attempt(run.checkpoints)
                 attempt.timer.begin_attempt(run, attempt.now)
             case e.NewWorkerFailed(error):
                 attempt.do(e.Warn(f"A new worker cannot start {error.message}"))
@@ -280,6 +281,7 @@ class UnderWay(State):
                     attempt.timer.begin_training(attempt.now)
                     attempt.timer.update_intervals(attempt.now, news.recovery)
                 ranks.update(rank, news)
+                attempt.assembler.total_steps = news.total_steps
             case m.Output(points=points):
                 ranks.note_metrics(rank, points)
             case m.Held(passed):

@@ -6,6 +6,9 @@ process that uses it ends.
 Other processes on the node restore straight from a buffer. It begins with a random stamp, which
 tells them whether it still holds the save that they want. They hold a shared lock while they have
 it mapped, which keeps the worker from filling it again.
+
+A buffer keeps its bytes from one filling to the next. So a tensor whose hash shows that it is in
+place already, such as a frozen one, is not copied again.
 """
 
 import ctypes
@@ -16,17 +19,21 @@ import os
 import secrets
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO
 
+from relight import bounds
 from relight.storage.threads import background
+from relight.training.pieces import Verbatim
 from relight.training.session import Writer
 
 NAME = "relight-snapshot"
 STAMP_BYTES = 32
 ALIGNMENT = 64
 """Each file starts at a multiple of this, since torch aligns the tensors within a file to it."""
+SLACK_BYTES = 1 << 20
+"""The room before a file with hashed tensors, into which its header and earlier files may grow."""
 REMAP_BYTES = 1 << 20
 MFD_CLOEXEC = 1
 
@@ -98,18 +105,52 @@ class Filler:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._mapped = memoryview(b"")
+        self.cuts: dict[str, list[tuple[int, int | None]]] = {}
+        """The size and, if known, the hash of each piece of the last filling's large files."""
         self._end = 0
+        self._held: dict[int, tuple[int, int]] = {}
+        """The size and hash of the pieces that this filling has put in place, by their offset."""
+        self._held_before = self._held
+        self._anchors: dict[str, int] = {}
+        """The offset of each file's first hashed piece."""
         weakref.finalize(self, os.close, fd)
 
     def fill(self, files: Mapping[str, Writer]) -> dict[str, tuple[int, int]]:
         """Overwrite the buffer with these files, and return where each starts and ends."""
-        self._end, extents = STAMP_BYTES, {}
+        self._end, extents, self.cuts = STAMP_BYTES, {}, {}
+        self._held_before, self._held = self._held, {}
         for name, writer in files.items():
-            self._end = start = self._end + -self._end % ALIGNMENT
-            writer(_Stream(self))
-            extents[name] = start, self._end
+            self._end += -self._end % ALIGNMENT
+            writer(stream := _Stream(self, name))
+            extents[name] = self._end - stream.tell(), self._end
+            if stream.tell() >= bounds.MIN_SHARED_FILE_BYTES and not isinstance(writer, Verbatim):
+                self.cuts[name] = stream.cuts()
         self._map_soon()
         return extents
+
+    def anchor(self, name: str, head_bytes: int) -> None:
+        """Move the head of this file up, so that its first hashed piece lands where it did before.
+
+        Otherwise a header or an earlier file that changes its size would shift every tensor.
+        """
+        shift = self._anchors.get(name, -1) - self._end
+        if shift < 0 or shift % ALIGNMENT:
+            shift = SLACK_BYTES
+        if shift and head_bytes <= 4 * SLACK_BYTES:
+            head = os.pread(self.fd, head_bytes, self._end - head_bytes)
+            self._end += shift - head_bytes
+            self.append(memoryview(head))
+        self._anchors[name] = self._end
+
+    def put_hashed(self, size: int, digest: int, write: Callable[[], bool]) -> bool:
+        """Skip a piece that the last filling left here, or else have `write` append it."""
+        start = self._end
+        if self._held_before.get(start) == (size, digest):
+            self._end += size
+        elif not write():
+            return False
+        self._held[start] = size, digest
+        return True
 
     def append(self, data: memoryview) -> None:
         start, self._end = self._end, self._end + len(data)
@@ -139,8 +180,13 @@ def _copy(target: memoryview, data: memoryview) -> None:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, filler: Filler) -> None:
-        self._filler, self._size = filler, 0
+    """One file in a buffer. Each large write is a piece, and so is each run of small writes."""
+
+    def __init__(self, filler: Filler, name: str) -> None:
+        self._filler, self._name, self._size = filler, name, 0
+        self._pieces: list[tuple[int, int, int | None]] = []
+        """The start, end and hash of each large piece."""
+        self._is_anchored = False
 
     def writable(self) -> bool:
         return True
@@ -149,7 +195,29 @@ class _Stream(io.RawIOBase):
         if size := (view := memoryview(data)).nbytes:
             self._filler.append(view.cast("B"))
             self._size += size
+        if size >= bounds.MIN_PIECE_BYTES:
+            self._pieces.append((self._size - size, self._size, None))
         return size
+
+    def write_piece(self, size: int, digest: int | None, write: Callable[[], bool]) -> bool:
+        """Do what `training.pieces.write_piece` describes."""
+        start, count = self._size, len(self._pieces)
+        if digest is not None and not self._is_anchored:
+            self._filler.anchor(self._name, head_bytes=start)
+            self._is_anchored = True
+        is_right = write() if digest is None else self._filler.put_hashed(size, digest, write)
+        if is_right:
+            self._size = start + size
+            self._pieces[count:] = [(start, self._size, digest)]
+        return is_right
+
+    def cuts(self) -> list[tuple[int, int | None]]:
+        cuts: list[tuple[int, int | None]] = []
+        last_end = 0
+        for start, end, digest in [*self._pieces, (self._size, self._size, None)]:
+            cuts += (start - last_end, None), (end - start, digest)
+            last_end = end
+        return [(size, digest) for size, digest in cuts if size]
 
     def tell(self) -> int:
         return self._size

@@ -16,6 +16,7 @@ from relight.run.attempt import Pace, RescuedFrom
 from relight.run.data import Metrics
 from relight.run.events import Line, Point
 from relight.run.model import File
+from relight.storage.sharing import Terms
 from relight.training.session import Context, Recovery
 
 Extents = dict[str, tuple[int, int]]
@@ -172,6 +173,13 @@ class Upload:
     serial: int
     folder: str
     names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class UploadChanges(Upload):
+    """Upload only the pieces of an offer's files that the lenders have not stored already."""
+
+    terms: Terms
 
 
 @dataclass(frozen=True, slots=True)
@@ -407,6 +415,8 @@ class FilesOffered:
     """Names this offer in later messages to and from its worker."""
     files: tuple[File, ...]
     holder: Holder
+    in_pieces: frozenset[str] = frozenset()
+    """The names of the files that may share pieces with other saves, through `UploadChanges`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -438,6 +448,8 @@ class Uploaded:
     serial: int
     cost_s: float = 0
     """The processor time that the upload took away from training."""
+    borrows: tuple[str, ...] = ()
+    """The stored files of earlier saves that hold the pieces which were not uploaded."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,14 @@ The trainer asks and the worker answers: `trainer/session.py` sends most of thes
 `worker/trainer_handle.py` handles them. A rescue has a second channel, on which the worker asks.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from relight.run.data import Metrics
 from relight.runtime.protocol.messages import Extents, Launch
+from relight.storage.sharing import Cuts
 from relight.training.session import Recovery
 
 
@@ -84,6 +86,8 @@ class Copy(NamedTuple):
     extents: Extents
     stall_s: float
     """How long the copy held up training."""
+    cuts: Mapping[str, Cuts] = {}
+    """The pieces of the files that may share their unchanged ones with other saves."""
 
 
 class SaveCopied(NamedTuple):

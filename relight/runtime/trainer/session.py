@@ -97,7 +97,7 @@ class TrainerSession(Session):
             began, self._peers_s = time.monotonic(), 0
             extents = buffer.fill(self._datasets.with_records(files, step, sharded))
         self._datasets.saved(step, sharded)
-        copy = say.Copy(number, extents, time.monotonic() - began - self._peers_s)
+        copy = say.Copy(number, extents, time.monotonic() - began - self._peers_s, buffer.cuts)
         snapshot = say.SaveCopied(step, copy, metrics, sharded, waited_s=began - asked_at)
         self._worker.send(snapshot)
         self._park_if_stopping()
@@ -111,12 +111,13 @@ class TrainerSession(Session):
         except VoidSnapshot:
             self._worker.send(say.SaveVoided(step) if upload else say.SnapshotSkipped(step))
             raise
-        if number is None:
+        if number is None or buffer is None:
             self._worker.send(say.SnapshotSkipped(step, cost_s()))
-        elif upload:
-            self._worker.send(say.SaveCopied(step, say.Copy(number, extents, cost_s()), {}, True))
-        else:
-            self._worker.send(say.SnapshotCopied(step, say.Copy(number, extents, cost_s())))
+            return
+        copy = say.Copy(number, extents, cost_s(), buffer.cuts)
+        self._worker.send(
+            say.SaveCopied(step, copy, {}, True) if upload else say.SnapshotCopied(step, copy)
+        )
 
     def is_snapshot_due(self) -> bool:
         return self._action == Action.SNAPSHOT

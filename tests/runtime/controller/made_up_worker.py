@@ -62,7 +62,7 @@ class Worker:
         """`uploads` has the buffers that are being uploaded."""
         self.contents = {}
         """The attempt and the step of the save that each buffer holds."""
-        self._running = {}
+        self._running, self._borrows = {}, {}
         self._up_at = self._down_at = self._said_at = self._called_at = 0
         self.assign(rank, attempt=0, from_step=0)
 
@@ -205,6 +205,8 @@ class Worker:
                 case machine.StartUpload(buffer):
                     self.uploads.add(buffer)
                     self._running[buffer] = command
+                    is_shared = isinstance(command, machine.StartUploadOfChanges)
+                    self._borrows[buffer] = world.sharing.choose(command) if is_shared else ()
                     world.after(world.chance.random() * world.storage_s, self._uploaded, command)
                 case machine.AbortUploads():
                     for upload in self._running.values():
@@ -229,7 +231,9 @@ class Worker:
         else:
             self.world.promises.check_upload(upload.folder, self.contents[upload.buffer])
             self.world.files.setdefault(upload.folder, set()).update(upload.extents)
-            self._end_work(machine.Stored(upload.buffer, 0))
+            if "model" in upload.extents:
+                self.world.sharing.store(upload.folder, self._borrows[upload.buffer])
+            self._end_work(machine.Stored(upload.buffer, 0, self._borrows[upload.buffer]))
 
     def _end_work(self, result):
         if self.is_alive and not self.is_cut_off:
@@ -241,7 +245,9 @@ class Worker:
         if (buffer := self._handle(says.Reserve(waits))) is None:
             return None
         self.contents[buffer] = self._attempt, self.step
-        return says.Copy(buffer, dict.fromkeys(["model", *(f"ranks/{r}" for r in ranks)]), 0.01)
+        extents = dict.fromkeys(["model", *(f"ranks/{r}" for r in ranks)])
+        cuts = {"model": [(1, None)]} if self.world.program.saves == "State" else {}
+        return says.Copy(buffer, extents, 0.01, cuts)
 
     # The trainer
 

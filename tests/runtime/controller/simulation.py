@@ -25,6 +25,7 @@ from relight.runtime.controller.checkpointing.pending import PendingSaves
 from relight.runtime.controller.checkpointing.save_timer import SaveTimer
 from relight.runtime.controller.states import AttemptMachine, Ended
 from tests.runtime.controller.made_up_evaluation import Evaluation
+from tests.runtime.controller.made_up_sharing import Sharing
 from tests.runtime.controller.made_up_worker import Program, Worker
 from tests.runtime.controller.promises import Promises, state_of
 
@@ -79,7 +80,7 @@ class World:
         self.workers, self.everyone, self.files, self.commits = [], [], {}, []
         self.cancel = self.cluster_down = self.larger_size = self.refusal = None
         self.notices, self.struck, self.said, self.voided = [], [], [], set()
-        self.promises = Promises(self)
+        self.promises, self.sharing = Promises(self), Sharing(self)
         self._agenda, self._order, self._unhandled = [], itertools.count(), []
         self._faults = list(self._drawn_faults() if faults is None else faults)
         self._draws_faults = faults is None
@@ -197,12 +198,13 @@ class World:
                 self.workers[rank].is_lost = True
             case e.ProbeCluster():
                 return self.cluster_down
-            case e.WriteCommit(commit):
-                self.after(chance.random() * min(self.storage_s, 5), self._written, commit)
+            case e.WriteCommit(commit, _, lenders):
+                self.after(chance.random() * min(self.storage_s, 5), self._written, commit, lenders)
             case e.CleanUp(_, delete_all_but):
                 if delete_all_but is not None:
                     kept = {commit.folder for commit in self.commits} | delete_all_but
                     self.files = {k: v for k, v in self.files.items() if k in kept}
+                    self.sharing.clean_up(delete_all_but)
                 return e.CleanedUp(self.commits[-1].step if self.commits else 0)
             case e.Say(text) | e.Warn(text):
                 self.said.append(text)
@@ -240,7 +242,8 @@ class World:
         if workers is self.workers:
             self.deliver(e.DatasetsSplit())
 
-    def _written(self, commit):
+    def _written(self, commit, lenders):
+        self.sharing.commit(commit, lenders)
         self.commits.append(commit)
         self.promises.writing = None
         self.evaluation.committed(commit)
@@ -329,7 +332,7 @@ def simulate(seeds):
         seen.update(record.outcome for record in world.records)
         seen.update([type(world.refusal).__name__] if world.refusal else [])
         seen.update(f"rescued from {c.rescued_from}" for c in world.commits if c.rescued_from)
-        seen.update([*world.promises.seen, *world.evaluation.seen()])
+        seen.update([*world.promises.seen, *world.sharing.seen, *world.evaluation.seen()])
         seen["commits"] += len(world.commits)
         seen["handed over"] += len(world.records) > 1 and world.records[0].pending_step is not None
     return seen

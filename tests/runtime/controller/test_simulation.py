@@ -23,6 +23,7 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     assert all(seen[end] for end in ("finished", "failed", "preempted", "resized", "cancelled"))
     assert all(seen[each] > 25 for each in ("rescued from peer", "rescued from memory"))
     assert all(seen[each] for each in ("handed over", "Displaced", "PartVoided", "UrlOffered"))
+    assert seen["borrowed from a pending save"] > 25
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,8 @@ def give_up_without_trying_the_snapshots(state, why_no_peer):
     [
         (StepBarrier, "_release", release_after_the_slowest, "has passed the agreed step"),
         (PendingSaves, "lose", take_a_lost_upload_for_stored, "before it was stored"),
-        (PendingSaves, "begin_clean_up", sweep_all_that_is_not_committed, "stored|swept"),
+        (PendingSaves, "begin_clean_up", sweep_all_that_is_not_committed, "stored|swept|deleted"),
+        (PendingSaves, "lenders", frozenset(), "a borrowed file was deleted"),
         (diagnosis, "cause_first", tuple, "is not the true cause"),
         (states.Rescuing, "_fall_back", give_up_without_trying_the_snapshots, "went unused"),
         (SaveMachine, "_abandon", answer_abandon_at_once, "abandoned, yet uploading"),

@@ -16,11 +16,15 @@ class Committer:
         self._log, self._settings, self._wake = log, settings, wake
         self._writing: Future[Run] | None = None
 
-    def write(self, commit: Commit, progress: Progress, pinned: int | None) -> None:
-        """Begin a commit that does not retire checkpoint `pinned`. No other may be under way."""
+    def write(
+        self, commit: Commit, progress: Progress, pinned: int | None, lenders: Collection[str]
+    ) -> None:
+        """Begin a commit that retires neither `pinned` nor `lenders`. No other may be under way."""
         log, settings = self._log, self._settings
         self._writing = spawn(
-            lambda: checkpoints.commit(log, commit, progress, settings, pinned=pinned)
+            lambda: checkpoints.commit(
+                log, commit, progress, settings, pinned=pinned, lenders=lenders
+            )
         )
         self._writing.add_done_callback(lambda _: self._wake())
 

@@ -7,11 +7,14 @@
 not to an attempt: a whole save can be restored from the workers' memory, so the next attempt need
 not wait for its upload. Each attempt has an `Assembler`, which checks the parts that its ranks
 offer, adds them to the pending saves, and orders their uploads.
+
+A save may borrow its unchanged pieces from the newest checkpoint, and from the pending save before
+it. Until it is committed, neither retention nor a clean-up may delete what these lenders stored.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import reduce
@@ -21,7 +24,7 @@ from relight.run.attempt import RescuedFrom
 from relight.run.metrics import merged
 from relight.run.model import Commit, File
 from relight.runtime.protocol import messages as m
-from relight.storage import paths
+from relight.storage import paths, sharing
 
 MAX_INCOMPLETE = 1_000
 REMEMBERED_URLS = 10_000
@@ -40,6 +43,15 @@ class SaveState(Enum):
     """A worker has voided or displaced its part. The save is dropped once all ranks have offered
     theirs, since a part that came later would otherwise begin a new save."""
     DROPPED = auto()
+
+
+@dataclass(frozen=True)
+class Loan:
+    """The earlier saves from which a save may borrow pieces."""
+
+    pending: "Save | None"
+    """The lender that was not committed yet, and so may itself be borrowing."""
+    terms: sharing.Terms
 
 
 @dataclass(eq=False)
@@ -61,6 +73,10 @@ class Save:
     holders: dict[str, m.Holder] = field(default_factory=dict)
     """The buffers that hold its files, by the id of their worker."""
     upload_cost_s: float = 0
+    loan: Loan | None = None
+    """It is None if the save has no file in pieces, and again once the save is committed."""
+    borrows: set[str] = field(default_factory=set)
+    """The stored files that the workers have borrowed from."""
 
     @property
     def is_whole(self) -> bool:
@@ -87,6 +103,7 @@ class Save:
             folder=self.folder,
             url=self.url,
             files=tuple(file for _, (file, _) in sorted(self.files.items())),
+            borrows=tuple(sorted(self.borrows)),
             rescued_from=self.rescued_from,
         )
 
@@ -105,6 +122,9 @@ class PendingSaves:
         self.needs_clean_up = False
         """Whether storage may hold files of a dropped save."""
         self._uploads: dict[tuple[str, int], Save] = {}
+        self._newest_folder: str | None = None
+        """The folder of the newest checkpoint, or of the save that is being committed."""
+        self._sections = itertools.cycle(range(sharing.SECTIONS))
 
     @property
     def is_idle(self) -> bool:
@@ -121,6 +141,28 @@ class PendingSaves:
     def uploaders(self) -> frozenset[str]:
         return frozenset(worker for worker, _ in self._uploads)
 
+    @property
+    def lenders(self) -> frozenset[str]:
+        """The folders of the saves and checkpoints from which pending saves may yet borrow."""
+        return frozenset(
+            folder for loan in _loans(self.saves.values()) for folder in loan.terms.lenders
+        )
+
+    def begin_attempt(self, checkpoints: Sequence[Commit]) -> None:
+        """Note the run's checkpoints, which an earlier controller may have committed."""
+        if not self.committing:
+            self._newest_folder = checkpoints[-1].folder if checkpoints else None
+
+    def lend_to(self, save: Save, sections: Collection[int] | None) -> sharing.Terms:
+        """Choose a save's lenders, once. With no `sections`, the next one in turn is read back."""
+        if not save.loan:
+            before = itertools.takewhile(lambda each: each is not save, self.saves.values())
+            pending = next((each for each in reversed(list(before)) if each.loan), None)
+            lenders = tuple(filter(None, (pending and pending.folder, self._newest_folder)))
+            sections = (next(self._sections),) if sections is None else sections
+            save.loan = Loan(pending, sharing.Terms(save.step, lenders, sections))
+        return save.loan.terms
+
     def add_offer(self, save: Save, rank: int, worker: str, offer: m.Offer) -> None:
         save.offers[rank] = offer
         save.missing.discard(rank)
@@ -135,6 +177,7 @@ class PendingSaves:
     def hear(self, worker: str, news: m.News) -> None:
         match news:
             case m.Uploaded(serial, cost_s) if save := self._uploads.pop((worker, serial), None):
+                save.borrows.update(news.borrows)
                 save.uploading.discard(worker)
                 save.upload_cost_s = max(save.upload_cost_s, cost_s)
                 self._advance(save)
@@ -179,24 +222,25 @@ class PendingSaves:
             return None
         self.committing = self.saves.pop(key)
         self.committing.state = SaveState.COMMITTING
+        self._newest_folder = self.committing.folder
         return self.committing
 
     def end_commit(self) -> Save:
         assert self.committing
         self.last_committed, self.committing = self.committing, None
-        self.last_committed.state = SaveState.COMMITTED
+        self.last_committed.state, self.last_committed.loan = SaveState.COMMITTED, None
         return self.last_committed
 
     def begin_clean_up(self) -> frozenset[str]:
         """Return the uncommitted folders that the clean-up of storage must not delete.
 
-        A dropped save whose upload is still running is among them, and needs a later clean-up.
+        A dropped save whose upload is still running is among them, and so is one that has lent to
+        a pending save. Both need a later clean-up.
         """
-        self.needs_clean_up = any(
-            save.state is SaveState.DROPPED for save in self._uploads.values()
-        )
-        spared = *self.saves.values(), self.committing, *self._uploads.values()
-        return frozenset(save.folder for save in spared if save and save.folder)
+        uncommitted = *self.saves.values(), self.committing
+        in_use = *self._uploads.values(), *(loan.pending for loan in _loans(uncommitted))
+        self.needs_clean_up = any(save and save.state is SaveState.DROPPED for save in in_use)
+        return frozenset(save.folder for save in (*uncommitted, *in_use) if save and save.folder)
 
     def _advance(self, save: Save) -> None:
         """A STORED save that is not sharded is UPLOADING again if another rank adds files to it."""
@@ -223,6 +267,8 @@ class Assembler:
         """Whether the attempt is stopping, and has a deadline for that."""
         self.warned_ranks: Collection[int] = ()
         """The ranks whose nodes are about to go away. Their uploads get the bandwidth first."""
+        self.total_steps: int | None = None
+        """The step at which training will end, if the trainers have said so."""
         self.contested_step: int | None = None
         """The step for which ranks saved different URLs. One of them may be committed already."""
         self._pending, self._saves = pending, pending.saves
@@ -334,12 +380,25 @@ class Assembler:
                     f"{file.name!r} at step {save.step}. Put the rank in the file's name."
                 )
         upload = m.Upload(offer.serial, save.folder, tuple(names))
+        if offer.in_pieces.intersection(names):
+            terms = self._pending.lend_to(save, self._sections_to_check(save))
+            upload = m.UploadChanges(upload.serial, upload.folder, upload.names, terms)
         # Only the stop's save may be held back, because no later save waits for its buffer.
         may_wait = offer.part.purpose is m.Purpose.STOP and rank not in self.warned_ranks
         if may_wait and self.is_waiting_for_warned_ranks:
             self._held_back.append((rank, upload))
         else:
             self._send(upload, rank)
+
+    def _sections_to_check(self, save: Save) -> Collection[int] | None:
+        """A hurried stop has no time to read borrowed bytes back. The last save reads them all.
+
+        After the last save, no tensors are left from which a damaged file could be repaired.
+        """
+        if self.is_hurried:
+            return ()
+        is_last = self.total_steps is not None and save.step >= self.total_steps
+        return range(sharing.SECTIONS) if is_last else None
 
     def _is_overtaken(self, save: Save) -> bool:
         """Once a hurried stop has stored its save, an older one is kept only for its metrics."""
@@ -362,6 +421,16 @@ class Assembler:
                 f"ranks saved different URLs for step {step} ({listed}). Save one URL."
             )
         return len(urls) == 1
+
+
+def _loans(saves: Iterable[Save | None]) -> Iterator[Loan]:
+    """Yield these saves' loans, and those of the dropped saves that have lent to them."""
+    for save in filter(None, saves):
+        loan = save.loan
+        while loan:
+            yield loan
+            lender = loan.pending
+            loan = lender.loan if lender and lender.state is SaveState.DROPPED else None
 
 
 def _check_layout(save: Save) -> None:

@@ -16,7 +16,7 @@ from relight.run.model import File
 from relight.runtime.files.scratch import Scratch
 from relight.runtime.protocol.messages import Source
 from relight.runtime.worker.checkpoints import peers
-from relight.storage import transfer
+from relight.storage import pieces, transfer
 from relight.storage.store import Store
 
 
@@ -33,10 +33,10 @@ class Restores:
         """Return a folder with the files. A wait for their upload ends if the trainer is `gone`."""
         folder = self._folder / which
         if source.folder is None:
-            store, inner = self._storage.elsewhere(source.url), ""
+            store = self._storage.elsewhere(source.url)
             files = self._survey(store, which)
         else:
-            store, inner, files = self._storage, source.folder, list(source.files)
+            store, files = pieces.WholeFiles(self._storage.at(source.folder)), list(source.files)
         wanted = None if names is None else set(names)
         files = [file for file in files if wanted is None or file.name in wanted]
 
@@ -53,7 +53,13 @@ class Restores:
             while missing() and not (source.is_stored or self.upload_ended.wait(0.05)):
                 if gone.is_set():
                     return folder
-            transfer.download(store, inner, missing(), folder)
+            try:
+                transfer.download(store, "", missing(), folder)
+            except CheckpointDamaged:
+                # If the damaged file is shared, only memory can still save the run.
+                self._ask_peers(source, missing(), folder)
+                if missing():
+                    raise
         return folder
 
     def clear_earlier(self) -> None:

@@ -13,6 +13,7 @@ thread. `saves.py` carries out its commands on a real worker, and the simulation
 
 import itertools
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from relight.run.data import Metrics
 from relight.run.model import File
 from relight.runtime.protocol import messages as m
 from relight.runtime.protocol import trainer_messages as says
+from relight.storage.sharing import Cuts, Terms
 
 BUFFERS = 2
 
@@ -52,6 +54,14 @@ class StartUpload:
     extents: m.Extents
     overtakes: bool
     """Whether an upload that is already running must pause until this one has ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class StartUploadOfChanges(StartUpload):
+    """Upload only the new pieces of these files, and repair the stored ones if they are damaged."""
+
+    cuts: Mapping[str, Cuts]
+    terms: Terms
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +98,7 @@ class Hashed:
 class Stored:
     buffer: int
     cost_s: float
+    borrows: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +135,7 @@ class Copied:
     """The buffer holds this rank's part of a save, which is offered once it has been hashed."""
 
     part: m.Part
-    extents: m.Extents
+    copy: says.Copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +144,7 @@ class Offered:
 
     serial: int
     purpose: m.Purpose
-    extents: m.Extents
+    copy: says.Copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,13 +264,14 @@ class SaveMachine:
         )
 
     def _hash(self, copy: says.Copy, part: m.Part) -> None:
-        self.buffers[copy.buffer], self._last_filled = Copied(part, copy.extents), copy.buffer
+        self.buffers[copy.buffer], self._last_filled = Copied(part, copy), copy.buffer
         self._put_in_line(Hash(copy.buffer, copy.extents))
 
     def _offer(self, hashed: Hashed) -> None:
         copied, serial = self._buffers_in(Copied)[hashed.buffer], next(self._serials)
-        self.buffers[hashed.buffer] = Offered(serial, copied.part.purpose, copied.extents)
-        self._line[0] = m.FilesOffered(copied.part, serial, hashed.files, hashed.holder)
+        self.buffers[hashed.buffer] = Offered(serial, copied.part.purpose, copied.copy)
+        in_pieces = frozenset(copied.copy.cuts)
+        self._line[0] = m.FilesOffered(copied.part, serial, hashed.files, hashed.holder, in_pieces)
         self._advance_line()
 
     def _put_in_line(self, item: Hash | m.News) -> None:
@@ -277,9 +289,14 @@ class SaveMachine:
     def _queue_upload(self, order: m.Upload) -> None:
         offers = self._buffers_in(Offered)
         [buffer] = (buffer for buffer in offers if offers[buffer].serial == order.serial)
-        extents = {name: offers[buffer].extents[name] for name in order.names}
+        copy = offers[buffer].copy
+        extents = {name: copy.extents[name] for name in order.names}
         overtakes = self._is_hurried and offers[buffer].purpose is m.Purpose.STOP
         upload = StartUpload(buffer, order.folder, extents, overtakes)
+        if isinstance(order, m.UploadChanges):
+            upload = StartUploadOfChanges(
+                buffer, order.folder, extents, overtakes, copy.cuts, order.terms
+            )
         self.buffers[buffer] = Queued(order.serial, upload)
         self._start_uploads()
 
@@ -294,8 +311,8 @@ class SaveMachine:
     def _end_work(self, result: Stored | WorkFailed) -> None:
         was_last_to_abort = self._buffers_in(Aborting).keys() == {result.buffer}
         match self.buffers[result.buffer], result:
-            case Uploading(serial), Stored(cost_s=cost_s):
-                self._commands.append(m.Uploaded(serial, cost_s))
+            case Uploading(serial), Stored(cost_s=cost_s, borrows=borrows):
+                self._commands.append(m.Uploaded(serial, cost_s, borrows))
             case Aborting(), WorkFailed(error=Error(kind="storage")):
                 pass  # An aborted upload ends with this error.
             case Copied(), WorkFailed(error=error):

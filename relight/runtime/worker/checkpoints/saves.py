@@ -15,7 +15,7 @@ from relight.runtime.protocol.messages import Holder, News
 from relight.runtime.protocol.trainer_messages import Reserve
 from relight.runtime.worker.checkpoints import peers
 from relight.runtime.worker.checkpoints import save_machine as machine
-from relight.storage import transfer
+from relight.storage import sharing, transfer
 from relight.storage.store import Store
 from relight.storage.threads import background
 from relight.training import contention
@@ -121,6 +121,12 @@ class Saves:
 
         buffer, cost_s = self._buffers[order.buffer], contention.start_measuring(time.process_time)
         views = buffers.views(buffer.fd, order.extents)
+        borrows: tuple[str, ...] = ()
         with self._overtaking if order.overtakes else nullcontext():
-            transfer.upload(buffer.store, order.folder, views, abandoned=is_aborted)
-        return machine.Stored(order.buffer, cost_s())
+            if isinstance(order, machine.StartUploadOfChanges):
+                borrows = sharing.upload(
+                    buffer.store, order.folder, views, order.cuts, order.terms, abandoned=is_aborted
+                )
+            else:
+                transfer.upload(buffer.store, order.folder, views, abandoned=is_aborted)
+        return machine.Stored(order.buffer, cost_s(), borrows)
