@@ -34,6 +34,7 @@ ALIGNMENT = 64
 """Each file starts at a multiple of this, since torch aligns the tensors within a file to it."""
 SLACK_BYTES = 1 << 20
 """The room before a file with hashed tensors, into which its header and earlier files may grow."""
+MAX_MOVED_BYTES = 16 << 20
 REMAP_BYTES = 1 << 20
 MFD_CLOEXEC = 1
 
@@ -111,8 +112,8 @@ class Filler:
         self._held: dict[int, tuple[int, int]] = {}
         """The size and hash of the pieces that this filling has put in place, by their offset."""
         self._held_before = self._held
-        self._anchors: dict[str, int] = {}
-        """The offset of each file's first hashed piece."""
+        self._offsets: dict[str, list[int]] = {}
+        """Where the large pieces of each file were last put."""
         weakref.finalize(self, os.close, fd)
 
     def fill(self, files: Mapping[str, Writer]) -> dict[str, tuple[int, int]]:
@@ -122,25 +123,27 @@ class Filler:
         for name, writer in files.items():
             self._end += -self._end % ALIGNMENT
             writer(stream := _Stream(self, name))
-            extents[name] = self._end - stream.tell(), self._end
+            start = self._end - stream.tell()
+            extents[name] = start, self._end
             if stream.tell() >= bounds.MIN_SHARED_FILE_BYTES and not isinstance(writer, Verbatim):
                 self.cuts[name] = stream.cuts()
+                self._offsets[name] = [start + offset for offset, _, _ in stream.pieces]
         self._map_soon()
         return extents
 
-    def anchor(self, name: str, head_bytes: int) -> None:
-        """Move the head of this file up, so that its first hashed piece lands where it did before.
+    def anchor(self, name: str, piece: int, head_bytes: int) -> None:
+        """Move what the file has so far, so that its next large piece lands where it did before.
 
         Otherwise a header or an earlier file that changes its size would shift every tensor.
         """
-        shift = self._anchors.get(name, -1) - self._end
+        offsets = self._offsets.get(name, ())
+        shift = offsets[piece] - self._end if piece < len(offsets) else -1
         if shift < 0 or shift % ALIGNMENT:
             shift = SLACK_BYTES
-        if shift and head_bytes <= 4 * SLACK_BYTES:
+        if shift and head_bytes <= MAX_MOVED_BYTES:
             head = os.pread(self.fd, head_bytes, self._end - head_bytes)
             self._end += shift - head_bytes
             self.append(memoryview(head))
-        self._anchors[name] = self._end
 
     def put_hashed(self, size: int, digest: int, write: Callable[[], bool]) -> bool:
         """Skip a piece that the last filling left here, or else have `write` append it."""
@@ -184,7 +187,7 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, filler: Filler, name: str) -> None:
         self._filler, self._name, self._size = filler, name, 0
-        self._pieces: list[tuple[int, int, int | None]] = []
+        self.pieces: list[tuple[int, int, int | None]] = []
         """The start, end and hash of each large piece."""
         self._is_anchored = False
 
@@ -196,25 +199,25 @@ class _Stream(io.RawIOBase):
             self._filler.append(view.cast("B"))
             self._size += size
         if size >= bounds.MIN_PIECE_BYTES:
-            self._pieces.append((self._size - size, self._size, None))
+            self.pieces.append((self._size - size, self._size, None))
         return size
 
     def write_piece(self, size: int, digest: int | None, write: Callable[[], bool]) -> bool:
         """Do what `training.pieces.write_piece` describes."""
-        start, count = self._size, len(self._pieces)
+        start, count = self._size, len(self.pieces)
         if digest is not None and not self._is_anchored:
-            self._filler.anchor(self._name, head_bytes=start)
+            self._filler.anchor(self._name, piece=count, head_bytes=start)
             self._is_anchored = True
         is_right = write() if digest is None else self._filler.put_hashed(size, digest, write)
         if is_right:
             self._size = start + size
-            self._pieces[count:] = [(start, self._size, digest)]
+            self.pieces[count:] = [(start, self._size, digest)]
         return is_right
 
     def cuts(self) -> list[tuple[int, int | None]]:
         cuts: list[tuple[int, int | None]] = []
         last_end = 0
-        for start, end, digest in [*self._pieces, (self._size, self._size, None)]:
+        for start, end, digest in [*self.pieces, (self._size, self._size, None)]:
             cuts += (start - last_end, None), (end - start, digest)
             last_end = end
         return [(size, digest) for size, digest in cuts if size]

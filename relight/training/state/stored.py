@@ -24,15 +24,28 @@ def opened(source: Readable, storage_options: Mapping[str, Any] | None) -> Itera
     """Open the source as a `Checkpoint`. Downloaded files are deleted when the block ends."""
     if isinstance(source, Checkpoint):
         yield source
-    elif isinstance(source, str | os.PathLike):
+    elif isinstance(source, str | os.PathLike) and not _is_in_pieces(Path(source)):
         yield _in_folder(Path(source))
     else:
         # Imported late, since a trainer that reads no other run needs neither fsspec nor pydantic.
+        from relight.storage import pieces, transfer
         from relight.storage.store import Store
 
         with tempfile.TemporaryDirectory() as folder:
-            found = in_storage(Store(source.url, storage_options), source.files, Path(folder))
-            yield replace(found, step=source.step, metrics=source.metrics)
+            if isinstance(source, str | os.PathLike):
+                store = pieces.WholeFiles(Store(source))
+                yield in_storage(store, transfer.survey(store), Path(folder))
+            else:
+                store = pieces.WholeFiles(Store(source.url, storage_options))
+                found = in_storage(store, source.files, Path(folder))
+                yield replace(found, step=source.step, metrics=source.metrics)
+
+
+def _is_in_pieces(folder: Path) -> bool:
+    """Whether this is a checkpoint's folder in a run's storage, which may lack some whole files."""
+    from relight.storage.pieces import CHANGES, INDEXES
+
+    return (folder / INDEXES).is_dir() and any(folder.rglob(f"*{CHANGES}"))
 
 
 def _in_folder(folder: Path) -> Checkpoint:

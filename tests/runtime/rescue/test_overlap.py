@@ -11,7 +11,7 @@ import relight
 from relight.errors import Diverged
 from relight.training.session import VoidSnapshot, current
 from relight.training.state.fingerprints import fingerprint
-from relight.training.state.snapshots import overlap, watch
+from relight.training.state.snapshots import overlap, writers
 from tests.runtime.rescue.program import Count
 from tests.training import ranks
 
@@ -107,12 +107,12 @@ def test_a_loop_that_swaps_its_weights_out_and_back_is_never_overlapped(train):
 
 
 def test_a_change_of_one_element_that_is_undone_within_a_tensors_copy_still_voids_it():
-    view = (weight := torch.ones(watch.CHUNK_BYTES // 2)).numpy()
-    write = watch.checked_writer("model.pt", {"weight": weight}, [weight], VoidSnapshot())
+    view = (weight := torch.ones(writers.CHUNK_BYTES // 2)).numpy()
+    write = writers.checked_writer("model.pt", {"weight": weight}, [weight], VoidSnapshot())
 
     class Edited(ranks.Unseekable):
         def write(self, chunk):
-            if len(chunk) == watch.CHUNK_BYTES:
+            if len(chunk) == writers.CHUNK_BYTES:
                 view[-7] *= -1
             return super().write(chunk)
 
@@ -124,7 +124,7 @@ def test_a_change_of_one_element_that_is_undone_within_a_tensors_copy_still_void
 
 def test_two_tensors_that_have_traded_their_values_void_the_copy():
     state = {"model": torch.zeros(100, 100), "average": torch.ones(100, 100)}
-    write = watch.checked_writer("model.pt", state, state.values(), VoidSnapshot())
+    write = writers.checked_writer("model.pt", state, state.values(), VoidSnapshot())
     state["model"].data.fill_(1), state["average"].data.fill_(0)
     with pytest.raises(VoidSnapshot):
         write(ranks.Unseekable())

@@ -17,7 +17,8 @@ from relight.training import contention, cuda
 from relight.training.session import VoidSnapshot, Writer, current
 from relight.training.state.fingerprints import is_dense
 from relight.training.state.packing import SMALL_BYTES
-from relight.training.state.snapshots.watch import Watch, checked_writer
+from relight.training.state.snapshots.watch import Watch
+from relight.training.state.snapshots.writers import checked_writer
 from relight.training.state.step_tracker import StepTracker
 from relight.training.state.trees import leaves
 

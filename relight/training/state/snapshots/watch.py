@@ -3,23 +3,20 @@
 Hashing a large model at each step would take too long. So the `Watch` has torch flag each tensor
 that anything asks to write to, and hashes only the tensors that cannot be flagged. From that a
 rescue knows that the tensors are still those of the step boundary, and a save knows the hashes of
-a frozen model. `checked_writer` serves any copy that runs beside training.
+a frozen model.
 """
 
 import ctypes
 import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import xxhash
 
 from relight.training import torch_internals
-from relight.training.session import Writer, current
-from relight.training.state import formats
+from relight.training.session import current
 from relight.training.state.fingerprints import (
     KnownHashes,
     MemoryRange,
@@ -28,15 +25,12 @@ from relight.training.state.fingerprints import (
     hashing_once,
     is_dense,
     place_of,
-    sums_of,
 )
 from relight.training.state.parts.part import Part
+from relight.training.state.snapshots.writers import writer as writer
 from relight.training.state.step_tracker import StepTracker
-from relight.training.state.trees import leaves, mapped
 
 HEAD_BYTES = 64
-CHUNK_BYTES = 1 << 20
-"""A chunk of this size stays in the processor's cache while it is copied, hashed and written."""
 
 
 class Summary(NamedTuple):
@@ -251,63 +245,3 @@ def local_piece(tensor: Any) -> Any:
 
 def _is_frozen(tensor: Any) -> bool:
     return isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
-
-
-def checked_writer(name: str, state: Any, tensors: Iterable[Any], void: Exception) -> Writer:
-    """Return a writer that raises `void` if it writes other bytes than `tensors` hold now."""
-    places = set(map(place_of, tensors))
-    watched = (leaf for _, leaf in leaves(state) if is_dense(leaf) and place_of(leaf) in places)
-    storages = {place_of(whole): whole for whole in map(_whole_storage, watched) if whole.nbytes}
-    expected = [(each.nbytes, each.is_cpu, digest(each)) for each in storages.values()]
-    write = writer(name, state)
-
-    def write_and_check(stream: Any) -> None:
-        due = deque(expected)
-
-        def write_piece(data: Any) -> int:
-            # torch.save writes each storage in one piece, in the order in which it met them.
-            if not due or len(data) != due[0][0]:
-                stream.write(data)
-            elif _write_and_hash(stream.write, memoryview(data), due[0][1]) == due[0][2]:
-                due.popleft()
-            return len(data)
-
-        proxy: Any = SimpleNamespace(write=write_piece, flush=stream.flush)
-        write(proxy)
-        if due:
-            raise void
-
-    return write_and_check if expected else write
-
-
-def writer(name: str, state: Any) -> Writer:
-    """Return a writer that leaves the tensors' flags set, which plain `torch.save` would clear."""
-    # JSON holds no tensors, and walking the generators' thousands of numbers would be slow.
-    if name.endswith(".json"):
-        return formats.unchecked_writer(name, state)
-    storages: dict[Any, Any] = {}
-
-    def unflagged(_: object, leaf: Any) -> Any:
-        return torch_internals.alias(leaf, storages) if is_dense(leaf) and leaf.is_cpu else leaf
-
-    return lambda stream: formats.unchecked_writer(name, mapped(state, unflagged))(stream)
-
-
-def _whole_storage(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
-def _write_and_hash(write: Callable[[Any], object], data: memoryview, is_cpu: bool) -> int:
-    hasher = xxhash.xxh3_64()
-    if is_cpu:
-        for start in range(0, len(data), CHUNK_BYTES):
-            write(chunk := bytes(data[start : start + CHUNK_BYTES]))  # training cannot change this
-            hasher.update(chunk)
-    else:  # torch has made a copy on the host already
-        import numpy
-
-        write(data)
-        for sums in sums_of(numpy.frombuffer(data, numpy.uint8), numpy.int32):
-            hasher.update(sums.tobytes())
-    return hasher.intdigest()
