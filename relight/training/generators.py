@@ -1,21 +1,32 @@
-"""Captures, restores and seeds the global random generators of Python, NumPy and torch.
+"""Captures, restores and seeds the random generators of Python, NumPy and torch.
 
-`State` saves their states with each checkpoint, and the loaders seed them or put them back.
-`capture` and `seed` skip a library that the program has not imported.
+Each checkpoint holds the states of the global ones. The readers of data also seed or put back those
+that a dataset, a sampler or a transform holds. A library that is not imported is skipped.
 """
 
 import hashlib
 import importlib
-import itertools
 import random
 import sys
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import xxhash
+
 Generators = dict[str, Any]
 """The generators' states as JSON values, keyed by library. `seeded` gives a seed in their place."""
+States = dict[str, Any]
+"""The states of named generators, in the form that is quickest to take and to put back."""
+
+SEARCH_DEPTH = 7
+"""Enough levels to reach `loaders[0].dataset.dataset.transform.transforms[0].generator`."""
+MAX_ITEMS = 64
+"""A list or dict with more items is assumed to hold data, and is not searched for generators."""
+BACK_REFERENCES = ("_iterator", "trainer", "_trainer")
+"""The attributes that lead from a loader to its iterator, and from a dataset to a whole trainer."""
 
 
 def capture() -> Generators:
@@ -71,38 +82,110 @@ def seed_cpu(key: str) -> None:
         torch.default_generator.manual_seed(_seed_for(key, "torch"))
 
 
+def global_ones() -> dict[str, Any]:
+    """Return the CPU's global generator of each library that the program has imported."""
+    found: dict[str, Any] = {"python": random}
+    if numpy := sys.modules.get("numpy"):
+        found["numpy"] = numpy.random
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.default_generator
+    return found
+
+
+def held_by(root: Any) -> dict[str, Any]:
+    """Return the generators within an object, such as a dataset's transforms, by their paths.
+
+    An object that counts its `epoch` is returned too, under a path that ends with `.epoch`.
+    """
+    found, kinds = {}, _generator_types()
+    queue, seen = [("", root, SEARCH_DEPTH)], {id(root)}
+    for path, value, levels in queue:
+        children = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
+        if type(value) in kinds:
+            found[path] = value
+        elif type(children.get("epoch")) is int:
+            found[f"{path}.epoch"] = value
+        if type(value) in (list, tuple, dict) and len(value) <= MAX_ITEMS:
+            children = value if isinstance(value, dict) else dict(enumerate(value))
+        for name, child in list(children.items()) if levels else ():
+            if id(child) not in seen and name not in BACK_REFERENCES:
+                seen.add(id(child))
+                queue.append((f"{path}.{name}", child, levels - 1))
+    return found
+
+
+def states_of(named: Mapping[str, Any]) -> States:
+    """Return the states of the results of `global_ones` or `held_by`. It takes microseconds."""
+    return {name: _state(name, each) for name, each in named.items()}
+
+
+def set_states(named: Mapping[str, Any], states: States) -> None:
+    for name in named.keys() & states.keys():
+        each, state = named[name], states[name]
+        if name.endswith(".epoch"):
+            vars(each)["epoch"] = state
+        elif hasattr(each, "setstate"):
+            each.setstate((state[0], tuple(array("I", state[1])), state[2]))
+        elif hasattr(each, "set_state"):
+            each.set_state(state.cpu() if hasattr(state, "cpu") else state)
+        else:
+            each.bit_generator.state = state
+
+
+def reseed(generator: Any, key: str) -> None:
+    """Seed one generator of Python, NumPy or torch from `key`."""
+    number = _seed_for(key, type(generator).__name__ + getattr(generator, "__name__", ""))
+    if seed_with := getattr(generator, "manual_seed", getattr(generator, "seed", None)):
+        seed_with(number)
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(number).state
+
+
+def digest(value: Any) -> int:
+    """Hash the numbers and texts in a batch or in generators' states, alike in any process."""
+    hasher, stack = xxhash.xxh3_64(), [value]
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    while stack:
+        value = stack.pop()
+        if torch and type(value) is torch.Tensor:
+            if value.layout == torch.strided and not (value.is_nested or value.is_meta):
+                stack.append(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        elif numpy and isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            hasher.update(value.tobytes())
+        elif isinstance(value, bytes):
+            hasher.update(value)
+        elif isinstance(value, str | int | float):
+            hasher.update(repr(value).encode())
+        elif isinstance(value, Mapping):
+            stack += [value[key] for key in sorted(value, key=str)]
+        elif isinstance(value, list | tuple):
+            stack += value
+    return hasher.intdigest()
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """Restore the CPU's global generators to their present states when the block ends."""
-    import numpy
-    import torch
-
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    states = states_of(named := global_ones())
     try:
         yield
     finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_states(named, states)
 
 
 class SideStream:
     """A reusable context in which the CPU's global generators draw from a separate sequence.
 
-    Each sequence is seeded from its generator's state when this object is made, so a library that
-    the program has seeded stays repeatable.
+    Each sequence is seeded from `key` and from its generator's state when this object is made, so a
+    library that the program has seeded stays repeatable.
     """
 
-    def __init__(self) -> None:
-        self._accessors: list[Any] = [(random.getstate, random.setstate, random.seed)]
-        if numpy := sys.modules.get("numpy"):
-            self._accessors += [(numpy.random.get_state, numpy.random.set_state, numpy.random.seed)]
-        if torch := sys.modules.get("torch"):
-            cpu = torch.default_generator
-            self._accessors += [(cpu.get_state, cpu.set_state, cpu.manual_seed)]
-        self._others = [get() for get, _, _ in self._accessors]
-        for (_, _, seed_with), state in zip(self._accessors, capture().values(), strict=False):
-            seed_with(_seed_for(str(state), "side stream"))
+    def __init__(self, key: str = "") -> None:
+        self._generators = global_ones()
+        self.states = states_of(self._generators)
+        """The states of the sequences that are not in use."""
+        for name, generator in self._generators.items():
+            reseed(generator, f"{digest(self.states[name])}/{key}")
         self._swap()
 
     def __enter__(self) -> None:
@@ -112,34 +195,25 @@ class SideStream:
         self._swap()
 
     def _swap(self) -> None:
-        for index, (get, put, _) in enumerate(self._accessors):
-            state, self._others[index] = self._others[index], get()
-            put(state)
+        states, self.states = self.states, states_of(self._generators)
+        set_states(self._generators, states)
 
 
-def held_by(value: Any, depth: int = 6) -> list[Any]:
-    """Return the generators among an object's attributes, such as a dataset's transforms."""
-    if isinstance(value, _generator_types()):
-        return [value]
-    if not depth or isinstance(value, type | ModuleType):
-        return []
-    inner = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-    found = (held_by(each, depth - 1) for each in itertools.islice(inner, 100))
-    return list(itertools.chain(*found))
+def _state(name: str, generator: Any) -> Any:
+    if name.endswith(".epoch"):
+        return generator.epoch
+    if hasattr(generator, "getstate"):
+        version, words, gauss = generator.getstate()
+        return version, array("I", words).tobytes(), gauss
+    if hasattr(generator, "get_state"):
+        return generator.get_state()
+    return generator.bit_generator.state
 
 
-def reseed(generator: Any, key: str) -> None:
-    """Seed one generator object of Python, NumPy or torch from `key`."""
-    number = _seed_for(key, "own")
-    if hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = type(generator.bit_generator)(number).state
-    else:
-        getattr(generator, "manual_seed", generator.seed)(number)
-
-
-def _generator_types() -> tuple[type, ...]:
-    numpy, torch = importlib.import_module("numpy.random"), importlib.import_module("torch")
-    return random.Random, numpy.Generator, numpy.RandomState, torch.Generator
+def _generator_types() -> list[type]:
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    from_numpy = [numpy.Generator, numpy.RandomState] if numpy else []
+    return [random.Random, *from_numpy, *([torch.Generator] if torch else [])]
 
 
 def _seed_for(key: str, library: str) -> int:

@@ -187,6 +187,58 @@ def current_iterator(loader: Any) -> Any:
     return loader._iterator
 
 
+def forget_iterator(loader: Any) -> None:
+    """Have the loader start new persistent workers for its next pass."""
+    loader._iterator = None
+
+
+def worker_init_of(iterator: Any) -> Any:
+    return getattr(iterator, "_worker_init_fn", None)
+
+
+def set_indices(iterator: Any, indices: Any) -> None:
+    """Give the iterator of persistent workers another source of indices, for its next pass."""
+    iterator._index_sampler = indices
+
+
+def start_next_iterator_with(loader: Any, settings: dict[str, Any]) -> None:
+    """Have the loader build its next iterator, and only that one, as if it had these attributes."""
+    attributes = vars(loader)
+
+    def get_iterator() -> Any:
+        del attributes["_get_iterator"]
+        own = {name: attributes[name] for name in settings}
+        attributes.update(settings)
+        try:
+            return loader._get_iterator()
+        finally:
+            attributes.update(own)
+
+    attributes["_get_iterator"] = get_iterator
+
+
+def around_fetches(begin_pass: Callable[[], None], fetch: Callable[[Any, Any], Any]) -> None:
+    """In a loader's worker, call `begin_pass` before each pass, and `fetch` to make each batch.
+
+    `fetch` is given the function that would have made the batch, and that function's argument.
+    """
+    from torch.utils.data import get_worker_info
+    from torch.utils.data.dataloader import _DatasetKind
+
+    create = _DatasetKind.create_fetcher
+
+    def create_fetcher(kind: Any, dataset: Any, *arguments: Any) -> Any:
+        if dataset is not own_dataset:  # the dataset itself reads through a loader
+            return create(kind, dataset, *arguments)  # type: ignore[no-untyped-call]
+        begin_pass()
+        fetcher = create(kind, dataset, *arguments)  # type: ignore[no-untyped-call]
+        fetcher.fetch = functools.partial(fetch, fetcher.fetch)
+        return fetcher
+
+    own_dataset = get_worker_info().dataset  # type: ignore[union-attr]
+    _DatasetKind.create_fetcher = create_fetcher  # type: ignore[assignment, method-assign]
+
+
 # Writes to a tensor
 
 

@@ -17,3 +17,9 @@ def around_next_iter(loader: Any, context: Callable[[], AbstractContextManager[N
             return loader._get_iterator()
 
     loader._get_iterator = get_iterator
+
+
+def forget_loaded_state(loader: Any) -> None:
+    """Undo `load_state_dict` and `around_next_iter`."""
+    loader.next_iter_state = None
+    vars(loader).pop("_get_iterator", None)

@@ -4,6 +4,8 @@
 `permutation` shuffles an epoch without holding its order in memory, and `loader` builds a
 `DataLoader` on top of the sampler.
 
-`passes` and `loader_passes` serve `State.batches`. They resume a pass over the program's own
-`DataLoader`, or over any other iterable.
+`reader` keeps the place in the program's own `DataLoader`, or in any other iterable, for
+`State.batches` and for the frameworks. It skips batches through `indices`, has `workers` make the
+random numbers of loader workers repeatable, and asks `stateful` whether a loader's own state is
+enough to resume from.
 """

@@ -1,18 +1,17 @@
-"""Reads the data for `State.batches`, and keeps the place in it.
+"""Reads the data for `State.batches`, through a `data.Reader` that keeps the place in it.
 
-The place is a count of batches in the `Position`, and a mark of the generators at the start of the
-pass. A resume rewinds to the mark, so that a shuffle comes out the same, and skips that many
-batches.
+The start of a pass may depend on the loop's variables and small objects. So each pass begins with a
+mark of those, and a resume rewinds to the mark before the reader goes back to its place.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from relight.training.data.passes import Pass, PlainPass
+from relight.training.data import reader as data
 from relight.training.session import current, not_exact
 from relight.training.state.parts.part import Part
+from relight.training.state.parts.streams import StreamPart
 from relight.training.state.place import PlacePart
 from relight.training.state.position import Position
 from relight.training.state.progress import Progress
@@ -20,29 +19,25 @@ from relight.training.state.resume import Resume
 from relight.training.state.variables import scopes
 from relight.training.state.variables.variables import Variables
 
-NOTES = "order", "samples_per_batch", "iterator"
-
 
 class Reader:
     def __init__(
         self, parts: Sequence[Part], progress: Progress, variables: Variables, place: PlacePart
     ) -> None:
-        self._parts, self._progress, self._variables, self._place = (
-            parts,
-            progress,
-            variables,
-            place,
-        )
-        self._pass: Pass | None = None
+        self._parts, self._progress = parts, progress
+        self._variables, self._place = variables, place
+        self._pass: Any = None
+        """The pass's `data.Reader`, or a plain iterator if the source keeps its own place."""
+        self._length: int | None = None
         self._spanning: Any = None
         """An iterator that was made before the epochs, so that one pass over it spans them all."""
 
     @property
     def left(self) -> int | None:
         """How many batches the pass has left, if that is known."""
-        if not self._pass or self._pass.length is None or self._spanning is not None:
+        if self._pass is None or self._length is None or self._spanning is not None:
             return None
-        return max(self._pass.length - self._progress.position.batches, 0)
+        return max(self._length - self._progress.position.batches, 0)
 
     def open(
         self,
@@ -60,46 +55,47 @@ class Reader:
         if source is self._spanning:
             arrive(True)
             return
-        self._spanning, self._pass = None, self._pass_over(source)
-        done = self._batches_done(pending)
-        if done:
-            done = self._skip(self._pass, done, source)
-        self._set_batches(done)
+        self._spanning, done = None, self._batches_done(pending)
         if not done:
             self._forget_pass()
+        keeps_own_place = self._keeps_own_place(source, is_resumed=bool(done))
+        self._pass, self._length = iter(()), data.length_of(source)
+        if done:
+            done = self._begin(source, done, keeps_own_place)
+        self._set_batches(done)
         arrive(self.left != 0 and not self._progress.is_over)
         if not done:
             self._place.mark("pass")
-            self._begin(self._pass, 0)
-        self._place.notes["samples_per_batch"] = self._pass.samples_per_batch
-        is_iterator = hasattr(type(source), "__next__") and not self._keeps_own_place(source)
+            self._begin(source, 0, keeps_own_place)
+        is_iterator = hasattr(type(source), "__next__") and not keeps_own_place
         if is_in_epochs and is_iterator and (label := self._variables.set_up_label(source)):
             self._spanning, self._place.notes["iterator"] = source, label
 
     def take_up_iterator(self, position: Position) -> None:
         """Bring an iterator that spans the epochs to its place, before variables are restored."""
         if variable := self._variables.find(self._place.notes.get("iterator", "")):
-            self._spanning, self._pass = variable.start, pass_over(variable.start)
-            self._place.rewind_to("pass")
-            self._begin(self._pass, position.batches)
+            self._spanning = variable.start
+            self._begin(variable.start, position.batches, keeps_own_place=False)
 
     def take(self) -> list[Any]:
         """Return the next batch in a list, or an empty list at the end of the pass.
 
         The caller pops the batch as it yields it, so that no frame of ours keeps the batch alive.
         """
-        assert self._pass
         try:
             with self._progress.iterators.reading_for_state():
                 taken = [next(self._pass)]
         except StopIteration:
             return []
         self._set_batches(self._progress.position.batches + 1)
-        self._place.notes["order"] = self._pass.order
+        if isinstance(self._pass, data.Reader):
+            self._place.notes["data"] = self._pass.state_dict()
         return taken
 
     def close(self) -> None:
-        """Let the loader's workers go."""
+        """Let the loader's workers go. The program may read the loader too, as a resume would."""
+        if isinstance(self._pass, data.Reader) and self._spanning is None:
+            self._pass.end_workers()
         self._pass = None if self._spanning is None else self._pass
 
     def end_epoch(self) -> int:
@@ -108,16 +104,17 @@ class Reader:
             self._forget_pass()
         return 0 if self._spanning is None else self._progress.position.batches
 
-    def _pass_over(self, source: Iterable[Any]) -> Pass:
-        if self._keeps_own_place(source):
-            return PlainPass(source, is_isolated=False)
-        return pass_over(source)
-
-    def _keeps_own_place(self, source: Iterable[Any]) -> bool:
-        """Return whether it is a stream that `State` was given, or may be a Ray Dataset."""
+    def _keeps_own_place(self, source: Iterable[Any], *, is_resumed: bool) -> bool:
+        """Return whether it is an object that `State` restores, or may be a Ray Dataset."""
+        if self._streams_in(source):
+            return is_resumed and "data" not in self._place.notes
         may_be_rays = not (isinstance(source, Sequence) or scopes.is_loader(source))
         is_given = any(source is part.target for part in self._parts)
         return is_given or (may_be_rays and current().has_datasets)
+
+    def _streams_in(self, source: Iterable[Any]) -> list[StreamPart]:
+        streams = (part for part in self._parts if isinstance(part, StreamPart))
+        return [part for part in streams if part.is_read_by(source)]
 
     def _batches_done(self, pending: Resume | None) -> int:
         """Return how many batches of this pass were done before the resume."""
@@ -128,48 +125,37 @@ class Reader:
             position.batches if position.kind == "batches" else pending.step - position.loop_start
         )
 
-    def _skip(self, data: Pass, done: int, source: Iterable[Any]) -> int:
-        """Skip the batches that are done, and return their number at the present batch size."""
-        if self._keeps_own_place(source):
-            self._begin(data, 0)
+    def _begin(self, source: Iterable[Any], done: int, keeps_own_place: bool) -> int:
+        """Go past the batches that are done, and return their number at the present batch size."""
+        for stream in (streams := self._streams_in(source)):
+            stream.hand_over(forgets_place=bool(done) and not keeps_own_place)
+        if keeps_own_place:
+            self._pass = iter(source)
             return done
-        notes, now = self._place.notes, data.samples_per_batch
-        was = notes.get("samples_per_batch") or now
-        done = done * was // now if now else done
-        self._place.rewind_to("pass")
+        saved = self._place.notes.get("data", {}) | {"batches": done} if done else {}
         if done:
-            self._begin(data, done)
-        if was != now:
+            self._place.rewind_to("pass")
+        reader = data.Reader(source, saved, uses_states=bool(streams), seeds_batches=True)
+        self._pass = reader
+        with self._progress.iterators.reading_for_state():
+            reader.begin(self._progress.position.loop_start)
+        was, now = saved.get("samples_per_batch"), reader.samples_per_batch
+        if was and now and was != now:
             not_exact(
                 f"a batch has {now} samples over all ranks, and had {was}. The epoch goes on at "
-                f"sample {done * now}."
+                f"sample {reader.batches * now}."
             )
-        elif "pass" not in self._place.marks or notes.get("order", data.order) != data.order:
+        elif done and "pass" not in self._place.marks:
             not_exact(
-                "the loader may not have the order that this epoch began with, so samples may be "
-                "repeated or left out. Make its order depend on the epoch and on generators alone."
+                "the checkpoint does not say how this epoch began, so samples may be repeated or "
+                "left out."
             )
-        return done
-
-    def _begin(self, data: Pass, skipped: int) -> None:
-        with self._progress.iterators.reading_for_state():
-            data.skip(skipped)
+        return reader.batches
 
     def _set_batches(self, batches: int) -> None:
         self._progress.position = replace(self._progress.position, batches=batches)
 
     def _forget_pass(self) -> None:
         self._place.marks.pop("pass", None)
-        for name in NOTES:
+        for name in ("data", "iterator"):
             self._place.notes.pop(name, None)
-
-
-def pass_over(source: Iterable[Any]) -> Pass:
-    """Choose how to read a source: by its indices if it is a map-style `DataLoader`."""
-    if sys.modules.get("torch.utils.data"):
-        from relight.training.data import loader_passes
-
-        if loader_passes.has_indices(source):
-            return loader_passes.IndexedPass(source)
-        source = loader_passes.with_fresh_workers(source)
-    return PlainPass(source, is_isolated=not isinstance(source, Sequence))

@@ -227,7 +227,7 @@ def test_an_order_that_cannot_be_made_again_is_a_problem(tmp_path):
 
     attempt(partial(train, [0, 1, 2, 3]), tmp_path, stop_at=2)
     (problem,) = attempt(partial(train, [3, 1, 2, 0]), tmp_path)[1].problems
-    assert "may not have the order" in problem
+    assert "gave other batches" in problem
 
 
 @pytest.mark.parametrize("stop_at", [1, 2])

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from relight.training.data.loader_passes import IndexedPass
+from relight.training.data.reader import Reader
 from relight.training.state.place import PlacePart
 from relight.training.state.variables.restoring import Restorer
 from tests.training.programs.hunt import hunt
@@ -31,7 +31,7 @@ def test_so_they_do_on_every_rank_of_a_group(tmp_path, workers, seeds):
     [
         (Restorer, "put_back", lambda self, saved: {}),
         (PlacePart, "rewind_to", lambda self, name: None),
-        (IndexedPass, "skip", lambda self, count, skip=IndexedPass.skip: skip(self, min(count, 1))),
+        (Reader, "_open", lambda self, skipped=0, start=Reader._open: start(self, min(skipped, 1))),
     ],
     ids=["variables are not put back", "an epoch begins with other draws", "a batch is repeated"],
 )

@@ -45,7 +45,9 @@ def source_of(files, kind, options):
     if kind == "list":
         rows = [{"id": row} for row in range(FILES * ROWS)]
         return StatefulDataLoader(rows, BATCH, shuffle=True, **options), None
-    dataset = stream(files, kind)
+    dataset = stream(files, kind.removeprefix("shuffled "))
+    if kind.startswith("shuffled"):
+        dataset = dataset.shuffle(seed=0, buffer_size=5)
     if options is None:
         return (batched := dataset.batch(BATCH)), batched
     return StatefulDataLoader(dataset, BATCH, **options), dataset
@@ -94,6 +96,8 @@ def train(make_source, shape, seen):
         ("list", {"num_workers": 2, "persistent_workers": True}, "epochs"),
         ("list", {}, "batches"),
         ("parquet", None, "batches"),
+        ("shuffled json", None, "batches"),
+        ("shuffled json", {}, "batches"),
         ("parquet", None, "one loop"),
         ("parquet", None, "epochs"),
         ("json", None, "own loop"),

@@ -65,7 +65,7 @@ class Iterators:
         return [
             each.label
             for each in loaders
-            if torch_internals.current_iterator(each.start) is not None
+            if _has_unseeded_workers(torch_internals.current_iterator(each.start))
         ]
 
     def exempt(self, source: Any) -> None:
@@ -104,9 +104,7 @@ class Iterators:
     def _note_batch(self, iterator: Any) -> None:
         if not self._is_own_read:
             self._loaders.setdefault(iterator, 0)
-        elif torch_internals.has_persistent_workers(iterator) and not hasattr(
-            iterator, "state_dict"
-        ):
+        elif _has_unseeded_workers(iterator) and not hasattr(iterator, "state_dict"):
             self._reads_persistent_workers = True
 
     def _resumes(self, iterator: Any) -> bool:
@@ -130,6 +128,14 @@ def is_read_by_generator(source: Any, tracker: Tracker | None) -> bool:
     """Return whether the set-up has made a generator over this source, to span the epochs."""
     generators = (each.start for each in tracker or () if inspect.isgenerator(each.start))
     return any(source is used for each in generators for used in _read_by(each))
+
+
+def _has_unseeded_workers(iterator: Any) -> bool:
+    """Return whether a loader's iterator has persistent workers that `State` did not start."""
+    from relight.training.data import workers
+
+    is_persistent = iterator is not None and torch_internals.has_persistent_workers(iterator)
+    return is_persistent and not workers.of_iterator(iterator)
 
 
 def _read_by(iterator: Any, depth: int = 4) -> list[Any]:

@@ -19,14 +19,27 @@ class StreamPart(Part):
     def __init__(self, name: str, target: Any, dataset: Any) -> None:
         super().__init__(name, target)
         self._dataset = dataset if _is_instance(dataset, "datasets", "IterableDataset") else None
+        self._loses_rows = False
         if self._dataset is not None:
             datasets_internals.use_places_once()
-            if max(datasets_internals.shuffle_buffers(dataset)) > 1:
-                warn(
-                    f"{name} has a shuffle buffer, whose rows `datasets` does not save: a resume "
-                    "will skip them. For an exact resume, shuffle the files beforehand and use "
-                    "shuffle(buffer_size=1), which still shuffles their order."
-                )
+            self._loses_rows = max(datasets_internals.shuffle_buffers(dataset)) > 1
+
+    def is_read_by(self, source: object) -> bool:
+        return any(self.target is each for each in (source, getattr(source, "dataset", None)))
+
+    def hand_over(self, *, forgets_place: bool) -> None:
+        """Note that `State.batches` reads the stream. It may know the place better."""
+        self._loses_rows = False
+        if forgets_place:
+            self._forget_place()
+
+    def end_step(self) -> None:
+        if self._loses_rows:
+            self._loses_rows = False
+            warn(
+                f"{self.name} has a shuffle buffer, whose rows `datasets` does not save: a resume "
+                f"will skip them. For an exact resume, read it with state.batches({self.name})."
+            )
 
     def snapshot(self) -> SavedObject:
         entry = {"length": operator.length_hint(self.target)}
@@ -48,6 +61,9 @@ class StreamPart(Part):
     def _load(self, state: Any) -> None:
         raise NotImplementedError
 
+    def _forget_place(self) -> None:
+        raise NotImplementedError
+
 
 class LoaderPart(StreamPart):
     """Saves and restores a `StatefulDataLoader`."""
@@ -66,6 +82,9 @@ class LoaderPart(StreamPart):
         self.target.load_state_dict(state)
         # A new iterator draws a seed, which the unbroken run drew before the checkpoint.
         torchdata_internals.around_next_iter(self.target, generators.preserved)
+
+    def _forget_place(self) -> None:
+        torchdata_internals.forget_loaded_state(self.target)
 
 
 class DatasetPart(StreamPart):
@@ -87,6 +106,9 @@ class DatasetPart(StreamPart):
         self.target.load_state_dict(state)
         # A save that comes before the next row must record the restored place.
         datasets_internals.set_reported_state(self.target, dict(state))
+
+    def _forget_place(self) -> None:
+        self.withdraw_place()
 
 
 def stream_part(name: str, target: Any) -> Part | None:
