@@ -52,5 +52,5 @@ class RescueThread(threading.Thread):
         buffer = self._buffers.get(request.buffer, *self._worker.receive_fds())
         with reading:
             began, extents = time.monotonic(), buffer.fill(self._files)
-        copy = say.Copy(request.buffer, extents, time.monotonic() - began)
+        copy = say.Copy(request.buffer, extents, time.monotonic() - began, buffer.cuts)
         return say.RescueCopied(self._step, copy, self._metrics)

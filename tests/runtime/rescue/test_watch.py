@@ -16,7 +16,7 @@ from relight.training.state import fingerprints, formats
 from relight.training.state.fingerprints import fingerprint, sums_of
 from relight.training.state.parts.factory import parts_of
 from relight.training.state.position import Position
-from relight.training.state.snapshots import watch
+from relight.training.state.snapshots import watch, writers
 from relight.training.state.snapshots.records import Recorder
 from relight.training.state.snapshots.rescue import Rescue
 from relight.training.state.snapshots.saver import Request, Saver
@@ -203,7 +203,7 @@ def test_an_earlier_state_of_the_same_optimizer_hides_no_update(tmp_path):
 
 @pytest.mark.parametrize("size", [100, 3 << 20])
 def test_restored_tensors_can_be_flagged_so_that_no_step_hashes_them(size):
-    watch.writer("moment.pt", torch.ones(size))(stream := io.BytesIO())
+    writers.writer("moment.pt", torch.ones(size))(stream := io.BytesIO())
     assert torch_internals.flag_writes(formats.loads("moment.pt", stream.getbuffer()))
 
 
@@ -290,7 +290,7 @@ def test_a_flag_outlasts_reads_and_saves_and_changes_nothing_for_the_program():
     assert torch_internals.flag_writes(weight)
     model(torch.randn(2, 200)).sum().backward()
     fingerprint(weight)
-    watch.writer("tied.pt", [weight, weight.detach()[1]])(stream := io.BytesIO())
+    writers.writer("tied.pt", [weight, weight.detach()[1]])(stream := io.BytesIO())
     assert torch_internals.is_unwritten(weight)
 
     whole, row = torch.load(io.BytesIO(stream.getvalue()))

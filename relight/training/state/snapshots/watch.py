@@ -27,7 +27,6 @@ from relight.training.state.fingerprints import (
     place_of,
 )
 from relight.training.state.parts.part import Part
-from relight.training.state.snapshots.writers import writer as writer
 from relight.training.state.step_tracker import StepTracker
 
 HEAD_BYTES = 64
