@@ -76,6 +76,16 @@ def test_runs_of_format_3_open_with_a_withheld_secret_and_a_later_parent(read):
     assert (fork.parent.run_id, fork.parent.step, steps(fork)) == ("keyed", 2, [2])
 
 
+@pytest.mark.parametrize("step", [2, 3])
+def test_checkpoints_of_format_3_are_put_together_from_a_retired_one_s_file(step, tmp_path):
+    storage = Store(FIXTURE.with_name("format-3"))
+    fetched = relight.fetch(storage, "tuned", tmp_path / "out", step=step)
+
+    parts = "first base layer\n" * 8000, f"adapter at step {step}\n", "other base layer\n" * 8000
+    assert (fetched / "weights").read_text() == "".join(parts)
+    assert relight.verify(storage, "tuned") == []
+
+
 def test_a_model_of_format_3_opens_though_its_last_version_was_deleted(tmp_path):
     storage = Store(FIXTURE.with_name("format-3"))
 
