@@ -22,6 +22,7 @@ RESULTS = Path("build/bench")
 CHART = Path("docs/recovery.png")
 MODULES = {
     **dict.fromkeys(("real", "steady", "sharded", "sizes"), "real"),
+    "finetune": "finetune",
     **dict.fromkeys(("step", "save", "recovery", "launch"), "peers"),
     **dict.fromkeys(("preload", "memory", "restarts", "soak"), "workers"),
     **dict.fromkeys(("notice", "move", "spare"), "notices"),

@@ -25,6 +25,7 @@ TORCHRUN_PLAIN, TORCHFT = "torchrun, torch.save", "torchft"
 WITHOUT_RAY = "relight, without Ray"
 RUNNERS = Path(__file__).with_name("runners")
 TORCHRUN_SCRIPTS = {TORCHRUN: "under_torchrun.py", TORCHRUN_PLAIN: "under_torchrun_plain.py"}
+FINETUNING = RUNNERS / "finetuning.py"
 TORCHRUN_OPTIONS = "--standalone", "--local-addr=127.0.0.1", "--max-restarts=1000"
 TORCHFT_FOLDER = Path(__file__).parent.parent / ".tools/torchft"
 NEVER = 10**9
@@ -53,6 +54,8 @@ class Workload:
     report: bool = False
     ballast_mb: int = 0
     transformers: bool = False
+    base_model: str | None = None
+    """The folder of a model, to fine-tune with `runners/finetuning.py` in place of the loop."""
     workers: int | dict = 2
     resources: dict = field(default_factory=lambda: {"CPU": 1})
     cluster: str = "local"
@@ -170,17 +173,21 @@ class Training:
             job |= {"config": config, "checkpoint": {"every_steps": workload.save_every}}
             if workload.size and workload.size.device == "cuda":
                 job |= {"resources": {"GPU": 1 / workload.workers}, "backend": "gloo"}
+            if workload.base_model:
+                job |= {"entrypoint": str(FINETUNING), "args": [json.dumps(job.pop("config"))]}
+                job["env"] = {"UNDER_RELIGHT": "1"}
             (self._folder / "job.yaml").write_text(json.dumps(job))
             if self.system == WITHOUT_RAY:
                 return [sys.executable, RUNNERS / "under_plain_cluster.py", "job.yaml"], {}
             env = {"PREFECT_API_URL": workload.prefect_url} if workload.prefect_url else {}
             return [programs / "relight", "run", "job.yaml"], env
         if self.system in TORCHRUN_SCRIPTS:
-            script = RUNNERS / TORCHRUN_SCRIPTS[self.system], json.dumps(config)
+            script = FINETUNING if workload.base_model else RUNNERS / TORCHRUN_SCRIPTS[self.system]
             size = f"--nproc-per-node={workload.workers}"
             command = [programs / "torchrun", *TORCHRUN_OPTIONS, size]
             # With the store shared between attempts, a restarted gloo group hangs.
-            return [*command, *script], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            return [*command, script, json.dumps(config)], env
         if self.system == TORCHFT:
             config["torchrun_options"] = TORCHRUN_OPTIONS
             env = {"PYTHONPATH": f"{TORCHFT_FOLDER}:{os.environ['PYTHONPATH']}"}
