@@ -1,7 +1,7 @@
 """The tasks of one attempt: start the group, supervise it, stop it, and decide what follows.
 
 `flows/training.py` calls them in a loop. Each of the first three runs the controller's loop for as
-long as the attempt is in one of that task's states (`controller/states.py`).
+long as the attempt is in one of that task's states (`controller/states/`).
 """
 
 import random

@@ -1,6 +1,6 @@
 """What all states of an attempt share: the facts that are known, and the commands being issued.
 
-Whatever depends on the present state is in `states.py`. Like that module, this one does no I/O.
+Whatever depends on the present state is in `states/`. Like that package, this one does no I/O.
 """
 
 import math

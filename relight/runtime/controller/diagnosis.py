@@ -1,7 +1,7 @@
 """Pure functions that explain how an attempt went wrong.
 
 They choose the error that caused the others, find the rank that the others wait for, and decide the
-attempt's outcome. `states.py` calls them.
+attempt's outcome. `states/` calls them.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The events that go into an attempt's state machine, and the commands that come out.
 
-`states.py` handles the events. `loop.py` carries out the commands, and hands those about workers to
+`states/` handles the events. `loop.py` carries out the commands, and hands those about workers to
 the cluster. Times are seconds on the controller's monotonic clock.
 """
 

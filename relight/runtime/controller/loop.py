@@ -1,6 +1,6 @@
 """The controller's one loop: it hands events to the attempt's machine, and carries out commands.
 
-The machine in `states.py` makes the decisions, and this module does the I/O. The tasks in
+The machine in `states/` makes the decisions, and this module does the I/O. The tasks in
 `tasks/attempt.py` each run the loop until the attempt leaves their states.
 """
 

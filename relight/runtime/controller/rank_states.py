@@ -1,6 +1,6 @@
 """What the controller knows of each rank of an attempt.
 
-The states in `states.py` update it from the workers' news, and decide by it.
+The states in `states/` update it from the workers' news, and decide by it.
 """
 
 from collections import Counter

@@ -1,0 +1,124 @@
+"""The states after an error: the attempt finds the cause, and tries to save the last steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from relight import bounds
+from relight.runtime.controller import diagnosis, rescue_plan
+from relight.runtime.controller.checkpointing.pending import Save
+from relight.runtime.controller.rank_states import Phase
+from relight.runtime.controller.states.base import State, UnderWay
+from relight.runtime.controller.states.draining import kill_trainers
+from relight.runtime.protocol import messages as m
+from relight.training.session import Recovery
+
+
+@dataclass(eq=False)
+class Failing(UnderWay):
+    """Waits briefly for the other ranks' errors, since one of them may have caused the first."""
+
+    since: float
+
+    def on_tick(self) -> State:
+        super().on_tick()
+        attempt, ranks = self.attempt, self.attempt.ranks
+        patience_s = diagnosis.patience_s(attempt.errors[0], attempt.job.backend != "none")
+        if attempt.now < self.since + patience_s and not ranks.have_reached(Phase.FAILED):
+            return self
+        if not (ranks.recovery and rescue_plan.can_help(attempt.all_errors()[0])):
+            return kill_trainers(self.attempt)
+        if ranks.recovery == Recovery.INEXACT:
+            attempt.rescue = rescue_plan.INEXACT
+            return kill_trainers(self.attempt)
+        attempt.send(m.Freeze())
+        return Freezing(attempt, attempt.now + bounds.FROZEN_S, answers={})
+
+
+@dataclass(eq=False)
+class Rescuing(UnderWay):
+    """Tries to save the last steps: from a surviving trainer, or else from snapshots in memory."""
+
+    deadline: float
+    answers: dict[int, m.Frozen]
+
+    def on_tick(self) -> State:
+        super().on_tick()
+        if self.attempt.is_cancelled_for(bounds.CANCEL_STEP_S):
+            return self._give_up("a cancel left no time")
+        if self.attempt.ranks.recovery == Recovery.INEXACT:
+            return self._give_up(rescue_plan.INEXACT)
+        return self._proceed()
+
+    def _proceed(self) -> State:
+        raise NotImplementedError
+
+    def _on_answer(self, rank: int, news: m.News) -> State:
+        match news:
+            case m.Frozen():
+                self.answers[rank] = news
+            case m.NotRescued(why):
+                return self._fall_back(rescue_plan.refusal(rank, why))
+        return self
+
+    def _on_last_part(self, save: Save) -> State:
+        return kill_trainers(self.attempt) if save.rescued_from else super()._on_last_part(save)
+
+    def _fall_back(self, why_no_peer: str) -> State:
+        """No survivor can save the last steps, so try the snapshots."""
+        ranks = self.attempt.ranks
+        answers = {rank: self.answers[rank] for rank in ranks.reachable() & self.answers.keys()}
+        if plan := rescue_plan.from_memory(answers, len(ranks.each), why_no_peer):
+            return self._order(plan, RescuingFromMemory)
+        return self._give_up(why_no_peer)
+
+    def _order(self, plan: rescue_plan.Plan, following: type[AwaitingRescue]) -> State:
+        attempt = self.attempt
+        if plan.step <= attempt.saved_step:
+            return self._give_up(plan.why_no_peer or None)
+        attempt.rescue = plan
+        attempt.send(plan.order, plan.rank)
+        return following(attempt, attempt.now + bounds.RESCUE_S, self.answers, plan)
+
+    def _give_up(self, why: str | None) -> State:
+        self.attempt.rescue = why
+        return kill_trainers(self.attempt)
+
+
+class Freezing(Rescuing):
+    """Waits for every worker to freeze its trainer, and to say what it still holds."""
+
+    def _proceed(self) -> State:
+        attempt, ranks = self.attempt, self.attempt.ranks
+        if attempt.now <= self.deadline and not ranks.all_reachable_are_in(self.answers):
+            return self
+        match plan := rescue_plan.from_peer(self.answers, ranks.statuses(), attempt.killed):
+            case str():
+                return self._fall_back(plan)
+            case _:
+                return self._order(plan, RescuingFromPeer)
+
+
+@dataclass(eq=False)
+class AwaitingRescue(Rescuing):
+    """Waits for the offers of the ranks that the plan asks, unless one of those ranks is lost."""
+
+    plan: rescue_plan.Plan
+
+    def _proceed(self) -> State:
+        rank, ranks = self.plan.rank, self.attempt.ranks.each
+        asked = ranks if rank is None else [ranks[rank]]
+        if self.attempt.now > self.deadline or any(each.is_lost for each in asked):
+            return self._fall_back(f"rank {rank} did not finish its save")
+        return self
+
+
+class RescuingFromPeer(AwaitingRescue):
+    """One survivor copies the whole checkpoint."""
+
+
+class RescuingFromMemory(AwaitingRescue):
+    """Every worker offers its part of a snapshot. There is nothing further to fall back on."""
+
+    def _fall_back(self, why_no_peer: str) -> State:
+        return kill_trainers(self.attempt)
