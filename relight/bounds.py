@@ -30,6 +30,7 @@ FREEZE_S = 9  # for the survivor to answer its worker
 FROZEN_S = 10  # for every worker to answer the controller
 RESCUE_S = 60  # for the survivor's state to be copied
 PEER_S = 10  # for another node's worker to send more of a file
+LAST_RECORDS_S = 0.1  # for a holder to read the records that a lost rank has sent
 RECORD_S = 0.005  # the time that a step's record may take, however short the step is
 
 # As an attempt drains
@@ -99,6 +100,7 @@ SAMPLE_S = 0.05
 COUNT_COLLECTIVES_S = 1
 SCRIPT_IMPORTS_S = 20  # a script that never calls relight is taken to have its imports by then
 REDRAW_S = 10  # between two states of a progress bar in the log
+WATCH_MEMORY_S = 0.5  # between two looks at the free memory, on a worker that holds copies
 OUTPUT_SYNC_S = 2
 LAST_OUTPUT_SYNC_S = 0.5
 OPEN_FILE_S = 5  # before a file that is open for writing is taken for a log

@@ -58,24 +58,36 @@ class PlainWorker:
 
 
 class PlainCluster:
-    def __init__(self, nodes, gpus, prepare, inbox):
+    """A spare takes the rank of a lost worker. If none is left, a new worker does."""
+
+    def __init__(self, nodes, gpus, prepare, inbox, spares=()):
         self._gpus = gpus
-        self._start = lambda rank: PlainWorker(nodes[rank], prepare, inbox)
-        self.workers = [self._start(rank) for rank in range(len(nodes))]
+        self._start = lambda node: PlainWorker(node, prepare, inbox)
+        self.workers, self.spares = list(map(self._start, nodes)), list(map(self._start, spares))
+
+    @property
+    def everyone(self):
+        return *self.workers, *self.spares
 
     def carry_out(self, command):
         match command:
             case e.Send(message, rank):
                 for worker in self.workers if rank is None else [self.workers[rank]]:
                     worker.tell(message)
+            case e.Tell(worker_id, message):
+                for worker in self.everyone:
+                    if worker.id == worker_id:
+                        worker.tell(message)
             case e.Connect():
                 return e.Connected()
             case e.Place():
                 for rank, worker in enumerate(self.workers):
                     if worker.is_lost:
                         worker.close()
-                        self.workers[rank] = self._start(rank)
-                if all(worker.is_ready for worker in self.workers):
+                        self.workers[rank] = (
+                            self.spares.pop() if self.spares else self._start(worker.node)
+                        )
+                if all(worker.is_ready for worker in self.everyone):
                     nodes = [worker.node for worker in self.workers]
                     return e.Placed([worker.id for worker in self.workers], nodes, nodes)
                 return e.Unplaced("workers to start", lacks_room=False)
@@ -90,7 +102,7 @@ class PlainCluster:
         return None
 
     def events(self, item):
-        for worker in self.workers if item and m.Lost("died") in item.news else ():
+        for worker in self.everyone if item and m.Lost("died") in item.news else ():
             worker.is_lost |= worker.id == item.worker
         starting = {worker.id for worker in self.workers if not worker.is_ready}
         if item and item.worker in starting and {m.Lost, m.Failed} & set(map(type, item.news)):
@@ -104,11 +116,11 @@ class PlainCluster:
         pass
 
     def close(self):
-        for worker in self.workers:
+        for worker in self.everyone:
             worker.close()
 
 
-def run(job, run_id, *, max_attempts=10, nodes=None, watcher=None):
+def run(job, run_id, *, max_attempts=10, nodes=None, spares=(), watcher=None):
     """The run, once an attempt has finished or there have been `max_attempts`.
 
     Workers that ask for a GPU all get the first.
@@ -123,7 +135,7 @@ def run(job, run_id, *, max_attempts=10, nodes=None, watcher=None):
         cancel = Cancel(lambda: inbox.put(None))
         reporter = Reporter(log, watcher or Watcher(), Callbacks(job, cancel.is_requested))
         stack.callback(reporter.journal.close)
-        cluster = PlainCluster(nodes or ["one"] * job.workers.max, gpus, prepare, inbox)
+        cluster = PlainCluster(nodes or ["one"] * job.workers.max, gpus, prepare, inbox, spares)
         stack.callback(cluster.close)
         controller = Controller(job, storage, log, cluster, reporter, cancel, inbox, saving)
         for _ in range(max_attempts):

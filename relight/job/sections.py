@@ -131,6 +131,8 @@ class Checkpoints(Section):
     """Keep the best checkpoint beside the newest. Default: the best by `promote`."""
     rescue: bool = added_later(True)
     """After a failure, go on from a surviving rank's `State`, or from a snapshot in memory."""
+    peer_copies: Count = added_later(1)
+    """Copy each worker's snapshots to this many other nodes, so that they outlive its own node."""
     compare_replicas: bool = added_later(True)
     """Save only if DDP's ranks agree on their weights and their optimizer's state."""
 

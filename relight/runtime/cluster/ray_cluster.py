@@ -65,6 +65,8 @@ class RayCluster:
             case e.Send(message, rank):
                 for worker in self.group.ranks if rank is None else [self.group.ranks[rank]]:
                     worker.tell(message)
+            case e.Tell(worker_id, message):
+                self.group.tell(worker_id, message)
             case e.Connect() | e.Place() if self._slurm and (ending := self._slurm.ending):
                 self._is_out_of_time = ending.reason == allocation.TIME_LIMIT
                 raise Cancelled(ending.reason)
@@ -103,6 +105,7 @@ class RayCluster:
                 list(self._pool.group.receive(*item))
             yield e.Disconnected()
             return
+        yield from self.group.take_releases()
         for event in self.group.receive(*item) if item else ():
             if isinstance(event, e.WorkerNews):
                 event = replace(event, news=[self._explained(news) for news in event.news])
@@ -178,6 +181,7 @@ class RayCluster:
         held.close()
         driver, self.group = self._pool.connect(job, self._cancel, self._reporter.wait_for)
         self.group.begin_run(job, self._log.run, self._code.bundle)
+        held.callback(self.group.end_run)
         self._scaler = Scaler(job, self._log, self.group, self._scaling, self._reporter.warn)
         held.callback(self._scaler.withdraw)
         self._datasets = Datasets(job, driver, self._pool.wake)

@@ -21,7 +21,7 @@ from relight.runtime.protocol import messages as m
 class AttemptContext:
     def __init__(self, job: Job, run: Run, pending: PendingSaves, timer: SaveTimer) -> None:
         """`run` is as it stood before this attempt. `pending` and `timer` last across attempts."""
-        self.job, self.pending, self.timer = job, pending, timer
+        self.job, self.pending, self.timer, self.copies = job, pending, timer, pending.copies
         self.number = len(run.attempts) + 1
         self.commands: list[e.Command] = []
         self.now, self.wake_at = 0.0, -math.inf
@@ -65,6 +65,10 @@ class AttemptContext:
         """Queue a message for one rank's worker, or for every worker if `rank` is None."""
         self.commands.append(e.Send(message, rank))
 
+    def take_commands_for_copies(self) -> None:
+        self.commands += self.copies.commands
+        self.copies.commands.clear()
+
     @property
     def is_plain_script(self) -> bool:
         """Whether the trainers run a script that does not tell relight of each step."""
@@ -78,6 +82,9 @@ class AttemptContext:
     def saved_step(self) -> int:
         """The step that a next attempt would start from."""
         return newest.step if (newest := self.pending.newest) else self.committed_step
+
+    def update_intervals(self) -> None:
+        self.timer.update_intervals(self.now, self.ranks.recovery, self.copies.cost_s)
 
     def is_cancelled_for(self, seconds: float) -> bool:
         return self.cancel is not None and self.now - self.cancel.at > seconds

@@ -161,6 +161,14 @@ class Send:
 
 
 @dataclass(frozen=True, slots=True)
+class Tell:
+    """Send a message to the worker with this id, which may be a spare."""
+
+    worker: str
+    message: m.Command
+
+
+@dataclass(frozen=True, slots=True)
 class Connect:
     """Join the cluster, unless that is done. Answered with `Connected`."""
 
@@ -207,7 +215,7 @@ class DumpStacks:
 
 @dataclass(frozen=True, slots=True)
 class SuspectWorkers:
-    """Count a worker as lost after a shorter silence, since a collective has broken."""
+    """Count a worker as lost after a shorter silence, since there is a sign that one has died."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,6 +275,7 @@ class ShowProgress:
 
 Command = (
     Send
+    | Tell
     | Connect
     | Place
     | SplitDatasets

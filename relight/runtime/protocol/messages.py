@@ -19,6 +19,9 @@ from relight.run.model import File
 from relight.storage.sharing import Terms
 from relight.training.session import Context, Recovery
 
+BUFFERS = 2
+"""How many buffers a worker has for its own snapshots and saves."""
+
 Extents = dict[str, tuple[int, int]]
 """Where each file starts and ends in a buffer, by the file's name."""
 
@@ -35,6 +38,18 @@ class Holder:
     stamp: bytes = field(repr=False)
     """A random value that changes with each filling. Another node needs it to read the buffer."""
     extents: Extents
+    buffer: int = 0
+    """The buffer's number on its worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """Where a worker takes the step records of ranks on other nodes."""
+
+    node_id: str
+    address: tuple[str, int]
+    key: bytes = field(repr=False)
+    """A random value that changes with each run. The worker takes no records without it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +202,51 @@ class UploadEnded:
     """The upload of the save that this attempt restores has ended, successfully or not."""
 
 
+@dataclass(frozen=True, slots=True)
+class CopyTo:
+    """Send the rank's records to these holders from now on, and report each `SnapshotHashed`."""
+
+    attempt: int
+    rank: int
+    peers: tuple[Peer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TakeCopy:
+    """Fetch the worker `source`'s part. Answered with `CopyTaken`, `CopyFailed` or `NoRoom`."""
+
+    source: str
+    files: tuple[File, ...]
+    original: Holder
+
+
+@dataclass(frozen=True, slots=True)
+class Secured:
+    """This step's snapshot or save now outlives any one node, so older snapshots may go."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class DropCopies:
+    """Free the copies of this worker's parts, or those of every worker if `source` is None."""
+
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SendRecords:
+    """This rank's worker is lost. Answered with `CopiedRecords`."""
+
+    attempt: int
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class EndRun:
+    """Forget all that is held for other workers. A sweep keeps this worker for another trial."""
+
+
 Variables = dict[str, str | None]
 """Environment variables. None stands for one that is not set."""
 
@@ -249,6 +309,12 @@ Command = (
     | OfferSnapshot
     | Upload
     | UploadEnded
+    | CopyTo
+    | TakeCopy
+    | Secured
+    | DropCopies
+    | SendRecords
+    | EndRun
     | Imports
     | Hurry
     | StoreOutputs
@@ -444,6 +510,70 @@ class Snapshotted:
 
 
 @dataclass(frozen=True, slots=True)
+class Reachable:
+    """The worker can hold copies for this run, whether it gets a rank or is a spare."""
+
+    peer: Peer
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotHashed:
+    """The worker's part of a snapshot can now be copied. The fields are as in `FilesOffered`."""
+
+    step: int
+    files: tuple[File, ...]
+    holder: Holder
+    in_pieces: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class CopyTaken:
+    """The worker holds a copy whose hashes are right, until it is told to take the next."""
+
+    source: str
+    stamp: bytes = field(repr=False)
+    """The stamp of the original."""
+    serial: int
+    """Names the copy in an `Upload`, which is sent only if the source is lost."""
+    holder: Holder
+    cost_s: float
+    """The processor time that the copy took away from training."""
+
+
+@dataclass(frozen=True, slots=True)
+class CopyFailed:
+    source: str
+    stamp: bytes = field(repr=False)
+    problem: str | None
+    """It is None if the source has merely refilled its buffer."""
+
+
+@dataclass(frozen=True, slots=True)
+class NoRoom:
+    """The node is short of memory, so the worker has dropped its copies of this source's parts."""
+
+    source: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class CopiedRecords:
+    """The last records that have arrived from a rank on another node, by step."""
+
+    attempt: int
+    rank: int
+    records: dict[int, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class RecordsCutOff:
+    """The connection with this rank's records has ended, which is the first sign of a dead node."""
+
+    attempt: int
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
 class Uploaded:
     serial: int
     cost_s: float = 0
@@ -461,7 +591,7 @@ class UploadFailed:
 
 @dataclass(frozen=True, slots=True)
 class Displaced:
-    """A queued upload was dropped after `Hurry`, so that a newer save could have its buffer."""
+    """The upload will never run, since its buffer went to a hurried save or its copy was freed."""
 
     serial: int
 
@@ -541,6 +671,13 @@ News = (
     | NotRescued
     | Offer
     | Snapshotted
+    | Reachable
+    | SnapshotHashed
+    | CopyTaken
+    | CopyFailed
+    | NoRoom
+    | CopiedRecords
+    | RecordsCutOff
     | Imports
     | Uploaded
     | UploadFailed

@@ -221,7 +221,8 @@ class TrainerHandle:
                 if (action := self.barrier.arrive(step)) == Action.SAVE_AND_STOP:
                     self._saves.handle(SavingToStop())
                 return action
-            case says.StepRecord():
+            case says.StepRecord(step, data):
+                self._saves.record_sender.send(self._launch.context.attempt, step, data)
                 self._rescues.keep_record(message)
             case says.KeepCached(file, link):
                 self._keep_cached(file, link)

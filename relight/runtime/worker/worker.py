@@ -98,6 +98,7 @@ class Worker:
         self._forking = threading.RLock()
         notices.watch(job.notices, job.notices_url, host.joined_at, outbox.put)
         outbox.in_background(self._watch_controller)
+        outbox.in_background(self._saves.watch_memory)
 
     def begin_run(self, prepared: m.Prepare) -> None:
         """Set up a run's storage and code on this node, and then announce `Ready`."""
@@ -133,6 +134,7 @@ class Worker:
             )
         self._set_up_code()
         self._env = self._env | {"PWD": str(self._working_dir)}
+        self._outbox.put(m.Reachable(self._saves.peer))
         self._outbox.in_background(self._announce_ready)
 
     def carry_out(self, command: m.Command) -> None:
@@ -153,6 +155,14 @@ class Worker:
                 self.trainer.rescue(command)
             case m.Upload() | m.OfferSnapshot() | m.Hurry() | m.Abandon():
                 self._saves.handle(command)
+            case m.TakeCopy() | m.Secured() | m.DropCopies():
+                self._saves.handle(command)
+            case m.CopyTo():
+                self._saves.copy_to(command)
+            case m.SendRecords():
+                self._outbox.in_background(self._saves.record_holder.report, command)
+            case m.EndRun():
+                self._saves.end_run()
             case m.UploadEnded() if self.trainer:
                 self.trainer.restores.upload_ended.set()
             case m.Imports():

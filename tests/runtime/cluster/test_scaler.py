@@ -17,7 +17,7 @@ class StandInGroup(WorkerGroup):
     """The real group's bookkeeping, with no Ray behind it. Each node has room for one worker."""
 
     def __init__(self, job, *node_ids):
-        self._job, self._releases, self._imports = job, [], None
+        self._job, self._releases, self._released, self._imports = job, [], [], None
         self.monitor = SimpleNamespace(nodes={}, warned={}, suspect=lambda node_id: None)
         self.workers, self.uploaders, self.leaving, self.start_failures = [], frozenset(), None, {}
         for node_id in node_ids:

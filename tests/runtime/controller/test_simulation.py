@@ -46,7 +46,7 @@ def release_after_the_slowest(barrier, passed):
 
 def take_a_lost_upload_for_stored(pending, worker):
     for save in pending.saves.values():
-        save.uploading.discard(worker)
+        save.uploading = [each for each in save.uploading if each != worker]
         pending._advance(save)
 
 

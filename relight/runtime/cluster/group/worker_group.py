@@ -52,6 +52,8 @@ class WorkerGroup:
         self._imports: m.Imports | None = None
         self._inbox, self._listener = inbox, Listener()
         self._releases: list[Future[None]] = []
+        self._released: list[str] = []
+        """The ids of the released workers that the controller has yet to hear of."""
 
     def begin_run(self, job: Job, run: Run, code: m.CodeBundle) -> None:
         """Switch to this run. The previous run's workers stay warm if their settings suit it."""
@@ -63,6 +65,19 @@ class WorkerGroup:
         self._prepare = m.Prepare(job, run.run_id, run.term, uuid.uuid4().hex, env, secrets, code)
         for worker in self.workers:
             self._prepare_worker(worker)
+
+    def end_run(self) -> None:
+        for worker in self.workers:
+            worker.tell(m.EndRun())
+
+    def tell(self, worker_id: str, command: m.Command) -> None:
+        if worker := next((worker for worker in self.workers if worker.id == worker_id), None):
+            worker.tell(command)
+
+    def take_releases(self) -> list[e.WorkerNews]:
+        """Report the released workers as lost, since they may have held copies."""
+        released, self._released = self._released, []
+        return [e.WorkerNews(worker_id, [m.Lost("was released")]) for worker_id in released]
 
     def assign(self, ranks: Sequence[WorkerHandle]) -> None:
         self.ranks, self._ranked = ranks, set(ranks)
@@ -160,6 +175,7 @@ class WorkerGroup:
         closing = list(filter(None, (worker.close() for worker in leaving)))
         for worker in leaving:
             worker.lost = "was released"
+            self._released.append(worker.id)
 
         def release() -> None:
             wait(closing, bounds.WORKER_CLOSE_S)

@@ -6,7 +6,8 @@
 `PendingSaves` owns every save, and nothing else changes a save's state. It belongs to the run and
 not to an attempt: a whole save can be restored from the workers' memory, so the next attempt need
 not wait for its upload. Each attempt has an `Assembler`, which checks the parts that its ranks
-offer, adds them to the pending saves, and orders their uploads.
+offer, adds them to the pending saves, and orders their uploads. If a worker is lost before it has
+uploaded its part, a worker that holds a copy of the part uploads it instead.
 
 A save may borrow its unchanged pieces from the newest checkpoint, and from the pending save before
 it. Until it is committed, neither retention nor a clean-up may delete what these lenders stored.
@@ -15,7 +16,7 @@ it. Until it is committed, neither retention nor a clean-up may delete what thes
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import reduce
 
@@ -23,6 +24,8 @@ from relight.errors import ControllerError, Error
 from relight.run.attempt import RescuedFrom
 from relight.run.metrics import merged
 from relight.run.model import Commit, File
+from relight.runtime.controller.checkpointing.copies import Copies
+from relight.runtime.controller.events import Tell
 from relight.runtime.protocol import messages as m
 from relight.storage import paths, sharing
 
@@ -68,8 +71,10 @@ class Save:
     offers: dict[int, m.Offer] = field(default_factory=dict)
     files: dict[str, tuple[File, int]] = field(default_factory=dict)
     """Each file by its name, with the rank that uploads it."""
-    uploading: set[str] = field(default_factory=set)
-    """The ids of the workers whose uploads have not ended."""
+    uploading: list[str] = field(default_factory=list)
+    """The id of the worker of each upload that has not ended."""
+    orders: dict[tuple[str, int], tuple[m.Upload, bytes]] = field(default_factory=dict)
+    """Each upload's order and the stamp of its part, by its worker and serial."""
     holders: dict[str, m.Holder] = field(default_factory=dict)
     """The buffers that hold its files, by the id of their worker."""
     upload_cost_s: float = 0
@@ -90,6 +95,10 @@ class Save:
     def parts(self) -> list[m.Part]:
         """The parts that have been offered, from the highest rank to the lowest."""
         return [self.offers[rank].part for rank in sorted(self.offers, reverse=True)]
+
+    @property
+    def stamps(self) -> set[bytes]:
+        return {stamp for _, stamp in self.orders.values()}
 
     @property
     def stall_s(self) -> float:
@@ -121,6 +130,7 @@ class PendingSaves:
         """The dropped saves that the attempt has yet to account for."""
         self.needs_clean_up = False
         """Whether storage may hold files of a dropped save."""
+        self.copies = Copies()
         self._uploads: dict[tuple[str, int], Save] = {}
         self._newest_folder: str | None = None
         """The folder of the newest checkpoint, or of the save that is being committed."""
@@ -163,13 +173,19 @@ class PendingSaves:
             save.loan = Loan(pending, sharing.Terms(save.step, lenders, sections))
         return save.loan.terms
 
+    def add_upload(self, save: Save, worker: str, order: m.Upload, stamp: bytes) -> None:
+        save.uploading.append(worker)
+        save.orders[worker, order.serial], self._uploads[worker, order.serial] = (
+            (order, stamp),
+            save,
+        )
+
     def add_offer(self, save: Save, rank: int, worker: str, offer: m.Offer) -> None:
         save.offers[rank] = offer
         save.missing.discard(rank)
         match offer:
-            case m.FilesOffered(serial=serial, holder=holder):
-                save.uploading.add(worker)
-                save.holders[worker], self._uploads[worker, serial] = holder, save
+            case m.FilesOffered(holder=holder):
+                save.holders[worker] = holder
             case m.PartVoided():
                 save.state = SaveState.GIVEN_UP
         self._advance(save)
@@ -178,11 +194,11 @@ class PendingSaves:
         match news:
             case m.Uploaded(serial, cost_s) if save := self._uploads.pop((worker, serial), None):
                 save.borrows.update(news.borrows)
-                save.uploading.discard(worker)
+                save.uploading.remove(worker)
                 save.upload_cost_s = max(save.upload_cost_s, cost_s)
                 self._advance(save)
             case m.Displaced(serial) if save := self._uploads.pop((worker, serial), None):
-                save.uploading.discard(worker)
+                save.uploading.remove(worker)
                 if save.state is not SaveState.DROPPED:
                     save.state = SaveState.GIVEN_UP
             case m.UploadFailed(serial):
@@ -190,13 +206,33 @@ class PendingSaves:
             case m.Failed(Error(kind="storage")):
                 # The worker's other uploads go on, so they stay listed until each has ended.
                 self.drop(lambda save: worker in save.uploading)
-            case m.Lost() | m.Abandoned() | m.Failed(Error(kind="bug")):
+            case m.Abandoned() | m.Failed(Error(kind="bug")):
+                self._end_uploads(worker)
+            case m.Lost():
                 self.lose(worker)
+            case _:
+                self.copies.hear(worker, news)
 
     def lose(self, worker: str) -> bool:
-        """Expect no more uploads from this worker. Return whether that has dropped a save."""
-        self._uploads = {key: save for key, save in self._uploads.items() if key[0] != worker}
-        return self.drop(lambda save: worker in save.uploading)
+        """Hand a lost worker's uploads to its holders. Return whether any save has been dropped."""
+        self.copies.lose(worker)
+        for key, save in list(self._uploads.items()):
+            if key[0] == worker and save.state is not SaveState.DROPPED:
+                self._upload_copy(save, key)
+        return self._end_uploads(worker)
+
+    def lose_all(self) -> None:
+        for worker in list(self.copies.peers):
+            self.copies.lose(worker)
+        for worker in sorted(self.uploaders):
+            self.lose(worker)
+
+    def holders_of(self, save: Save) -> tuple[m.Holder, ...]:
+        """Return the buffers from which a save can be restored: the originals, then the copies."""
+        return *save.holders.values(), *(copy.holder for _, copy in self.copies.of(save.stamps))
+
+    def drop_unneeded_copies(self) -> None:
+        self.copies.drop_unneeded({stamp for save in self.saves.values() for stamp in save.stamps})
 
     def forget_holders(self, but: Collection[str]) -> None:
         """Forget the buffers of released workers, so that no restore waits for their answer."""
@@ -241,6 +277,19 @@ class PendingSaves:
         in_use = *self._uploads.values(), *(loan.pending for loan in _loans(uncommitted))
         self.needs_clean_up = any(save and save.state is SaveState.DROPPED for save in in_use)
         return frozenset(save.folder for save in (*uncommitted, *in_use) if save and save.folder)
+
+    def _upload_copy(self, save: Save, lost: tuple[str, int]) -> None:
+        order, stamp = save.orders[lost]
+        if found := next(self.copies.of([stamp]), None):
+            holder, copy = found
+            save.uploading.remove(lost[0])
+            self.add_upload(save, holder, order := replace(order, serial=copy.serial), stamp)
+            self.copies.commands.append(Tell(holder, order))
+            self.needs_clean_up = True  # The lost worker may have left an unfinished file.
+
+    def _end_uploads(self, worker: str) -> bool:
+        self._uploads = {key: save for key, save in self._uploads.items() if key[0] != worker}
+        return self.drop(lambda save: worker in save.uploading)
 
     def _advance(self, save: Save) -> None:
         """A STORED save that is not sharded is UPLOADING again if another rank adds files to it."""
@@ -383,6 +432,7 @@ class Assembler:
         if offer.in_pieces.intersection(names):
             terms = self._pending.lend_to(save, self._sections_to_check(save))
             upload = m.UploadChanges(upload.serial, upload.folder, upload.names, terms)
+        self._pending.add_upload(save, self._workers[rank], upload, offer.holder.stamp)
         # Only the stop's save may be held back, because no later save waits for its buffer.
         may_wait = offer.part.purpose is m.Purpose.STOP and rank not in self.warned_ranks
         if may_wait and self.is_waiting_for_warned_ranks:

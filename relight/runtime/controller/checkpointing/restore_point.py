@@ -38,7 +38,7 @@ def choose(log: Log, pending: PendingSaves, warn: Callable[[str], None]) -> Rest
     if commit is None:
         return None
     held = save or pending.last_committed
-    holders = tuple(held.holders.values()) if held and held.folder == commit.folder else ()
+    holders = pending.holders_of(held) if held and held.folder == commit.folder else ()
     source = replace(source_of(log.run, commit), holders=holders, is_stored=not save)
     if commit.rescued_from and held and commit.attempt == len(log.run.attempts):
         return RestorePoint(commit, source, commit.rescued_from)

@@ -44,7 +44,8 @@ class SaveTimer:
         if self._saved_at == math.inf:  # Otherwise they have just saved.
             self._saved_at, self._snapshot_at = now - self._policy.carried_over_s(self._run), now
 
-    def update_intervals(self, now: float, recovery: Recovery) -> None:
+    def update_intervals(self, now: float, recovery: Recovery, copy_cost_s: float) -> None:
+        """`copy_cost_s` is what it costs to copy a snapshot to other nodes."""
         settings, so_far = self._settings, (self._run, now - self._launched_at)
         has_rescues = recovery in (Recovery.PEER, Recovery.MEMORY)
         self._save_interval_s = settings.every_s or math.inf
@@ -54,8 +55,9 @@ class SaveTimer:
             )
         self._snapshot_interval_s = math.inf
         if has_rescues:
+            costs_s = [cost_s + copy_cost_s for cost_s in self._snapshot_costs_s]
             self._snapshot_interval_s = self._policy.snapshot_interval_s(
-                *so_far, self._snapshot_costs_s, recovery == Recovery.PEER
+                *so_far, costs_s, recovery == Recovery.PEER
             )
 
     def save_ordered(self, now: float, uses_state: bool) -> None:

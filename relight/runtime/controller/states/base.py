@@ -86,10 +86,11 @@ class UnderWay(State):
             return self
         match news:
             case m.Status(attempt=attempt.number):
-                if news.uses_barrier and not ranks.uses_barrier:
-                    attempt.timer.begin_training(attempt.now)
-                    attempt.timer.update_intervals(attempt.now, news.recovery)
+                is_first_boundary = news.uses_barrier and not ranks.uses_barrier
                 ranks.update(rank, news)
+                if is_first_boundary:
+                    attempt.timer.begin_training(attempt.now)
+                    attempt.update_intervals()
                 attempt.assembler.total_steps = news.total_steps
             case m.Output(points=points):
                 ranks.note_metrics(rank, points)

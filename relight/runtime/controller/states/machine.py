@@ -52,9 +52,9 @@ class AttemptMachine:
                 attempt.end_commit()
                 self.state = self.state.on_event(event)
             case e.Connected(is_anew=True) | e.Disconnected():
-                for worker in attempt.pending.uploaders:
-                    attempt.pending.lose(worker)
+                attempt.pending.lose_all()
                 self.state = self.state.on_event(event)
             case _:
                 self.state = self.state.on_event(event)
+        attempt.take_commands_for_copies()
         return attempt.commands

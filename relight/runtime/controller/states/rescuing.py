@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from relight import bounds
 from relight.runtime.controller import diagnosis, rescue_plan
@@ -67,10 +67,21 @@ class Rescuing(UnderWay):
     def _fall_back(self, why_no_peer: str) -> State:
         """No survivor can save the last steps, so try the snapshots."""
         ranks = self.attempt.ranks
-        answers = {rank: self.answers[rank] for rank in ranks.reachable() & self.answers.keys()}
-        if plan := rescue_plan.from_memory(answers, len(ranks.each), why_no_peer):
+        if plan := rescue_plan.from_memory(
+            self._answers_with_copies(), len(ranks.each), why_no_peer
+        ):
             return self._order(plan, RescuingFromMemory)
         return self._give_up(why_no_peer)
+
+    def _answers_with_copies(self) -> dict[int, m.Frozen]:
+        """Return the answers. For a lost rank, the answer is what other nodes hold of it."""
+        answers = dict(self.answers)
+        for rank, state in enumerate(self.attempt.ranks.each):
+            if state.is_lost:
+                copied = self.attempt.copies.answer_for(rank)
+                records = answers.get(rank, copied).records
+                answers[rank] = replace(copied, records=records)
+        return answers
 
     def _order(self, plan: rescue_plan.Plan, following: type[AwaitingRescue]) -> State:
         attempt = self.attempt
@@ -90,9 +101,13 @@ class Freezing(Rescuing):
 
     def _proceed(self) -> State:
         attempt, ranks = self.attempt, self.attempt.ranks
-        if attempt.now <= self.deadline and not ranks.all_reachable_are_in(self.answers):
+        may_wait = attempt.now <= self.deadline
+        if may_wait and not ranks.all_reachable_are_in(self.answers):
             return self
-        match plan := rescue_plan.from_peer(self.answers, ranks.statuses(), attempt.killed):
+        answers = self._answers_with_copies()
+        if may_wait and attempt.copies.is_awaiting_records:
+            return self
+        match plan := rescue_plan.from_peer(answers, ranks.statuses(), attempt.killed):
             case str():
                 return self._fall_back(plan)
             case _:
@@ -101,24 +116,50 @@ class Freezing(Rescuing):
 
 @dataclass(eq=False)
 class AwaitingRescue(Rescuing):
-    """Waits for the offers of the ranks that the plan asks, unless one of those ranks is lost."""
+    """Waits for the offers of the ranks that the plan asks."""
 
     plan: rescue_plan.Plan
-
-    def _proceed(self) -> State:
-        rank, ranks = self.plan.rank, self.attempt.ranks.each
-        asked = ranks if rank is None else [ranks[rank]]
-        if self.attempt.now > self.deadline or any(each.is_lost for each in asked):
-            return self._fall_back(f"rank {rank} did not finish its save")
-        return self
 
 
 class RescuingFromPeer(AwaitingRescue):
     """One survivor copies the whole checkpoint."""
 
+    def _proceed(self) -> State:
+        rank = self.plan.rank
+        assert rank is not None
+        if self.attempt.now > self.deadline or self.attempt.ranks.each[rank].is_lost:
+            return self._fall_back(f"rank {rank} did not finish its save")
+        return self
 
+
+@dataclass(eq=False)
 class RescuingFromMemory(AwaitingRescue):
-    """Every worker offers its part of a snapshot. There is nothing further to fall back on."""
+    """Every worker offers its part of a snapshot. There is nothing further to fall back on.
+
+    A lost worker's part is offered in its name. A holder then takes the upload over, as it does
+    when a worker is lost during any other save.
+    """
+
+    offered: set[int] = field(default_factory=set)
+
+    def _proceed(self) -> State:
+        attempt = self.attempt
+        for rank, state in enumerate(attempt.ranks.each):
+            if not state.is_lost:
+                continue
+            if not (offer := attempt.copies.offer_for(rank, self.plan.step)):
+                return kill_trainers(attempt)
+            if rank not in self.offered:
+                following = self._on_offer(rank, offer)
+                attempt.pending.lose(state.worker)
+                if following is not self:
+                    return following
+        return kill_trainers(attempt) if attempt.now > self.deadline else self
+
+    def _on_offer(self, rank: int, offer: m.Offer) -> State:
+        if offer.part.purpose is m.Purpose.MEMORY_RESCUE:
+            self.offered.add(rank)
+        return super()._on_offer(rank, offer)
 
     def _fall_back(self, why_no_peer: str) -> State:
         return kill_trainers(self.attempt)

@@ -131,5 +131,9 @@ class SplittingDatasets(Starting):
         attempt.restoring = attempt.pending.newest
         attempt.check_ranks_at = attempt.now + bounds.TICK_S
         attempt.pending.forget_holders(but=attempt.ranks.rank_of)
+        settings = attempt.job.checkpoint
+        wanted = settings.peer_copies if settings.rescue and not attempt.job.datasets else 0
+        attempt.copies.begin_attempt(attempt.number, list(attempt.ranks.rank_of), wanted)
+        attempt.take_commands_for_copies()
         attempt.do(e.WaitFor(None), e.Launch(rendezvous))
         return Running(attempt)

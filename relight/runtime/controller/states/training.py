@@ -45,6 +45,14 @@ class Training(UnderWay):
             attempt.send(m.UploadEnded())
         return self
 
+    def _on_offer(self, rank: int, offer: m.Offer) -> State:
+        """A save takes the place of a snapshot, so it is copied like one."""
+        ranks = self.attempt.ranks
+        has_snapshots = ranks.recovery == Recovery.MEMORY
+        if has_snapshots and isinstance(offer, m.FilesOffered) and offer.part.sharded:
+            self.attempt.copies.copy_save(ranks.each[rank].worker, offer)
+        return super()._on_offer(rank, offer)
+
     def _on_notice(self, notice: e.NodeWarned) -> State:
         notices, ranks = self.attempt.notices, enumerate(self.attempt.ranks.each)
         self.attempt.assembler.warned_ranks = [rank for rank, at in ranks if at.node in notices]
@@ -66,7 +74,7 @@ class Training(UnderWay):
         attempt, ranks = self.attempt, self.attempt.ranks
         attempt.check_ranks_at = attempt.now + bounds.TICK_S
         attempt.do(e.ShowProgress(ranks.progress(), ranks.total_steps))
-        attempt.timer.update_intervals(attempt.now, ranks.recovery)
+        attempt.update_intervals()
         following = self._check_saves()
         if attempt.gather.is_overdue(attempt.now):
             attempt.do(e.DumpStacks(is_stall=False))
@@ -104,7 +112,7 @@ class Running(Training):
                 why = f"growing from {len(attempt.ranks.each)} to {size} workers"
                 return self._stop_by(math.inf, Stop("resized", why))
             case e.CommitWritten():
-                attempt.timer.update_intervals(attempt.now, attempt.ranks.recovery)
+                attempt.update_intervals()
         return super().on_event(event)
 
     def on_tick(self) -> State:
@@ -115,6 +123,9 @@ class Running(Training):
         if attempt.now >= attempt.check_ranks_at:
             if (following := self._check_ranks()) is not self:
                 return following
+            attempt.copies.follow_workers()
+            if all(rank.status.pace for rank in attempt.ranks.each):  # No restore reads any more.
+                attempt.pending.drop_unneeded_copies()
             if not attempt.ranks.returned():
                 attempt.do(e.Grow(attempt.pending.uploaders))
         return kill_trainers(self.attempt) if attempt.ranks.have_reached(Phase.FAILED) else self
@@ -122,14 +133,15 @@ class Running(Training):
     def _order_save_if_due(self) -> None:
         attempt, timer = self.attempt, self.attempt.timer
         save_at = timer.save_due_at if attempt.pending.is_idle else math.inf
+        snapshot_at = math.inf if attempt.copies.is_busy else timer.snapshot_due_at
         if attempt.now >= save_at:
             timer.save_ordered(attempt.now, uses_state=attempt.ranks.recovery > Recovery.STORAGE)
             attempt.barrier.order(m.Action.SAVE)
-        elif attempt.now >= timer.snapshot_due_at:
+        elif attempt.now >= snapshot_at:
             timer.snapshot_ordered()
             attempt.barrier.order(m.Action.SNAPSHOT)
         else:
-            attempt.wake_at = min(attempt.wake_at, save_at, timer.snapshot_due_at)
+            attempt.wake_at = min(attempt.wake_at, save_at, snapshot_at)
 
     def _on_last_part(self, save: Save) -> State:
         if save.has_void_part:

@@ -12,11 +12,9 @@ from relight import bounds
 from relight.runtime.protocol import messages as m
 from relight.runtime.protocol import trainer_messages as says
 from relight.runtime.protocol.channel import Channel
+from relight.runtime.worker.checkpoints.records import with_record
 from relight.runtime.worker.checkpoints.saves import Saves
 from relight.storage.threads import spawn
-
-RECORDS = 2
-"""How many records are kept. The survivor may be one step behind this rank."""
 
 
 class RescueRelay:
@@ -29,8 +27,7 @@ class RescueRelay:
 
     def keep_record(self, record: says.StepRecord) -> None:
         with self._recorded:
-            newest = [*self._records.items(), (record.step, record.data)][-RECORDS:]
-            self._records = dict(newest)
+            self._records = with_record(self._records, record.step, record.data)
             self._recorded.notify()
 
     def freeze(self) -> None:

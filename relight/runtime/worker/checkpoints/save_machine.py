@@ -5,7 +5,12 @@ save, and the state of the buffer is the state of the save:
 
     Free ─▶ Filling ─┬─▶ Copied ─▶ Offered ─▶ Queued ─▶ Uploading ─▶ Free (the save is stored)
                      │      ▲                               └──────▶ Aborting ─▶ Free
-                     └─▶ Kept
+                     ├───▶ Kept ─▶ Secured
+                     │      ▲
+                     └─▶ Hashing
+
+A snapshot is hashed only if it is to be copied to other nodes. The copies that this worker holds
+for others are in `copy_machine.py`.
 
 A save is dropped by freeing its buffer early. The machine does no I/O, reads no clock and starts no
 thread. `saves.py` carries out its commands on a real worker, and the simulation does so in tests.
@@ -22,10 +27,8 @@ from relight.run.data import Metrics
 from relight.run.model import File
 from relight.runtime.protocol import messages as m
 from relight.runtime.protocol import trainer_messages as says
+from relight.runtime.worker.checkpoints import copy_machine
 from relight.storage.sharing import Cuts, Terms
-
-BUFFERS = 2
-
 
 # Commands. Any other command is news, which is sent to the controller.
 
@@ -43,6 +46,7 @@ class Hash:
 
     buffer: int
     extents: m.Extents
+    cuts: Mapping[str, Cuts]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +73,7 @@ class AbortUploads:
     """Make the running uploads end as soon as they can."""
 
 
-Command = Grant | Hash | StartUpload | AbortUploads | m.News
+Command = Grant | Hash | StartUpload | AbortUploads | copy_machine.Command
 
 
 # Events, besides the messages of the trainer and the controller.
@@ -92,6 +96,7 @@ class Hashed:
     buffer: int
     files: tuple[File, ...]
     holder: m.Holder
+    cost_s: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,8 +113,9 @@ class WorkFailed:
 
 
 FromTrainer = says.Reserve | says.Unreserve | says.SaveResult | says.RescueCopied | m.SavingToStop
-FromController = m.Upload | m.OfferSnapshot | m.Hurry | m.Abandon
-Event = FromTrainer | FromController | AttemptBegan | Announce | Hashed | Stored | WorkFailed
+FromController = m.Upload | m.OfferSnapshot | m.Hurry | m.Abandon | m.CopyTo | m.Secured
+FromWorker = AttemptBegan | Announce | Hashed | Stored | WorkFailed
+Event = FromTrainer | FromController | FromWorker | copy_machine.Event
 
 
 # The states of a buffer.
@@ -125,9 +131,17 @@ class Filling:
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """The buffer holds a snapshot. It is neither hashed nor uploaded unless a rescue needs it."""
+    """The buffer holds a snapshot. It is not uploaded unless a rescue needs it."""
 
     snapshot: says.SnapshotCopied
+
+
+class Hashing(Kept):
+    """The snapshot is being hashed, so that its copies can be checked."""
+
+
+class Secured(Kept):
+    """The snapshot is the newest that outlives any one node, so no other may overwrite it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,9 +188,12 @@ class SaveMachine:
     """One worker's saves. It lasts across attempts, because an upload may outlive its trainer."""
 
     def __init__(self) -> None:
-        self.buffers: list[BufferState] = [Free()] * BUFFERS
+        self.buffers: dict[int, BufferState] = dict.fromkeys(range(m.BUFFERS), Free())
+        """The worker's own buffers, and each mirror for as long as its copy is being uploaded."""
         self._last_filled: int | None = None
         self._serials = itertools.count()
+        self.copies = copy_machine.CopyMachine(self._serials)
+        self._holders: tuple[m.Peer, ...] = ()
         self._commands: list[Command] = []
         self._line = deque[Hash | m.News]()
         """What must reach the controller in order. Its head is the save that is being hashed."""
@@ -195,9 +212,11 @@ class SaveMachine:
             case Announce(news):
                 self._put_in_line(news)
             case says.Reserve(waits):
-                self._reserve(may_displace=waits and self._is_hurried)
+                self._reserve(is_for_save=waits)
             case says.SaveCopied(step, copy, metrics, sharded):
                 self._hash(copy, self._next_part(step, sharded, metrics, copy.stall_s))
+            case Hashed(buffer) if buffer in self._buffers_in(Hashing):
+                self._report_snapshot(event)
             case Hashed():
                 self._offer(event)
             case m.Upload():
@@ -206,6 +225,9 @@ class SaveMachine:
                 self._end_work(event)
             case AttemptBegan():
                 self._begin_attempt()
+            case says.SnapshotCopied(_, copy) if self._holders:
+                self.buffers[copy.buffer], self._last_filled = Hashing(event), copy.buffer
+                self._put_in_line(Hash(copy.buffer, copy.extents, copy.cuts))
             case says.SnapshotCopied(_, copy):
                 self.buffers[copy.buffer], self._last_filled = Kept(event), copy.buffer
                 self._commands.append(m.Snapshotted(copy.stall_s))
@@ -232,29 +254,62 @@ class SaveMachine:
                 self._is_hurried = True
             case m.Abandon():
                 self._abandon()
+            case m.Secured(step):
+                self._secure(step)
+            case m.CopyTo(peers=peers):
+                self._holders = peers
+                if not peers:
+                    self._secure(None)
+            case _ if isinstance(event, copy_machine.Event):
+                self._commands += self.copies.handle(event)
+        self._give_back_mirrors()
         return self._commands
 
     def _begin_attempt(self) -> None:
         """Drop all that the previous attempt left, except its uploads."""
-        self._free(Filling, Kept, Offered)
+        self._free(Filling, Kept, Secured, Offered)
         self._purpose = m.Purpose.ROUTINE
         self._is_hurried = False
         self._repeats = Counter[tuple[int, bool]]()
 
-    def _reserve(self, may_displace: bool) -> None:
+    def _reserve(self, is_for_save: bool) -> None:
         """Grant the first usable buffer, so that the second takes no memory until it is needed.
 
         The newest snapshot is overwritten last, since it must remain until every rank has the next.
+        Only a save may overwrite the secured snapshot, and only if it would otherwise have to wait
+        for an upload.
         """
-        kept = self._buffers_in(Kept)
+        kept = [buffer for buffer, state in self.buffers.items() if type(state) is Kept]
         usable = sorted([*self._buffers_in(Free), *kept])
-        if may_displace and not usable and (queued := self._buffers_in(Queued)):
+        if is_for_save and not usable and not self._buffers_in(Hashing):
+            usable = list(self._buffers_in(Secured))
+        queued = {n: state for n, state in self._buffers_in(Queued).items() if n < m.BUFFERS}
+        if is_for_save and self._is_hurried and not usable and queued:
             usable = [min(queued)]
             self._commands.append(m.Displaced(queued[usable[0]].serial))
         if usable:
             buffer = min(usable, key=lambda each: each in kept and each == self._last_filled)
             self.buffers[buffer] = Filling()
             self._commands.append(Grant(buffer))
+
+    def _report_snapshot(self, hashed: Hashed) -> None:
+        snapshot = self._buffers_in(Hashing)[hashed.buffer].snapshot
+        self.buffers[hashed.buffer], copy = Kept(snapshot), snapshot.copy
+        ready = m.SnapshotHashed(snapshot.step, hashed.files, hashed.holder, frozenset(copy.cuts))
+        self._commands.append(ready)
+        self._line[0] = m.Snapshotted(copy.stall_s + hashed.cost_s)
+        self._advance_line()
+
+    def _secure(self, step: int | None) -> None:
+        for buffer, kept in self._buffers_in(Kept).items():
+            if not isinstance(kept, Hashing):
+                state = Secured if kept.snapshot.step == step else Kept
+                self.buffers[buffer] = state(kept.snapshot)
+
+    def _give_back_mirrors(self) -> None:
+        for buffer in [buffer for buffer in self._buffers_in(Free) if buffer >= m.BUFFERS]:
+            del self.buffers[buffer]
+            self._commands += self.copies.take_back(buffer)
 
     def _next_part(self, step: int, sharded: bool, metrics: Metrics, stall_s: float) -> m.Part:
         repeat = self._repeats[step, sharded]
@@ -265,7 +320,7 @@ class SaveMachine:
 
     def _hash(self, copy: says.Copy, part: m.Part) -> None:
         self.buffers[copy.buffer], self._last_filled = Copied(part, copy), copy.buffer
-        self._put_in_line(Hash(copy.buffer, copy.extents))
+        self._put_in_line(Hash(copy.buffer, copy.extents, copy.cuts))
 
     def _offer(self, hashed: Hashed) -> None:
         copied, serial = self._buffers_in(Copied)[hashed.buffer], next(self._serials)
@@ -287,8 +342,13 @@ class SaveMachine:
             self._commands.append(self._line[0])
 
     def _queue_upload(self, order: m.Upload) -> None:
+        if lent := self.copies.lend(order.serial):
+            self.buffers[lent.buffer] = Offered(order.serial, m.Purpose.ROUTINE, lent)
         offers = self._buffers_in(Offered)
-        [buffer] = (buffer for buffer in offers if offers[buffer].serial == order.serial)
+        buffer = next((buffer for buffer in offers if offers[buffer].serial == order.serial), None)
+        if buffer is None:  # The copy was freed while this order was on its way.
+            self._commands.append(m.Displaced(order.serial))
+            return
         copy = offers[buffer].copy
         extents = {name: copy.extents[name] for name in order.names}
         overtakes = self._is_hurried and offers[buffer].purpose is m.Purpose.STOP
@@ -315,7 +375,7 @@ class SaveMachine:
                 self._commands.append(m.Uploaded(serial, cost_s, borrows))
             case Aborting(), WorkFailed(error=Error(kind="storage")):
                 pass  # An aborted upload ends with this error.
-            case Copied(), WorkFailed(error=error):
+            case Copied() | Hashing(), WorkFailed(error=error):
                 self._line[0] = m.Failed(error)
                 self._advance_line()
             case Uploading(serial), WorkFailed(error=error):
@@ -334,7 +394,7 @@ class SaveMachine:
         self._commands.append(AbortUploads() if running else m.Abandoned())
 
     def _buffers_in(self, state: type[S]) -> dict[int, S]:
-        return {buffer: each for buffer, each in enumerate(self.buffers) if isinstance(each, state)}
+        return {buffer: each for buffer, each in self.buffers.items() if isinstance(each, state)}
 
     def _free(self, *states: type[BufferState]) -> None:
-        self.buffers = [Free() if type(each) in states else each for each in self.buffers]
+        self.buffers |= {n: Free() for n, each in self.buffers.items() if type(each) in states}

@@ -1,51 +1,82 @@
-"""The memory and threads behind a worker's saves. `save_machine.py` makes every decision."""
+"""The memory and threads behind a worker's saves and copies. `save_machine.py` decides."""
 
-import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 
+from relight import bounds
 from relight.errors import Error, StorageError
 from relight.runtime.protocol import buffers
-from relight.runtime.protocol.messages import Holder, News
+from relight.runtime.protocol.messages import (
+    BUFFERS,
+    CopyTo,
+    DropCopies,
+    Extents,
+    Holder,
+    News,
+    Peer,
+)
 from relight.runtime.protocol.trainer_messages import Reserve
-from relight.runtime.worker.checkpoints import peers
+from relight.runtime.worker.checkpoints import copy_machine, mirror, peers
 from relight.runtime.worker.checkpoints import save_machine as machine
+from relight.runtime.worker.checkpoints.buffer import Buffer
+from relight.runtime.worker.checkpoints.records import RecordHolder, RecordSender
 from relight.storage import sharing, transfer
 from relight.storage.store import Store
 from relight.storage.threads import background
 from relight.training import contention
 
 
-@dataclass(eq=False)
-class _Buffer:
-    fd: int = field(default_factory=buffers.create)
-    stamp: bytes = b""
-    store: Store = field(init=False)
-    """The storage of the run that filled the buffer. The worker may since have begun another."""
-
-
 class Saves:
-    """Feeds the machine from any thread, and hashes and uploads while training goes on."""
+    """Feeds the machine from any thread, and hashes, copies and uploads while training goes on."""
 
     _store: Store
 
     def __init__(self, node_id: str, listener: socket.socket, tell: Callable[[News], None]) -> None:
         self._node_id, self._tell = node_id, tell
         self._machine = machine.SaveMachine()
-        self._buffers = [_Buffer() for _ in range(machine.BUFFERS)]
+        self._buffers = {number: Buffer() for number in range(BUFFERS)}
+        self._mirrors: dict[int, mirror.Mirror] = {}
+        self.record_sender, self.record_holder = RecordSender(), RecordHolder(tell)
         self._changed = threading.Condition()
         self._aborted = threading.Event()
         self._overtaking = threading.Lock()
         self._address: tuple[str, int] = listener.getsockname()[:2]
-        background(peers.serve, listener, lambda: [buffers.path_of(b.fd) for b in self._buffers])
+        background(peers.serve, listener, lambda: self._all.values(), self.record_holder.receive)
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self._node_id, self._address, self.record_holder.key)
+
+    @property
+    def _all(self) -> dict[int, Buffer]:
+        return {**self._buffers, **self._mirrors}
 
     def begin_run(self, run_store: Store) -> None:
+        self.end_run()
         self._store = run_store
+
+    def end_run(self) -> None:
+        self.copy_to(CopyTo(attempt=0, rank=0, peers=()))
+        self.record_holder.clear()
+        self.handle(DropCopies(None))
+
+    def copy_to(self, order: CopyTo) -> None:
+        self.record_sender.send_to(order)
+        self.handle(order)
+
+    def watch_memory(self) -> None:
+        """Free copies whenever the node runs short of memory, for as long as the worker lives."""
+        while True:
+            time.sleep(bounds.WATCH_MEMORY_S)
+            try:
+                if self._mirrors:
+                    mirror.check_memory()
+            except MemoryError as shortage:
+                self.handle(copy_machine.MemoryShort(None, str(shortage)))
 
     def handle(self, event: machine.Event) -> None:
         with self._changed:
@@ -76,25 +107,25 @@ class Saves:
         for command in commands:
             match command:
                 case machine.Grant(number):
-                    granted = number, self._prepare(self._buffers[number])
+                    self._buffers[number].prepare(self._store)
+                    granted = number, self._buffers[number].fd
                 case machine.Hash(number):
                     background(self._report, number, partial(self._hash, command))
                 case machine.StartUpload(number):
                     background(self._report, number, partial(self._upload, command, self._aborted))
+                case copy_machine.Receive(number):
+                    if number not in self._mirrors:
+                        self._mirrors[number] = mirror.Mirror()
+                    self._mirrors[number].prepare(self._store)
+                    background(lambda order: self.handle(self._receive(order)), command)
+                case copy_machine.Discard(number):
+                    self._mirrors.pop(number).close()
                 case machine.AbortUploads():
                     self._aborted.set()
                     self._aborted = threading.Event()
                 case _:
                     self._tell(command)
         return granted
-
-    def _prepare(self, buffer: _Buffer) -> int:
-        while not (stamp := buffers.restamp(buffer.fd)):
-            # A restore still has the memory mapped, and keeps it alive. We take new memory.
-            mapped, buffer.fd = buffer.fd, buffers.create()
-            os.close(mapped)
-        buffer.stamp, buffer.store = stamp, self._store
-        return buffer.fd
 
     def _report(self, number: int, work: Callable[[], machine.Event]) -> None:
         """Do the work on a buffer, and tell the machine how it ended."""
@@ -107,11 +138,31 @@ class Saves:
         self.handle(result)
 
     def _hash(self, order: machine.Hash) -> machine.Hashed:
-        buffer = self._buffers[order.buffer]
-        views, path = buffers.views(buffer.fd, order.extents), buffers.path_of(buffer.fd)
+        buffer, cost_s = self._buffers[order.buffer], contention.start_measuring(time.thread_time)
+        views, buffer.cuts = buffers.views(buffer.fd, order.extents), order.cuts
         files = tuple(transfer.describe(name, data) for name, data in views.items())
-        holder = Holder(self._node_id, path, self._address, buffer.stamp, order.extents)
-        return machine.Hashed(order.buffer, files, holder)
+        return machine.Hashed(
+            order.buffer, files, self._holder(order.buffer, order.extents), cost_s()
+        )
+
+    def _receive(self, command: copy_machine.Receive) -> copy_machine.Event:
+        """No error fails the attempt, since training needs no copy."""
+        number, cost_s = command.buffer, contention.start_measuring(time.thread_time)
+        try:
+            self._mirrors[number].fill(command.order)
+        except mirror.Refilled:
+            return copy_machine.NotReceived(number, None)
+        except MemoryError as shortage:
+            return copy_machine.MemoryShort(number, str(shortage))
+        except Exception as error:
+            return copy_machine.NotReceived(number, f"{type(error).__name__}: {error}")
+        holder = self._holder(number, command.order.original.extents)
+        return copy_machine.Received(number, holder, self._mirrors[number].cuts, cost_s())
+
+    def _holder(self, number: int, extents: Extents) -> Holder:
+        buffer = self._all[number]
+        path = buffers.path_of(buffer.fd)
+        return Holder(self._node_id, path, self._address, buffer.stamp, extents, number)
 
     def _upload(self, order: machine.StartUpload, aborted: threading.Event) -> machine.Stored:
         def is_aborted() -> bool:
@@ -119,7 +170,7 @@ class Saves:
             with nullcontext() if order.overtakes else self._overtaking:
                 return aborted.is_set()
 
-        buffer, cost_s = self._buffers[order.buffer], contention.start_measuring(time.process_time)
+        buffer, cost_s = self._all[order.buffer], contention.start_measuring(time.process_time)
         views = buffers.views(buffer.fd, order.extents)
         borrows: tuple[str, ...] = ()
         with self._overtaking if order.overtakes else nullcontext():

@@ -1,0 +1,28 @@
+"""One of a worker's buffers, with what the worker knows of its contents."""
+
+import os
+from collections.abc import Mapping
+
+from relight.runtime.protocol import buffers
+from relight.storage.sharing import Cuts
+from relight.storage.store import Store
+
+
+class Buffer:
+    store: Store
+    """The storage of the run that filled the buffer. The worker may since have begun another."""
+
+    def __init__(self) -> None:
+        self.fd, self.stamp = buffers.create(), b""
+        self.cuts: Mapping[str, Cuts] = {}
+
+    def prepare(self, store: Store) -> None:
+        """Give the buffer a new stamp, before it is filled again."""
+        while not (stamp := buffers.restamp(self.fd)):
+            self._take_new_memory()
+        self.stamp, self.store, self.cuts = stamp, store, {}
+
+    def _take_new_memory(self) -> None:
+        """A restore still has the old memory mapped, and keeps it alive."""
+        mapped, self.fd = self.fd, buffers.create()
+        os.close(mapped)

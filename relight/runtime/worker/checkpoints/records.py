@@ -1,0 +1,172 @@
+"""Copies a trainer's step records to workers on other nodes, so that they outlive its node.
+
+A worker keeps one connection open to each of its holders. The connection begins with the holder's
+key, which only the run's controller hands out, and then carries each record as it is made.
+"""
+
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from relight import bounds
+from relight.runtime.protocol import buffers
+from relight.runtime.protocol import messages as m
+from relight.runtime.worker.checkpoints import peers
+from relight.storage.threads import background
+
+RECORDS = 2
+"""How many steps' records are kept. A survivor may be one step behind this rank."""
+HEADER = struct.Struct("!QQ")
+"""A record's step and length."""
+
+
+def with_record(records: Mapping[int, bytes], step: int, data: bytes) -> dict[int, bytes]:
+    """Return the newest records, with this one in place of an earlier record of its step."""
+    return dict(list({**records, step: data}.items())[-RECORDS:])
+
+
+class RecordSender:
+    """Sends the records of this worker's trainers."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._streams: list[_Stream] = []
+        self._newest: dict[int, bytes] = {}
+        self._attempt = 0
+
+    def send_to(self, order: m.CopyTo) -> None:
+        """Replace the holders. New ones first get the records that the attempt has made so far."""
+        with self._lock:
+            if order.attempt != self._attempt:
+                self._attempt, self._newest = order.attempt, {}
+            for stream in self._streams:
+                stream.close()
+            self._streams = [_Stream(peer, order, self._newest) for peer in order.peers]
+
+    def send(self, attempt: int, step: int, data: bytes) -> None:
+        with self._lock:
+            if attempt != self._attempt:
+                self._attempt, self._newest = attempt, {}
+            self._newest = with_record(self._newest, step, data)
+            for stream in self._streams:
+                stream.put(step, data)
+
+
+class _Stream:
+    """The connection to one holder. A slow holder gets only the newest records."""
+
+    def __init__(self, peer: m.Peer, order: m.CopyTo, records: Mapping[int, bytes]) -> None:
+        self._unsent = peers.REQUEST.pack(peer.key, order.attempt, order.rank)
+        self._waiting = dict(records)
+        self._socket: socket.socket | None = None
+        self._is_idle = self._is_closed = False
+        self._changed = threading.Condition()
+        background(self._run, peer.address)
+
+    def put(self, step: int, data: bytes) -> None:
+        """Send what the socket takes at once, and leave the rest to the stream's thread.
+
+        The worker answers the trainer only after this call. So a rank that has begun its next step
+        has normally sent its record, however suddenly its node dies.
+        """
+        with self._changed:
+            if self._socket and self._is_idle:
+                self._unsent = _framed(step, data)
+                with suppress(OSError):
+                    sent = self._socket.send(self._unsent, socket.MSG_DONTWAIT)
+                    self._unsent = self._unsent[sent:]
+            else:
+                self._waiting = with_record(self._waiting, step, data)
+            if self._unsent or self._waiting:
+                self._is_idle = False
+                self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed, suppress(OSError):
+            self._is_closed = True
+            self._changed.notify()
+            if self._socket:
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _run(self, address: tuple[str, int]) -> None:
+        with suppress(OSError), socket.create_connection(address, bounds.PEER_S) as connection:
+            connection.settimeout(None)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket = connection
+            while data := self._take():
+                connection.sendall(data)
+
+    def _take(self) -> bytes:
+        """Wait for something to send. The result is empty once the stream is closed."""
+        with self._changed:
+            self._is_idle = not (self._unsent or self._waiting)
+            self._changed.wait_for(lambda: self._is_closed or not self._is_idle)
+            data = b"".join([self._unsent, *(_framed(*each) for each in self._waiting.items())])
+            self._unsent, self._waiting = b"", {}
+            return b"" if self._is_closed else data
+
+
+def _framed(step: int, data: bytes) -> bytes:
+    return HEADER.pack(step, len(data)) + data
+
+
+@dataclass(eq=False)
+class _Incoming:
+    attempt: int
+    connection: socket.socket
+    records: dict[int, bytes] = field(default_factory=dict)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+
+class RecordHolder:
+    """Keeps the records that ranks on other nodes send to this worker."""
+
+    def __init__(self, tell: Callable[[m.News], None]) -> None:
+        self.key = secrets.token_bytes(buffers.STAMP_BYTES)
+        self._tell = tell
+        self._by_rank: dict[int, _Incoming] = {}
+        self._lock = threading.Lock()
+
+    def clear(self) -> None:
+        """Forget all records, and shut out the workers that know the present key."""
+        with self._lock:
+            self.key = secrets.token_bytes(buffers.STAMP_BYTES)
+            while self._by_rank:
+                self._by_rank.popitem()[1].hang_up()
+
+    def receive(self, request: peers.Request, connection: socket.socket, stream: BinaryIO) -> None:
+        """Read records until the connection ends, if it began with this worker's key."""
+        key, attempt, rank = request
+        with self._lock:
+            earlier = self._by_rank.get(rank)
+            if not secrets.compare_digest(key, self.key) or (earlier and earlier.attempt > attempt):
+                return
+            if earlier:
+                earlier.hang_up()
+            incoming = self._by_rank[rank] = _Incoming(attempt, connection)
+        connection.settimeout(None)
+        with suppress(OSError, struct.error):
+            while True:
+                step, size = HEADER.unpack(stream.read(HEADER.size))
+                if len(data := stream.read(size)) == size:
+                    incoming.records = with_record(incoming.records, step, data)
+        incoming.ended.set()
+        if self._by_rank.get(rank) is incoming:
+            self._tell(m.RecordsCutOff(attempt, rank))
+
+    def report(self, request: m.SendRecords) -> None:
+        """Send a lost rank's records to the controller, with those that are still being read."""
+        records = {}
+        if (incoming := self._by_rank.get(request.rank)) and incoming.attempt == request.attempt:
+            incoming.ended.wait(bounds.LAST_RECORDS_S)
+            records = incoming.records
+        self._tell(m.CopiedRecords(request.attempt, request.rank, records))
