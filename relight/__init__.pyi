@@ -28,6 +28,7 @@ from .training.calls import save as save
 from .training.calls import should_save as should_save
 from .training.data.sampler import Sampler as Sampler
 from .training.durable import durable as durable
+from .training.meshes import set_data_parallel_group as set_data_parallel_group
 from .training.session import Checkpoint as Checkpoint
 from .training.session import Context as Context
 from .training.state.state import State as State

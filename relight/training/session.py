@@ -46,6 +46,18 @@ class Context:
     run_id: str = "local"
     name: str = "local"
     device_name: str = "cpu"
+    dp_ranks: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """Each rank's `dp_rank`, once `set_data_parallel_group` has been called."""
+
+    @property
+    def dp_rank(self) -> int:
+        """This rank's place among the ranks that split each batch. By default it is `rank`."""
+        return self.dp_ranks[self.rank] if self.dp_ranks else self.rank
+
+    @property
+    def dp_size(self) -> int:
+        """How many ranks split each batch. By default it is `world_size`."""
+        return max(self.dp_ranks) + 1 if self.dp_ranks else self.world_size
 
     @property
     def device(self) -> torch.device:

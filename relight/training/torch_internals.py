@@ -8,6 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 COMPILED = "_orig_mod"
@@ -51,9 +52,54 @@ def rebuild_buckets(ddp: Any, backward: Callable[[], object]) -> None:
 
 
 def local_chunk(dtensor: Any) -> Any:
-    """Return the offsets and sizes of this rank's piece of a `DTensor`."""
-    (chunk,) = dtensor.__create_chunk_list__()
-    return chunk
+    """Return the offsets and sizes of this rank's piece of a `DTensor`, even of a partial sum."""
+    return _chunk_of(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+
+
+@functools.cache
+def _chunk_of(shape: Any, mesh: Any, placements: Any) -> Any:
+    """This is cached, because torch lists every index of a strided shard to find its offset."""
+    from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
+
+    described: Any = SimpleNamespace(shape=shape, device_mesh=mesh, placements=placements)
+    return _create_chunk_from_dtensor(described)
+
+
+def fsdp_meshes(module: Any) -> list[Any]:
+    """Return the meshes over which `fully_shard` averages the gradients of this very module."""
+    return [group.mesh_info.mesh for group in module._get_fsdp_state()._fsdp_param_groups]
+
+
+class Unreduced(NamedTuple):
+    """A place in which FSDP2 accumulates gradients while its reductions are turned off."""
+
+    holder: Any
+    attribute: str
+
+    def get(self) -> Any:
+        if (accumulated := getattr(self.holder, self.attribute)) is not None:
+            return accumulated
+        return getattr(getattr(self.holder, "_unsharded_param", None), "grad", None)
+
+    def put(self, gradient: Any) -> None:
+        setattr(self.holder, self.attribute, gradient.to(self.holder.device))
+
+    def layout(self) -> Any:
+        """Return a tensor that is sharded like the gradient under tensor parallelism, or None."""
+        from torch.distributed.tensor import empty
+
+        spec = getattr(self.holder, "_unsharded_dtensor_spec", None)
+        return spec and empty(spec.shape, device_mesh=spec.mesh, placements=spec.placements)
+
+
+def unreduced_gradients(module: Any) -> dict[str, Unreduced]:
+    """Return each such place of a module that `fully_shard` was called on, by a stable key."""
+    found = {}
+    for number, group in enumerate(module._get_fsdp_state()._fsdp_param_groups):
+        found[f"{number}"] = Unreduced(group, "_partial_reduce_output")
+        for index, parameter in enumerate(group.fsdp_params):
+            found[f"{number}.{index}"] = Unreduced(parameter, "unsharded_accumulated_grad")
+    return found
 
 
 def fast_saving() -> AbstractContextManager[None]:

@@ -78,6 +78,19 @@ def test_a_sharded_tensor_gives_the_place_of_its_local_piece(group_of_one):
     assert (chunk.offsets, chunk.sizes) == ((0, 0), (4, 3))
 
 
+def test_fsdp_shows_its_mesh_and_the_gradients_that_it_has_not_reduced(group_of_one):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    model = fully_shard(torch.nn.Linear(1, 1, bias=False), mesh=mesh)
+    assert torch_internals.fsdp_meshes(model) == [mesh]
+    of_replicas, of_weight = torch_internals.unreduced_gradients(model).values()
+    of_weight.put(torch.full((1, 1), 2.0))
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(1)).backward()
+    assert (of_replicas.get(), of_weight.get().item(), of_weight.layout()) == (None, 3, None)
+
+
 def test_fast_saving_leaves_out_the_crc():
     def crc():
         torch.save(torch.ones(9), stream := io.BytesIO())

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Sampler:
-    """Splits each step's batch over the ranks.
+    """Splits each step's batch over the data-parallel ranks.
 
     A batch is a pure function of the step: it is the same at any number of workers, and a resume
     finds its place without reading any data. `micro_batches` cuts each rank's share into that many
@@ -49,7 +49,7 @@ class Sampler:
         self._sampling = session.sampling
         self._place = session.sampling.place(self.size, self.global_batch_size, bool(drop_last))
         session.steps_per_epoch = max(session.steps_per_epoch, self._place.steps_from())
-        self._rank, self._world_size = session.context.rank, session.context.world_size
+        self._rank, self._ranks = session.context.dp_rank, session.context.dp_size
 
     @property
     def steps_per_epoch(self) -> int:
@@ -70,7 +70,7 @@ class Sampler:
     def weight(self, step: int, part: int | None = None) -> float:
         """Return the factor for a mean loss over `indices` that makes all samples count equally."""
         batch = self._batch(step)
-        return len(self._share(batch, part)) * self._world_size / len(batch)
+        return len(self._share(batch, part)) * self._ranks / len(batch)
 
     def loader(self, dataset: Any, *, after: int, **options: Any) -> DataLoader[Any]:
         """Return an endless `DataLoader` from step `after + 1` on. It takes the usual options."""
@@ -84,7 +84,7 @@ class Sampler:
         return range(start, min(start + self.global_batch_size, self.size))
 
     def _share(self, batch: range, part: int | None) -> range:
-        share = _piece(batch, self._rank, self._world_size)
+        share = _piece(batch, self._rank, self._ranks)
         if part is None:
             return share
         if part not in range(self.micro_batches):

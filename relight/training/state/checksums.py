@@ -23,11 +23,18 @@ def of(state: Any) -> dict[str, str]:
 
     found = {}
     for key, leaf in leaves(state):
-        offsets = list(torch_internals.local_chunk(leaf).offsets) if is_sharded(leaf) else ""
         if is_dense(piece := local(leaf) if is_sharded(leaf) else leaf):
-            form = f"{piece.device.type} {piece.dtype} {list(piece.shape)}{offsets}"
+            form = f"{piece.device.type} {piece.dtype} {list(piece.shape)}"
+            form += _place(leaf) if is_sharded(leaf) else ""
             found[dotted(key)] = f"{form}={digest(piece):016x}"
     return found
+
+
+def _place(dtensor: Any) -> str:
+    """Describe where this rank's piece lies, and whether it is only one term of a sum."""
+    terms = zip(dtensor.placements, dtensor.device_mesh.shape, strict=True)
+    offsets = list(torch_internals.local_chunk(dtensor).offsets)
+    return f"{offsets}" + "".join(f" of {size} terms" for each, size in terms if each.is_partial())
 
 
 def differing(saved: Mapping[str, str], live: Mapping[str, str]) -> list[str]:

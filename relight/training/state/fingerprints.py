@@ -151,11 +151,11 @@ def _summary(value: Any) -> Any:
         return value.dtype, value.shape, xxhash.xxh3_64_intdigest(value.ravel().view("u1").data)
     if not (torch := sys.modules.get("torch")) or not isinstance(value, torch.Tensor):
         return None
-    from relight.training.state.shards import local
-
-    if torch.nn.parameter.is_lazy(value) or value.is_meta:
+    if torch.nn.parameter.is_lazy(value):
         return "empty"
-    piece = local(value)
+    if value.is_meta:  # two pipeline stages may differ in nothing but their sharded tensors' shapes
+        return str(value.dtype), tuple(value.shape)
+    piece = value.detach().to_local() if hasattr(value, "to_local") else value.detach()
     if piece.is_quantized:
         piece = piece.dequantize()
     elif piece.layout != torch.strided:

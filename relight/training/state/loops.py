@@ -242,7 +242,7 @@ class Loops:
 
     def _begin_step(self) -> None:
         self._progress.begin_step()
-        self._exactness.begin_step()
+        self._exactness.begin_step(self._variables, has_seed=self._progress.seed is not None)
 
     def _end_step(self, loop: object, *, is_last: bool = False) -> None:
         if loop is not self._loop:

@@ -8,6 +8,7 @@ differ from rank 0's writes its own list, `objects.json`.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from relight.errors import CheckpointMismatch, DeviceFailed, RelightError, clip
@@ -17,10 +18,11 @@ from relight.training.state.fingerprints import fingerprint, hashing_once
 from relight.training.state.parts.framework import FrameworkPart
 from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.position import Position
+from relight.training.state.saved_ranks import MANIFEST as MANIFEST
+from relight.training.state.saved_ranks import OWN_ENTRIES as OWN_ENTRIES
+from relight.training.state.saved_ranks import SavedRanks, dp_ranks
 
-MANIFEST = "state.json"
 GENERATORS = "generators.json"
-OWN_ENTRIES = "objects.json"
 FORMAT = 3
 """The version of `state.json` that is written. All versions are read by the same code.
 
@@ -73,7 +75,8 @@ def files_to_write(
     files: dict[str, Any] = {}
     entries = {}
     for part, snapshot in snapshots.items():
-        copies = [theirs[part.name] for theirs in by_rank]
+        # Pipeline stages may give `State` their objects under different names.
+        copies = [theirs.get(part.name, (None, None, None)) for theirs in by_rank]
         states, buffers, _ = zip(*copies, strict=True)
         writer = states.index(states[rank])
         entry = entries[part.name] = dict(snapshot.entry)
@@ -96,6 +99,7 @@ def files_to_write(
             "objects": entries,
             "position": asdict(position),
             "world_size": len(by_rank),
+            "dp_ranks": dp_ranks(),
             "data_sizes": sorted(current().data_sizes),
         }
     elif by_rank[rank] != by_rank[0]:
@@ -107,16 +111,16 @@ def files_to_write(
 
 
 class Manifest:
-    """Loads one rank's objects from a checkpoint. A rank that was not in the save gets rank 0's."""
+    """Loads the objects of one saved rank: by default, of the one from which this rank goes on."""
 
-    def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, rank: int | None = None) -> None:
         self.checkpoint, self.step = checkpoint, checkpoint.step
         if MANIFEST not in checkpoint.files:
             raise self.mismatch(f"it has no {MANIFEST}, so no State saved it")
         fields = self.read_json(MANIFEST)
         if fields.get("format") not in range(1, FORMAT + 1):
             raise self.mismatch(f"its {MANIFEST} is not in format 1 to {FORMAT}")
-        own = rank_file(rank, OWN_ENTRIES)
+        own = rank_file(self.ranks.source if rank is None else rank, OWN_ENTRIES)
         self.entries: dict[str, Entry] = (
             self.read_json(own) if own in checkpoint.files else fields["objects"]
         )
@@ -127,9 +131,13 @@ class Manifest:
         self.world_size: int | None = fields.get("world_size")
         self.data_sizes = frozenset[int](fields.get("data_sizes", ()))
 
+    @cached_property
+    def ranks(self) -> SavedRanks:
+        return SavedRanks(self.checkpoint)
+
     @property
     def is_resized(self) -> bool:
-        return self.world_size not in (None, current().context.world_size)
+        return self.ranks.is_changed
 
     def load(self, part: Part) -> None:
         """Restore and verify one part. Raise `CheckpointMismatch` if it does not fit."""

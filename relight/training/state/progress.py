@@ -117,7 +117,7 @@ class Progress:
         self._tracker.begin_step()
         self._session.begin_step(self.step + 1)
         if self.seed is not None:
-            generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.rank}")
+            generators.seed(f"{self.seed}/{self.step + 1}/{self._session.context.dp_rank}")
 
     def end_step(self, *, is_last: bool = False) -> None:
         """Count the step and pass its boundary. Every rank calls this.
@@ -262,7 +262,9 @@ class Progress:
         self._tracker.end_step()
         self.step += 1
         if self.seed is not None:
-            generators.seed(generators.after_step(self.seed, self.step, self._session.context.rank))
+            generators.seed(
+                generators.after_step(self.seed, self.step, self._session.context.dp_rank)
+            )
         for each in self._parts:
             each.end_step()
 

@@ -265,13 +265,15 @@ class Resume:
         return {k: v for k, v in saved.items() if not (only_carried and v["origin"] == "EPOCH")}
 
     def _restore_generators(self) -> None:
-        manifest, rank = self._manifest, current().context.rank
-        if (file := rank_file(rank, GENERATORS)) in manifest.checkpoint.files:
+        manifest, ranks = self._manifest, self._manifest.ranks
+        file = rank_file(ranks.source, GENERATORS)
+        if file in manifest.checkpoint.files and not ranks.is_new:
             generators.restore(manifest.read_json(file))
         else:
             # A new rank. Its start-up seed would replay the run's first draws, and a copy of
             # another rank's state would repeat that rank's.
-            generators.seed(f"{manifest.read_json(rank_file(0, GENERATORS))}/{self.step}/{rank}")
+            first, rank = manifest.read_json(rank_file(0, GENERATORS)), current().context.dp_rank
+            generators.seed(f"{first}/{self.step}/{rank}")
 
     def _stop(self, why: str) -> NoReturn:
         current().mistake(f"The checkpoint at step {self.step} {why}. Then resume the run.")

@@ -1,77 +1,68 @@
-"""Saves each rank's pieces of sharded tensors, and reads them back at any number of workers.
+"""Saves each rank's pieces of sharded tensors, and reads them back on any mesh.
 
-torch.distributed.checkpoint works out which pieces overlap. Its files are not used: their index
-is a pickle, and writing it takes collectives that would hold up training.
+An object's own file holds an *outline*, which is an empty meta tensor, in place of each `DTensor`.
+The lowest rank that holds a piece writes it to `shards/<name>/<rank>.pt`, and describes it in the
+*index* beside that file. A tensor on a part of the mesh, such as `mesh["dp"]`, has one *copy* for
+each such part. The copies may be equal, as under tensor parallelism, or unrelated, as in two
+pipeline stages that name their layers alike.
+
+torch.distributed.checkpoint works out where each piece lies, and which pieces overlap. Its files
+are not used: their index is a pickle, and writing it takes collectives that would hold up training.
 """
 
+import functools
 import math
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from relight.training import torch_internals
-from relight.training.session import Checkpoint, current
+from relight.training.session import Checkpoint, current, not_exact
 from relight.training.state import formats
+from relight.training.state.fingerprints import digest, is_dense
 from relight.training.state.trees import Key, dotted, leaves, mapped
 
 Indexes = Mapping[str, Mapping[str, Any]]
-"""Each rank's index file, which says where its piece of each tensor lies in the full tensor."""
+"""The contents of each index file, by the file's name."""
 
 
-def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
-    """Return the state with meta tensors for its sharded ones, and this rank's pieces as files."""
-    sharded = {dotted(key): leaf for key, leaf in leaves(state) if is_sharded(leaf)}
-    if not sharded:
-        return state, {}
-    outlined = mapped(state, lambda _, leaf: _outline(leaf) if is_sharded(leaf) else leaf)
-    own = {key: tensor for key, tensor in sharded.items() if _is_first_replica(tensor)}
-    if not own:
-        return outlined, {}
-    boxes = {key: _box(tensor) for key, tensor in own.items()}
-    index = {key: {"offsets": box.offsets, "sizes": box.sizes} for key, box in boxes.items()}
-    pieces = {key: tensor.detach().to_local() for key, tensor in own.items()}
-    stem = f"shards/{name}/{rank}"
-    return outlined, {f"{stem}.json": index, f"{stem}.pt": pieces}
+class Piece(NamedTuple):
+    """One rank's piece of a tensor. An index stores every field but the first under its name."""
+
+    file: str
+    offsets: list[int]
+    sizes: list[int]
+    ranks: list[int]
+    """The ranks that held this piece."""
+    mesh: int
+    """The lowest rank of the tensor's mesh, which tells the tensor's copies apart."""
+    hash: int | None = None
+    """The hash of the piece's bytes, if the tensor may have other copies."""
+    partial: list[tuple[str, int] | None] | None = None
+    """For a sum that was still to be reduced: each mesh dimension's reduction and size, if any."""
+    term: Sequence[int] = ()
+    """Which term of that sum this is, as its coordinates in those dimensions."""
 
 
-def join(name: str, outlined: Any, checkpoint: Checkpoint, layout_of: Callable[[Key], Any]) -> Any:
-    """Return the saved state, with each tensor sharded like the live one that `layout_of` finds."""
-    unfilled: dict[str, torch.Tensor] = {}
+@dataclass(frozen=True)
+class Stored:
+    """A sharded tensor in a checkpoint, whose pieces have not been read yet."""
 
-    def lay_out(key: Key, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        layout = layout_of(key)
-        if leaf.is_meta:
-            unfilled[dotted(key)] = tensor = _allocate(leaf, layout)
-            return tensor
-        if is_sharded(layout) and leaf.shape == layout.shape and key[-1] != "step":
-            return _distribute(leaf, layout)
-        return leaf
+    key: str
+    outline: torch.Tensor
+    pieces: list[Piece]
+    has_rivals: bool
+    """Whether other ranks held other values under the same key."""
 
-    state = mapped(outlined, lay_out)
-    if unfilled:
-        _fill(unfilled, f"shards/{name}", checkpoint)
-    return state
-
-
-def check(name: str, outlined: Any, indexes: Indexes) -> None:
-    """Refuse to save a state that `join` could not put together from all ranks' pieces."""
-    own = {file: index for file, index in indexes.items() if _is_index(file, f"shards/{name}")}
-    for key, leaf in leaves(outlined):
-        if isinstance(leaf, torch.Tensor) and leaf.is_meta:
-            pieces = _pieces(dotted(key), own).values()
-            if (saved := sum(math.prod(piece["sizes"]) for piece in pieces)) != leaf.numel():
-                current().mistake(
-                    f"{name} could not be loaded again: the ranks' pieces of {dotted(key)!r} have "
-                    f"{saved} elements, and the tensor has {leaf.numel()}. Every rank that holds a "
-                    "piece must give it to State under the same name, and no tensor may be on "
-                    "the meta device."
-                )
+    @property
+    def identity(self) -> Any:
+        """A value that is equal for two copies of a tensor if their bytes are."""
+        return _identity(self.pieces)
 
 
 def is_sharded(value: object) -> bool:
@@ -86,102 +77,311 @@ def local(tensor: Any) -> torch.Tensor:
     return piece
 
 
+def holders(dtensor: Any) -> frozenset[int]:
+    """Return the ranks that hold the same piece as this one, itself included. No rank is asked."""
+    return _ranks(dtensor.device_mesh, tuple(each.is_replicate() for each in dtensor.placements))
+
+
+# Saving
+
+
+def split(name: str, state: Any, rank: int) -> tuple[Any, dict[str, Any]]:
+    """Return the state with outlines for its sharded tensors, and the files that `rank` writes.
+
+    Any rank that holds the same pieces as `rank` gets the same result.
+    """
+    sharded = {dotted(key): leaf for key, leaf in leaves(state) if is_sharded(leaf)}
+    if not sharded:
+        return state, {}
+    outlined = mapped(state, lambda _, leaf: _outline(leaf) if is_sharded(leaf) else leaf)
+    own = {key: each for key, each in sharded.items() if rank == min(holders(each), default=None)}
+    if not own:
+        return outlined, {}
+    pieces = {key: local(tensor) for key, tensor in own.items()}
+    index = {key: _describe(f"{name}.{key}", own[key], pieces[key]) for key in own}
+    stem = f"shards/{name}/{rank}"
+    return outlined, {f"{stem}.json": index, f"{stem}.pt": pieces}
+
+
+def check(name: str, outlined: Any, indexes: Indexes, rank: int) -> None:
+    """Refuse to save a state that this rank could not put together from all ranks' pieces."""
+    own = {file: index for file, index in indexes.items() if _is_index(file, name)}
+    for _, stored in leaves(_located(outlined, own, rank, None)):
+        if not isinstance(stored, Stored):
+            continue
+        held = next((piece for piece in stored.pieces if rank in piece.ranks), None)
+        pieces = [piece for piece in stored.pieces if not held or piece.term == held.term]
+        problem = f"{name} could not be loaded again: the ranks' pieces of {stored.key!r}"
+        if (saved := _size(pieces)) != stored.outline.numel():
+            current().mistake(
+                f"{problem} have {saved} elements, and the tensor has {stored.outline.numel()}. "
+                "Every rank that holds a piece must give it to State under the same name, and no "
+                "tensor may be on the meta device."
+            )
+        if held and len(list(_overlaps(pieces, held))) > 1:
+            current().mistake(
+                f"{problem} are interleaved. Shard it so that each rank's piece is one block."
+            )
+
+
+def _describe(name: str, dtensor: Any, piece: torch.Tensor) -> dict[str, Any]:
+    """Return the index's item for this rank's piece, or refuse a piece that has no clear place."""
+    mesh, box = dtensor.device_mesh, torch_internals.local_chunk(dtensor)
+    if piece.is_meta:
+        current().mistake(f"{name} is on the meta device. Call to_empty() before State is made.")
+    if piece.shape != box.sizes and (piece.numel() or box.sizes.numel()):
+        current().mistake(
+            f"State cannot keep {name}: this rank's piece has the shape {list(piece.shape)}, and "
+            f"its placements {dtensor.placements} call for {list(box.sizes)}. Choose a size that "
+            "the mesh divides evenly."
+        )
+    item = {
+        "offsets": list(box.offsets),
+        "sizes": list(box.sizes),
+        "ranks": sorted(holders(dtensor)),
+        "mesh": min(_ranks(mesh)),
+    }
+    if mesh.size() < torch.distributed.get_world_size() and is_dense(piece):
+        item["hash"] = digest(piece)
+    if term := _term(dtensor):
+        reductions = [_reduction(name, each) for each in dtensor.placements]
+        partial = [each and (each, size) for each, size in zip(reductions, mesh.shape, strict=True)]
+        item |= {"partial": partial, "term": term}
+    return item
+
+
+def _reduction(name: str, placement: Any) -> str | None:
+    from torch.distributed.tensor import Partial
+
+    if not placement.is_partial():
+        return None
+    if type(placement) is not Partial or placement.reduce_op not in ("sum", "avg"):
+        current().mistake(f"State cannot keep {name}, which is {placement}: use its full_tensor().")
+    return str(placement.reduce_op)
+
+
+def _term(tensor: Any) -> list[int]:
+    """Return this rank's coordinates in the mesh dimensions that are still to be reduced."""
+    if not is_sharded(tensor):
+        return []
+    pairs = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return [position for position, placement in pairs if placement.is_partial()]
+
+
 def _outline(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _is_first_replica(tensor: Any) -> bool:
-    coordinate = tensor.device_mesh.get_coordinate()
-    return coordinate is not None and not any(
-        position and placement.is_replicate()
-        for position, placement in zip(coordinate, tensor.placements, strict=True)
-    )
+@functools.cache
+def _ranks(mesh: Any, along: tuple[bool, ...] | None = None) -> frozenset[int]:
+    """Return a mesh's ranks, or those that differ from this rank only `along` some dimensions."""
+    if (coordinate := mesh.get_coordinate()) is None:
+        return frozenset()
+    free = along or [True] * mesh.ndim
+    where = (slice(None) if is_free else at for at, is_free in zip(coordinate, free, strict=True))
+    return frozenset(mesh.mesh[tuple(where)].flatten().tolist())
 
 
-def _is_index(file: str, folder: str) -> bool:
-    return bool(re.fullmatch(rf"{re.escape(folder)}/\d+\.json", file))
+# Finding the pieces in a checkpoint
 
 
-def _pieces(key: str, indexes: Indexes) -> dict[str, Any]:
-    """Return a tensor's distinct pieces, each keyed by the first index file that lists it.
+def located(
+    name: str,
+    outlined: Any,
+    checkpoint: Checkpoint,
+    rank: int = 0,
+    among: Sequence[int] | None = None,
+) -> Any:
+    """Return the saved state with a `Stored` for each outline, as the saved `rank` held it.
 
-    There may be duplicates, because a tensor on a submesh, such as `mesh["dp"]`, is saved once by
-    each submesh.
+    Only the indexes are read. Rivals are looked for `among` these saved ranks, or among all.
     """
-    holders: dict[Any, str] = {}
-    for file, index in indexes.items():
-        if piece := index.get(key):
-            holders.setdefault((*piece["offsets"], *piece["sizes"]), file)
-    return {file: indexes[file][key] for file in holders.values()}
+    if not any(_is_outline(leaf) for _, leaf in leaves(outlined)):
+        return outlined
+    files = checkpoint.mapped(*(file for file in checkpoint.files if _is_index(file, name)))
+    indexes = {file: formats.loads(file, data) for file, data in files.items()}
+    return _located(outlined, indexes, rank, None if among is None else set(among))
 
 
-def _box(tensor: Any) -> Any:
-    """Return the offsets and sizes of this rank's piece within the full tensor."""
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+def _located(outlined: Any, indexes: Indexes, rank: int, among: set[int] | None) -> Any:
+    by_rank = dict(sorted((int(re.findall(r"\d+", file)[-1]), file) for file in indexes))
 
-    if not is_sharded(tensor):
-        return ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape)
-    return torch_internals.local_chunk(tensor)
+    def locate(key: Key, leaf: Any) -> Any:
+        if not _is_outline(leaf):
+            return leaf
+        copies = _copies(dotted(key), indexes, by_rank)
+        own = next((each for each in copies if rank in _held_by(each)), copies[0] if copies else [])
+        others = (each for each in copies if among is None or among & _held_by(each))
+        return Stored(dotted(key), leaf, own, any(_identity(c) != _identity(own) for c in others))
+
+    return mapped(outlined, locate)
 
 
-def _allocate(outline: torch.Tensor, layout: Any) -> torch.Tensor:
+def _copies(key: str, indexes: Indexes, by_rank: Mapping[int, str]) -> list[list[Piece]]:
+    """Return the pieces of each copy of a tensor.
+
+    The indexes of earlier releases have only offsets and sizes. There, the second rank that lists a
+    box belongs to the second copy.
+    """
+    copies, seen = defaultdict(list), Counter[Any]()
+    for rank, file in by_rank.items():
+        if item := indexes[file].get(key):
+            box = *item["offsets"], *item["sizes"]
+            inferred = {"ranks": [rank], "mesh": seen[box]}
+            piece = Piece(file.removesuffix(".json") + ".pt", **inferred | item)
+            copies[piece.mesh].append(piece)
+            seen[box] += 1
+    return list(copies.values())
+
+
+def _is_outline(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_meta
+
+
+def _is_index(file: str, name: str) -> bool:
+    return bool(re.fullmatch(rf"shards/{re.escape(name)}/\d+\.json", file))
+
+
+def _held_by(pieces: Sequence[Piece]) -> set[int]:
+    return {rank for piece in pieces for rank in piece.ranks}
+
+
+def _identity(pieces: Sequence[Piece]) -> Any:
+    return [(piece.offsets, piece.sizes, piece.hash) for piece in pieces if piece.hash is not None]
+
+
+def _size(pieces: Sequence[Piece]) -> int:
+    return sum(math.prod(piece.sizes) for piece in pieces)
+
+
+# Reading the pieces
+
+
+def join(
+    name: str, outlined: Any, checkpoint: Checkpoint, layout_of: Callable[[Key], Any], rank: int = 0
+) -> Any:
+    """Return the state that the saved `rank` held, with its tensors laid out as by `loaded`."""
+    return loaded(located(name, outlined, checkpoint, rank), checkpoint, layout_of)
+
+
+def loaded(
+    state: Any,
+    checkpoint: Checkpoint,
+    layout_of: Callable[[Key], Any] = lambda key: None,
+    *,
+    in_place: bool = False,
+) -> Any:
+    """Read each `Stored` in a state, or in any part of one. No other rank is needed.
+
+    A tensor is sharded like the live one that `layout_of` finds, and is whole if there is none.
+    With `in_place`, the live tensor itself is filled if it has the saved shape and dtype.
+    """
+    unfilled: list[tuple[Stored, torch.Tensor]] = []
+    rivalled: list[str] = []
+
+    def lay_out(key: Key, leaf: Any) -> Any:
+        if isinstance(leaf, Stored):
+            layout = layout_of(key)
+            unfilled.append((leaf, tensor := _allocate(leaf, layout, in_place)))
+            ranks = _ranks(layout.device_mesh) if is_sharded(layout) else None
+            if leaf.has_rivals and layout is not None and ranks != _held_by(leaf.pieces):
+                rivalled.append(leaf.key)
+            return tensor
+        if isinstance(leaf, torch.Tensor) and is_sharded(layout := layout_of(key)):
+            is_alike = leaf.shape == layout.shape and key[-1:] != ("step",)
+            return _distributed(leaf, layout) if is_alike else leaf
+        return leaf
+
+    state = mapped(state, lay_out)
+    _fill(unfilled, checkpoint)
+    if rivalled:
+        not_exact(
+            f"different ranks held different values of {rivalled[0]}, and the mesh has changed, so "
+            "the resume is not exact. Give each pipeline stage and each expert keys of its own."
+        )
+    return state
+
+
+def _allocate(stored: Stored, layout: Any, in_place: bool) -> torch.Tensor:
+    shape, dtype = stored.outline.shape, stored.outline.dtype
+    is_alike = (is_sharded(layout) or is_dense(layout)) and layout.shape == shape
+    if in_place and is_alike and layout.dtype == dtype:
+        return layout  # type: ignore[no-any-return]
     if not is_sharded(layout):
-        return torch.empty_like(outline, device="cpu")
-    if outline.shape == layout.shape:
-        return torch.empty_like(layout, dtype=outline.dtype)
-    from torch.distributed.tensor import empty
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    from torch.distributed.tensor import Partial, Replicate, empty
 
-    return empty(outline.shape, dtype=outline.dtype, device_mesh=layout.device_mesh)
+    mesh, partial = layout.device_mesh, stored.pieces and stored.pieces[0].partial
+    placements = list(layout.placements) if is_alike else [Replicate()] * mesh.ndim
+    # Keep the terms of a sum apart if the mesh allows it, since adding them now would round
+    # differently from the unbroken run.
+    pairs = list(zip(partial, mesh.shape, strict=True)) if len(partial or ()) == mesh.ndim else []
+    if pairs and all(not each or each[1] == size for each, size in pairs):
+        placements = [Partial(r[0]) if r else p for r, p in zip(partial, placements, strict=True)]
+    else:
+        placements = [Replicate() if each.is_partial() else each for each in placements]
+    if is_alike and tuple(placements) == tuple(layout.placements):
+        return torch.empty_like(layout, dtype=dtype)
+    return empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 
 
-def _distribute(tensor: torch.Tensor, layout: Any) -> torch.Tensor:
-    from torch.distributed.tensor import distribute_tensor
+def _distributed(whole: torch.Tensor, layout: Any) -> torch.Tensor:
+    tensor = torch.empty_like(layout, dtype=whole.dtype)
+    if local(tensor).numel():
+        box = torch_internals.local_chunk(tensor)
+        local(tensor).copy_(whole[_slices(box.offsets, box.sizes)])
+    return tensor
 
-    return distribute_tensor(tensor, layout.device_mesh, layout.placements, src_data_rank=None)
 
-
-def _fill(tensors: dict[str, torch.Tensor], folder: str, checkpoint: Checkpoint) -> None:
-    reads = _plan(tensors, folder, checkpoint)
-    contents = checkpoint.mapped(*reads)
+def _fill(unfilled: Sequence[tuple[Stored, torch.Tensor]], checkpoint: Checkpoint) -> None:
+    reads = defaultdict(list)
+    for stored, tensor in unfilled:
+        if not (target := local(tensor)).numel():
+            continue
+        pieces, term = stored.pieces, _term(tensor)
+        terms = {tuple(piece.term) for piece in pieces if piece.term}
+        if term and terms:
+            pieces, terms = [piece for piece in pieces if piece.term == term], set()
+        whole = Piece("", [0] * tensor.ndim, list(tensor.shape), [], 0)
+        box = torch_internals.local_chunk(tensor) if is_sharded(tensor) else whole
+        found = list(_overlaps(pieces, box))
+        if sum(item.lengths.numel() for _, item in found) != target.numel() * max(len(terms), 1):
+            raise ValueError(f"the saved pieces do not add up to {stored.key}")
+        if terms:
+            target.zero_()
+        for piece, item in found:
+            reads[piece.file].append((stored.key, item, target, _weight(piece) if terms else None))
+    contents = checkpoint.mapped(*reads) if reads else {}
     for file, items in reads.items():
-        pieces = formats.loads(file, contents.pop(file), as_views=True)
-        for item in items:
-            key = item.dest_index.fqn
-            source = pieces[key][_slices(item.storage_offsets, item.lengths)]
-            local(tensors[key])[_slices(item.dest_offsets, item.lengths)].copy_(source)
+        saved = formats.loads(file, contents.pop(file), as_views=True)
+        for key, item, target, weight in items:
+            source = saved[key][_slices(item.storage_offsets, item.lengths)]
+            region = target[_slices(item.dest_offsets, item.lengths)]
+            if weight is None:
+                region.copy_(source)
+            else:
+                region.add_(source.to(region.device), alpha=weight)
 
 
-def _plan(
-    tensors: dict[str, torch.Tensor], folder: str, checkpoint: Checkpoint
-) -> dict[str, list[Any]]:
-    """Return the slices that this rank must copy out of each shard file."""
+def _weight(piece: Piece) -> float:
+    """Return the factor with which a term counts in its sum or average."""
+    reductions = filter(None, piece.partial or ())
+    return math.prod(1 / size for reduction, size in reductions if reduction == "avg")
+
+
+def _overlaps(pieces: Sequence[Piece], box: Any) -> Iterator[tuple[Piece, Any]]:
+    """Yield each piece that overlaps a box, with torch's plan for copying the overlap."""
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-    indexes = [file for file in checkpoint.files if _is_index(file, folder)]
-    saved = {file: formats.loads(file, data) for file, data in checkpoint.mapped(*indexes).items()}
-    reads = defaultdict(list)
-    for key, tensor in tensors.items():
-        # Prefer the ranks of the tensor's own submesh. Another submesh may have saved different
-        # values under the same name.
-        mesh = _ranks_of(tensor) if is_sharded(tensor) else []
-        near = {file: saved[file] for rank in mesh if (file := f"{folder}/{rank}.json") in saved}
-        pieces = _pieces(key, near | saved)
-        holders = list(pieces)
-        boxes = [metadata.ChunkStorageMetadata(**piece) for piece in pieces.values()]
-        stored = metadata.TensorStorageMetadata(metadata.TensorProperties(), tensor.shape, boxes)
-        items = create_read_items_for_chunk_list(key, stored, [_box(tensor)])
-        if sum(item.lengths.numel() for item in items) != local(tensor).numel():
-            raise ValueError(f"the pieces in {folder} do not add up to {key}")
-        for item in items:
-            if item.lengths.numel():
-                holder = holders[item.storage_index.index or 0]
-                reads[holder.removesuffix(".json") + ".pt"].append(item)
-    return reads
-
-
-def _ranks_of(sharded: Any) -> list[int]:
-    return list(sharded.device_mesh.mesh.flatten().tolist())
+    *saved, wanted = (
+        metadata.ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes))
+        for each in (*pieces, box)
+    )
+    tensor = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(), saved)
+    for item in create_read_items_for_chunk_list("", tensor, [wanted]):
+        if item.lengths.numel():
+            yield pieces[item.storage_index.index or 0], item
 
 
 def _slices(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:

@@ -41,7 +41,7 @@ class State:
             )
         check_given(objects)
         checkpoint = session.restore()
-        restored = Manifest(checkpoint, session.context.rank) if checkpoint else None
+        restored = Manifest(checkpoint) if checkpoint else None
         if restored and restored.names != (names := sorted(objects)):
             raise restored.mismatch(f"it holds {restored.names}, and State was given {names}")
         is_resized = bool(restored and restored.is_resized)
@@ -87,7 +87,7 @@ class State:
         If the loop is left early, its last step is saved when the program ends well.
 
         With a `seed`, each step begins with the global generators seeded from it, the step and
-        the rank.
+        the `dp_rank`.
         """
         return self._loops.steps(checked({}, total)[1], _index(seed), caller())
 
@@ -119,7 +119,7 @@ class State:
             manifest = Manifest(found, rank)
             if name not in manifest.names:
                 raise manifest.mismatch(f"it holds {manifest.names}, and no {name!r}")
-            return read(name, found, manifest.entries[name])
+            return read(name, found, manifest.entries[name], rank)
 
 
 def _index(seed: int | None) -> int | None:

@@ -32,19 +32,24 @@ def test_a_gpus_error_while_loading_is_no_mismatch(message, raised, tmp_path):
         attempt(lambda: relight.State(model=Failing(1, 1)), tmp_path)
 
 
-def test_zero_and_fsdp1_are_refused_by_name(tmp_path):
+def test_fsdp1_and_a_zero_that_updates_in_the_backward_pass_are_refused(tmp_path):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         model = torch.nn.Linear(1, 1)
-        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, overlap_with_ddp=True)
         inner = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
-        for target, name in (
-            (zero, "ZeroRedundancy"),
-            (torch.nn.Sequential(inner), "FullySharded"),
+        for target, words in (
+            (zero, "Leave out overlap_with_ddp"),
+            (torch.nn.Sequential(inner), "a part of it, which uses FullySharded"),
         ):
-            with pytest.raises(relight.ControllerError, match=f"a part of it, which uses {name}"):
+            with pytest.raises(relight.ControllerError, match=words):
                 attempt(lambda target=target: relight.State(it=target), tmp_path)
     finally:
         dist.destroy_process_group()
+
+
+def test_a_list_of_modules_is_refused_with_the_way_to_give_them(tmp_path):
+    with pytest.raises(TypeError, match=r"a list of objects with state dicts.*ModuleList"):
+        attempt(lambda: relight.State(stages=[torch.nn.Linear(1, 1)]), tmp_path)

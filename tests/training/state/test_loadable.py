@@ -5,16 +5,13 @@ import subprocess
 import sys
 from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import relight
 from relight.errors import ControllerError
@@ -155,35 +152,6 @@ def test_reading_back_does_not_copy_the_bytes_of_tensors_or_arrays():
 
     loadable.prove_readable({"a.pt": deque([Episode(Transition(large, 0))])}, writer=writer)
     assert sizes[0] < 10_000
-
-
-def on_a_submesh(steps):
-    """The embedding is outside the plan, so each tensor-parallel rank has a sharded copy."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 16), nn.Linear(16, 8))
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    parallelize_module(model, mesh["tp"], {"1": ColwiseParallel(), "2": RowwiseParallel()})
-    fully_shard(model, mesh=mesh["dp"])
-    model[0].weight.data.add_(mesh["tp"].get_local_rank())  # each copy must return to its own mesh
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, foreach=False)
-    weights = []
-    for _ in relight.State(model=model, optimizer=optimizer).steps(steps):
-        optimizer.zero_grad()
-        model(torch.arange(10)).square().mean().backward()
-        optimizer.step()
-        weights.append([weight.to_local().tolist() for weight in model.parameters()])
-    return weights
-
-
-@pytest.mark.slow
-def test_a_tensor_on_a_part_of_the_mesh_resumes_though_it_is_stored_twice(tmp_path):
-    unbroken = on_ranks(partial(on_a_submesh, 4), tmp_path, 4, every=2)
-    assert (
-        sum("0.weight" in file.read_text() for file in tmp_path.glob("2/shards/model/*.json")) == 4
-    )
-    (tmp_path / "4.metrics").unlink()
-    resumed = on_ranks(partial(on_a_submesh, 4), tmp_path, 4)
-    assert resumed == unbroken
 
 
 def with_a_name_for_each_rank():

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from relight.errors import Diverged
+from relight.training.folders import has_process_group
 from relight.training.session import current
 
 NAMES_SHOWN = 3
@@ -25,7 +26,8 @@ def start_check(
     CPU, because that takes half as long as copying them. `is_writer` says whether this rank saves
     unsharded weights.
     """
-    if not (distinct := _distinct(weights)):
+    # A rank with no weights, such as a pipeline's stage, must still join the others' collective.
+    if not ((distinct := _distinct(weights)) or has_process_group()):
         return lambda: None
     pieces = _saved_here(distinct, is_writer)
     found: Callable[[], list[str]] = partial(not_finite, pieces)

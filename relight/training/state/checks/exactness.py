@@ -7,6 +7,7 @@ change in the data's size. `Loops` calls it.
 from collections import defaultdict
 from collections.abc import Sequence
 
+from relight.training.meshes import require_data_parallel
 from relight.training.session import current, not_exact
 from relight.training.state.manifest import Manifest
 from relight.training.state.parts.part import Part
@@ -21,7 +22,7 @@ class Exactness:
     def __init__(self, parts: Sequence[Part], restored: Manifest | None) -> None:
         self._parts, self._restored = parts, restored
         self._totals: set[int] = set()
-        self._has_begun = self._has_named_loop_end = False
+        self._has_begun = self._has_named_loop_end = self._has_checked_mesh = False
         self._counters: dict[Variable, int] = {}
         """The variables that may count batches, each with its next value if it has begun again."""
         self._steps_to_watch = 0
@@ -52,7 +53,11 @@ class Exactness:
             and value in (steps_done - 1, steps_done)
         }
 
-    def begin_step(self) -> None:
+    def begin_step(self, variables: Variables, *, has_seed: bool) -> None:
+        if (has_seed or current().data_sizes) and not self._has_checked_mesh and variables.tracker:
+            self._has_checked_mesh, tracker = True, variables.tracker
+            feature = "a Sampler's samples" if current().data_sizes else "the draws under seed="
+            require_data_parallel(feature, tracker.modules(), [each.start for each in tracker])
         if not self._has_begun:
             self._has_begun = True
             self._check_data_sizes()
@@ -111,13 +116,18 @@ class Exactness:
 
 
 def check_resize(parts: Sequence[Part], restored: Manifest) -> None:
-    """Warn of each object that was each rank's own, if the number of workers has changed."""
+    """Warn of each object that was each rank's own, if the ranks are not those that saved it."""
+    context, ranks = current().context, restored.ranks
     for part in parts if restored.is_resized else ():
-        if not part.survives_resize(restored.entries.get(part.name, {})):
+        entry = restored.entries.get(part.name, {})
+        if entry.get("by_rank"):  # it is no loss if only the stages of a pipeline differed
+            entry = entry | {"by_rank": len(ranks.versions(part.name)) > 1}
+        if not (part.survives_resize(entry) or (part.is_iterable and ranks.has_same_dp_size)):
+            change = f"gone from {restored.world_size} to {context.world_size} workers"
+            change = change if restored.world_size != context.world_size else "another mesh"
             not_exact(
-                f"{part.name} is each rank's own, and the run has gone from {restored.world_size} "
-                f"to {current().context.world_size} workers, so the resume is not exact. Ranks "
-                "that stay keep theirs, and a new rank gets rank 0's."
+                f"{part.name} is each rank's own, and the run has {change}, so the resume is not "
+                "exact. Ranks that stay keep theirs, and a new rank gets rank 0's."
             )
 
 

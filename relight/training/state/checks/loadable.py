@@ -30,7 +30,7 @@ def prove(snapshots: Mapping[Part, SavedObject]) -> None:
         if part.file.endswith(".pt"):
             from relight.training.state import shards
 
-            shards.check(part.name, saved.state, indexes)
+            shards.check(part.name, saved.state, indexes, current().context.rank)
 
 
 def prove_readable(

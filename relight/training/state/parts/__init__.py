@@ -1,9 +1,9 @@
 """How each kind of object that `State` is given is saved and restored.
 
 `part` is the interface, and serves any object with a state dict. `factory` picks a subclass, with
-the help of `torch_objects`: `modules`, `optimizers` and `tensors` for torch's objects, and
-`streams` for loaders and datasets that resume in mid-epoch. It adds parts for the `gradients` that
-a loop carries between steps, and for the program's `samplers`.
+the help of `torch_objects`: `modules`, `optimizers`, `nested_optimizers` and `tensors` for
+torch's objects, and `streams` for loaders and datasets that resume in mid-epoch. It adds parts for
+the `gradients` that a loop carries between steps, and for the program's `samplers`.
 
 `adapters` gives generators, tensors and plain data a state dict, `wrappers` sees through DDP and
 `torch.compile`, and `modes` tracks `eval()` and freezing. `schedules` applies a scheduler's changed

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from relight.training.session import current
+from relight.training.state import formats
 from relight.training.state.parts.adapters import given
 from relight.training.state.parts.part import Part
 from relight.training.state.parts.samplers import SamplersPart
 from relight.training.state.parts.streams import stream_part
 
-PARTIAL_STATE_CLASSES = "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"
+PARTIAL_STATE_CLASSES = "FullyShardedDataParallel", "DeepSpeedEngine"
 """The classes whose `state_dict` needs a collective first, or leaves out what other ranks hold."""
 
 
@@ -19,6 +20,11 @@ def check_given(objects: Mapping[str, Any]) -> None:
     for name, target in objects.items():
         if not name.isidentifier():
             raise ValueError(f"State's names become file names: {name!r} should be an identifier.")
+        if type(target) in (list, dict) and any(map(_is_stateful, _items(target))):
+            raise TypeError(
+                f"State cannot keep {name}, a {type(target).__name__} of objects with state dicts. "
+                "Give each a name of its own, or put modules into a ModuleList or a ModuleDict."
+            )
         for method in ("state_dict", "load_state_dict"):
             if not callable(getattr(given(target), method, None)):
                 raise TypeError(
@@ -40,6 +46,14 @@ def parts_of(objects: Mapping[str, Any]) -> list[Part]:
     in_torch = TorchObjects(objects)
     parts = [stream_part(*each) or in_torch.part(*each) for each in objects.items()]
     return [*parts, *gradient_parts(parts), SamplersPart()]
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(type(value), "load_state_dict") and not formats.is_everyday(type(value))
 
 
 def _refuse_if_partial(name: str, target: Any) -> None:

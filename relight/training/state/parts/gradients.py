@@ -15,6 +15,7 @@ from relight.training import torch_internals
 from relight.training.session import Checkpoint
 from relight.training.state import shards
 from relight.training.state.fingerprints import fingerprint
+from relight.training.state.parts import wrappers
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.optimizers import OptimizerPart
 from relight.training.state.parts.part import Entry, Part, SavedObject
@@ -125,9 +126,35 @@ class GradientsPart(TensorPart):
         return lambda key: parameters[key[0]]
 
 
+class ModuleGradientsPart(GradientsPart):
+    """Also saves what FSDP2 has accumulated, and not yet reduced into the parameters' gradients."""
+
+    def __init__(self, holder: ModulePart, optimizers: Sequence[OptimizerPart]) -> None:
+        super().__init__(holder, optimizers)
+        self._slots = {
+            f"unreduced {path}/{key}": slot
+            for path, module in wrappers.sharded(holder.target).items()
+            for key, slot in torch_internals.unreduced_gradients(module).items()
+        }
+
+    def _state(self) -> dict[Any, torch.Tensor]:
+        unreduced = {key: slot.get() for key, slot in self._slots.items()}
+        return super()._state() | {key: each for key, each in unreduced.items() if each is not None}
+
+    def _load(self, state: Any) -> None:
+        for key in state.keys() & self._slots.keys():
+            self._slots[key].put(state.pop(key))
+        super()._load(state)
+
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
+        parameter_at = super()._layouts(saved)
+        return lambda key: s.layout() if (s := self._slots.get(key[0])) else parameter_at(key)
+
+
 def gradient_parts(parts: Sequence[Part]) -> list[Part]:
     optimizers = [each for each in parts if isinstance(each, OptimizerPart)]
     modules = [each for each in parts if isinstance(each, ModulePart)]
     # Gradients outside every optimizer matter too: they may be clipped together with the rest, or
     # their parameters may join an optimizer later.
-    return [*map(GradientsPart, optimizers), *(GradientsPart(each, optimizers) for each in modules)]
+    of_modules = (ModuleGradientsPart(each, optimizers) for each in modules)
+    return [*map(GradientsPart, optimizers), *of_modules]

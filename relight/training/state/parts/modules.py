@@ -6,7 +6,7 @@ buffers. Keys are saved without the prefixes of an outer DDP and of `torch.compi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,14 +19,15 @@ from relight.training.state.parts import pretrained, wrappers
 from relight.training.state.parts.modes import Modes
 from relight.training.state.parts.part import Entry, SavedObject
 from relight.training.state.parts.tensors import TensorPart
-from relight.training.state.trees import Key, leaves
+from relight.training.state.saved_ranks import SavedRanks
 
 
 class ModulePart(TensorPart):
-    is_copied_on_load = is_large = has_buffers = is_kept_equal = True
+    is_copied_on_load = is_loaded_in_place = is_large = has_buffers = is_kept_equal = True
 
     def __init__(self, name: str, target: torch.nn.Module) -> None:
         super().__init__(name, wrappers.unwrapped(target))
+        wrappers.reshard(target)
         wrappers.settle_buckets(target)
         self._shares_buffers = wrappers.shares_buffers(target)
         self._parameters: list[torch.Tensor] = list(self.target.parameters())
@@ -34,6 +35,8 @@ class ModulePart(TensorPart):
         self._broadcasts = self._next_broadcasts()
         """Whether each DDP's first pass after the last boundary broadcasts rank 0's buffers."""
         self._modes = Modes(self.target)
+        self._had_own_buffers = False
+        """Whether ranks with the same weights had saved different buffers, after a resize."""
 
     def snapshot(self) -> SavedObject:
         saved = super().snapshot()
@@ -42,11 +45,16 @@ class ModulePart(TensorPart):
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         super().restore(checkpoint, entry)
-        file = rank_file(self.context.rank, self.file)
+        ranks = SavedRanks(checkpoint)
+        file = rank_file(ranks.source, self.file)
         if file in checkpoint.files and file != entry["file"]:
             saved = formats.load_from(checkpoint, file, as_views=True)
             for key, buffer in self._buffers(self._state()).items():
-                buffer.copy_(saved[key])
+                buffer.copy_(saved.get(key, buffer))
+        if ranks.is_changed and entry.get("buffers_by_rank"):
+            own_files = {rank_file(rank, self.file) for rank in ranks.peers} & {*checkpoint.files}
+            whole = {each.entry["file"] for each in ranks.versions(self.name)}
+            self._had_own_buffers = bool(own_files - whole)
         self._modes.changed = entry.get("modes", {})
         self._broadcasts = entry.get("broadcasts", [])
 
@@ -64,7 +72,7 @@ class ModulePart(TensorPart):
             ddp.require_forward_param_sync = broadcasts
 
     def survives_resize(self, entry: Entry) -> bool:
-        has_own_buffers = entry.get("buffers_by_rank") and not self._shares_buffers
+        has_own_buffers = self._had_own_buffers and not self._shares_buffers
         return super().survives_resize(entry) and not has_own_buffers
 
     def at_boundary(self) -> Any:
@@ -122,15 +130,27 @@ class ModulePart(TensorPart):
         for key, parameter in self.target.named_parameters():
             yield f"{self.name}.{wrappers.plain_key(key)}", parameter
 
+    def _saved(self, checkpoint: Checkpoint, entry: Entry, ranks: SavedRanks) -> Any:
+        """On a new mesh, take this rank's layers from whichever ranks have saved them."""
+        versions = ranks.versions(self.name) if ranks.is_changed else []
+        may_be_a_stage = self.context.dp_size < self.context.world_size
+        if len(versions) < 2 and not (versions and may_be_a_stage):
+            return super()._saved(checkpoint, entry, ranks)
+        states, live = [self._viewed(checkpoint, each) for each in versions], self._state()
+        if len(states) == 1 and states[0].keys() == live.keys():
+            return states[0]
+        merged = self._merge(states, live)
+        if missing := live.keys() - merged.keys():
+            raise ValueError(f"no rank has saved {min(missing)}")
+        live.update(merged)
+        return live
+
     def _state(self) -> Any:
         return wrappers.renamed(self.target.state_dict(), wrappers.plain_key)
 
     def _load(self, state: Any) -> None:
         live = {wrappers.plain_key(key): key for key in self.target.state_dict()}
         self.target.load_state_dict(wrappers.renamed(state, lambda key: live.get(key, key)))
-
-    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
-        return dict(leaves(self._state())).get
 
     def _buffers(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
         names = {

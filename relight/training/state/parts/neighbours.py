@@ -4,16 +4,18 @@ An optimizer needs the modules' names for its parameters, and a scheduler needs 
 of its optimizer.
 """
 
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from relight.training.state import shards
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.schedules import Schedule
+from relight.training.state.trees import Key, dotted, leaves
 
 DEPTH, WIDTH = 3, 100
 """How far into an object an optimizer is looked for. The object may hold a whole dataset."""
@@ -35,7 +37,32 @@ class Neighbours:
         found = {id(each): (key, each) for key, each in _held(name, target, DEPTH)}
         return dict(each for identity, each in found.items() if identity not in self._given)
 
+    def layouts(self, saved: Any, live: Any, optimizers: Iterable[Any]) -> Callable[[Key], Any]:
+        """Return a function from a saved key to the live tensor that shows how to shard it.
+
+        That is the tensor under the same key of the `live` state. State that only the first step
+        makes, such as an optimizer's moments, has none. It follows a parameter of its shape: the
+        one whose name or index is in the key, or else the first.
+        """
+        named = {k.partition(".")[2]: v for k, v in self.named_parameters().items()}
+        lists = [[p for g in each.param_groups for p in g["params"]] for each in optimizers]
+        lists.append(list(named.values()))
+        stored, found = dict(leaves(saved)), dict(leaves(live))
+
+        def layout_of(key: Key) -> Any:
+            if torch.is_tensor(found.get(key)) or not isinstance(stored[key], shards.Stored):
+                return found.get(key)
+            text = f".{wrappers.plain_key(dotted(key))}."
+            by_name = (named[name] for name in sorted(named, key=len)[::-1] if f".{name}." in text)
+            by_index = (p for i in key if type(i) is int for each in lists for p in each[i : i + 1])
+            candidates = chain(by_name, by_index, *lists)
+            return next((p for p in candidates if p.shape == stored[key].outline.shape), None)
+
+        return layout_of
+
     def named_parameters(self) -> dict[str, torch.Tensor]:
+        for module in self._modules.values():
+            wrappers.reshard(module)
         return {
             f"{name}.{wrappers.plain_key(key)}": parameter
             for name, module in self._modules.items()

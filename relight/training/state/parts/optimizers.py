@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from relight.training import torch_internals
 from relight.training.session import Checkpoint, NotRescued, changed_on_purpose, warn
 from relight.training.state import shards
 from relight.training.state.parts.neighbours import Neighbours
 from relight.training.state.parts.part import Entry, Part, SavedObject
 from relight.training.state.parts.tensors import TensorPart
-from relight.training.state.trees import Key
+from relight.training.state.saved_ranks import SavedRanks, Version
+from relight.training.state.trees import Key, leaves, mapped
 
 ADD_EARLY = "build them before State, in a module that it is given"
 
@@ -30,45 +33,48 @@ class OptimizerPart(TensorPart):
     puts the parameters into the checkpoint's order.
     """
 
-    is_large = is_kept_equal = is_optimizer = True
+    is_large = is_optimizer = True
 
     def __init__(self, name: str, target: torch.optim.Optimizer, objects: Neighbours) -> None:
         super().__init__(name, target)
         self._objects = objects
         self._names = {id(each): name for name, each in objects.named_parameters().items()}
-        self._settings = [_settings(group) for group in target.param_groups]
-        self._order = list(range(len(self._settings)))
+        self.settings = [_settings(group) for group in target.param_groups]
+        """Each group's settings, as the program has built it."""
+        self._saved_settings: list[Entry] = []
+        self._order = list(range(len(self.settings)))
         """For each of the checkpoint's groups, its index in the optimizer."""
         self._loaded_settings: set[str] = set()
 
     def snapshot(self) -> SavedObject:
         entry = {
-            "settings": [self._settings[index] for index in self._order],
+            "settings": [self.settings[index] for index in self._order],
             "names": [self._names_in(group) for group in self._groups()[: len(self._order)]],
             "added_groups": self._added_groups(),
         }
-        return replace(super().snapshot(), entry=entry)
+        owned = {} if (share := self._owned()) is None else {"owned": share}
+        return replace(super().snapshot(), entry=entry | owned)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        expected = set(self.target.defaults)
-        settings = entry["settings"]
-        known = len(self.target.param_groups) - len(settings)
+        expected, self._saved_settings = set(self._updaters()[0].defaults), entry["settings"]
+        known = len(self.target.param_groups) - len(self._saved_settings)
         for names in entry.get("added_groups", [])[max(known, 0) :]:
             self._add_group(names)
         self._match(entry.get("names", []))
-        self.target.state.clear()  # Otherwise a second load would hold two copies in memory.
+        for each in self._updaters():
+            each.state.clear()  # Otherwise a second load would hold two copies in memory.
         super().restore(checkpoint, entry)
         groups = self._groups()
         if missing := sorted(expected - self._loaded_settings):
             raise ValueError(f"it is of another kind of optimizer, with no {', '.join(missing)}")
-        for group, old, index in zip(groups, settings, self._order, strict=False):
-            self._apply_changes(group, old, self._settings[index])
+        for group, old, index in zip(groups, self._saved_settings, self._order, strict=False):
+            self.apply_changes(group, old, self.settings[index])
 
     def at_boundary(self) -> Any:
         return [{k: v for k, v in g.items() if k != "params"} for g in self._groups()]
 
     def large_tensors(self) -> list[Any]:
-        values = (value for each in self.target.state.values() for value in each.values())
+        values = (value for each in self._live_state().values() for value in each.values())
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if any(map(shards.is_sharded, tensors)):
             raise NotRescued(f"{self.name} is sharded")
@@ -79,7 +85,7 @@ class OptimizerPart(TensorPart):
         return [each for state in states for each in state.values() if torch.is_tensor(each)]
 
     def checked_state(self) -> dict[str, Any]:
-        state = self.target.state
+        state = self._live_state()
         return {str(i): state[each] for i, each in enumerate(self.parameters()) if each in state}
 
     def rescued(self, at_boundary: Any) -> SavedObject:
@@ -89,23 +95,72 @@ class OptimizerPart(TensorPart):
         then = [group | settings for group, settings in zip(groups, at_boundary, strict=True)]
         return replace(snapshot, state=snapshot.state | {"param_groups": then})
 
-    def watch_updates(
-        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
-    ) -> bool:
-        if has_hooks := torch_internals.has_step_hooks(self.target):
-            self.target.register_step_pre_hook(lambda *_: before())
-            self.target.register_step_post_hook(lambda *_: after())
-        return has_hooks
+    def optimizers(self) -> list[Any]:
+        return [self.target]
 
     def weights(self) -> Iterator[tuple[str, Any]]:
         for index, parameter in enumerate(self.parameters()):
             yield f"parameter {index} of {self.name}", parameter
-        yield from moments(self.name, self.target)
+        for each in self._updaters():
+            yield from moments(self.name, each)
+
+    def _saved(self, checkpoint: Checkpoint, entry: Entry, ranks: SavedRanks) -> Any:
+        """On a new mesh, take each parameter's state from whichever rank has saved it."""
+        has_same_share = entry.get("owned") == self._owned()
+        if has_same_share and not ranks.is_changed:
+            return super()._saved(checkpoint, entry, ranks)
+        versions = ranks.versions(self.name)
+        live = [name for group in self._groups() for name in self._names_in(group)]
+        saved = {name for each in versions for name in _saved_names(each.entry)}
+        is_named = all(live) and saved.issuperset(live)
+        may_be_a_stage = self.context.dp_size < self.context.world_size and saved != set(live)
+        if has_same_share and len(versions) == 1 and not (is_named and may_be_a_stage):
+            return super()._saved(checkpoint, entry, ranks)
+        return self._merged(checkpoint, versions, live if is_named else None)
+
+    def _merged(
+        self, checkpoint: Checkpoint, versions: list[Version], names: list[str] | None
+    ) -> dict[str, Any]:
+        """Build a state dict from several ranks', matching parameters by `names` or by index."""
+        states: list[dict[Any, Any]] = []
+        groups: dict[Any, Any] = {}
+        for version in versions:
+            saved, entry = self._viewed(checkpoint, version), version.entry
+            keys = dict(enumerate(_saved_names(entry))) if names else {}
+            states.append({keys.get(index, index): each for index, each in saved["state"].items()})
+            for group, settings in itertools.zip_longest(saved["param_groups"], entry["settings"]):
+                for index in group["params"]:
+                    groups.setdefault(keys.get(index, index), (group, settings or {}))
+        wanted: Sequence[Any] = names or range(len(self.parameters()))
+        owned = range(len(wanted)) if (share := self._owned()) is None else share
+        merged = self._merge(states, {wanted[index] for index in owned})
+        state = {index: merged[wanted[index]] for index in owned if wanted[index] in merged}
+        indices, laid_out, self._saved_settings = itertools.count(), [], []
+        for live in self._groups():
+            own = list(itertools.islice(indices, len(live["params"])))
+            group, settings = groups[wanted[own[0]]] if own else (live, {})
+            named = {key: live[key] for key in live.keys() & {"param_names"}}
+            laid_out.append(group | named | {"params": own})
+            self._saved_settings.append(settings)
+        return copied({"state": state, "param_groups": laid_out})
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
+        if not is_standard(saved):
+            return self._objects.layouts(saved, self._state(), [self.target])
         # A fresh optimizer has no state yet, and a step to make some would count as a step.
         by_index = dict(enumerate(self.parameters()))
         return lambda key: by_index.get(key[1]) if key[0] == "state" else None
+
+    def _updaters(self) -> list[Any]:
+        """Return the optimizers that hold the live state. The first has the default settings."""
+        return [self.target]
+
+    def _live_state(self) -> dict[Any, Any]:
+        return {key: value for each in self._updaters() for key, value in each.state.items()}
+
+    def _owned(self) -> list[int] | None:
+        """Return the indices of the parameters whose state this rank holds, unless it holds all."""
+        return None
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self._groups() for parameter in group["params"]]
@@ -139,8 +194,8 @@ class OptimizerPart(TensorPart):
                 groups[index][key][:] = _ordered(groups[index][key], order)
 
     def _state(self) -> Any:
-        state = self.target.state_dict()
-        if self._order == sorted(self._order):
+        state = self._state_dict()
+        if self._order == sorted(self._order) or not is_standard(state):
             return state
         groups = _ordered(state["param_groups"], self._order)
         keys = {old: new for new, old in enumerate(i for group in groups for i in group["params"])}
@@ -152,20 +207,23 @@ class OptimizerPart(TensorPart):
         }
 
     def _load(self, state: Any) -> None:
-        if self._order != sorted(self._order):
+        if self._order != sorted(self._order) and is_standard(state):
             back = _positions(sorted(self._order), self._order)
             state = state | {"param_groups": _ordered(state["param_groups"], back)}
         groups = self.target.param_groups
-        self.target.load_state_dict(state)
-        # Loading makes new groups, but the program may hold the old ones, to set their rates.
+        self._load_state_dict(state)
         self._loaded_settings = set(self.target.param_groups[0])
-        for group, loaded in zip(groups, self.target.param_groups, strict=True):
-            group.update(loaded)
-        self.target.param_groups = groups
+        _keep_groups(self.target, groups)
+
+    def _state_dict(self) -> Any:
+        return self.target.state_dict()
+
+    def _load_state_dict(self, state: Any) -> None:
+        self.target.load_state_dict(state)
 
     def _added_groups(self) -> list[list[str | None]]:
         """Return the names of the parameters in each group that training has added."""
-        if not (added := self.target.param_groups[len(self._settings) :]):
+        if not (added := self.target.param_groups[len(self.settings) :]):
             return []
         names = {id(each): name for name, each in self._objects.named_parameters().items()}
         groups = [[names.get(id(each)) for each in group["params"]] for group in added]
@@ -195,18 +253,12 @@ class OptimizerPart(TensorPart):
 
         self.target.add_param_group = add_unless_restored
 
-    def _apply_changes(self, group: dict[str, Any], old: Entry, new: Entry) -> None:
+    def apply_changes(self, group: dict[str, Any], old: Entry, new: Entry) -> None:
         if changes := apply_changed_settings(group, old, new):
             changed_on_purpose(f"{self.name} has changed: {', '.join(changes)}")
 
 
-class ScalerPart(Part):
-    is_kept_equal = True  # The scale depends only on the averaged gradients.
-
-
 class SchedulerPart(Part):
-    is_kept_equal = True
-
     def __init__(self, name: str, target: Any, objects: Neighbours) -> None:
         super().__init__(name, target)
         self._schedule, self._schedules = objects.schedule(name, target), objects.schedules
@@ -236,20 +288,16 @@ class HolderPart(TensorPart):
         self._schedules = {
             key: objects.schedule(key, inner[key]) for key in inner if key not in self._optimizers
         }
+        self.is_iterable &= not inner  # a container of schedulers can be iterated, but is no data
 
     def snapshot(self) -> SavedObject:
-        entry: Entry = {key: each._settings for key, each in self._optimizers.items()}
+        entry: Entry = {key: each.settings for key, each in self._optimizers.items()}
         entry |= {key: each.entry() for key, each in self._schedules.items()}
         return replace(super().snapshot(), entry=entry)
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
-        before = {key: each.target.param_groups[0] for key, each in self._optimizers.items()}
-        super().restore(checkpoint, entry)
-        for key, each in self._optimizers.items():
-            groups = each.target.param_groups
-            if groups[0] is not before[key]:  # loading an optimizer replaces its groups
-                for changed in zip(groups, entry.get(key, ()), each._settings, strict=False):
-                    each._apply_changes(*changed)
+        with loading(self._optimizers, entry):
+            super().restore(checkpoint, entry)
         for key, schedule in self._schedules.items():
             schedule.apply_changes(entry.get(key, {}))
 
@@ -257,10 +305,26 @@ class HolderPart(TensorPart):
         for each in self._schedules.values():
             each.follow_changes(self._objects.schedules)
 
-    def watch_updates(
-        self, before: Callable[[], None], after: Callable[[], None] = lambda: None
-    ) -> bool:
-        return sum(each.watch_updates(before, after) for each in self._optimizers.values()) > 0
+    def optimizers(self) -> list[Any]:
+        return [each.target for each in self._optimizers.values()]
+
+    def _layouts(self, saved: Any) -> Callable[[Key], Any]:
+        # Ask for the live state only if necessary: an object that was never fitted may have none.
+        was_sharded = any(isinstance(leaf, shards.Stored) for _, leaf in leaves(saved))
+        return self._objects.layouts(saved, self._state() if was_sharded else {}, self.optimizers())
+
+
+@contextmanager
+def loading(inner: Mapping[str, OptimizerPart], entry: Entry) -> Iterator[None]:
+    """Apply the changed settings of optimizers that their holder loads within the block."""
+    before = {key: each.target.param_groups for key, each in inner.items()}
+    first = {key: groups[:1] for key, groups in before.items()}
+    yield
+    for key, each in inner.items():
+        if any(map(operator.is_not, each.target.param_groups, first[key])):  # so it was loaded
+            _keep_groups(each.target, before[key])
+            for changed in zip(before[key], entry.get(key, ()), each.settings, strict=False):
+                each.apply_changes(*changed)
 
 
 def moments(name: str, optimizer: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -282,6 +346,31 @@ def apply_changed_settings(group: dict[str, Any], old: Entry, new: Entry) -> lis
     if base in changed:
         group["lr"] = group["lr"] / old[base] * new[base] if old[base] else new[base]
     return [f"{key} {old[key]} -> {value}" for key, value in changed.items()]
+
+
+def is_standard(state: Any) -> bool:
+    """Whether a state dict has torch's usual form, which numbers the parameters."""
+    if not isinstance(state, dict) or not state.keys() >= {"state", "param_groups"}:
+        return False
+    return all(type(each) is int for group in state["param_groups"] for each in group["params"])
+
+
+def copied(viewed: Any) -> Any:
+    """Copy the tensors that are views of a checkpoint's files, since an optimizer keeps them."""
+    return mapped(viewed, lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)
+
+
+def _keep_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
+    """Put the loaded settings into the old groups, which the program may hold to set a rate."""
+    if optimizer.param_groups is not groups:
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
+
+
+def _saved_names(entry: Entry) -> list[Any]:
+    groups = *entry.get("names", ()), *entry.get("added_groups", ())
+    return [name for group in groups for name in group]
 
 
 def _positions(wanted: list[Any], among: list[Any]) -> list[int]:

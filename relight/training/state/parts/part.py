@@ -125,8 +125,7 @@ class Part:
 
     def optimizers(self) -> list[Any]:
         """Return the optimizers that the object is or holds, for the `StepTracker` to hook."""
-        held = {} if self.is_large else getattr(self, "_optimizers", {})
-        return [self.target] if self.is_optimizer else [each.target for each in held.values()]
+        return []
 
     def note_update(self, optimizer: Any) -> None:
         """Called after each step of any part's optimizer."""
@@ -136,7 +135,7 @@ class Part:
         return iter(())
 
 
-def read(name: str, checkpoint: Checkpoint, entry: Entry) -> Any:
+def read(name: str, checkpoint: Checkpoint, entry: Entry, rank: int = 0) -> Any:
     """Load an object's saved state, and join the pieces of any sharded tensors into full ones."""
     if (file := entry.get("file")) is None:
         return None
@@ -145,4 +144,4 @@ def read(name: str, checkpoint: Checkpoint, entry: Entry) -> Any:
         return state
     from relight.training.state import shards
 
-    return shards.join(name, state, checkpoint, layout_of=lambda key: None)
+    return shards.join(name, state, checkpoint, lambda key: None, rank)

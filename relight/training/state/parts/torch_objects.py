@@ -1,5 +1,6 @@
 """Chooses the kind of part for each torch object, and finds objects that `State` was not given."""
 
+import sys
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -10,10 +11,10 @@ from relight.training.state import formats
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.modules import ModulePart
 from relight.training.state.parts.neighbours import Neighbours
+from relight.training.state.parts.nested_optimizers import ContainerPart, ZeroPart, inner_optimizers
 from relight.training.state.parts.optimizers import (
     HolderPart,
     OptimizerPart,
-    ScalerPart,
     SchedulerPart,
 )
 from relight.training.state.parts.part import Part
@@ -24,12 +25,16 @@ class TorchObjects(Neighbours):
         match target := wrappers.unprepared(target):
             case torch.nn.Module():
                 return ModulePart(name, target)
-            case torch.optim.Optimizer():
+            case torch.optim.Optimizer() if _is_zero(target):
+                return ZeroPart(name, target, self)
+            case torch.optim.Optimizer() if hasattr(target, "param_groups"):
+                if inner := inner_optimizers(name, target, self):
+                    return ContainerPart(name, target, self, inner)
                 return OptimizerPart(name, target, self)
             case torch.optim.lr_scheduler.LRScheduler():
                 return SchedulerPart(name, target, self)
             case torch.amp.GradScaler():
-                return ScalerPart(name, target)
+                return Part(name, target)
         return HolderPart(name, target, self)
 
 
@@ -45,6 +50,9 @@ def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, A
         for name, each in variables.items()
         if issubclass(type(each), (*kinds, torch.nn.Module)) and first_names[id(each)] == name
     }
+    for each in found.values():
+        if isinstance(each, torch.nn.Module):
+            wrappers.reshard(each)
     optimizers = [each for each in found.values() if isinstance(each, torch.optim.Optimizer)]
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     trained = {id(weight) for group in groups for weight in group["params"] if weight not in given}
@@ -57,6 +65,11 @@ def left_out(variables: Mapping[str, Any], given: Container[Any]) -> dict[str, A
     }
     inner = {id(part) for each in found.values() for part in _parts_of(each) if part is not each}
     return {name: each for name, each in wanted.items() if id(each) not in inner}
+
+
+def _is_zero(optimizer: Any) -> bool:
+    module = sys.modules.get("torch.distributed.optim")
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def _is_storable(value: Any) -> bool:

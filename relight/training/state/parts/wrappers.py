@@ -1,6 +1,7 @@
-"""Sees through `DistributedDataParallel`, `torch.compile` and Accelerate's wrappers."""
+"""Sees through `DistributedDataParallel`, FSDP2, `torch.compile` and Accelerate's wrappers."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,24 @@ def unprepared(target: Any) -> Any:
         case "AcceleratedScheduler":
             return target.scheduler
     return target
+
+
+def reshard(module: torch.nn.Module) -> None:
+    """Have FSDP2 put its sharded parameters back into the module. This needs no other rank.
+
+    After a forward pass with no backward pass, the module holds temporary whole parameters, which
+    the optimizer does not know and whose memory is freed later.
+    """
+    for each in sharded(module).values():
+        each.reshard()
+
+
+def sharded(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the module's submodules that `fully_shard` was called on, by their paths."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return {}
+    named = module.named_modules()
+    return {plain_key(path): each for path, each in named if isinstance(each, fsdp.FSDPModule)}
 
 
 def plain_key(key: str) -> str:
@@ -59,6 +78,7 @@ def kept_equal(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     replicated_ids = {
         id(each)
         for ddp in replicated(module)
+        if ddp.process_group.size() == torch.distributed.get_world_size()  # and not one stage's
         for name, each in ddp.module.named_parameters()
         if name not in ddp.parameters_to_ignore and id(each) not in rescaled
     }

@@ -273,6 +273,8 @@ def is_searched(value: Any) -> bool:
     """
     if issubclass(type(value), type | ModuleType):
         return False
+    if str(type(value).__module__).startswith("torch.distributed."):
+        return False  # a pipeline's stage, say, whose buffers and flags its first step makes
     origin = origin_of(type(value).__module__)
     if origin == "user" or type(value) in formats.NAMESPACES or is_loader(value):
         return True
@@ -370,6 +372,9 @@ class Owned:
         if kind.__weakrefoffset__:
             self._weak[id(value)] = value
         if values.is_module(value):
+            from relight.training.state.parts.wrappers import reshard
+
+            reshard(value)
             self.modules[name] = value
             self.layers |= dict(value.named_modules(prefix=name))
             self.weights |= {f"{name}.{key}": each for key, each in value.named_parameters()}
