@@ -14,12 +14,12 @@ from relight.run.model import File
 from relight.runtime.controller import events as e
 from relight.runtime.protocol import messages as m
 from relight.runtime.protocol import trainer_messages as says
+from relight.runtime.worker.checkpoints import copy_machine
 from relight.runtime.worker.checkpoints import save_machine as machine
 from relight.training.session import Recovery
 
 IN_COLLECTIVE = 'Thread:\n  File "/torch/distributed/distributed_c10d.py", line 1 in all_reduce'
 IN_USERS_CODE = 'Thread:\n  File "train.py", line 1 in train'
-HOLDER = m.Holder("node", "", ("", 0), b"", {})
 STORAGE_ERROR = Error("StorageError", "denied", "storage")
 
 
@@ -67,7 +67,7 @@ class Worker:
         self.assign(rank, attempt=0, from_step=0)
 
     def assign(self, rank, attempt, from_step):
-        self.rank, self._attempt, self.silence_s = rank, attempt, bounds.SILENCE_S
+        self.rank, self.attempt, self.silence_s = rank, attempt, bounds.SILENCE_S
         self.trainer = "none"
         """Then `running`, and then `parked`, `returned`, `failed` or `killed`."""
         self.begun = self.reduced = self.step = self._from_step = from_step
@@ -128,12 +128,12 @@ class Worker:
             case ("launch", pending):
                 self.trainer, self._called_at, self._has_called = "running", world.now, True
                 self._restoring = pending
-                self._handle(machine.AttemptBegan())
+                self.handle(machine.AttemptBegan())
                 if pending and world.chance.random() < 0.3:  # no peer can be reached
                     self._blocked = "restore"
                 else:
                     self._go_on()
-                self._beat(self._attempt)
+                self._beat(self.attempt)
             case m.UploadEnded():
                 self._unblock("restore", self._restore_from_storage)
             case m.Hold() if self.trainer != "none":
@@ -156,9 +156,11 @@ class Worker:
                 held = frozenset(self.saves.snapshots)
                 self._announce(m.Frozen(records, step if is_whole else None, None, held))
             case m.Rescue(records):
-                world.after(world.chance.random(), self._rescue, self._attempt, all(records))
+                world.after(world.chance.random(), self._rescue, self.attempt, all(records))
             case m.Upload() | m.OfferSnapshot() | m.Hurry() | m.Abandon():
-                self._handle(command)
+                self.handle(command)
+            case m.CopyTo() | m.TakeCopy() | m.Secured() | m.DropCopies() | m.SendRecords():
+                world.network.hear(self, command)
             case m.StoreOutputs():
                 world.after(world.chance.random() * world.storage_s, self.say, m.OutputsStored())
             case m.Stop():
@@ -169,14 +171,14 @@ class Worker:
                     self._announce(m.Stopped())
 
     def _beat(self, attempt):
-        if self.is_alive and self.trainer == "running" and attempt == self._attempt:
+        if self.is_alive and self.trainer == "running" and attempt == self.attempt:
             if self.world.now - self._said_at >= bounds.WORKER_HEARTBEAT_S:
                 self.say()
             self.world.after(bounds.WORKER_HEARTBEAT_S, self._beat, attempt)
 
     def _status(self):
         return m.Status(
-            attempt=self._attempt,
+            attempt=self.attempt,
             pace=_pace(self.step) if self.step > self._from_step else None,
             quiet_s=0
             if self._blocked in ("restore", "buffer")
@@ -190,24 +192,31 @@ class Worker:
 
     # What `saves.py` does for the machine on a real worker
 
-    def _handle(self, event):
+    def handle(self, event):
         """Return the buffer that the machine grants, if it does."""
         world, granted, news = self.world, None, []
         for command in self.saves.handle(event):
             match command:
                 case machine.Grant(granted):
                     world.promises.check_grant(self, granted)
+                    world.network.check_grant(self, granted, is_for_save=event.waits)
+                    world.network.restamp(self, granted)
                     self.contents[granted] = None
                     self.snapshots.pop(granted, None)
                 case machine.Hash(buffer, extents):
-                    hashed = machine.Hashed(buffer, tuple(map(_file, extents)), HOLDER)
-                    world.after(world.chance.random() * world.hash_s, self._end_work, hashed)
+                    holder = world.network.holder(self, buffer, extents)
+                    hashed = machine.Hashed(buffer, tuple(map(_file, extents)), holder)
+                    world.after(world.chance.random() * world.hash_s, self.end_work, hashed)
                 case machine.StartUpload(buffer):
                     self.uploads.add(buffer)
                     self._running[buffer] = command
                     is_shared = isinstance(command, machine.StartUploadOfChanges)
                     self._borrows[buffer] = world.sharing.choose(command) if is_shared else ()
                     world.after(world.chance.random() * world.storage_s, self._uploaded, command)
+                case copy_machine.Receive():
+                    world.network.receive(self, command)
+                case copy_machine.Discard(buffer):
+                    world.network.discard(self, buffer)
                 case machine.AbortUploads():
                     for upload in self._running.values():
                         world.after(world.chance.random() / 10, self._uploaded, upload, True)
@@ -219,7 +228,7 @@ class Worker:
         return granted
 
     def _announce(self, news):
-        self._handle(machine.Announce(news))
+        self.handle(machine.Announce(news))
 
     def _uploaded(self, upload, is_aborted=False):
         if upload.buffer not in self.uploads or self._running[upload.buffer] is not upload:
@@ -227,24 +236,24 @@ class Worker:
         self.uploads.remove(upload.buffer)
         del self._running[upload.buffer]
         if is_aborted or self.fails_uploads:
-            self._end_work(machine.WorkFailed(upload.buffer, STORAGE_ERROR))
+            self.end_work(machine.WorkFailed(upload.buffer, STORAGE_ERROR))
         else:
             self.world.promises.check_upload(upload.folder, self.contents[upload.buffer])
             self.world.files.setdefault(upload.folder, set()).update(upload.extents)
             if "model" in upload.extents:
                 self.world.sharing.store(upload.folder, self._borrows[upload.buffer])
-            self._end_work(machine.Stored(upload.buffer, 0, self._borrows[upload.buffer]))
+            self.end_work(machine.Stored(upload.buffer, 0, self._borrows[upload.buffer]))
 
-    def _end_work(self, result):
+    def end_work(self, result):
         if self.is_alive and not self.is_cut_off:
-            self._handle(result)
+            self.handle(result)
             self._unblock("buffer", self._save)
 
     def _copy(self, ranks, waits=True):
         """Fill a buffer with these ranks' files, if one is free."""
-        if (buffer := self._handle(says.Reserve(waits))) is None:
+        if (buffer := self.handle(says.Reserve(waits))) is None:
             return None
-        self.contents[buffer] = self._attempt, self.step
+        self.contents[buffer] = self.attempt, self.step
         extents = dict.fromkeys(["model", *(f"ranks/{r}" for r in ranks)])
         cuts = {"model": [(1, None)]} if self.world.program.saves == "State" else {}
         return says.Copy(buffer, extents, 0.01, cuts)
@@ -268,7 +277,7 @@ class Worker:
     def _begin_step(self):
         self.begun += 1
         step_s = self.world.program.step_s * (0.8 + 0.4 * self.world.chance.random())
-        self.world.after(step_s, self._computed, self._attempt)
+        self.world.after(step_s, self._computed, self.attempt)
 
     def _restore_from_storage(self):
         if self.world.files.get(self._restoring.folder) == self._restoring.files.keys():
@@ -278,7 +287,7 @@ class Worker:
             self.fail(Error("CheckpointDamaged", "model is missing", "damage"))
 
     def _computed(self, attempt):
-        if self.trainer == "running" and attempt == self._attempt and not self.is_hung:
+        if self.trainer == "running" and attempt == self.attempt and not self.is_hung:
             self._blocked = "collective"
             self.reduced = self.begun
             for peer in self.world.workers:
@@ -297,6 +306,7 @@ class Worker:
             return
         self.step, self._called_at = self.begun, world.now
         if program.saves == "State":
+            world.network.send_record(self)
             self._at_barrier()
         elif program.saves != "never" and self.rank == 0 and self.step % 2 == 0:
             self._save()
@@ -314,7 +324,7 @@ class Worker:
         is_own = self.step == program.steps or program.saves_every_step
         self._action = max([*due, m.Action.SAVE if is_own else m.Action.TRAIN])
         if self._action == m.Action.SAVE_AND_STOP:
-            self._handle(m.SavingToStop())
+            self.handle(m.SavingToStop())
         elif is_first:
             self.say()
         if self._action > m.Action.TRAIN:
@@ -338,7 +348,7 @@ class Worker:
                 return
             result = says.SnapshotSkipped(step)
         elif self._is_copy_void():
-            self._handle(says.Unreserve(copy.buffer))
+            self.handle(says.Unreserve(copy.buffer))
             result = says.SnapshotSkipped(step) if is_snapshot else says.SaveVoided(step)
         elif is_snapshot:
             self.snapshots[copy.buffer] = step
@@ -347,7 +357,7 @@ class Worker:
             result = says.SaveCopied(step, copy, {}, sharded=program.saves == "State")
         if not is_snapshot:
             self.offered.append(step)
-        self._handle(result)
+        self.handle(result)
         if self._action == m.Action.SAVE_AND_STOP:
             self.trainer = "parked"
             self._announce(m.Parked())
@@ -360,16 +370,16 @@ class Worker:
         is_last = self.step == program.steps or self._action == m.Action.SAVE_AND_STOP
         if program.saves != "State" or is_last or world.chance.random() >= program.void_share:
             return False
-        world.voided.add((self._attempt, self.step))
+        world.voided.add((self.attempt, self.step))
         return True
 
     def _rescue(self, attempt, has_every_record):
-        if attempt != self._attempt or not self.is_alive or self.is_cut_off:
+        if attempt != self.attempt or not self.is_alive or self.is_cut_off:
             return
         if self.trainer == "killed" or not has_every_record:
             self.say(m.NotRescued("it has died, or a record is missing"))
         elif copy := self._copy(range(len(self.world.workers))):
-            self._handle(says.RescueCopied(self.step, copy, {}))
+            self.handle(says.RescueCopied(self.step, copy, {}))
         else:
             self.world.after(0.5, self._rescue, attempt, has_every_record)
 

@@ -20,6 +20,8 @@ STATES = Starting, Running, Stopping, Failing, Rescuing, Draining, Ended, Storin
 LONGEST_S = 500
 """Slow storage may take a minute for each of six saves."""
 LOSE_SAVES = {"lose_worker", "partition", "fail_upload", "notice", "cancel", "lose_cluster", "hang"}
+LOSE_SAVES |= {"lose_node", "lose_node_in_a_copy", "lose_both_holders"}
+HARMLESS = {"slow_storage", "run_short_of_memory", "spoil_copies", "add_spare"}
 CAUSES = {"kill": "exit", "raise": "exception", "lose_worker": "lost", "hang": "stall"}
 
 
@@ -59,6 +61,7 @@ class Promises:
 
     def check_command(self, command):
         world = self.world
+        world.network.check_command(command)
         match command:
             case e.Launch():
                 self._launches += 1
@@ -101,6 +104,7 @@ class Promises:
 
     def check_end(self):
         world, committed = self.world, [commit.step for commit in self.world.commits]
+        world.network.check_end()
         for commit in world.commits:
             assert len(world.files.get(commit.folder, ())) == len(commit.files), (
                 "a commit's file was swept"
@@ -117,6 +121,7 @@ class Promises:
             assert faults & {"cancel", "lose_cluster", "partition"}, "it could have started"
             return
         record, program = world.attempt.state.record, world.program
+        world.network.check_attempt()
         if world.pending.is_idle and not world.pending.needs_clean_up:
             assert world.files.keys() == {c.folder for c in world.commits} - {None}, (
                 "files are left"
@@ -134,7 +139,7 @@ class Promises:
             assert ours == whole, "a save was lost"
             restored = world.run_so_far.attempts[-1].from_step
             assert world.saved_step >= restored, "finished with its restore point in no storage"
-        if not faults - {"slow_storage"}:
+        if not faults - HARMLESS:
             assert record.outcome == "finished", "it ended early for no reason"
         if faults <= {"notice", "cancel", "grow"} and program.saves == "State" and self._had_time():
             assert not record.error, "a stop became a failure"

@@ -24,6 +24,8 @@ from relight.runtime.controller.cancel import Cancelled
 from relight.runtime.controller.checkpointing.pending import PendingSaves
 from relight.runtime.controller.checkpointing.save_timer import SaveTimer
 from relight.runtime.controller.states import AttemptMachine, Ended
+from relight.runtime.protocol import messages as m
+from tests.runtime.controller.made_up_copies import COPY_FAULTS, Network
 from tests.runtime.controller.made_up_evaluation import Evaluation
 from tests.runtime.controller.made_up_sharing import Sharing
 from tests.runtime.controller.made_up_worker import Program, Worker
@@ -38,14 +40,16 @@ RETRIED = "failed", "preempted", "resized"
 RUN = Run(run_id="simulated", term=0)
 STALL_S = 12
 START_S = 20
+COPIES = 0, 0, 1, 1, 2
+"""`checkpoint.peer_copies`, for one seed after the other."""
 
 
 @cache
-def job_with(every_s, is_script, is_local):
+def job_with(every_s, is_script, is_local, copies):
     return Job(
         entrypoint="train.py" if is_script else "train.py:train",
         cluster="local" if is_local else "auto",
-        checkpoint={"every_s": every_s} if every_s else {},
+        checkpoint={"every_s": every_s, "peer_copies": copies},
         failure={"stall_timeout_s": STALL_S, "start_timeout_s": START_S},
     )
 
@@ -73,7 +77,12 @@ class World:
         if self.program.saves_every_step:
             self.storage_s *= 3
         self.hash_s = chance.choice((0.01, 0.01, 0.6))
-        self.job = job_with(chance.choice((None, 1)), chance.random() < 0.2, chance.random() < 0.3)
+        copies = COPIES[seed % len(COPIES)] if faults is None else 0
+        drawn = chance.choice((None, 1)), chance.random() < 0.2, chance.random() < 0.3
+        self.job, self.network, self.spares = job_with(*drawn, copies), Network(self, copies), []
+        if copies and not self.program.saves_every_step and self.network.chance.random() < 0.3:
+            # Few of the drawn programs last until a snapshot has been secured.
+            self.program = self.program._replace(steps=7, step_s=0.8, saves="State")
         self.run_so_far, self.records = RUN, []
         policy = EagerSnapshots() if faults is None and chance.random() < 0.7 else saving
         self.pending, self._timer = PendingSaves(), SaveTimer(self.job.checkpoint, policy)
@@ -93,6 +102,7 @@ class World:
     def run(self):
         """One attempt, perhaps a second, and then the saves that they have left."""
         self._attempt()
+        self.first_workers = self.workers
         if self._may_retry and self.records and self.records[0].outcome in RETRIED:
             self._faults += self._drawn_faults()
             self._attempt()
@@ -167,18 +177,26 @@ class World:
             case e.Send(message, rank):
                 for worker in self.workers if rank is None else [self.workers[rank]]:
                     worker.tell(message)
+            case e.Tell(worker_id, message):
+                next(worker for worker in self.everyone if worker.id == worker_id).tell(message)
             case e.Connect():
                 if is_anew := bool(self.cluster_down or not self.workers):
                     self._release(but=())
                     self.cluster_down, self._ready_at = None, self.now + chance.random()
-                    self.workers = [Worker(self, r, f"node-{r // 2}") for r in range(self.size)]
+                    nodes = (f"node-{r // self.network.ranks_a_node}" for r in range(self.size))
+                    self.workers, self.spares = (
+                        [self._start(*each) for each in enumerate(nodes)],
+                        [],
+                    )
+                    if self.network.has_spare:
+                        self.add_spare()
                 return e.Connected(is_anew)
             case e.Place(keep):
                 if self.now < self._ready_at:
                     return e.Unplaced("workers to start", lacks_room=False)
                 self.workers = [self._placed(worker) for worker in self.workers]
                 ids, nodes = [w.id for w in self.workers], [w.node for w in self.workers]
-                self._release(but={*ids, *keep})
+                self._release(but={*ids, *keep, *(spare.id for spare in self.spares)})
                 return e.Placed(ids, nodes, nodes)
             case e.SplitDatasets():
                 if chance.random() < 0.7:
@@ -216,13 +234,25 @@ class World:
         moves = self.records and (is_warned or self.chance.random() < 0.1)
         if not (worker.is_lost or moves):
             return worker
-        return Worker(self, worker.rank, f"new-{len(self.everyone)}" if moves else worker.node)
+        if spare := next((spare for spare in self.spares if not spare.is_lost), None):
+            self.spares.remove(spare)
+            spare.rank = worker.rank
+            return spare
+        return self._start(worker.rank, f"new-{len(self.everyone)}" if moves else worker.node)
+
+    def _start(self, rank, node):
+        return self.network.announce(Worker(self, rank, node))
+
+    def add_spare(self):
+        self.spares.append(self._start(None, f"spare-{len(self.everyone)}"))
 
     def _release(self, but):
         for worker in self.everyone:
             if worker.id not in but and not worker.is_lost:
                 worker.die()
                 worker.is_lost = True
+                if self.network.wanted:
+                    self.after(0, self.deliver, e.WorkerNews(worker.id, [m.Lost("was released")]))
 
     def _launch(self, rendezvous):
         number, step, self.larger_size = self.attempt.number, self.saved_step, None
@@ -252,6 +282,9 @@ class World:
     def _drawn_faults(self):
         chance, program = self.chance, self.program
         count = chance.choice((0, 1, 1, 1, 2, 2, 3, 5))
+        yield from (of_copies := list(self.network.drawn_faults()))
+        if of_copies and chance.random() < 0.5:
+            return  # The strictest promises hold only where one node is lost, and no more happens.
         if count and chance.random() < 0.5:
             # A crash in mid-training leads to a rescue, and a stop among many saves to a hurry.
             faults = ("notice", "cancel") if program.saves_every_step else ("kill", "raise")
@@ -296,7 +329,7 @@ class World:
                 within_s = chance.choice((0.5, 30))
                 self.notices.append(e.NodeWarned(worker.node, "a cloud", self.now + within_s))
                 if self._state != "Starting":  # or the scaler would have left the node out
-                    self.after(within_s, self._evict, worker.node)
+                    self.after(within_s, self.lose_node, worker.node)
             case "cancel":
                 is_second_ctrl_c = self.cancel and self.now - self.cancel.at > 1
                 at = self.now - bounds.CANCEL_UPLOAD_S if is_second_ctrl_c else self.now
@@ -310,8 +343,10 @@ class World:
                 self.larger_size = self.size + 1
             case "fail_callback":
                 self.deliver(e.CallbackFailed(Error("ControllerError", "it raised", "controller")))
+            case _ if fault in COPY_FAULTS:
+                self.network.strike(fault, worker)
 
-    def _evict(self, node):
+    def lose_node(self, node):
         for worker in self.everyone:
             if worker.node == node:
                 worker.die(noticed_after_s=self.chance.random())
@@ -333,6 +368,7 @@ def simulate(seeds):
         seen.update([type(world.refusal).__name__] if world.refusal else [])
         seen.update(f"rescued from {c.rescued_from}" for c in world.commits if c.rescued_from)
         seen.update([*world.promises.seen, *world.sharing.seen, *world.evaluation.seen()])
+        seen.update(world.network.seen)
         seen["commits"] += len(world.commits)
         seen["handed over"] += len(world.records) > 1 and world.records[0].pending_step is not None
     return seen

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 
 from relight.runtime.controller import diagnosis, states
+from relight.runtime.controller.checkpointing.copies import Copies
 from relight.runtime.controller.checkpointing.pending import PendingSaves
 from relight.runtime.controller.step_barrier import StepBarrier
 from relight.runtime.protocol.messages import Abandoned, Release
@@ -24,6 +25,8 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     assert all(seen[each] > 25 for each in ("rescued from peer", "rescued from memory"))
     assert all(seen[each] for each in ("handed over", "Displaced", "PartVoided", "UrlOffered"))
     assert seen["borrowed from a pending save"] > 25
+    assert all(seen[each] > 10 for each in ("outlived a node", "uploaded a copy", "NoRoom"))
+    assert all(seen[each] > 10 for each in ("lost a node in a copy", "lost both holders"))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,16 @@ def sweep_all_that_is_not_committed(pending):
     return frozenset()
 
 
+def secure_a_step_at_its_first_copy(copies, part):
+    copies._copying.discard(part)
+    if part.copies and part.round in copies._rounds:
+        copies._secure(part.round)
+
+
+def do_nothing(*_):
+    pass
+
+
 def answer_abandon_at_once(machine):
     machine._commands.append(Abandoned())
 
@@ -78,6 +91,9 @@ def give_up_without_trying_the_snapshots(state, why_no_peer):
         (PendingSaves, "lenders", frozenset(), "a borrowed file was deleted"),
         (diagnosis, "cause_first", tuple, "is not the true cause"),
         (states.Rescuing, "_fall_back", give_up_without_trying_the_snapshots, "went unused"),
+        (Copies, "_settle", secure_a_step_at_its_first_copy, "before it was copied|cost a secured"),
+        (SaveMachine, "_secure", do_nothing, "the secured snapshot was overwritten"),
+        (PendingSaves, "_upload_copy", do_nothing, "a lost node cost a secured step"),
         (SaveMachine, "_abandon", answer_abandon_at_once, "abandoned, yet uploading"),
         (
             SaveMachine,
