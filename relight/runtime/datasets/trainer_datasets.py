@@ -117,6 +117,13 @@ class TrainerDatasets(Datasets):
         from relight.runtime.datasets.ray_data_internals import PlainIterator, ResumingIterator
         from relight.runtime.embedded import ray_internals
 
+        context = self._session.context
+        if shard.is_split and context.dp_size < context.world_size:
+            raise DatasetError(
+                f"Dataset {name!r} is split over all {context.world_size} workers, and only "
+                f"{context.dp_size} of them may have different rows. Use relight.Sampler, or set "
+                f"datasets.{name}.split to false and pick the rows by context().dp_rank."
+            )
         progress = shard.id_column and self._restored_progress(name, shard.id_column)
         if not ray.is_initialized():
             ray_internals.join(
@@ -128,7 +135,7 @@ class TrainerDatasets(Datasets):
             return PlainIterator(whole, self._passes_over(name), shard.is_order_fixed, lambda: None)
         if not progress:
             return PlainIterator(source, self._passes_over(name), shard.is_order_fixed, meet)
-        if self._session.context.rank == 0:
+        if context.rank == 0:
             checkpoint = self._session.restore()
             consumed = record.read_consumed(checkpoint, name) if checkpoint else {}
             ray.get(source.resume.remote(consumed))

@@ -108,3 +108,11 @@ def test_another_id_column_is_a_final_error(tmp_path):
 def test_a_save_by_url_says_that_it_cannot_hold_the_place(tmp_path, caplog):
     resumed(tmp_path, "id", {})[0].saved_url()
     assert "cannot hold the place in dataset 'train'" in caplog.text
+
+
+def test_a_split_dataset_is_refused_where_ranks_must_share_their_rows(tmp_path):
+    shards, failures = {"train": DatasetShard(None, True, b"")}, []
+    session = FolderSession(tmp_path, SimpleNamespace(rank=0, world_size=4, dp_size=2))
+    with pytest.raises(DatasetError, match="only 2 of them may have different rows"):
+        TrainerDatasets(shards, session, len, failures.append).open("train")
+    assert [failure.kind for failure in failures] == ["final"]
