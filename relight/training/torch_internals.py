@@ -5,6 +5,7 @@ upper bound on torch. Importing this file does not import torch.
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -20,11 +21,18 @@ def own_buffers(module: Any) -> tuple[dict[str, Any], set[str]]:
     return module._buffers, module._non_persistent_buffers_set
 
 
-def hook_count(module: Any) -> int:
-    """Count the forward and backward hooks of a module, its submodules and its parameters."""
+def hooks(module: Any) -> list[dict[int, Any]]:
+    """Return each group of forward or backward hooks in a module's layers and parameters."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     holders = *module.modules(), *module.parameters()
-    return sum(len(getattr(each, kind, None) or ()) for each in holders for kind in kinds)
+    return [found for each in holders for kind in kinds if (found := getattr(each, kind, None))]
+
+
+def hook_of(handle: Any) -> Any:
+    """Return the hook that a `RemovableHandle` would remove, or None for any other value."""
+    if type(handle) is getattr(sys.modules.get("torch.utils.hooks"), "RemovableHandle", None):
+        return (handle.hooks_dict_ref() or {}).get(handle.id)
+    return None
 
 
 def base_of(value: Any) -> Any:

@@ -148,7 +148,8 @@ def test_a_module_shows_its_own_buffers_and_which_are_not_persistent():
 def test_the_hooks_of_a_module_and_of_its_parameters_are_counted():
     model = torch.nn.Sequential(layer := torch.nn.Linear(1, 1))
     layer.register_forward_hook(print), layer.weight.register_hook(print)
-    assert torch_internals.hook_count(model) == 2
+    assert sum(map(len, torch_internals.hooks(model))) == 2
+    assert torch_internals.hook_of(model.register_forward_hook(print)) is print
 
 
 def test_a_view_gives_its_base():

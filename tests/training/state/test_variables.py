@@ -522,3 +522,27 @@ def test_a_helper_may_hold_a_loader_with_persistent_workers(tmp_path):
         return [run_epoch(state) for _ in state.epochs(2)]
 
     assert attempt(train, tmp_path, every=1)[0] == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("factor", "hook", "lost"),
+    [
+        (2, nn.Identity.forward, []),
+        (3, nn.Identity.forward, ["model.scale"]),
+        (2, lambda *_: None, ["a module's list of hooks"]),
+    ],
+    ids=["equal", "another argument", "the user's hook"],
+)
+def test_a_function_that_is_made_again_as_in_the_set_up_is_not_lost(tmp_path, factor, hook, lost):
+    def set_up(model, factor):
+        model.scale = partial(lambda x, factor: x * factor, factor=factor)
+        model.handles = [model.register_forward_pre_hook(hook)]
+
+    def train():
+        set_up(model := nn.Linear(1, 1), 2)
+        for _ in relight.State(model=model).steps(STEPS):
+            set_up(model, factor)
+
+    attempt(train, tmp_path, stop_at=2)
+    problems = attempt(train, tmp_path)[1].problems
+    assert [each.removeprefix("training changes ").partition(",")[0] for each in problems] == lost

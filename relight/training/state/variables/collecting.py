@@ -27,6 +27,7 @@ from relight.training.state.fingerprints import fingerprint
 from relight.training.state.parts.adapters import Adapter
 from relight.training.state.trees import DICTS
 from relight.training.state.variables import scopes, values
+from relight.training.state.variables.recipes import recipe
 from relight.training.state.variables.tracker import Tracker
 from relight.training.state.variables.values import SMALL_BYTES, UNBOUND, Measure
 from relight.training.state.variables.variable import Change, Origin, Variable
@@ -126,6 +127,9 @@ def _holds_weak_references(value: Any) -> bool:
 
 def _is_wanted(variable: Variable, value: Any, tracker: Tracker, keeps_temporaries: bool) -> bool:
     """Return whether a resume needs this variable, whether or not it can be stored."""
+    was_made = variable.start_recipe if variable.change is Change.REBOUND else None
+    if was_made and was_made == recipe(value):
+        return False
     if variable.origin is not Origin.TRAINING:
         # An object that deletes a private attribute, as a lazy module does, will do so again.
         if variable.is_clock or (value is UNBOUND and str(variable.key).startswith("_")):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from types import FrameType, FunctionType, ModuleType
@@ -18,6 +18,7 @@ from relight import python_internals
 from relight.training import torch_internals
 from relight.training.state import formats
 from relight.training.state.variables import values
+from relight.training.state.variables.recipes import recipe
 from relight.training.state.variables.values import UNBOUND
 
 MAX_ITEMS = 200
@@ -356,7 +357,14 @@ class Owned:
         return self._layer_names.get(id(module))
 
     def hook_count(self) -> int:
-        return sum(map(torch_internals.hook_count, self.modules.values()))
+        """Count the modules' hooks. A library that adds its same hook again has added nothing."""
+
+        def identity(number: int, hook: Any) -> Hashable:
+            is_librarys = origin_of(getattr(hook, "__module__", None)) == "library"
+            return (is_librarys and recipe(hook)) or number
+
+        lists = (hooks for each in self.modules.values() for hooks in torch_internals.hooks(each))
+        return sum(len({identity(*each) for each in hooks.items()}) for hooks in lists)
 
     def weight_in(self, tensor: Any) -> str | None:
         """Return the name of the parameter that this tensor aliases, as in a state dict."""

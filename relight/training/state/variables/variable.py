@@ -7,7 +7,7 @@ From those two, `collecting` decides whether a resume needs its value.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from relight.training import torch_internals
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.variables import values
+from relight.training.state.variables.recipes import recipe
 from relight.training.state.variables.scopes import Scope
 from relight.training.state.variables.values import Identity
 
@@ -51,6 +52,7 @@ class Variable:
         self.start: Any = None
         """The object that the set-up or the epoch's code bound. None once training rebinds it."""
         self.start_type: type = type(None)
+        self.start_recipe: Hashable | None = None
         self.setting: float | None = None
         """The variable's first value, if that is a number from the job or the code. If a resumed
         program starts with another number, the user has edited it, and the edit wins.
@@ -91,6 +93,7 @@ class Variable:
         counts.
         """
         self.start, self.start_type, self.change = value, type(value), Change.NONE
+        self.start_recipe = recipe(value)
         self.glance = self._read = self.hash = None
         if not is_hashed or values.is_constant(value):
             return
