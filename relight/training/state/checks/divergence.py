@@ -7,14 +7,17 @@ worker receives it.
 import cmath
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from relight.errors import Diverged
 from relight.training.folders import has_process_group
 from relight.training.session import current
+from relight.training.state.fingerprints import digest, is_dense
 
 NAMES_SHOWN = 3
+
+_found_finite: dict[str, tuple[Any, int]] = {}
+"""The dtype and hash with which each frozen weight last passed the check, by its name."""
 
 
 def start_check(
@@ -30,7 +33,7 @@ def start_check(
     if not ((distinct := _distinct(weights)) or has_process_group()):
         return lambda: None
     pieces = _saved_here(distinct, is_writer)
-    found: Callable[[], list[str]] = partial(not_finite, pieces)
+    found = _prepared(pieces)
     if pieces and all(piece.is_cpu for piece in pieces.values()):
         thread = ThreadPoolExecutor(1)
         found = thread.submit(found).result
@@ -53,8 +56,8 @@ def check_alone(
     It raises only on a rank that saves a bad weight.
     """
     distinct = _distinct(weights)
-    pieces = _saved_here(distinct, is_writer) if distinct else {}
-    return lambda: refuse(not_finite(pieces), step, last_saved)
+    found = _prepared(_saved_here(distinct, is_writer) if distinct else {})
+    return lambda: refuse(found(), step, last_saved)
 
 
 def _distinct(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -100,6 +103,30 @@ def _saved_here(weights: dict[str, Any], is_writer: bool) -> dict[str, Any]:
 
 def not_finite(pieces: dict[str, Any]) -> list[str]:
     """Return the names of the tensors that hold NaN or infinity."""
+    return _prepared(pieces)()
+
+
+def _prepared(pieces: dict[str, Any]) -> Callable[[], list[str]]:
+    """Return a check for any thread, which skips the frozen weights that have passed it unchanged.
+
+    Their hashes are taken on this thread, on which the save has computed them already.
+    """
+    frozen = {
+        name: (piece.dtype, digest(piece))
+        for name, piece in pieces.items()
+        if is_dense(piece) and _is_frozen(piece) and piece.is_cpu
+    }
+    passed = {name for name, _ in frozen.items() & _found_finite.items()}
+
+    def check() -> list[str]:
+        names = _read_through({name: each for name, each in pieces.items() if name not in passed})
+        _found_finite.update({} if names else frozen)
+        return names
+
+    return check
+
+
+def _read_through(pieces: dict[str, Any]) -> list[str]:
     # A sum reads the memory once and allocates nothing, where isfinite() makes several passes.
     # All sums are started before any is read, so that a GPU is waited for once.
     sums = {
