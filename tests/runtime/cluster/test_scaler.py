@@ -89,6 +89,15 @@ def test_a_restart_moves_no_rank_to_a_spare_unless_its_node_is_gone(monkeypatch)
     assert set(group.ranks) == set(group.workers) == {second, spare}
 
 
+def test_a_spare_takes_the_lost_rank_and_the_others_keep_theirs():
+    scaler, group, _ = scaled({"min": 3, "spares": 1}, *"abcd")
+    assert scaler.place().nodes == ("a", "b", "c")
+    group.workers[0].lost = "died"
+    del group.monitor.nodes["a"]
+
+    assert scaler.place().nodes == ("d", "b", "c")
+
+
 def test_a_worker_with_no_rank_is_kept_for_as_long_as_it_uploads():
     scaler, group, _ = scaled({"min": 2, "max": 4, "multiple_of": 2}, *"abcd")
     scaler.place()

@@ -48,6 +48,22 @@ def place(
     return _Cluster(nodes).place([need_of(demand) for demand in demands])
 
 
+def in_order_of(former: Sequence[str], plan: Sequence[str]) -> Sequence[str]:
+    """Reorder a plan for equal demands, so that a new node takes the very ranks of a lost one.
+
+    The other ranks then find their shards in their own node's memory. The plan stays as it is if
+    its nodes do not have the same numbers of ranks as the `former` plan's.
+    """
+    before, after = Counter(former), Counter(plan)
+    changed = {node: size for node, size in after.items() if before[node] != size}
+    lost = {node: size for node, size in before.items() if after[node] != size}
+    if sorted(changed.values()) != sorted(lost.values()):
+        return plan
+    by_size = (sorted(each, key=each.__getitem__) for each in (lost, changed))
+    replacements = dict(zip(*by_size, strict=True))
+    return [replacements.get(node, node) for node in former]
+
+
 def capacity(
     demands: Sequence[Resources], nodes: Sequence[Node], per_node: int | None = None
 ) -> int:

@@ -49,6 +49,7 @@ class Scaler:
         self._broken: frozenset[str] = frozenset()
         self._yield_at = math.inf
         self._placed_at = -math.inf
+        self._placed_nodes: Sequence[str] = ()
 
     def place(self) -> Placed | Unplaced:
         """Work towards the largest group that fits. Call it until it returns `Placed`."""
@@ -64,6 +65,7 @@ class Scaler:
             what = "to install the job's packages and start" if self._job.pip else "to start"
             return Unplaced(f"{count(len(workers), 'worker')} {what}", lacks_room=False)
         self._starting, self._placed_at = None, time.monotonic()
+        self._placed_nodes = [worker.node.id for worker in workers]
         self._group.assign(workers)
         return Placed(
             *zip(*((each.id, each.node.id, each.node.host) for each in workers), strict=True)
@@ -197,7 +199,10 @@ class Scaler:
         alive = self._group.monitor.nodes
         if not plan or not alive.keys() >= set(plan):
             return []
-        return self._group.fill([alive[node_id] for node_id in plan])
+        ordered = (
+            plan if self._job.rank_resources else placement.in_order_of(self._placed_nodes, plan)
+        )
+        return self._group.fill([alive[node_id] for node_id in ordered])
 
     def _has_plan_failed(self, workers: Sequence[WorkerHandle], since: float) -> bool:
         """Return whether a planned worker is lost, is losing its node, or got no resources."""
