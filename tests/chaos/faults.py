@@ -3,6 +3,7 @@
 One that finds nothing to hit returns without yielding, and is not counted.
 """
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,12 +11,14 @@ from dataclasses import dataclass, replace
 import psutil
 
 import relight
+from relight.runtime.worker.checkpoints.mirror import Mirror
 from relight.storage.runlog import lease
 from tests.chaos.experiment import LEASE_S, STALL_S
 from tests.waiting import is_alive, until
 
 WEIGHTS = {}
 NOTICE_S = 10
+NEXT_COPY_S = 10
 
 
 @dataclass
@@ -150,6 +153,68 @@ def raylet_killed(experiment, chance):
         strike = Strike(node=raylet.id)
         raylet.crash()
         yield strike
+
+
+def _with_its_holder(experiment, trainer):
+    """The trainer's worker and the one to which that sends its records, each with its raylet."""
+    raylets = {
+        process: raylet
+        for raylet in experiment.world.nodes()
+        for process in psutil.Process(raylet.process.pid).children(recursive=True)
+        if process.name().startswith("ray::WorkerActor")
+    }
+    listeners = {
+        each.laddr.port: worker
+        for worker in raylets
+        for each in worker.net_connections()
+        if each.status == psutil.CONN_LISTEN
+    }
+    for source in filter(raylets.__contains__, _worker(trainer)):
+        for port in (each.raddr.port for each in source.net_connections() if each.raddr):
+            if (holder := listeners.get(port)) and raylets[holder] is not raylets[source]:
+                return [(source, raylets[source]), (holder, raylets[holder])]
+    return []
+
+
+def _mirrors_written_at(holder):
+    found = {}
+    for entry in os.scandir(f"/proc/{holder.pid}/fd"):
+        with suppress(FileNotFoundError):
+            if Mirror.name in os.readlink(entry):
+                found[entry.stat().st_ino] = entry.stat().st_mtime_ns
+    return found
+
+
+@fault(3)
+def node_lost_in_a_copy(experiment, chance):
+    """The holder is frozen as it begins to fill a mirror, and then one of the two nodes goes."""
+    for trainer in _one(chance, experiment.trainers()):
+        if not (pair := _with_its_holder(experiment, trainer)):
+            return
+        (holder, _), (_, victim) = pair[1], chance.choice(pair)
+        strike, deadline = replace(_at(trainer), node=victim.id), time.monotonic() + NEXT_COPY_S
+        try:
+            before = _mirrors_written_at(holder)
+            while _mirrors_written_at(holder).items() <= before.items():
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.001)
+        except OSError:  # another fault has ended the holder
+            return
+        for _ in _paused([holder], strike):
+            victim.crash()
+        yield strike
+
+
+@fault(1.5)
+def both_holders_lost(experiment, chance):
+    for trainer in _one(chance, experiment.trainers()):
+        if raylets := [raylet for _, raylet in _with_its_holder(experiment, trainer)]:
+            first, second = (Strike(node=raylet.id, kind="raylet_killed") for raylet in raylets)
+            for raylet in raylets:
+                raylet.crash()
+            experiment.strikes.append(first)
+            yield second
 
 
 @fault(4)

@@ -27,6 +27,7 @@ from tests.waiting import is_alive
 LINGER_S = 30
 PAUSES = {"trainer_paused", "worker_paused", "raylet_paused", "owner_paused"}
 NODE_FAULTS = {"worker_killed", "worker_paused", "raylet_killed", "raylet_paused", "notice"}
+NODE_FAULTS |= {"node_lost_in_a_copy", "both_holders_lost"}
 
 
 def breaches(experiment):
@@ -145,7 +146,7 @@ def a_notice_costs_nothing(experiment, run, unbroken):
 def a_crash_costs_no_step(experiment, run, unbroken):
     """A step is noted just before its end, so the last that all ranks noted may be unfinished.
 
-    Shards go back to a snapshot, as do rank 0 and a rank with a `tally`, if they died while the
+    Shards go back to a snapshot. So does any run, if a rank died after the all-reduce, while the
     others ended a step.
     """
     workload = experiment.workload
@@ -153,11 +154,22 @@ def a_crash_costs_no_step(experiment, run, unbroken):
         if strike.attempt < len(run.attempts):
             attempt, following = run.attempts[strike.attempt - 1 :][:2]
             noted = (step for number, step in _batches(experiment, run) if number == attempt.number)
-            reasons = "its tally may", "was not finished by rank 0"
-            uses_snapshot = workload.is_sharded or any(r in str(attempt.note) for r in reasons)
+            reason = "left no record of step"
+            uses_snapshot = workload.is_sharded or reason in str(attempt.note)
             lost = max(noted, default=0) - following.from_step
             if attempt.workers > 1 and lost > (workload.snapshot_steps if uses_snapshot else 1):
                 yield f"attempt {following.number} began {lost} steps back: {attempt.note}"
+
+
+def a_copy_outlives_its_node(experiment, run, unbroken):
+    """If the copy that was under way is lost, the one before it serves."""
+    for strike in _alone("node_lost_in_a_copy", experiment, run):
+        attempt = run.attempts[strike.attempt - 1]
+        if attempt.error and attempt.error.node == strike.node:
+            noted = (step for number, step in _batches(experiment, run) if number == attempt.number)
+            lost = max(noted, default=0) - run.attempts[attempt.number].from_step
+            if lost > 2 * experiment.workload.snapshot_steps:
+                yield f"attempt {attempt.number + 1} began {lost} steps back: {attempt.note}"
 
 
 def files_are_kept(experiment, run, unbroken):
@@ -226,6 +238,7 @@ CHECKS = (
     exact_or_loud,
     a_notice_costs_nothing,
     a_crash_costs_no_step,
+    a_copy_outlives_its_node,
     files_are_kept,
     scores_are_their_checkpoints,
     the_true_cause,

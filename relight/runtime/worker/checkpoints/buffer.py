@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import ClassVar
 
 from relight.runtime.protocol import buffers
 from relight.storage.sharing import Cuts
@@ -9,11 +10,13 @@ from relight.storage.store import Store
 
 
 class Buffer:
+    name: ClassVar[str] = buffers.NAME
+    """What the memory is called in /proc."""
     store: Store
     """The storage of the run that filled the buffer. The worker may since have begun another."""
 
     def __init__(self) -> None:
-        self.fd, self.stamp = buffers.create(), b""
+        self.fd, self.stamp = buffers.create(self.name), b""
         self.cuts: Mapping[str, Cuts] = {}
 
     def prepare(self, store: Store) -> None:
@@ -24,5 +27,5 @@ class Buffer:
 
     def _take_new_memory(self) -> None:
         """A restore still has the old memory mapped, and keeps it alive."""
-        mapped, self.fd = self.fd, buffers.create()
+        mapped, self.fd = self.fd, buffers.create(self.name)
         os.close(mapped)

@@ -44,6 +44,8 @@ def check_memory(more_bytes: int = 0) -> None:
 
 
 class Mirror(Buffer):
+    name = f"{Buffer.name}-copy"
+
     def __init__(self) -> None:
         super().__init__()
         self._mapped = memoryview(b"")
