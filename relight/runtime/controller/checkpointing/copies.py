@@ -176,6 +176,11 @@ class Copies:
                 self.commands.append(e.Tell(holder, m.SendRecords(self._attempt, rank)))
         return m.Frozen(self._records[rank], None, snapshots=frozenset(self._snapshots(source)))
 
+    def take_secured_step(self) -> int:
+        """Return the newest step that is secured, once, since it can be offered only once."""
+        step, self._secured_step = self._secured_step, 0
+        return step
+
     def offer_for(self, rank: int, step: int) -> m.FilesOffered | None:
         """Return the offer that a lost rank would make of its snapshot, if a copy survives."""
         if not (part := self._snapshots(self._workers[rank]).get(step)):

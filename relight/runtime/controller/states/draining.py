@@ -114,10 +114,16 @@ class AwaitingUploads(Draining):
         return self.attempt.pending.is_idle or self._may_hand_over()
 
     def _end_wait(self) -> State:
-        if self._may_hand_over():
-            return AwaitingAbandons(self.attempt)
-        self.attempt.pending.drop_unstored()
-        return AwaitingCommits(self.attempt)
+        attempt = self.attempt
+        if not self._may_hand_over():
+            attempt.pending.drop_unstored()
+            return AwaitingCommits(attempt)
+        step = attempt.copies.take_secured_step()
+        is_exact = attempt.ranks.recovery == Recovery.MEMORY
+        if step > attempt.saved_step and is_exact and not attempt.rescue:
+            attempt.send(m.OfferSnapshot(step))
+            return AwaitingSnapshot(attempt, attempt.ranks.reachable(), step=step)
+        return AwaitingAbandons(attempt)
 
     def _may_hand_over(self) -> bool:
         """Whether to leave the pending saves to the next attempt, which restores from memory.
@@ -131,6 +137,39 @@ class AwaitingUploads(Draining):
             attempt.cancel or attempt.cluster_down or attempt.assembler.is_waiting_for_warned_ranks
         )
         return bool(goes_on and not is_at_risk and attempt.ranks.recovery > Recovery.STORAGE)
+
+
+@dataclass(eq=False, kw_only=True)
+class AwaitingSnapshot(Draining):
+    """The last save was lost or came too late, so the workers offer the secured snapshot.
+
+    That happens if a node goes soon after its notice, or while the run's last save is copied.
+    """
+
+    step: int
+    offered: set[int] = field(default_factory=set)
+    waits_for, timeout_s = "a snapshot to be rescued", bounds.RESCUE_S
+
+    def _on_offer(self, rank: int, offer: m.Offer) -> State:
+        self.awaited.discard(rank)
+        self.offered.add(rank)
+        return super()._on_offer(rank, offer)
+
+    def _on_answer(self, rank: int, news: m.News) -> State:
+        if isinstance(news, m.NotRescued):
+            self.awaited.discard(rank)
+        return self
+
+    def _end_wait(self) -> State:
+        attempt = self.attempt
+        self._kill_silent_workers("did not offer its snapshot")
+        for rank, state in enumerate(attempt.ranks.each):
+            is_missing = state.is_lost and rank not in self.offered
+            if is_missing and (offer := attempt.copies.offer_for(rank, self.step)):
+                self._on_offer(rank, offer)
+                attempt.pending.lose(state.worker)
+        attempt.pending.drop(lambda save: bool(save.missing))
+        return AwaitingUploads(attempt)
 
 
 class AwaitingCommits(Draining):
