@@ -21,9 +21,6 @@ SAMPLES = 3
 MEASURING_S = 3
 MEASURING_SHARE = 0.2
 """Until `SAMPLES` saves are timed, saving may take this share, at least `MEASURING_S` apart."""
-BACKUP_SHARE = 0.01
-BACKUP_MEASURING_SHARE = 0.05
-"""These replace `MAX_SHARE` and `MEASURING_SHARE` for snapshots if peers can rescue the run."""
 
 
 def interval_s(
@@ -37,24 +34,18 @@ def interval_s(
     """
     failures = _failures(run, excluded={"peer", "memory"})
     measuring_share = None if has_rescues else MEASURING_SHARE
-    return _interval_s(run, elapsed_s, costs_s, failures, MAX_SHARE, measuring_share)
+    return _interval_s(run, elapsed_s, costs_s, failures, measuring_share)
 
 
-def snapshot_interval_s(
-    run: Run, elapsed_s: float, costs_s: Sequence[float], has_peers: bool
-) -> float:
+def snapshot_interval_s(run: Run, elapsed_s: float, costs_s: Sequence[float]) -> float:
     """Return the time between two snapshots in memory. The arguments are as in `interval_s`.
 
-    With `has_peers`, a peer can stand in for any rank. Snapshots are still taken, because no peer
-    can rescue a step that rank 0 did not finish. But they are rarer, until a failure has occurred
-    that no peer could rescue.
+    Snapshots are taken even where peers can rescue the run, because no peer can rescue a step that
+    some rank did not finish.
     """
-    failures = _failures(run, excluded={"peer"})
-    if has_peers and not failures:
-        return _interval_s(run, elapsed_s, costs_s, 0, BACKUP_SHARE, BACKUP_MEASURING_SHARE)
     if not costs_s:
         return MIN_INTERVAL_S
-    return _interval_s(run, elapsed_s, costs_s, failures, MAX_SHARE, MEASURING_SHARE)
+    return _interval_s(run, elapsed_s, costs_s, _failures(run, excluded={"peer"}), MEASURING_SHARE)
 
 
 def carried_over_s(run: Run) -> float:
@@ -79,7 +70,6 @@ def _interval_s(
     elapsed_s: float,
     costs_s: Sequence[float],
     failures: int,
-    max_share: float,
     measuring_share: float | None,
 ) -> float:
     """Apply Young and Daly's optimum, sqrt(2 * cost * mean time between failures), with limits."""
@@ -88,7 +78,7 @@ def _interval_s(
     cost_s = max(min(list(costs_s)[-SAMPLES:]), 0)
     best_s = math.sqrt(2 * cost_s * (PRIOR_S + _age_s(run) + elapsed_s) / (failures + 1))
     if not failures:  # The time between failures is only a guess, so cap the cost of saving.
-        best_s = max(best_s, cost_s / max_share)
+        best_s = max(best_s, cost_s / MAX_SHARE)
     if measuring_share and len(costs_s) < SAMPLES:
         best_s = min(best_s, max(MEASURING_S, cost_s / measuring_share))
     return min(max(best_s, MIN_INTERVAL_S), MAX_INTERVAL_S)

@@ -38,8 +38,6 @@ class AttemptContext:
         self.cancel: e.CancelRequested | None = None
         self.notices: dict[str, e.NodeWarned] = {}
         self.cluster_down: str | None = None
-        self.killed: set[int] = set()
-        """The ranks whose running trainers were ended by a signal, or lost with their workers."""
 
         self.stop: diagnosis.Stop | None = None
         self.errors: tuple[Error, ...] = ()

@@ -1,22 +1,22 @@
 """Pure functions that choose what to save after a failure, so that the last steps are not lost.
 
-The first choice is the state of a surviving trainer (a peer), and the second is a snapshot in the
-workers' memory. The Rescuing states in `states.py` carry out the plan.
+The first choice is the state of the surviving trainers (peers), and the second is a snapshot in the
+workers' memory. The states in `states/rescuing.py` carry out the plan.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from relight.errors import Error, PeerCorrupted, ReplicasDiffer
-from relight.runtime.protocol.messages import Frozen, OfferSnapshot, Rescue, Status
+from relight.runtime.protocol.messages import Frozen, OfferSnapshot, Rescue
 from relight.wording import ranks_named
 
 INEXACT = "the loop reads a DataLoader without state.batches, so only a checkpoint may be exact"
 
 
 class Plan(NamedTuple):
-    rank: int | None
-    """The survivor to ask. It is None for a snapshot, of which every worker has a part."""
+    writers: tuple[int, ...]
+    """One survivor for each shard. It is empty for a snapshot, of which every worker has a part."""
     step: int
     order: Rescue | OfferSnapshot
     why_no_peer: str = ""
@@ -33,40 +33,39 @@ def can_help(cause: Error) -> bool:
     return cause.kind in ("lost", "exit", "exception", "collective", "stall")
 
 
-def is_a_kill(error: Error) -> bool:
-    """Whether a signal ended the trainer, as opposed to its own code."""
-    return error.kind == "exit" and error.type == "TrainerKilled"
+def from_peer(answers: Mapping[int, Frozen], size: int) -> Plan | str:
+    """Choose the survivors to ask, or return the reason why they cannot serve.
 
-
-def from_peer(
-    answers: Mapping[int, Frozen], statuses: Mapping[int, Status], killed: Collection[int]
-) -> Plan | str:
-    """Choose the survivor to ask, or return the reason why none can serve.
-
-    One survivor may be a step ahead of another. Only a step that every rank has a record of can be
-    rescued, since a rank may have been stopped before the end of any other.
+    One survivor may be a step ahead of another, so each step that any of them holds is tried.
     """
-    survivors = {a.step: rank for rank, a in sorted(answers.items())[::-1] if a.step is not None}
-    if not survivors:
-        refusals = (refusal(r, a.refusal) for r, a in sorted(answers.items()) if a.refusal)
-        return next(refusals, "no rank was left with a finished step")
-    unfinished = {
-        step: [r for r in statuses if r not in answers or step not in answers[r].records]
-        for step in survivors
-    }
-    step = max(survivors, key=lambda step: (not unfinished[step], step))
-    if unfinished[step]:
-        return f"{ranks_named(unfinished[step])} left no record of step {step}"
-    if len({answer.checksum for answer in answers.values() if answer.step == step}) > 1:
+    steps = sorted({each.step for each in answers.values() if each.step is not None}, reverse=True)
+    results = [_from_peer_at(step, answers, size) for step in steps]
+    refusals = [refusal(rank, a.refusal) for rank, a in sorted(answers.items()) if a.refusal]
+    plans = [result for result in results if isinstance(result, Plan)]
+    return [*plans, *refusals, *results, "no rank was left with a finished step"][0]
+
+
+def _from_peer_at(step: int, answers: Mapping[int, Frozen], size: int) -> Plan | str:
+    """Only a rank's own record shows that it finished the step, so none of its code is skipped."""
+    ranks = range(size)
+    if unfinished := [r for r in ranks if r not in answers or step not in answers[r].records]:
+        return f"{ranks_named(unfinished)} left no record of step {step}"
+    by_shard: dict[frozenset[int], list[int]] = {}
+    for rank in (rank for rank in ranks if answers[rank].step == step):
+        by_shard.setdefault(answers[rank].replicas, []).append(rank)
+    if orphaned := sorted(set(ranks).difference(*by_shard)):
+        return f"no survivor held the shard of {ranks_named(orphaned)} at step {step}"
+    if any(len({answers[rank].checksum for rank in each}) > 1 for each in by_shard.values()):
         return "the surviving ranks' weights or optimizer state differ"
-    return Plan(survivors[step], step, Rescue(tuple(answers[r].records[step] for r in statuses)))
+    writers = tuple(survivors[0] for survivors in by_shard.values())
+    return Plan(writers, step, Rescue(tuple(answers[rank].records[step] for rank in ranks)))
 
 
 def from_memory(answers: Mapping[int, Frozen], size: int, why_no_peer: str) -> Plan | None:
     """Choose the newest snapshot that every rank's worker holds, if there is one."""
     held = [answer.snapshots for answer in answers.values()]
     if len(held) == size and (steps := frozenset.intersection(*held)):
-        return Plan(None, max(steps), OfferSnapshot(max(steps)), why_no_peer)
+        return Plan((), max(steps), OfferSnapshot(max(steps)), why_no_peer)
     return None
 
 
@@ -81,8 +80,8 @@ def note(result: Plan | str, saved_step: int, reached_step: int) -> str | None:
         why = result
     elif result.step != saved_step:
         why = result.why_no_peer or "what was saved could not be stored"
-    elif result.rank is not None:
-        return f"step {result.step} was rescued from rank {result.rank}"
+    elif result.writers:
+        return f"step {result.step} was rescued from {ranks_named(result.writers)}"
     else:
         parts, why = [f"step {result.step} was rescued from memory"], result.why_no_peer
     if reached_step > saved_step:

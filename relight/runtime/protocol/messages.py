@@ -168,9 +168,9 @@ class Freeze:
 
 @dataclass(frozen=True, slots=True)
 class Rescue:
-    """Have the frozen trainer save all ranks' state. Answered with an `Offer` or `NotRescued`."""
+    """Have the frozen trainer save its replicas' state. Answered with `Offer` or `NotRescued`."""
 
-    records: tuple[bytes | None, ...]
+    records: tuple[bytes, ...]
     """Each rank's record of the step at which that trainer is frozen."""
 
 
@@ -432,6 +432,8 @@ class Frozen:
     """The steps of the snapshots that the worker holds."""
     checksum: int | None = None
     """The checksum of its replica at `step`, if another survivor may have one to compare."""
+    replicas: frozenset[int] = frozenset()
+    """The ranks whose tensors the trainer holds too. If none is sharded, that is every rank."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,8 +55,6 @@ class Begun(NamedTuple):
     """The trainer's `State` has begun this step."""
 
     step: int
-    is_urgent: bool = False
-    """Whether the controller should hear of it at once."""
 
 
 class Gather(NamedTuple):
@@ -204,20 +202,22 @@ class Frozen(NamedTuple):
 
     step: int | None
     checksum: int | None
+    replicas: frozenset[int]
+    """The ranks whose tensors the trainer holds too."""
 
 
 class Rescue(NamedTuple):
-    """Prepare a checkpoint from all ranks' records. Answered with `Accepted` or `Refused`."""
+    """Prepare the replicas' files from all records. Answered with `Accepted` or `Refused`."""
 
-    records: tuple[bytes | None, ...]
+    records: tuple[bytes, ...]
 
 
 class Accepted(NamedTuple):
-    """The trainer can write the checkpoint from those records."""
+    """The trainer can write the files from those records."""
 
 
 class Fill(NamedTuple):
-    """Copy the checkpoint into this buffer. Answered with `RescueCopied` or `Refused`.
+    """Copy the files into this buffer. Answered with `RescueCopied` or `Refused`.
 
     The buffer's descriptor follows on the channel.
     """
@@ -226,7 +226,7 @@ class Fill(NamedTuple):
 
 
 class RescueCopied(NamedTuple):
-    """The whole checkpoint, with every rank's files, is in the buffer."""
+    """The files of all the trainer's replicas are in the buffer."""
 
     step: int
     copy: Copy

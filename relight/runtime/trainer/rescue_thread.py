@@ -43,7 +43,7 @@ class RescueThread(threading.Thread):
         if isinstance(request, say.Freeze):
             self._step = self.rescuer.freeze()
             with reading:
-                return say.Frozen(self._step, self.rescuer.checksum())
+                return say.Frozen(self._step, self.rescuer.checksum(), self.rescuer.replicas())
         if isinstance(request, say.Rescue):
             with reading:
                 self._files, self._metrics = self.rescuer.files(request.records)

@@ -128,11 +128,7 @@ class TrainerSession(Session):
             self._worker.send(say.Alive(recovery=recovery))
 
     def begin_step(self, step: int) -> None:
-        # If rank 0's node is lost, only this message shows that it finished the step before.
-        context = self.context
-        has_other_nodes = context.local_world_size < context.world_size
-        is_urgent = context.rank == 0 and has_other_nodes and self._recovery == Recovery.PEER
-        self._worker.send(say.Begun(step, is_urgent))
+        self._worker.send(say.Begun(step))
 
     def offer_rescue(self, rescuer: Rescuer) -> None:
         if self._rescue:  # If there are several States, the newest is the one that trains.
@@ -140,7 +136,7 @@ class TrainerSession(Session):
         else:
             self._rescue = RescueThread(self._for_rescue, rescuer, self._buffers)
             self._rescue.start()
-            self.expect_recovery(Recovery.PEER)
+            self.expect_recovery(Recovery.MEMORY)
 
     def record_step(self, step: int, record: bytes) -> None:
         self._worker.send(say.StepRecord(step, record))

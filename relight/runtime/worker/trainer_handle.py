@@ -227,10 +227,8 @@ class TrainerHandle:
             case says.KeepCached(file, link):
                 self._keep_cached(file, link)
                 return True
-            case says.Begun(step, is_urgent):
+            case says.Begun(step):
                 self.status.begun_step = step
-                if is_urgent:
-                    self._outbox.hurry()
             case says.Gather(value, dataset):
                 self._outbox.put(Gathering(self.status.begun_step, value, dataset))
                 return self.gathered.get()

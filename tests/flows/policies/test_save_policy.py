@@ -63,20 +63,17 @@ def test_with_rescues_a_costly_checkpoint_is_not_repeated_just_to_measure_it():
     assert interval_s(run_of(), 0, [2], has_rescues=True) == 100
 
 
-def test_snapshots_that_back_up_a_peer_take_1_percent_until_peers_fall_short():
-    def interval(run, has_peers):
-        return snapshot_interval_s(run, 0, [0.1] * 3, has_peers)
+def test_snapshots_take_2_percent_until_a_failure_that_no_peer_has_rescued():
+    def interval(run):
+        return snapshot_interval_s(run, 0, [0.1] * 3)
 
-    assert (
-        interval(run_of(), has_peers=True) == interval(restored("peer"), True) == pytest.approx(10)
-    )
-    assert interval(run_of(), has_peers=False) == pytest.approx(5)
-    assert interval(restored("peer", "storage"), has_peers=True) < 5
+    assert interval(run_of()) == interval(restored("peer")) == pytest.approx(5)
+    assert interval(restored("peer", "storage")) < 5
 
 
-def test_a_cold_snapshot_that_backs_up_a_peer_does_not_put_the_next_off_for_minutes():
-    intervals_s = [snapshot_interval_s(run_of(), 0, c, True) for c in ([], [3], [3, 0.3, 2])]
-    assert intervals_s == pytest.approx([3, 60, 30])
+def test_a_cold_snapshot_does_not_put_the_next_off_for_minutes():
+    intervals_s = [snapshot_interval_s(run_of(), 0, c) for c in ([], [3], [3, 0.3, 2])]
+    assert intervals_s == pytest.approx([1, 15, 15])
 
 
 def trained(from_step, last_step, began_s=0, step_s=2):

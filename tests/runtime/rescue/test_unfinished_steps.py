@@ -10,7 +10,7 @@ from relight.flows.policies.failure import decide
 from relight.runtime.controller import rescue_plan
 from relight.runtime.controller.policies import GiveUp
 from relight.runtime.protocol import trainer_messages as says
-from relight.runtime.protocol.messages import Frozen, NotRescued, Rescue, Status
+from relight.runtime.protocol.messages import Frozen, NotRescued, Rescue
 from relight.runtime.worker.checkpoints.rescue_relay import RescueRelay
 from relight.runtime.worker.checkpoints.saves import Saves
 from relight.storage.store import Store
@@ -19,13 +19,14 @@ from tests.project import Project
 from tests.runtime.rescue.test_last_steps import COUNT
 
 
-def frozen(step, last_record):
-    return Frozen(dict.fromkeys((last_record - 1, last_record), b"record"), step)
+def frozen(step, last_record, replicas=(0, 1), checksum=None):
+    records = dict.fromkeys((last_record - 1, last_record), b"record")
+    return Frozen(records, step, checksum=checksum, replicas=frozenset(replicas))
 
 
 def choice(answers, size=2):
-    chosen = rescue_plan.from_peer(answers, dict.fromkeys(range(size), Status()), ())
-    return chosen if isinstance(chosen, str) else (chosen.rank, chosen.step)
+    chosen = rescue_plan.from_peer(answers, size)
+    return chosen if isinstance(chosen, str) else (*chosen.writers, chosen.step)
 
 
 def test_a_step_is_rescued_only_if_every_rank_has_a_record_of_it():
@@ -37,6 +38,19 @@ def test_a_step_is_rescued_only_if_every_rank_has_a_record_of_it():
 
 def test_the_step_before_is_rescued_if_a_rank_still_holds_it():
     assert choice({0: frozen(19, 19), 1: frozen(20, 20)}) == (0, 19)
+
+
+def test_each_shard_needs_a_survivor_at_the_same_step_and_only_replicas_are_compared():
+    def with_survivors(*steps, checksums=(0, 1, 0, 1)):
+        answers = {r: frozen(steps[r], 20, (r % 2, r % 2 + 2), checksums[r]) for r in range(4)}
+        return choice(answers, size=4)
+
+    assert with_survivors(20, 20, 20, None) == (0, 1, 20)
+    assert with_survivors(None, 20, 20, None) == (1, 2, 20)
+    assert with_survivors(20, 19, 19, None) == (1, 2, 19)
+    orphaned = "no survivor held the shard of ranks 1, 3 at step 20"
+    assert with_survivors(20, None, 20, None) == with_survivors(20, 19, 20, None) == orphaned
+    assert "differ" in with_survivors(20, 20, 20, None, checksums=(0, 1, 2, 1))
 
 
 PROGRAM = """
@@ -124,6 +138,6 @@ def test_a_survivor_that_refuses_leaves_the_only_free_buffers_snapshot_in_place(
     saves.reserve(gone)  # as for an upload that takes long
     number, _ = saves.reserve(gone)
     saves.handle(says.SnapshotCopied(5, says.Copy(number, {}, 0)))
-    RescueRelay(trainer, gone, saves, told.append).rescue(Rescue((b"record", None)))
+    RescueRelay(trainer, gone, saves, told.append).rescue(Rescue((b"record",) * 2))
 
     assert (told[-1], saves.snapshot_steps()) == (NotRescued("it cannot"), {5})

@@ -318,6 +318,8 @@ class Assembler:
         """The ranks whose nodes are about to go away. Their uploads get the bandwidth first."""
         self.total_steps: int | None = None
         """The step at which training will end, if the trainers have said so."""
+        self.rescuers: Collection[int] = ()
+        """The survivors that have been asked for a rescue. Its save has a part from each."""
         self.contested_step: int | None = None
         """The step for which ranks saved different URLs. One of them may be committed already."""
         self._pending, self._saves = pending, pending.saves
@@ -412,6 +414,7 @@ class Assembler:
         if (key := (attempt, step, part.sharded, part.repeat, source, url)) not in self._saves:
             folder = paths.checkpoint_folder(self._term, attempt, step, next(self._serials))
             missing = set(range(len(self._workers))) if part.sharded else {rank}
+            missing.update(self.rescuers if source == "peer" else ())
             self._saves[key] = Save(step, attempt, missing, None if url else folder, url, source)
         return self._saves[key]
 

@@ -47,7 +47,7 @@ class SaveTimer:
     def update_intervals(self, now: float, recovery: Recovery, copy_cost_s: float) -> None:
         """`copy_cost_s` is what it costs to copy a snapshot to other nodes."""
         settings, so_far = self._settings, (self._run, now - self._launched_at)
-        has_rescues = recovery in (Recovery.PEER, Recovery.MEMORY)
+        has_rescues = recovery == Recovery.MEMORY
         self._save_interval_s = settings.every_s or math.inf
         if not (settings.every_s or settings.every_steps):
             self._save_interval_s = self._policy.interval_s(
@@ -56,9 +56,7 @@ class SaveTimer:
         self._snapshot_interval_s = math.inf
         if has_rescues:
             costs_s = [cost_s + copy_cost_s for cost_s in self._snapshot_costs_s]
-            self._snapshot_interval_s = self._policy.snapshot_interval_s(
-                *so_far, costs_s, recovery == Recovery.PEER
-            )
+            self._snapshot_interval_s = self._policy.snapshot_interval_s(*so_far, costs_s)
 
     def save_ordered(self, now: float, uses_state: bool) -> None:
         """Stop the timer until the save comes, or restart it if the save may never come.

@@ -8,7 +8,7 @@ from typing import ClassVar
 from relight import bounds
 from relight.errors import ControllerError, Error
 from relight.run.attempt import Outcome
-from relight.runtime.controller import diagnosis, rescue_plan
+from relight.runtime.controller import diagnosis
 from relight.runtime.controller import events as e
 from relight.runtime.controller.attempt_context import AttemptContext
 from relight.runtime.controller.checkpointing.pending import Save
@@ -110,8 +110,6 @@ class UnderWay(State):
             case m.Returned():
                 ranks.advance(rank, Phase.RETURNED)
             case m.Failed(error):
-                if rescue_plan.is_a_kill(error):
-                    attempt.killed.add(rank)
                 ranks.advance(rank, Phase.FAILED)
                 return self.fail(replace(error, rank=rank, node=ranks.each[rank].node))
             case m.Lost(reason):
@@ -154,8 +152,6 @@ class UnderWay(State):
         """The loss is an error unless the trainer had ended and none of its saves is dropped."""
         lost = self.attempt.ranks.each[rank]
         had_ended = lost.phase == Phase.RETURNED or self._has_killed_trainer(rank)
-        if lost.phase < Phase.FAILED:
-            self.attempt.killed.add(rank)
         if self.attempt.forget_worker(rank) or not had_ended:
             message = f"its worker on {lost.host} (node {lost.node[:8]}) {reason}"
             return self.fail(Error("WorkerLost", message, "lost", rank, lost.node))

@@ -12,6 +12,7 @@ from relight.runtime.controller.states.base import State, UnderWay
 from relight.runtime.controller.states.draining import kill_trainers
 from relight.runtime.protocol import messages as m
 from relight.training.session import Recovery
+from relight.wording import ranks_named
 
 
 @dataclass(eq=False)
@@ -37,7 +38,7 @@ class Failing(UnderWay):
 
 @dataclass(eq=False)
 class Rescuing(UnderWay):
-    """Tries to save the last steps: from a surviving trainer, or else from snapshots in memory."""
+    """Tries to save the last steps: from surviving trainers, or else from snapshots in memory."""
 
     deadline: float
     answers: dict[int, m.Frozen]
@@ -58,8 +59,11 @@ class Rescuing(UnderWay):
             case m.Frozen():
                 self.answers[rank] = news
             case m.NotRescued(why):
-                return self._fall_back(rescue_plan.refusal(rank, why))
+                return self._on_refusal(rank, rescue_plan.refusal(rank, why))
         return self
+
+    def _on_refusal(self, rank: int, why: str) -> State:
+        return self._fall_back(why)
 
     def _on_last_part(self, save: Save) -> State:
         return kill_trainers(self.attempt) if save.rescued_from else super()._on_last_part(save)
@@ -88,7 +92,8 @@ class Rescuing(UnderWay):
         if plan.step <= attempt.saved_step:
             return self._give_up(plan.why_no_peer or None)
         attempt.rescue = plan
-        attempt.send(plan.order, plan.rank)
+        for rank in plan.writers or [None]:
+            attempt.send(plan.order, rank)
         return following(attempt, attempt.now + bounds.RESCUE_S, self.answers, plan)
 
     def _give_up(self, why: str | None) -> State:
@@ -107,10 +112,11 @@ class Freezing(Rescuing):
         answers = self._answers_with_copies()
         if may_wait and attempt.copies.is_awaiting_records:
             return self
-        match plan := rescue_plan.from_peer(answers, ranks.statuses(), attempt.killed):
+        match plan := rescue_plan.from_peer(answers, len(ranks.each)):
             case str():
                 return self._fall_back(plan)
             case _:
+                attempt.assembler.rescuers = plan.writers
                 return self._order(plan, RescuingFromPeer)
 
 
@@ -121,14 +127,34 @@ class AwaitingRescue(Rescuing):
     plan: rescue_plan.Plan
 
 
+@dataclass(eq=False)
 class RescuingFromPeer(AwaitingRescue):
-    """One survivor copies the whole checkpoint."""
+    """One survivor for each shard copies the files of all the ranks that held that shard.
+
+    If one of them fails, the others are still waited for. Otherwise a late refusal would be taken
+    for the answer to the next order, which asks for a snapshot.
+    """
+
+    answered: set[int] = field(default_factory=set)
+    why_not: str = ""
 
     def _proceed(self) -> State:
-        rank = self.plan.rank
-        assert rank is not None
-        if self.attempt.now > self.deadline or self.attempt.ranks.each[rank].is_lost:
-            return self._fall_back(f"rank {rank} did not finish its save")
+        ranks = self.attempt.ranks.each
+        silent = [rank for rank in self.plan.writers if rank not in self.answered]
+        if self.attempt.now <= self.deadline and not all(ranks[rank].is_lost for rank in silent):
+            return self
+        failed = silent or [rank for rank in self.plan.writers if ranks[rank].is_lost]
+        unfinished = f"{ranks_named(failed or self.plan.writers)} did not finish saving"
+        return self._fall_back(self.why_not or unfinished)
+
+    def _on_offer(self, rank: int, offer: m.Offer) -> State:
+        if offer.part.purpose is m.Purpose.PEER_RESCUE:
+            self.answered.add(rank)
+        return super()._on_offer(rank, offer)
+
+    def _on_refusal(self, rank: int, why: str) -> State:
+        self.answered.add(rank)
+        self.why_not = self.why_not or why
         return self
 
 

@@ -7,6 +7,7 @@ rank after this trainer has died.
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from dataclasses import replace
 
 from relight import bounds
 from relight.runtime.protocol import messages as m
@@ -33,19 +34,19 @@ class RescueRelay:
     def freeze(self) -> None:
         """Stop the trainer before its next update, and report what this rank can contribute."""
         asking = spawn(lambda: self._ask(says.Freeze()))
-        step, checksum, refusal = None, None, None
+        answer = m.Frozen({}, None)
         match asking.result() if wait([asking], bounds.FREEZE_S).done else None:
-            case says.Frozen(frozen_at, of_replica) if frozen_at is not None:
+            case says.Frozen(step, checksum, replicas) if step is not None:
                 with self._recorded:  # The record of that step comes by another channel.
-                    if self._recorded.wait_for(lambda: frozen_at in self._records, 1):
-                        step, checksum = frozen_at, of_replica
+                    if self._recorded.wait_for(lambda: step in self._records, 1):
+                        answer = m.Frozen({}, step, checksum=checksum, replicas=replicas)
             case says.Refused(why):
-                refusal = why
+                answer = m.Frozen({}, None, refusal=why)
         snapshots = self._saves.snapshot_steps()
-        self._saves.announce(m.Frozen(self._records, step, refusal, snapshots, checksum))
+        self._saves.announce(replace(answer, records=self._records, snapshots=snapshots))
 
     def rescue(self, order: m.Rescue) -> None:
-        """Have the frozen trainer copy the whole checkpoint into a buffer."""
+        """Have the frozen trainer copy its replicas' files into a buffer."""
         # The trainer is asked first, because the only free buffer may hold the snapshot that is
         # needed if it refuses.
         answer = self._ask(says.Rescue(order.records))

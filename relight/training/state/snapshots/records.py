@@ -19,7 +19,7 @@ from relight.training.state.packing import pack
 from relight.training.state.parts.part import Part
 from relight.training.state.position import Position
 from relight.training.state.snapshots.saver import Request
-from relight.training.state.snapshots.watch import Summary, Watch
+from relight.training.state.snapshots.watch import Summary, Watch, local_piece
 from relight.training.state.step_tracker import Phase, StepTracker
 
 MAX_RECORD_BYTES = 4 << 20
@@ -53,6 +53,8 @@ class Recorder:
         """The records of that step's first boundary and, if it had several, of its last."""
         self.packed: dict[Part, list[Any]] = {}
         """The large tensors that each part's packed state refers to."""
+        self.replicas = frozenset(range(current().context.world_size))
+        """The ranks that hold the same pieces of all sharded tensors as this rank does."""
         self.refusal: str | None = None
         """Why no more records are made."""
         self.parts, self.tracker, self.watch = parts, tracker, watch
@@ -63,7 +65,6 @@ class Recorder:
         self._last: dict[str, bytes] = {}
         self._costs_s, self._marked_at = deque[float](maxlen=SAMPLES), time.monotonic()
         watch.is_marked_each_step = True
-        self._session.expect_recovery(Recovery.MEMORY)
         tracker.before_update.append(self._before_update)
 
     def mark(self, step: int, position: Position, request: Request) -> None:
@@ -130,8 +131,9 @@ class Recorder:
             try:
                 small[part.name], packed = pack(part.at_boundary())
                 weights, self.packed[part] = part.large_tensors(), packed
-                equal = set(map(id, weights if is_alone else part.averaged_tensors()))
-                self.watch.mark(part, weights, packed, equal)
+                sharded = self._note_replicas(part, weights)
+                equal = weights if is_alone else [*sharded, *part.averaged_tensors()]
+                self.watch.mark(part, weights, packed, set(map(id, equal)))
             except NotRescued:
                 raise
             except Exception as error:
@@ -142,6 +144,22 @@ class Recorder:
             name = max(small, key=lambda name: len(small[name]))
             raise NotRescued(f"{name} is too large to be copied at each step")
         return small
+
+    def _note_replicas(self, part: Part, weights: Sequence[Any]) -> list[Any]:
+        """Return the sharded weights, or raise `NotRescued` if no other rank holds their pieces."""
+        if not (sharded := [each for each in weights if local_piece(each) is not each]):
+            return []
+        from relight.training.state.shards import holders
+
+        size = self._session.context.world_size
+        for tensor in {(each.device_mesh, each.placements): each for each in sharded}.values():
+            self.replicas &= holders(tensor)
+            if len(self.replicas) == 1 < size:
+                raise NotRescued(f"{part.name} is sharded, and no other rank has the same shard")
+            # Ranks outside the mesh may hold other layers, which no record would reveal.
+            if tensor.device_mesh.size() < size:
+                raise NotRescued(f"{part.name} is sharded over only some of the ranks")
+        return sharded
 
     def _check_cost(self, cost_s: float) -> None:
         step_s, self._marked_at = time.monotonic() - self._marked_at, time.monotonic()

@@ -1,14 +1,16 @@
 """Saves a surviving rank's state at its last step boundary, after another rank has failed.
 
 Replicas hold the same weights and optimizer state, and `records` has kept each rank's small state.
-So one survivor can write the files of all ranks, from its own tensors and their records. It does so
-on another thread, since its main thread may be stuck in a collective.
+So one survivor can write the files of all its replicas, from its own tensors and their records.
+Under DDP that is the whole save, and under HSDP it takes one survivor for each shard. A survivor
+writes on another thread, since its main thread may be stuck in a collective.
 
 Wherever the result might not be exact, the rescue raises `NotRescued` with the reason.
 """
 
 import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -24,6 +26,7 @@ from relight.training.state.packing import unpack
 from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.records import Record, Recorder
+from relight.training.state.snapshots.watch import local_piece
 from relight.training.state.snapshots.writers import checked_writer
 
 
@@ -42,8 +45,11 @@ class Rescue(Rescuer):
             raise NotRescued(self._recorder.refusal)
         return self._recorder.step
 
+    def replicas(self) -> frozenset[int]:
+        return self._recorder.replicas
+
     def checksum(self) -> int | None:
-        if self._session.context.world_size < 3 or not self._session.compares_replicas:
+        if len(self.replicas()) < 3 or not self._session.compares_replicas:
             return None
         with hashing_once(self._watch.known_hashes()):
             return checksum(self._watch.tensors())
@@ -62,18 +68,19 @@ class Rescue(Rescuer):
         return ending_with(self._recorder.check_unchanged, files), metrics
 
     def _contents(self, by_rank: Sequence[Record]) -> dict[str, Any]:
-        """Return the contents of the files that each rank would have written in a save."""
+        """Return the contents of the files that each replica would have written in a save."""
         fingerprints = [{p.name: _fingerprints(p, each) for p in self._parts} for each in by_rank]
         step, ended = self._recorder.step or 0, any(each.request.last for each in by_rank)
         rebuilt: dict[tuple[Part, bytes], SavedObject] = {}
         contents: dict[str, Any] = {}
-        for rank, record in enumerate(by_rank):
-            theirs = {}
+        for rank in sorted(self.replicas()):
+            record, theirs = by_rank[rank], {}
             for part in self._parts:
                 if (key := (part, record.small[part.name])) not in rebuilt:
-                    snapshot = part.rescued(unpack(key[1], self._recorder.packed[part]))
-                    rebuilt[key] = with_checksums(part, snapshot)
-                theirs[part] = rebuilt[key]
+                    saved = part.rescued(unpack(key[1], self._recorder.packed[part]))
+                    is_complete = "checksums" in saved.entry
+                    rebuilt[key] = saved if is_complete else with_checksums(part, saved)
+                theirs[part] = _with_shards(part, rebuilt[key], rank)
             contents |= files_to_write(rank, theirs, fingerprints, step, ended, record.position)
             contents[rank_file(rank, GENERATORS)] = record.generators
         return contents
@@ -91,12 +98,24 @@ class Rescue(Rescuer):
     def _check_tensors(self, by_rank: Sequence[Record]) -> None:
         self._recorder.check_unchanged()
         for part in self._parts:
-            if len({record.large[part.name] for record in by_rank}) > 1:
+            pieces = {by_rank[rank].large[part.name].pieces for rank in self.replicas()}
+            if len(pieces) > 1 or len({each.large[part.name].whole for each in by_rank}) > 1:
                 raise NotRescued(f"{part.name} is each rank's own, and too large to record")
-            if names := not_finite(dict(part.weights())):
+            if names := not_finite({name: local_piece(each) for name, each in part.weights()}):
                 raise NotRescued(f"{names[0]} is not finite")
 
 
 def _fingerprints(part: Part, record: Record) -> Fingerprints:
     small = xxhash.xxh3_64_intdigest(record.small[part.name])
-    return Fingerprints(0, small, small) if part.has_buffers else Fingerprints(small, 0, small)
+    entry = small ^ record.large[part.name].pieces  # An entry has the checksums of the pieces.
+    return Fingerprints(0, small, entry) if part.has_buffers else Fingerprints(small, 0, entry)
+
+
+def _with_shards(part: Part, saved: SavedObject, rank: int) -> SavedObject:
+    """Move the pieces of sharded tensors out of the state, into the files that `rank` writes."""
+    if all(local_piece(each) is each for each in part.large_tensors()):
+        return saved
+    from relight.training.state import shards
+
+    outlined, files = shards.split(part.name, saved.state, rank)
+    return replace(saved, state=outlined, shards=files)
