@@ -103,11 +103,9 @@ class Recovery(IntEnum):
 
     STORAGE = 0
     """The last checkpoint, because there is no `State` or rescues are off."""
-    PEER = 1
-    """A rescue from a surviving rank."""
-    MEMORY = 2
-    """A snapshot. A rescue from a peer may not be possible, so snapshots are taken more often."""
-    INEXACT = 3
+    MEMORY = 1
+    """A rescue from the surviving ranks, or else a snapshot."""
+    INEXACT = 2
     """The last checkpoint, because a resume from an arbitrary step would not be exact."""
 
 
@@ -128,11 +126,14 @@ class Rescuer(Protocol):
     def freeze(self) -> int | None:
         """Block further updates and return the last finished step, or raise `NotRescued`."""
 
+    def replicas(self) -> frozenset[int]:
+        """Return the ranks whose large tensors this rank holds too, itself included."""
+
     def checksum(self) -> int | None:
         """Return a checksum of the frozen replica, or None if survivors are not to be compared."""
 
-    def files(self, records: Sequence[bytes | None]) -> tuple[dict[str, Writer], dict[str, Any]]:
-        """Return all files and the metrics of the frozen step, built from each rank's record."""
+    def files(self, records: Sequence[bytes]) -> tuple[dict[str, Writer], dict[str, Any]]:
+        """Return the replicas' files and the frozen step's metrics, from every rank's record."""
 
 
 class Session:

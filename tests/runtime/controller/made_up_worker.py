@@ -36,6 +36,10 @@ class Program(NamedTuple):
     """As with `every_steps: 1`, so that uploads queue up and the buffers run out."""
     void_share: float = 0
     """How often training changes the state during a copy in the background."""
+    shards: int = 1
+    """If above 1, each shard has replicas, as under HSDP. They are every `shards`-th rank."""
+    refuses_rescue: bool = False
+    """Whether the survivors find, once they are asked to save, that it would not be exact."""
 
     @classmethod
     def drawn(cls, chance):
@@ -44,9 +48,11 @@ class Program(NamedTuple):
             step_s=chance.choice((0.4, 0.8)),
             saves=chance.choice(("State",) * 7 + ("own", "own", "url", "never")),
             notices_dead_peers=chance.random() < 0.7,
-            is_sharded=chance.random() < 0.45,
+            is_sharded=(layout := chance.random()) < 0.45,
             saves_every_step=chance.random() < 0.12,
             void_share=chance.choice((0, 0, 0.15)),
+            shards=2 if layout > 0.75 else 1,
+            refuses_rescue=layout > 0.94,
         )
 
 
@@ -77,6 +83,11 @@ class Worker:
         self.is_hung = self.is_known_to_save = False
         self._is_held = self._is_frozen = self._has_called = False
         self._orders, self._blocked, self._action = [], None, m.Action.SAVE
+
+    @property
+    def replicas(self):
+        shards = self.world.program.shards
+        return frozenset(range(self.rank % shards, len(self.world.workers), shards))
 
     # The connection
 
@@ -154,9 +165,11 @@ class Worker:
                 records = dict.fromkeys((self.step - 1, self.step), b"record")
                 is_whole = step != self._from_step and not world.program.is_sharded
                 held = frozenset(self.saves.snapshots)
-                self._announce(m.Frozen(records, step if is_whole else None, None, held))
-            case m.Rescue(records):
-                world.after(world.chance.random(), self._rescue, self.attempt, all(records))
+                step = step if is_whole else None
+                self._announce(m.Frozen(records, step, snapshots=held, replicas=self.replicas))
+            case m.Rescue():
+                world.promises.check_rescue(self)
+                world.after(world.chance.random(), self._rescue, self.attempt)
             case m.Upload() | m.OfferSnapshot() | m.Hurry() | m.Abandon():
                 self.handle(command)
             case m.CopyTo() | m.TakeCopy() | m.Secured() | m.DropCopies() | m.SendRecords():
@@ -373,15 +386,15 @@ class Worker:
         world.voided.add((self.attempt, self.step))
         return True
 
-    def _rescue(self, attempt, has_every_record):
+    def _rescue(self, attempt):
         if attempt != self.attempt or not self.is_alive or self.is_cut_off:
             return
-        if self.trainer == "killed" or not has_every_record:
-            self.say(m.NotRescued("it has died, or a record is missing"))
-        elif copy := self._copy(range(len(self.world.workers))):
+        if self.trainer == "killed" or self.world.program.refuses_rescue:
+            self.say(m.NotRescued("it has died, or its tensors have changed"))
+        elif copy := self._copy(self.replicas):
             self.handle(says.RescueCopied(self.step, copy, {}))
         else:
-            self.world.after(0.5, self._rescue, attempt, has_every_record)
+            self.world.after(0.5, self._rescue, attempt)
 
     def _go_on(self):
         if self.step < self.world.program.steps:

@@ -92,6 +92,12 @@ class Promises:
     def check_release(self, worker, order):
         assert (worker.passed or -1) < order.step, "a rank has passed the agreed step"
 
+    def check_rescue(self, survivor):
+        if survivor.trainer != "killed":
+            steps = [worker.step for worker in self.world.workers]
+            assert min(steps) >= survivor.step, "a step that a rank did not finish is rescued"
+            self.seen.add(f"a rescue by {self.world.program.shards} writers")
+
     def check_grant(self, worker, buffer):
         assert buffer not in worker.uploads, "a buffer is refilled during its upload"
 
@@ -159,11 +165,11 @@ class Promises:
                 assert world.saved_step >= max(held, default=0), "a snapshot went unused"
 
     def _could_be_rescued(self):
-        """The made-up program has no seed, so all ranks must have reached the same boundary."""
-        workers = self.world.workers
+        """All ranks must have reached the same boundary, and each shard must have a survivor."""
+        workers, program = self.world.workers, self.world.program
         is_alike = len({(worker.step, worker.trainer) for worker in workers}) == 1
-        program = self.world.program
-        return program.saves == "State" and not program.is_sharded and len(workers) > 1 and is_alike
+        has_replicas = len(workers) >= 2 * program.shards and not program.is_sharded
+        return program.saves == "State" and has_replicas and is_alike and not program.refuses_rescue
 
     def _had_time(self):
         world = self.world

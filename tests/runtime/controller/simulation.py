@@ -72,6 +72,7 @@ class World:
         self.chance = chance = Random(seed)
         self.seed, self.now, self.size = seed, 0.0, size or chance.randint(1, 3)
         self.program = program or Program.drawn(chance)
+        self.size += self.program.shards - 1
         self.latency_s = chance.choice((0.01, 0.01, 0.1, 0.4))
         self.storage_s = chance.choice((0.05, 0.5, 2))
         if self.program.saves_every_step:

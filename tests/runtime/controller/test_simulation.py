@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from relight.runtime.controller import diagnosis, states
+from relight.runtime.controller import diagnosis, rescue_plan, states
 from relight.runtime.controller.checkpointing.copies import Copies
 from relight.runtime.controller.checkpointing.pending import PendingSaves
 from relight.runtime.controller.step_barrier import StepBarrier
@@ -24,6 +24,7 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     assert all(seen[end] for end in ("finished", "failed", "preempted", "resized", "cancelled"))
     assert all(seen[each] > 25 for each in ("rescued from peer", "rescued from memory"))
     assert all(seen[each] for each in ("handed over", "Displaced", "PartVoided", "UrlOffered"))
+    assert seen["a rescue by 2 writers"] > 25
     assert seen["borrowed from a pending save"] > 25
     assert all(seen[each] > 10 for each in ("outlived a node", "uploaded a copy", "NoRoom"))
     assert all(seen[each] > 10 for each in ("lost a node in a copy", "lost both holders"))
@@ -78,6 +79,11 @@ def let_news_pass_a_save_that_is_being_hashed(machine, item, put=SaveMachine._pu
         machine._commands.append(item)
 
 
+def ask_only_the_first_survivor(answers, size, choose=rescue_plan.from_peer):
+    plan = choose(answers, size)
+    return plan if isinstance(plan, str) else plan._replace(writers=plan.writers[:1])
+
+
 def give_up_without_trying_the_snapshots(state, why_no_peer):
     return state._give_up(why_no_peer)
 
@@ -91,6 +97,7 @@ def give_up_without_trying_the_snapshots(state, why_no_peer):
         (PendingSaves, "lenders", frozenset(), "a borrowed file was deleted"),
         (diagnosis, "cause_first", tuple, "is not the true cause"),
         (states.Rescuing, "_fall_back", give_up_without_trying_the_snapshots, "went unused"),
+        (rescue_plan, "from_peer", ask_only_the_first_survivor, "a part is missing"),
         (Copies, "_settle", secure_a_step_at_its_first_copy, "before it was copied|cost a secured"),
         (SaveMachine, "_secure", do_nothing, "the secured snapshot was overwritten"),
         (PendingSaves, "_upload_copy", do_nothing, "a lost node cost a secured step"),

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import relight
 from relight.training.state.fingerprints import fingerprint
@@ -31,17 +33,23 @@ class Count:
 
 
 def train(config):
-    """`faults` has a (phase, rank, how) for each attempt, and `has` the loop's features."""
+    """`faults` has a (phase, ranks, how) for each attempt, and `has` the loop's features."""
     context, has = relight.context(), set(config["has"])
     torch.manual_seed(0)
     layers = nn.Linear(8, 160), nn.BatchNorm1d(160), nn.Dropout(0.3), nn.Linear(160, 160)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    model, is_hsdp = nn.Sequential(*layers), "hsdp" in has
+    if is_hsdp:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        fully_shard(layers[3], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
     halves = [layers[:2], layers[2:]] if "two optimizers" in has else [layers]
     optimizers = [
-        torch.optim.AdamW(nn.ModuleList(half).parameters(), fused=True) for half in halves
+        torch.optim.AdamW(nn.ModuleList(half).parameters(), fused=not is_hsdp) for half in halves
     ]
     schedule = torch.optim.lr_scheduler.StepLR(optimizers[0], 3, 0.9)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=3, enabled=not is_hsdp)
     objects = {"model": model, "schedule": schedule, "scaler": scaler}
     objects |= {f"optimizer{n}": optimizer for n, optimizer in enumerate(optimizers)}
     if has & {"ema", "momentum encoder"}:
@@ -54,8 +62,10 @@ def train(config):
     fault = [*config["faults"][context.attempt - 1 :], None][0]
 
     def at(phase):
-        if fault and step == fault_step and fault[:2] == [phase, context.rank]:
-            fail(fault[2], step, config["folder"])
+        if fault and step == fault_step and fault[0] == phase:
+            victims = fault[1] if isinstance(fault[1], list) else [fault[1]]
+            if context.rank in victims:
+                fail(fault[2], step, config["folder"], is_noted=context.rank == victims[0])
         if fault and "flipped bit" in has and (phase, step, context.rank) == ("after", 3, 0):
             optimizers[0].state[layers[3].weight]["exp_avg"].data.view(torch.int32)[77, 77] ^= (
                 1 << 20
@@ -66,7 +76,7 @@ def train(config):
             ours.data.lerp_(theirs.data, 0.1)
 
     layers[2].register_forward_hook(lambda *_: at("forward"))
-    layers[3].weight.register_hook(lambda _: at("backward"))
+    layers[2].register_full_backward_pre_hook(lambda *_: at("backward"))
     optimizers[0].register_step_post_hook(lambda *_: at("update"))
     for step in state.steps(config["steps"], seed=config.get("seed")):
         dist.barrier()  # so that every rank has finished the step before
@@ -75,7 +85,7 @@ def train(config):
             follow()
         model.zero_grad()
         for part in range(2):
-            with nullcontext() if part else model.no_sync():
+            with nullcontext() if part or is_hsdp else model.no_sync():
                 loss = (model(torch.randn(4, 8)) - 1).square().mean()
                 scaler.scale(loss).backward()
             if "count" in has:
@@ -97,9 +107,9 @@ def train(config):
     Path(config["folder"], f"end-{context.rank}").write_text(json.dumps(ends))
 
 
-def fail(how, step, folder):
+def fail(how, step, folder, *, is_noted=True):
     with open(Path(folder, "faults"), "a") as faults:
-        faults.write(f"{step}\n")
+        faults.write(f"{step}\n" * is_noted)
     if how == "raise":
         raise ValueError("on purpose")
     if how == "exit":

@@ -20,7 +20,7 @@ def struck(tmp_path, monkeypatch, pytestconfig):
     """Runs the program with faults. Gives each fault's attempt, and the steps that it cost."""
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
 
-    def run(workers, faults, stall_timeout_s=None, **config):
+    def run(workers, faults, stall_timeout_s=None, nodes=None, **config):
         config["steps"] = program.STEPS_AN_ATTEMPT * (len(faults) + 1)
         (unbroken := tmp_path / "unbroken").mkdir()
         settings = config | {"faults": [], "folder": str(unbroken)}
@@ -33,7 +33,8 @@ def struck(tmp_path, monkeypatch, pytestconfig):
             failure={"stall_timeout_s": stall_timeout_s},
             config=config | {"faults": faults, "folder": str(tmp_path)},
         ).anchored(Path(program.__file__).parent)
-        attempts = plain_cluster.run(job, "struck", max_attempts=len(faults) + 1).attempts
+        run = plain_cluster.run(job, "struck", max_attempts=len(faults) + 1, nodes=nodes)
+        attempts = run.attempts
 
         steps = list(map(int, (tmp_path / "faults").read_text().split()))
         assert [a.outcome for a in attempts] == ["failed"] * len(faults) + ["finished"]
@@ -75,6 +76,24 @@ def test_at_three_ranks_a_step_that_any_rank_did_not_finish_is_done_again(struck
     assert set(costs[3:]) == {0}, "\n".join(map(str, notes))
     assert {attempt.restored_from for attempt in attempts[4:]} == {"peer"}
     assert attempts[-2].error.type == "Stalled"
+
+
+@pytest.mark.slow
+def test_hsdp_is_rescued_by_one_survivor_for_each_shard(struck):
+    """Ranks 0 and 2 hold one shard, and ranks 1 and 3 the other."""
+    early = [["data", 0, "lose the node"], ["forward", 1, "kill"], ["backward", [0, 3], "kill"]]
+    late = [["update", 2, "kill"], ["forward", [1, 3], "kill"]]
+    attempts, costs = struck(4, early + late, nodes=list("aabb"), has=["hsdp", "count"])
+
+    assert attempts[0].error.type == "WorkerLost"
+    assert [each.note for each in attempts[:3]] == [
+        "step 3 was rescued from ranks 1, 2",
+        "step 6 was rescued from ranks 0, 3",
+        "step 9 was rescued from ranks 1, 2",
+    ]
+    assert costs[:3] == [0, 0, 0] and costs[3] >= 0
+    assert attempts[5].restored_from != "peer"
+    assert "no survivor held the shard of ranks 1, 3" in attempts[4].note
 
 
 @pytest.mark.slow

@@ -14,23 +14,26 @@ from typing import Any
 import torch
 
 from relight.training.session import Checkpoint, NotRescued, rank_file
-from relight.training.state import formats, shards
+from relight.training.state import checksums, formats, shards
 from relight.training.state.parts import pretrained, wrappers
 from relight.training.state.parts.modes import Modes
 from relight.training.state.parts.part import Entry, SavedObject
 from relight.training.state.parts.tensors import TensorPart
 from relight.training.state.saved_ranks import SavedRanks
+from relight.training.state.trees import mapped
 
 
 class ModulePart(TensorPart):
-    is_copied_on_load = is_loaded_in_place = is_large = has_buffers = is_kept_equal = True
+    is_copied_on_load = is_loaded_in_place = is_large = has_buffers = True
 
     def __init__(self, name: str, target: torch.nn.Module) -> None:
         super().__init__(name, wrappers.unwrapped(target))
         wrappers.reshard(target)
         wrappers.settle_buckets(target)
         self._shares_buffers = wrappers.shares_buffers(target)
-        self._parameters: list[torch.Tensor] = list(self.target.parameters())
+        self._named = dict(self.target.named_parameters())
+        self._parameters: list[torch.Tensor] = list(self._named.values())
+        self._is_sharded = any(map(shards.is_sharded, self._parameters))
         self._averaged, self._sharers = wrappers.averaged(target), wrappers.buffer_sharers(target)
         self._broadcasts = self._next_broadcasts()
         """Whether each DDP's first pass after the last boundary broadcasts rank 0's buffers."""
@@ -83,16 +86,18 @@ class ModulePart(TensorPart):
         return self._parameters
 
     def rescued(self, at_boundary: Any) -> SavedObject:
-        (buffers, entry), state = at_boundary, self._state()
-        if list(map(id, self.target.parameters())) != list(map(id, self._parameters)) or (
-            self._buffers(state).keys() != buffers.keys()
-        ):
+        (buffers, entry), live = at_boundary, dict(self.target.named_parameters())
+        if self._is_sharded:
+            state = mapped(self._sharded_state, lambda _, tensor: tensor.detach())
+            is_same = live.keys() == self._named.keys()
+        else:
+            state = self._state()
+            is_same = list(map(id, live.values())) == list(map(id, self._parameters))
+        if not is_same or self._buffers(state).keys() != buffers.keys():
             raise NotRescued(f"training has given {self.name} new parameters or buffers")
         state.update(buffers)
-        return SavedObject(state, entry | self._notes, buffers)
-
-    def takes_buffers(self, rank: int) -> bool:
-        return self._shares_buffers and rank > 0 and all(self._broadcasts)
+        entry = entry | self._notes | {"checksums": checksums.of(state)}
+        return SavedObject(state, entry, buffers)
 
     def averaged_tensors(self) -> list[torch.Tensor]:
         return self._averaged
@@ -109,25 +114,40 @@ class ModulePart(TensorPart):
         return {"pretrained": notes} if (notes := pretrained.describe(self.target)) else {}
 
     @cached_property
+    def _sharded_state(self) -> dict[str, Any]:
+        """The state dict with the live parameters in it, as of the first step boundary.
+
+        A rescue cannot ask for it. FSDP2's `state_dict` frees the whole parameters, which the main
+        thread may be using.
+        """
+        return wrappers.renamed(self.target.state_dict(keep_vars=True), wrappers.plain_key)
+
+    @cached_property
     def _buffer_places(self) -> dict[str, tuple[torch.nn.Module, str]]:
         """The module and the attribute of each saved buffer, which a forward pass may replace."""
-        if any(map(shards.is_sharded, self._parameters)):
-            raise NotRescued(f"{self.name} is sharded")
-        state, places = self._state(), {}
+        if self._is_sharded:
+            state, own = self._sharded_state, set(map(id, self._parameters))
+            parameters = {key for key, value in state.items() if id(value) in own}
+        else:
+            state, named = self._state(), self.target.named_parameters(remove_duplicate=False)
+            parameters = {wrappers.plain_key(key) for key, _ in named}
+        places = {}
         for path, module in self.target.named_modules(remove_duplicate=False):
-            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
-                if (key := wrappers.plain_key(f"{path}.{name}".lstrip("."))) in state:
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                key = wrappers.plain_key(f"{path}.{name}".lstrip("."))
+                if key in state and not shards.is_sharded(buffer):
                     places[key] = module, name
-        named = self.target.named_parameters(remove_duplicate=False)
-        if other := state.keys() - places.keys() - {wrappers.plain_key(key) for key, _ in named}:
-            raise NotRescued(f"{self.name} has {min(other)}, which is not a parameter or buffer")
+        if other := state.keys() - places.keys() - parameters:
+            raise NotRescued(f"{self.name} has {min(other)}, which is no parameter or plain buffer")
         return places
 
     def parameters(self) -> list[torch.Tensor]:
         return self._parameters
 
     def weights(self) -> Iterator[tuple[str, Any]]:
-        for key, parameter in self.target.named_parameters():
+        # During a pass FSDP2 puts whole parameters into the module, and then frees their memory.
+        named = self._named.items() if self._is_sharded else self.target.named_parameters()
+        for key, parameter in named:
             yield f"{self.name}.{wrappers.plain_key(key)}", parameter
 
     def _saved(self, checkpoint: Checkpoint, entry: Entry, ranks: SavedRanks) -> Any:

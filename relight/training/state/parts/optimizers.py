@@ -47,13 +47,16 @@ class OptimizerPart(TensorPart):
         self._loaded_settings: set[str] = set()
 
     def snapshot(self) -> SavedObject:
+        return replace(super().snapshot(), entry=self._entry())
+
+    def _entry(self) -> Entry:
         entry = {
             "settings": [self.settings[index] for index in self._order],
             "names": [self._names_in(group) for group in self._groups()[: len(self._order)]],
             "added_groups": self._added_groups(),
         }
         owned = {} if (share := self._owned()) is None else {"owned": share}
-        return replace(super().snapshot(), entry=entry | owned)
+        return entry | owned
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
         expected, self._saved_settings = set(self._updaters()[0].defaults), entry["settings"]
@@ -75,10 +78,7 @@ class OptimizerPart(TensorPart):
 
     def large_tensors(self) -> list[Any]:
         values = (value for each in self._live_state().values() for value in each.values())
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if any(map(shards.is_sharded, tensors)):
-            raise NotRescued(f"{self.name} is sharded")
-        return tensors
+        return [value for value in values if isinstance(value, torch.Tensor)]
 
     def averaged_tensors(self) -> list[torch.Tensor]:
         states = (self.target.state.get(each, {}) for each in self._objects.averaged)
@@ -89,11 +89,11 @@ class OptimizerPart(TensorPart):
         return {str(i): state[each] for i, each in enumerate(self.parameters()) if each in state}
 
     def rescued(self, at_boundary: Any) -> SavedObject:
-        snapshot = self.snapshot()
-        if len(groups := snapshot.state["param_groups"]) != len(at_boundary):
+        state = self._state()
+        if len(groups := state["param_groups"]) != len(at_boundary):
             raise NotRescued(f"{self.name} has a new group")
         then = [group | settings for group, settings in zip(groups, at_boundary, strict=True)]
-        return replace(snapshot, state=snapshot.state | {"param_groups": then})
+        return SavedObject(state | {"param_groups": then}, self._entry())
 
     def optimizers(self) -> list[Any]:
         return [self.target]

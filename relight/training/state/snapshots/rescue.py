@@ -97,6 +97,8 @@ class Rescue(Rescuer):
 
     def _check_tensors(self, by_rank: Sequence[Record]) -> None:
         self._recorder.check_unchanged()
+        if len({frozenset(each.small) for each in by_rank}) > 1:
+            raise NotRescued("the ranks have given State different objects")
         for part in self._parts:
             pieces = {by_rank[rank].large[part.name].pieces for rank in self.replicas()}
             if len(pieces) > 1 or len({each.large[part.name].whole for each in by_rank}) > 1:
