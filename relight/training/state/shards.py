@@ -270,11 +270,13 @@ def loaded(
     layout_of: Callable[[Key], Any] = lambda key: None,
     *,
     in_place: bool = False,
+    parsed: dict[str, Any] | None = None,
 ) -> Any:
     """Read each `Stored` in a state, or in any part of one. No other rank is needed.
 
     A tensor is sharded like the live one that `layout_of` finds, and is whole if there is none.
-    With `in_place`, the live tensor itself is filled if it has the saved shape and dtype.
+    With `in_place`, the live tensor itself is filled if it has the saved shape and dtype. A caller
+    that reads one tensor at a time passes the same `parsed` each time, to open each file only once.
     """
     unfilled: list[tuple[Stored, torch.Tensor]] = []
     rivalled: list[str] = []
@@ -293,7 +295,7 @@ def loaded(
         return leaf
 
     state = mapped(state, lay_out)
-    _fill(unfilled, checkpoint)
+    _fill(unfilled, checkpoint, parsed)
     if rivalled:
         not_exact(
             f"different ranks held different values of {rivalled[0]}, and the mesh has changed, so "
@@ -333,7 +335,11 @@ def _distributed(whole: torch.Tensor, layout: Any) -> torch.Tensor:
     return tensor
 
 
-def _fill(unfilled: Sequence[tuple[Stored, torch.Tensor]], checkpoint: Checkpoint) -> None:
+def _fill(
+    unfilled: Sequence[tuple[Stored, torch.Tensor]],
+    checkpoint: Checkpoint,
+    parsed: dict[str, Any] | None,
+) -> None:
     reads = defaultdict(list)
     for stored, tensor in unfilled:
         if not (target := local(tensor)).numel():
@@ -351,11 +357,14 @@ def _fill(unfilled: Sequence[tuple[Stored, torch.Tensor]], checkpoint: Checkpoin
             target.zero_()
         for piece, item in found:
             reads[piece.file].append((stored.key, item, target, _weight(piece) if terms else None))
-    contents = checkpoint.mapped(*reads) if reads else {}
+    unopened = [file for file in reads if file not in (parsed or ())]
+    contents = checkpoint.mapped(*unopened) if unopened else {}
     for file, items in reads.items():
-        saved = formats.loads(file, contents.pop(file), as_views=True)
+        opened = {} if parsed is None else parsed  # without a cache, one file is open at a time
+        if file not in opened:
+            opened[file] = formats.loads(file, contents.pop(file), as_views=True)
         for key, item, target, weight in items:
-            source = saved[key][_slices(item.storage_offsets, item.lengths)]
+            source = opened[file][key][_slices(item.storage_offsets, item.lengths)]
             region = target[_slices(item.dest_offsets, item.lengths)]
             if weight is None:
                 region.copy_(source)
