@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ruamel.yaml import YAML
 import relight
 from relight.cli import build_app
 from relight.job.model import parse_job
-from tests.training.ranks import attempt
+from tests.training.ranks import attempt, on_ranks, saved_steps
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -70,6 +71,7 @@ def test_each_block_of_python_has_a_test_below():
     assert counts == {
         **dict.fromkeys(["README", "evaluation", "operations", "lightning", "trackers", "tune"], 1),
         "loop": 1,
+        "sharding": 1,
         "data": 2,
         "accelerate": 1,
         "deepspeed": 1,
@@ -117,6 +119,23 @@ def test_the_training_page(project):
     np.save(project.folder / "train.npy", [1, 2])
     exec(cached, names := {"relight": relight, "np": np})
     assert names["load"](project.folder).tolist() == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_sharding_page(tmp_path):
+    set_up = """
+        from collections import OrderedDict
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import *
+
+        def Net():
+            layers = OrderedDict(up=torch.nn.Linear(4, 4), down=torch.nn.Linear(4, 2))
+            return torch.nn.Sequential(layers)
+    """
+    code = source(TORCH, "", set_up, *shown("docs/sharding.md"), "train({'tp': 2, 'steps': 2})")
+    on_ranks(partial(exec, code, {"__name__": "page"}), tmp_path, 2)
+    assert saved_steps(tmp_path) == [2]
 
 
 def test_the_loop_page(tmp_path):

@@ -110,6 +110,15 @@ def unreduced_gradients(module: Any) -> dict[str, Unreduced]:
     return found
 
 
+def probed_modules(value: Any) -> list[Any]:
+    """Return the modules that a pipeline's stage or schedule runs once more, to find its shapes."""
+    stages = getattr(value, "_stages", None) or [getattr(value, "_stage", value)]
+    given = ((each, getattr(each, "_user_meta", None)) for each in stages)
+    return [
+        each.submod for each, shapes in given if shapes and not shapes.is_complete_for_forward()
+    ]
+
+
 def fast_saving() -> AbstractContextManager[None]:
     """Return a context in which `torch.save` skips the CRC and copies via pinned memory."""
     from torch.utils.serialization import config

@@ -91,6 +91,16 @@ def test_fsdp_shows_its_mesh_and_the_gradients_that_it_has_not_reduced(group_of_
     assert (of_replicas.get(), of_weight.get().item(), of_weight.layout()) == (None, 3, None)
 
 
+def test_a_pipeline_shows_the_modules_whose_shapes_it_was_not_given(group_of_one):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleLoopedBFS
+
+    module, cpu, example = torch.nn.Linear(1, 1), torch.device("cpu"), torch.ones(1, 1)
+    stage = PipelineStage(module, 0, 1, cpu)
+    for value in stage, ScheduleGPipe(stage, 1), ScheduleLoopedBFS([stage], 1):
+        assert torch_internals.probed_modules(value) == [module]
+    assert not torch_internals.probed_modules(PipelineStage(module, 0, 1, cpu, example, example))
+
+
 def test_fast_saving_leaves_out_the_crc():
     def crc():
         torch.save(torch.ones(9), stream := io.BytesIO())

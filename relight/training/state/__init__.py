@@ -9,6 +9,7 @@ writes what. `formats` and `shards` make the files, and `checksums` verifies a l
 `position` and `place` say where in the program and in the data a checkpoint was taken, and `resume`
 and `reader` bring a resumed program back there.
 
+`saved_ranks` matches a rank with those that saved the checkpoint, which may have had another mesh.
 `packing` copies small state for a rescue, `stored` opens a checkpoint of another run, and `trees`
 walks state dicts.
 """

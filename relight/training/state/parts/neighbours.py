@@ -56,7 +56,8 @@ class Neighbours:
             by_name = (named[name] for name in sorted(named, key=len)[::-1] if f".{name}." in text)
             by_index = (p for i in key if type(i) is int for each in lists for p in each[i : i + 1])
             candidates = chain(by_name, by_index, *lists)
-            return next((p for p in candidates if p.shape == stored[key].outline.shape), None)
+            like = next((p for p in candidates if p.shape == stored[key].outline.shape), None)
+            return None if like is None else torch.empty_like(like)  # it may be filled in place
 
         return layout_of
 

@@ -92,11 +92,15 @@ class ContainerPart(OptimizerPart):
         return [*own, *(each.target for each in self._inner.values())]
 
     def _saved(self, checkpoint: Checkpoint, entry: Entry, ranks: SavedRanks) -> Any:
-        versions = ranks.versions(self.name) if ranks.is_changed else []
-        states = [self._viewed(checkpoint, each) for each in versions if len(versions) > 1]
-        if not (states and all(isinstance(each, dict) for each in states)):
+        if not ranks.is_changed:
             return TensorPart._saved(self, checkpoint, entry, ranks)
-        return copied(self._merge(states))
+        entry.pop("checksums", None)  # they number the parameters that one saved rank had
+        live = self._state()
+        # Only a flat state dict, with its tensors already made, shows which keys are this rank's.
+        if not (isinstance(live, dict) and any(map(torch.is_tensor, live.values()))):
+            return TensorPart._saved(self, checkpoint, entry, ranks)
+        states = (self._viewed(checkpoint, each) for each in ranks.versions(self.name))
+        return copied(self._merge(states, live))
 
     def _layouts(self, saved: Any) -> Callable[[Key], Any]:
         return self._objects.layouts(saved, self._state(), self._updaters())
