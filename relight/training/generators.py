@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 Generators = dict[str, Any]
-"""The generators' states as JSON values, keyed by library. `seeded` gives a seed in their place."""
+"""The generators' states as JSON values, keyed by library."""
 States = dict[str, Any]
 """The states of named generators, in the form that is quickest to take and to put back."""
 
@@ -41,18 +41,13 @@ def capture() -> Generators:
     return states
 
 
-def seeded(key: str) -> Generators:
-    """Return a value that makes `restore` call `seed(key)`. The generators are not touched now."""
-    return {"seed": key}
-
-
 def after_step(seed: int, step: int, rank: int) -> str:
     """Return the seed key for what a program with `steps(seed=...)` draws between two loops."""
     return f"{seed}/after {step}/{rank}"
 
 
 def restore(states: Generators) -> None:
-    if "seed" in states:
+    if "seed" in states:  # Rescues of earlier releases stored this in place of the states.
         seed(states["seed"])
         return
     version, words, gauss = states["python"]

@@ -198,7 +198,10 @@ def test_spares_take_the_ranks_of_a_lost_node_and_of_a_warned_one(project, spot)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
             optimizer = torch.optim.AdamW(model.parameters())
             state = relight.State(model=model, optimizer=optimizer)
-            for step in state.steps(10**6, seed=0):
+            for step in state.steps(10**6):
+                if step == 11 and on(1):
+                    note(awaits_the_crash=True)
+                    wait_for("never")
                 optimizer.zero_grad()
                 model(torch.randn(2, 4)).sum().backward()
                 optimizer.step()
@@ -219,6 +222,7 @@ def test_spares_take_the_ranks_of_a_lost_node_and_of_a_warned_one(project, spot)
 
     def lose_two_nodes():
         project.until_training(1, steps=10)
+        until(lambda: project.notes("awaits_the_crash"), "rank 1 to begin a step")
         warm.update(until(lambda: len(found := workers()) == 4 and found, "the spares"))
         node_of(project, 1, 1, nodes).crash()
         project.until_training(2)

@@ -157,12 +157,11 @@ class Manifest:
                 raise DeviceFailed(f"while {part.name} was loaded: {problem}") from problem
             raise self.mismatch(f"{part.name}: {type(problem).__name__}: {problem}") from problem
 
-    def equal_on_all_ranks(self) -> dict[str, tuple[bool, bool]]:
-        """Return for each object whether its state, and its buffers, were equal on all ranks."""
+    def equal_on_all_ranks(self) -> list[str] | None:
+        """Name the objects whose state was equal on all ranks. With one rank that is unknown."""
         if (self.world_size or 1) == 1:
-            return {}
-        entries = self.entries.items()
-        return {name: ("by_rank" not in e, "buffers_by_rank" not in e) for name, e in entries}
+            return None
+        return [name for name, entry in self.entries.items() if "by_rank" not in entry]
 
     def read_json(self, name: str) -> Any:
         return formats.load_from(self.checkpoint, name)

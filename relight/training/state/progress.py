@@ -307,7 +307,4 @@ def _replicas_of(objects: Mapping[str, Any], restored: Manifest | None) -> Repli
         return None
     from relight.training.state.checks.replicas import Replicas
 
-    was_equal = restored.equal_on_all_ranks() if restored else {}
-    return Replicas(
-        objects, [name for name in was_equal if was_equal[name][0]] if was_equal else None
-    )
+    return Replicas(objects, restored.equal_on_all_ranks() if restored else None)
