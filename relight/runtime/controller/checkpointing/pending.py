@@ -168,7 +168,9 @@ class PendingSaves:
         if not save.loan:
             before = itertools.takewhile(lambda each: each is not save, self.saves.values())
             pending = next((each for each in reversed(list(before)) if each.loan), None)
-            lenders = tuple(filter(None, (pending and pending.folder, self._newest_folder)))
+            lenders = tuple(
+                filter(None, (pending.folder if pending else None, self._newest_folder))
+            )
             sections = (next(self._sections),) if sections is None else sections
             save.loan = Loan(pending, sharing.Terms(save.step, lenders, sections))
         return save.loan.terms
@@ -283,6 +285,10 @@ class PendingSaves:
         if found := next(self.copies.of([stamp]), None):
             holder, copy = found
             save.uploading.remove(lost[0])
+            if isinstance(order, m.UploadChanges) and save.loan and save.loan.pending:
+                # The lost worker may only be cut off, and still write. The two might see different
+                # indexes of a pending lender, and overwrite each other's pieces.
+                order = replace(order, terms=replace(order.terms, lenders=()))
             self.add_upload(save, holder, order := replace(order, serial=copy.serial), stamp)
             self.copies.commands.append(Tell(holder, order))
             self.needs_clean_up = True  # The lost worker may have left an unfinished file.
