@@ -27,8 +27,8 @@ class Engine:
     """Keeps a framework's objects. Every rank makes one, and then makes the same calls on it.
 
     Whatever exists when it is made counts as set-up, which a resumed program makes again. It
-    restores the run's checkpoint at once, if an engine saved that. Otherwise the framework has
-    found its own state, and training starts after `step` steps.
+    restores the run's checkpoint at once, if an engine saved that. A `step` above 0 says that the
+    framework has found its own state instead, and that training starts after so many steps.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Engine:
         *,
         step: int = 0,
     ) -> None:
-        restored = _restored()
+        restored = None if step else _restored()
         is_resized = bool(restored and restored.is_resized)
         self._variables = Variables(dict(objects), None, holders, is_resized=is_resized)
         assembly = Assembly(objects, self._variables, restored)
@@ -103,7 +103,7 @@ def _restored() -> Manifest | None:
     checkpoint = current().restore()
     if checkpoint is None or MANIFEST not in checkpoint.files:
         return None
-    manifest = Manifest(checkpoint, current().context.rank)
+    manifest = Manifest(checkpoint)
     return manifest if NAME in manifest.entries else None
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from relight.training.state.fingerprints import bytes_of, is_dense
+
 DTYPES = {
     torch.uint64: "U64",
     torch.int64: "I64",
@@ -39,8 +41,7 @@ def write(
     stream: Any, outlines: Mapping[str, torch.Tensor], load: Callable[[str], torch.Tensor]
 ) -> None:
     """Write the tensor that `load` returns for each key. `outlines` has their shapes and dtypes."""
-    order = list(DTYPES).index
-    keys = sorted(outlines, key=lambda key: (order(outlines[key].dtype), key))
+    keys = _in_order(outlines)
     index: dict[str, Any] = {METADATA: {"format": "pt"}}
     end = 0
     for key in keys:
@@ -53,6 +54,20 @@ def write(
     stream.write(_HEADER_LENGTH.pack(len(header)) + header)
     for key in keys:
         stream.write(raw(load(key)))
+
+
+def storable(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Return the tensors of a state dict that the format can hold, in the order of the file.
+
+    A view is copied, since a copy beside training is checked one whole storage at a time.
+    """
+    tensors = {k: v for k, v in state.items() if is_dense(v) and v.dtype in DTYPES}
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
+
+    return {key: whole(tensors[key]) for key in _in_order(tensors)}
 
 
 def read(data: memoryview) -> dict[str, torch.Tensor]:
@@ -73,5 +88,9 @@ def raw(tensor: torch.Tensor) -> memoryview:
     """Return the tensor's bytes, without a copy if it is contiguous and on the CPU."""
     if tensor.is_cuda:  # torch caches pinned memory, and a copy into it is faster
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-    flat = tensor.detach().contiguous().cpu().as_strided([tensor.numel()], [1])
-    return flat.view(torch.uint8).numpy().data
+    return bytes_of(tensor).cast("B") if tensor.numel() else memoryview(b"")
+
+
+def _in_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    order = list(DTYPES).index
+    return sorted(tensors, key=lambda key: (order(tensors[key].dtype), key))

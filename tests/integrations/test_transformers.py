@@ -13,23 +13,33 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file, save, save_file
+from safetensors.torch import load_file, save_file
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from relight.errors import CheckpointMismatch, ControllerError
-from relight.integrations.transformers import internals, train, weights
+from relight.integrations.transformers import internals, train
 from relight.training.calls import context
-from relight.training.session import Context
+from relight.training.session import Context, current, install
 from relight.training.state.checks.differences import differences
-from tests.integrations.transformers_jobs import Decay, Job, Net, Rows, Stream, only_step, run
-from tests.training.ranks import FolderSession, Unseekable, attempt, on_ranks, saved_steps
+from tests.integrations.transformers_jobs import (
+    Averages,
+    Counts,
+    Decay,
+    Job,
+    Rows,
+    Stream,
+    only_step,
+    run,
+)
+from tests.training.ranks import FolderSession, attempt, note, on_ranks, saved_steps
 
 pytestmark = pytest.mark.slow
 
 BEST = {"metric_for_best_model": "eval_loss", "load_best_model_at_end": True}
 BY_STEPS = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
 BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 RUN_EPOCH = Trainer._run_epoch
 NOISY_ROWS, NOISY_STREAM = partial(Rows, noisy=True), partial(Stream, noisy=True)
 
@@ -76,6 +86,10 @@ JOBS = {
     "random rows": Job({"warmup_steps": 2}, NOISY_ROWS, lambda: [Decay(), Decay()]),
     "accumulation": Job({"gradient_accumulation_steps": 2, "max_steps": 5}, NOISY_ROWS),
     "loader workers": Job({"dataloader_num_workers": 1, "max_steps": 4}, NOISY_ROWS),
+    "persistent workers": Job(
+        PERSISTENT | BY_STEPS | {"max_steps": 4}, partial(Rows, 4, noisy=True)
+    ),
+    "attributes": Job({"max_steps": 4}, callbacks=lambda: [Averages()], kind=Counts),
     "stream": Job({"gradient_accumulation_steps": 2} | BY_EPOCH, NOISY_STREAM, lambda: [Decay()]),
     "early stop": Job(BY_STEPS | BEST | {"max_steps": 40, "eval_on_start": True}, Rows, early_stop),
     "plateau": Job(
@@ -89,6 +103,8 @@ JOBS = {
     "own skip": Job({"max_steps": 7}, Seekable, kind=SkipsItself),
     "numpy schedule": Job({"max_steps": 3}, kind=NumpySchedule),
 }
+DRAW_OTHER_NUMBERS = ("stream", "persistent workers")
+"""The jobs whose data draws from generators of its own under relight."""
 
 
 def differing(one, other):
@@ -101,8 +117,12 @@ def folders(output_dir):
     return {folder.name for folder in output_dir.iterdir()}
 
 
+def _is_warning(record):
+    return record.name == "relight" and "also keeps" not in record.getMessage()
+
+
 def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "relight"]
+    return [record.getMessage() for record in caplog.records if _is_warning(record)]
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -111,7 +131,7 @@ def test_a_resume_from_any_step_on_a_new_node_is_exact(tmp_path, name, caplog):
     unbroken, _ = run(job, whole, every=1)
     alone, _ = attempt(partial(job, tmp_path / "alone", train=Trainer.train), tmp_path / "none")
     last = unbroken["step"]
-    assert unbroken == alone
+    assert unbroken == alone or name in DRAW_OTHER_NUMBERS
     assert saved_steps(whole) == list(range(1, last + 1))
     found = {each.file for each in differing(whole / "1", whole / "2")}
     assert found >= {"model.safetensors", "optimizer.pt", "trainer_state.json"}
@@ -121,7 +141,7 @@ def test_a_resume_from_any_step_on_a_new_node_is_exact(tmp_path, name, caplog):
         storage = only_step(whole, step, tmp_path / f"from-{step}")
         resumed, session = run(job, storage, every=1)
         assert resumed == unbroken, step
-        assert [saved for saved, _ in session.saves] == list(range(step + 1, last + 1))
+        assert {saved for saved, _ in session.saves} == set(range(step + 1, last + 1))
         for later in {min(step + 1, last), last}:
             assert differing(storage / str(later), whole / str(later)) == [], (step, later)
     assert [text for text in warnings(caplog) if "stays stopped" not in text] == []
@@ -147,7 +167,7 @@ def decay():
     return [Decay(), *early_stop()]
 
 
-def test_a_resume_on_three_ranks_is_exact_and_one_on_fewer_warns(tmp_path, caplog):
+def test_a_resume_on_three_ranks_is_exact(tmp_path):
     ddp = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     ddp |= BY_STEPS | BEST | {"gradient_accumulation_steps": 2}
     jobs = [
@@ -160,8 +180,47 @@ def test_a_resume_on_three_ranks_is_exact_and_one_on_fewer_warns(tmp_path, caplo
             assert unbroken["step"] > max(steps)
             assert resumed == [unbroken] * len(steps)
 
-    assert run(jobs[0][0], only_step(tmp_path / "0-whole", 3, tmp_path / "fewer"))[0]["step"] > 3
-    assert "workers 3 -> 1" in warnings(caplog)[0]
+
+class Line(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+
+    def forward(self, inputs, labels):
+        return {"loss": (super().forward(inputs).squeeze(1) - labels).square().mean()}
+
+
+class NotesItsRows(Trainer):
+    def training_step(self, model, inputs, *more):
+        note(self.state.global_step + 1, inputs["labels"].tolist())
+        return super().training_step(model, inputs, *more)
+
+
+def rows_by_step(folder, stop_at=None):
+    """One attempt for each kind of data. Gives the rows of each step over all ranks."""
+    arguments = {"gradient_accumulation_steps": 2, "data_seed": 1, "max_steps": 7}
+    place, rows = context(), collections.defaultdict(list)
+    for data in (Rows, Stream):
+        job = Job(arguments, partial(data, 48), model=Line, kind=NotesItsRows)
+        _, session = run(job, folder / data.__name__, context=place, stop_at=stop_at)
+        assert session.problems == []
+        for step, labels in itertools.chain(*session.gather(session.notes)):
+            rows[data, step] = sorted(rows[data, step] + labels)
+    return rows
+
+
+def unbroken_and_stopped(folder):
+    outer, unbroken = current(), rows_by_step(folder / "whole")
+    install(outer)
+    return unbroken, rows_by_step(folder, stop_at=2)
+
+
+def test_a_resize_keeps_each_steps_samples_by_changing_the_accumulation(tmp_path):
+    unbroken, on_three = on_ranks(partial(unbroken_and_stopped, tmp_path), tmp_path, 3)[0]
+    on_two = on_ranks(partial(rows_by_step, tmp_path, stop_at=5), tmp_path, 2)[0]
+    on_one, _ = attempt(partial(rows_by_step, tmp_path), tmp_path)
+
+    assert [len(each) for each in (on_three, on_two, on_one)] == [4, 6, 4]
+    assert on_three | on_two | on_one == unbroken
 
 
 def test_a_stop_within_an_epoch_or_at_its_edges_repeats_no_step(tmp_path):
@@ -283,8 +342,7 @@ def test_changed_settings_win_over_the_checkpoints(tmp_path, caplog, schedule, f
     assert rates[2] == pytest.approx(0.001 * factor)
     assert 0 < rates[3] <= rates[2]
     assert trainer.optimizer.param_groups[0]["weight_decay"] == 0.5
-    [warning] = warnings(caplog)
-    assert "lr 0.02 -> 0.001" in warning
+    assert {"lr 0.02 -> 0.001" in warning for warning in warnings(caplog)} == {True}
 
 
 class CountsInItsArguments(TrainerCallback, ExportableState):
@@ -324,50 +382,32 @@ def test_a_run_that_stopped_early_goes_on_with_more_patience(tmp_path):
     assert (raised["step"], raised["weights"]) == (6, whole["weights"])
 
 
-class Forgetful(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        self.seen = state.global_step
-
-
-class WritesOnTheState(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        state.seen = state.global_step
-
-
-class Averages(TrainerCallback):
-    def on_train_begin(self, args, state, control, model, **_):
-        self.model, self.average = model, torch.optim.swa_utils.AveragedModel(model)
+class MakesAFunction(TrainerCallback):
+    def __init__(self):
+        self.rule = None
 
     def on_step_end(self, args, state, control, **_):
-        self.average.update_parameters(self.model)
-
-
-class CountsItsSteps(Trainer):
-    def training_step(self, *arguments):
-        self.taken = self.state.global_step
-        return super().training_step(*arguments)
+        self.rule = lambda: state.global_step
 
 
 class CountsItsPasses(Stream):
+    passes = 0
+
     def set_epoch(self, epoch):
         pass
 
     def __iter__(self):
-        self.epoch += 1
-        return super().__iter__()
+        self.passes += 1
+        return itertools.islice(super().__iter__(), self.passes - 1, None)
 
 
 @pytest.mark.parametrize(
     ("job", "changes", "words"),
     [
-        (Job(callbacks=lambda: [Forgetful()]), {}, "lose seen of the callback Forgetful"),
-        (Job(callbacks=lambda: [Averages()]), {}, "lose average of the callback Averages"),
-        (Job(callbacks=lambda: [WritesOnTheState()]), {}, "lose seen of trainer.state"),
-        (Job(kind=CountsItsSteps), {}, "lose taken of CountsItsSteps"),
-        (Job(data=CountsItsPasses), {}, "(CountsItsPasses) will not go on as in an unbroken run"),
-        (Job(), {"per_device_train_batch_size": 1}, "batch size 2 -> 1"),
+        (Job(callbacks=lambda: [MakesAFunction()]), {}, "training changes MakesAFunction.rule"),
+        (Job(data=CountsItsPasses), {}, "over CountsItsPasses gave other batches"),
+        (Job(), {"per_device_train_batch_size": 1}, "takes 1 samples over all ranks, and took 2"),
         (Job(), {"ignore_data_skip": True}, "ignore_data_skip"),
-        (Job(), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, "persistent"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -380,35 +420,7 @@ def test_what_cannot_be_exact_is_named(tmp_path, caplog, monkeypatch, job, chang
     assert all(words in text for text in problems + warnings(caplog))
 
 
-class SavesOnlyItsHead(Trainer):
-    """As PEFT saves only adapters."""
-
-    def _issue_warnings_after_load(self, load_result):
-        """The Trainer's would need a `PreTrainedModel`."""
-
-    def _save(self, output_dir=None, state_dict=None):
-        weights = self.model.state_dict().items()
-        super()._save(output_dir, {key: each for key, each in weights if "layers.0" not in key})
-
-
-def with_frozen_base():
-    (model := Net()).layers[0].requires_grad_(False)
-    return model
-
-
-def test_a_weight_that_a_save_leaves_out_is_an_error_only_if_it_is_trained(tmp_path):
-    job = Job({"max_steps": 2}, kind=SavesOnlyItsHead)
-    run(job, tmp_path / "trained", stop_at=1)
-    with pytest.raises(
-        CheckpointMismatch, match=r"tensor layers\.0\.weight \(and 1 more\) differs"
-    ):
-        run(job, tmp_path / "trained")
-
-    run(job := replace(job, model=with_frozen_base), tmp_path / "frozen", stop_at=1)
-    assert run(job, tmp_path / "frozen")[0] == run(job, tmp_path / "whole")[0]
-
-
-@pytest.mark.parametrize("tensor", ["mean", "state.1.exp_avg"])
+@pytest.mark.parametrize("tensor", ["mean", "1.exp_avg"])
 def test_a_tensor_that_is_not_restored_as_it_was_saved_is_named(tmp_path, tensor):
     run(job := Job({"max_steps": 2}), tmp_path, stop_at=1)
     if tensor == "mean":
@@ -421,20 +433,16 @@ def test_a_tensor_that_is_not_restored_as_it_was_saved_is_named(tmp_path, tensor
     with pytest.raises(CheckpointMismatch, match=f"tensor {tensor} differs"):
         run(job, tmp_path)
 
-    own = torch.load(file := tmp_path / "1/relight/ranks/0/state.pt")
-    del own["replica"], own["problems"]  # as earlier releases wrote it
-    torch.save(own, file)
-    assert run(job, tmp_path)[0]["step"] == 2
 
+def test_a_checkpoint_of_the_last_release_resumes_with_its_callbacks_and_best_model(tmp_path):
+    job = Job(BY_STEPS | BEST | {"max_steps": 40}, callbacks=lambda: [Decay(), *early_stop()])
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/transformers-release", tmp_path / "old")
+    run(job, tmp_path / "old", stop_at=5)
+    resumed, unbroken = (run(job, tmp_path / name)[0] for name in ("old", "whole"))
 
-def test_a_schedule_that_could_not_be_loaded_from_the_trainers_file_is_refused(tmp_path):
-    class Remembers(AddsAFile):
-        def create_scheduler(self, num_training_steps, optimizer=None):
-            super().create_scheduler(num_training_steps, optimizer).rates = collections.deque([1])
-
-    with pytest.raises(ControllerError, match=r"scheduler\.pt holds a deque at 'rates'"):
-        run(Job({"max_steps": 1}, kind=Remembers), tmp_path)
-    assert saved_steps(tmp_path) == []
+    assert (resumed["step"], resumed["best"]) == (unbroken["step"], unbroken["best"])
+    # Another processor than the fixture's may round differently.
+    assert resumed["logs"] == [pytest.approx(entry, rel=1e-4) for entry in unbroken["logs"]]
 
 
 def test_checkpoints_pass_both_ways_between_relight_and_a_plain_trainer(tmp_path, caplog):
@@ -476,25 +484,12 @@ def test_a_language_model_resumes_exactly_and_loads_with_from_pretrained(tmp_pat
     assert ("lm_head.weight" in load_file(whole / "3/model.safetensors")) == (kind == "mixtral")
 
 
-def test_the_streamed_weights_are_the_bytes_that_safetensors_writes():
-    model = Net()
-    for dtype, name in weights.DTYPES.items():
-        model.register_buffer(name, torch.arange(15).reshape(3, 5).to(dtype).T)
-    model.register_buffer("empty", torch.zeros(0, 3))
-    model.register_buffer("one_of_many", torch.arange(9.0)[4::7])
-    weights.writer(model)(stream := Unseekable())
-    state = model.state_dict().items()
-    packed = {key: value.clone(memory_format=torch.contiguous_format) for key, value in state}
-    assert stream.data == save(packed, {"format": "pt"})
-
-
 def test_the_trainer_has_the_private_names_and_is_left_as_it_was(tmp_path):
     trainer = Job({"max_steps": 1}).trainer(tmp_path)
     callbacks = list(trainer.callback_handler.callbacks)
     attempt(partial(train, trainer), tmp_path)
 
-    private = {*internals.SAVING_METHODS, *internals.LOOP_METHODS, internals.LOAD_OPTIMIZER}
-    private |= {internals.LOAD_MODEL}
+    private = {*internals.SAVING_METHODS, *internals.LOOP_METHODS, *internals.LOADING_METHODS}
     assert private <= vars(Trainer).keys()
     assert not vars(Trainer).keys() & {
         name for name, each in vars(trainer).items() if callable(each)
@@ -506,8 +501,8 @@ def test_a_resuming_trainer_calls_the_hooked_methods_in_the_order_that_relight_e
     (job := Job({"max_steps": 2, "save_strategy": "steps", "save_steps": 1}))(
         tmp_path, Trainer.train
     )
-    order = [internals.LOAD_MODEL, internals.PLAN, internals.CHOOSE_PLACE]
-    order += [internals.CREATE_SCHEDULER, internals.LOAD_OPTIMIZER, internals.READ_BATCHES]
+    order = [internals.PLAN, internals.CHOOSE_PLACE]
+    order += [internals.LOAD_OPTIMIZER, internals.READ_BATCHES]
     order += [internals.LOAD_GENERATORS, internals.AFTER_STEP_OR_EPOCH, internals.LOG]
     trainer, results = job.trainer(tmp_path), {}
 

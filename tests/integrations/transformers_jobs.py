@@ -79,6 +79,32 @@ class Decay(transformers.TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {"count": self.count}}
 
 
+class Averages(transformers.TrainerCallback):
+    """Keeps an average in a plain attribute, and pulls the model towards it."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = torch.optim.swa_utils.AveragedModel(model)
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.average.update_parameters(model)
+        state.pulls = getattr(state, "pulls", 0) + 1
+        for weight, mean in zip(model.parameters(), self.average.parameters(), strict=True):
+            if weight.requires_grad:
+                weight.data.lerp_(mean.data, 1 / (state.pulls + 1))
+
+
+class Counts(transformers.Trainer):
+    """Its loss depends on an attribute that each rank changes in the middle of a step."""
+
+    total = 0.0
+
+    def compute_loss(self, model, inputs, *more, **options):
+        if model.training:
+            self.total += float(inputs["labels"].sum())
+            return super().compute_loss(model, inputs, *more, **options) * (2 + self.total % 1)
+        return super().compute_loss(model, inputs, *more, **options)
+
+
 @dataclass
 class Job:
     arguments: dict = field(default_factory=dict)

@@ -1,13 +1,13 @@
 """Makes a Transformers `Trainer` resume, save and report through relight.
 
-The Trainer still saves to `output_dir` as usual. relight takes its own checkpoints as well, in the
-Trainer's layout, and adds under `relight/` the state that the Trainer would lose at a resume.
+The Trainer still saves to `output_dir` as usual. relight's `Engine` takes checkpoints of its own,
+each of which is a Trainer's checkpoint folder as well.
 
-`checkpointer` directs the saves and the resume, by hooking the methods that `internals` lists. If
-those cannot be hooked, `fallback` stores the Trainer's own checkpoints instead. `files`, `weights`
-and `output_dir` write the Trainer's layout. `reader` keeps the place in the data, and `model`,
-`callbacks` and `settings` keep the rest of the added state. `omissions` warns of what is still
-lost, and `reporter` passes the metrics on to the controller.
+`checkpointer` tells the engine when a step ends, by hooking the methods that `internals` lists.
+`contents` says which objects exist, and `batches` where the Trainer stands in its data. `files` and
+`output_dir` add the Trainer's files to a checkpoint, and `foreign` resumes from one that the engine
+did not save. Where the engine cannot serve, `fallback` stores the Trainer's own checkpoints.
+`reporter` passes the metrics on to the controller.
 """
 
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ from transformers.trainer_utils import TrainOutput
 from relight.integrations.transformers import fallback, internals
 from relight.integrations.transformers.checkpointer import Checkpointer
 from relight.training import calls
-from relight.training.session import current, not_exact, warn
+from relight.training.session import current
 
 
 def train(trainer: Trainer, **options: Any) -> TrainOutput:
@@ -28,19 +28,14 @@ def train(trainer: Trainer, **options: Any) -> TrainOutput:
     `resume_from_checkpoint` is used only until the run has a checkpoint of its own.
     """
     _check(trainer.args)
-    if checkpoint := calls.restore():
-        options["resume_from_checkpoint"] = str(checkpoint.path)
     if obstacle := internals.obstacle(trainer):
-        say = not_exact if checkpoint else warn
-        say(
-            f"{obstacle}. Until then a resume may lose the callbacks' state, the best model and "
-            "the place in the data, and saves are slower."
-        )
-        return fallback.train(trainer, **options)
+        return fallback.train(trainer, obstacle, options)
     with ExitStack() as undo:
-        Checkpointer(trainer, checkpoint).attach(undo)
+        checkpointer = Checkpointer(trainer, undo)
+        if folder := checkpointer.resumed_folder():
+            options["resume_from_checkpoint"] = str(folder)
         output = trainer.train(**options)
-    if checkpoint and isinstance(output, TrainOutput) and "train_loss" in output.metrics:
+    if folder and isinstance(output, TrainOutput) and "train_loss" in output.metrics:
         # The Trainer's figure is wrong after a resume. `Checkpointer` has corrected the metric.
         return output._replace(training_loss=output.metrics["train_loss"])
     return output

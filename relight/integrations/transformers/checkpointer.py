@@ -1,34 +1,25 @@
-"""Decides when a Trainer's run is saved, and carries out its saves and its resume.
+"""Tells the engine when a Trainer's steps begin and end, and takes the Trainer to a saved step.
 
-A step is saved once the next step's batches have been read, or when training ends. Everything that
-belongs to the step is over by then: its logs, its evaluation, the Trainer's own save and the end of
-its epoch. A resume therefore has no unfinished work, and always starts at the same point in the
-loop.
+A step ends just before the next step's batches are read, or with its epoch. Its logs, its
+evaluation and the Trainer's own save are over by then, so a resume has no unfinished work.
 """
 
-import functools
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerState, TrainingArguments
-from transformers.trainer import OPTIMIZER_NAME
+from transformers.trainer import TRAINER_STATE_NAME
 
-from relight.integrations.numbers import NumberChecks
-from relight.integrations.transformers import callbacks, files, internals, output_dir, settings
-from relight.integrations.transformers.model import ModelExtras
-from relight.integrations.transformers.omissions import Omissions
-from relight.integrations.transformers.reader import Reader
+from relight.integrations.transformers import contents, foreign, internals, output_dir
+from relight.integrations.transformers.batches import Batches
+from relight.integrations.transformers.files import TrainerFiles
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
-from relight.training.session import Checkpoint, current, not_exact, rank_file, warn
-from relight.training.state import formats
-from relight.training.state.checks import loadable
-from relight.training.state.fingerprints import hashing_once
+from relight.training.engine import Engine, saved_loop
+from relight.training.session import current, warn
 
-RUN_FILE = f"{output_dir.ADDED}run.json"
 Method = Callable[..., Any]
 
 
@@ -36,56 +27,81 @@ class Checkpointer(Reporter):
     """A callback that also hooks the Trainer's methods, at the points that no callback sees.
 
     Each hook receives the Trainer's original method, followed by the arguments of the call.
+    Closing `undo` removes the hooks and this callback.
     """
 
-    def __init__(self, trainer: Trainer, checkpoint: Checkpoint | None) -> None:
-        super().__init__()
-        self._trainer, self._checkpoint = trainer, checkpoint
-        self._saved_run, self._saved_rank, saved_place = _read(checkpoint)
-        self._reader = Reader(trainer, saved_place)
-        self._callbacks = callbacks.Callbacks(trainer)
-        self._model = ModelExtras(trainer)
-        self._settings: settings.Settings = {}
-        self._epochs = self._first_step = self._began_at = 0
-        self._is_due = self._has_epoch_ended = False
-        self._omissions: Omissions | None = None
-        self._problems: list[str] = []
-        """The warnings about state that a resume from this attempt's checkpoints will lose."""
-        self._is_proved_readable = False
-        self._trainer_saved_at: int | None = None
-        self._until_first_epoch = ExitStack()
+    _engine: Engine
 
-    def attach(self, undo: ExitStack) -> None:
-        """Install the hooks and this callback. Closing `undo` removes them."""
+    def __init__(self, trainer: Trainer, undo: ExitStack) -> None:
+        super().__init__()
+        self._trainer, self._checkpoint, saved = trainer, calls.restore(), saved_loop()
+        self._foreign = None if saved else foreign.Foreign(trainer, self._checkpoint, undo)
+        self._saved: dict[str, Any] = self._foreign.saved_loop if self._foreign else saved
+        self._batches = Batches(trainer, self._saved.get("batches"), self._restore_again)
+        self._holders = contents.holders(trainer)
+        self._callback_arguments = contents.callback_arguments(trainer)
+        self._epochs = self._first_step = 0
+        self._is_due = self._is_step_open = self._has_epoch_ended = False
+        self._last_update: tuple[float | None, float | None] = None, None
+        """The last step's gradient norm and learning rate, if the end of its epoch logs them."""
+        self._trainer_saved_at: int | None = None
+        self._until_first_epoch = undo.enter_context(ExitStack())
         hooks: dict[str, Method] = {
             internals.PLAN: self._plan,
-            internals.CHOOSE_PLACE: self._choose_place,
-            internals.CREATE_SCHEDULER: self._note_settings,
-            internals.LOAD_GENERATORS: self._load_generators,
+            internals.CHOOSE_PLACE: self._batches.choose_place,
             internals.READ_BATCHES: self._read_batches,
             internals.AFTER_STEP_OR_EPOCH: self._after_step_or_epoch,
             internals.LOG: self._log,
+            internals.MAKE_EVAL_LOADER: self._batches.for_evaluation,
         }
-        if self._checkpoint:
-            has_optimizer = OPTIMIZER_NAME in self._checkpoint.files
-            is_standard = has_optimizer and not internals.overrides(
-                self._trainer, internals.LOAD_OPTIMIZER
-            )
-            hooks[internals.LOAD_OPTIMIZER] = functools.partial(self._load_optimizer, is_standard)
+        if saved:  # The engine loads all of these itself.
+            hooks |= dict.fromkeys(internals.LOADING_METHODS, lambda *_, **__: None)
         for name, hook in hooks.items():
-            undo.enter_context(internals.hooked(self._trainer, name, hook))
-        undo.enter_context(self._until_first_epoch)
-        self._trainer.add_callback(self)
-        undo.callback(self._trainer.remove_callback, self)
-        self._callbacks.load_state_dict(self._saved_rank.get("callbacks", {}))
+            undo.enter_context(internals.hooked(trainer, name, hook))
+        trainer.add_callback(self)
+        undo.callback(trainer.remove_callback, self)
+        contents.unmap_weights(trainer.model)
+
+    def resumed_folder(self) -> Path | None:
+        """Return a folder with the files that the Trainer reads itself, if the run has any."""
+        if not self._checkpoint:
+            return None
+        return self._checkpoint.fetch(
+            self._checkpoint.files if self._foreign else [TRAINER_STATE_NAME]
+        )
+
+    # What the engine asks for.
+
+    def loop_state(self) -> dict[str, Any]:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        return {
+            "first_step": self._first_step,
+            "stopped_early": trainer.control.should_training_stop
+            and step < trainer.state.max_steps,
+            "callback_arguments": self._callback_arguments,
+            "batches": self._batches.state_dict(),
+            "sums": internals.running_sums(trainer),
+            "last_update": self._last_update,
+            "best": output_dir.best_name(trainer),
+            "in_output_dir": self._trainer_saved_at == step and output_dir.has(trainer, step),
+        } | self._files.at_boundary()
+
+    def prepare_save(self) -> Any:
+        return self._files.prepare()
+
+    def files(self, rank: int, states: Mapping[str, Any], prepared: Any) -> Mapping[str, Any]:
+        return self._files.of_rank(rank, states, prepared)
 
     # The start of an attempt, in the order of the Trainer's calls.
 
     def _plan(self, plan: Method, args: TrainingArguments, loader: Any, *more: Any) -> Any:
-        self._epochs, steps_per_epoch, *rest, max_steps = plan(args, loader, *more)
+        self._batches.plan()
+        self._epochs, self._batches.steps_per_epoch, *_, max_steps = planned = plan(
+            args, loader, *more
+        )
         step = self._checkpoint.step if self._checkpoint else 0
-        stopped_early = self._saved_run.get("stopped_early") and (
-            self._saved_rank["callback_arguments"] == self._callbacks.arguments
+        stopped_early = self._saved.get("stopped_early") and (
+            self._saved["callback_arguments"] == self._callback_arguments
         )
         if stopped_early:
             warn(
@@ -95,87 +111,61 @@ class Checkpointer(Reporter):
         if stopped_early or (self._checkpoint and step >= max_steps):
             # Given zero epochs, the Trainer goes straight to its end, where it loads the best
             # model. Otherwise it would take one more step before it checks whether it is done.
-            return 0, steps_per_epoch, *rest, max_steps
-        self._reader.plan(loader, steps_per_epoch)
-        return self._epochs, steps_per_epoch, *rest, max_steps
-
-    def _choose_place(self, choose: Method, *arguments: Any, **options: Any) -> Any:
-        place, saved = choose(*arguments, **options), self._reader.saved
-        return (saved.epoch, saved.batches) if saved else place
-
-    def _note_settings(self, create: Method, *arguments: Any, **options: Any) -> Any:
-        scheduler = create(*arguments, **options)
-        self._settings = settings.of(self._trainer)  # before the checkpoint overwrites them
-        return scheduler
-
-    def _load_optimizer(self, is_standard: bool, load: Method, folder: str) -> None:
-        """Load the optimizer, and then restore and verify this rank's own tensors.
-
-        This is the Trainer's last load, and no callback has changed the model yet.
-        """
-        if is_standard:
-            files.load_optimizer(self._trainer, Path(folder))
-        else:
-            load(folder)
-        # It is popped because `auto_find_batch_size` calls this again without reloading the model.
-        files.restore_replica(self._trainer, self._saved_rank.pop("replica", {}))
+            return 0, *planned[1:]
+        if args.max_steps > 0:  # With another batch size, the earlier epochs had other lengths.
+            self._epochs = max(self._epochs, self._batches.epochs_for(max_steps - step))
+        return self._epochs, *planned[1:]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Make the engine. This callback is the last, so what the others have done is set-up."""
         super().on_train_begin(args, state, control)
-        self._first_step = self._began_at = state.global_step
-        self._omissions = None
-        self._files = files.TrainerFiles(self._trainer)
-        self._checks = NumberChecks(self._trainer.model_wrapped, [self._trainer.optimizer])
-        self._reader.begin_training()
-        self._model.settle_buckets()
+        trainer, saved = self._trainer, self._saved
+        self._first_step = saved.get("first_step", state.global_step)
+        self._files, self._is_step_open = TrainerFiles(trainer), False
         if self._checkpoint:
             state.num_train_epochs = self._epochs
             state.compute_steps(args, state.max_steps)  # the current intervals, not the saved ones
-            state.stateful_callbacks = callbacks.exported(self._trainer)
+            state.stateful_callbacks = contents.exported_callbacks(trainer)
+        if self._checkpoint and saved:
+            output_dir.restore(trainer, self._checkpoint, saved["best"], saved["in_output_dir"])
+            internals.restore_running_sums(trainer, saved["sums"])
+            self._last_update = saved.get("last_update", self._last_update)
+        self._batches.begin_training()
+        holders = self._holders | contents.holders_of_loop(trainer)
+        step = state.global_step if self._foreign else 0
+        self._engine = Engine(contents.objects(trainer), holders, self, step=step)
+        if self._foreign:
+            self._foreign.load()
+        if self._checkpoint:
             self._until_first_epoch.enter_context(internals.replaced(args, "eval_on_start", False))
-        if self._checkpoint and (run := self._saved_run):
-            self._first_step = run["first_step"]
-            settings.apply_changes(self._trainer, run["settings"], self._settings)
-            output_dir.restore(self._trainer, self._checkpoint, run["best"], run["in_output_dir"])
-            internals.restore_running_sums(self._trainer, self._saved_rank["sums"])
-            self._restore_callbacks_and_model()
-            for problem in self._saved_rank.get("problems", ()):
-                not_exact(f"step {state.global_step} was saved with this warning: {problem}")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._until_first_epoch.close()
         self._has_epoch_ended = False
-        self._reader.begin_epoch()
+        self._batches.begin_epoch()
 
-    def _load_generators(self, load: Method, *arguments: Any, **options: Any) -> None:
-        if not self._reader.is_replaying:
-            load(*arguments, **options)
-
-    def _restore_callbacks_and_model(self) -> None:
-        self._callbacks.load_state_dict(self._saved_rank["callbacks"])
-        self._model.load_state_dict(self._saved_rank["model"])
+    def _restore_again(self, is_at_place: bool) -> None:
+        """Undo what a resume has repeated: the epoch's `on_epoch_begin`, and then its reads."""
+        self._engine.restore_again()
+        if self._foreign:
+            self._foreign.load_again(is_at_place)
 
     # Training.
 
     def _read_batches(
         self, get: Method, iterator: Iterator[Any], *more: Any, **options: Any
     ) -> Any:
-        if self._omissions is None:  # the attempt's first read
-            # The callbacks have just seen this epoch begin a second time, and may have reacted.
-            if self._saved_run.get("in_epoch"):
-                self._restore_callbacks_and_model()
-            self._omissions = Omissions(self._trainer)
-        result = self._reader.read(lambda batches: get(batches, *more, **options), iterator)
-        step = self._trainer.state.global_step
-        if result[0] and step > self._began_at:
-            self._checks.end_step()
-            if calls.should_save(step) or self._is_due:
-                self._save(is_last=False)
+        if self._is_step_open:
+            self._end(self._engine.end_step)
+        result = self._batches.read(lambda batches: get(batches, *more, **options), iterator)
+        if result[0]:
+            self._is_step_open = True
+            self._engine.begin_step()
         return result
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_step_begin(args, state, control)
-        if self._omissions is None:
+        if not self._is_step_open:
             current().mistake(
                 f"{type(self._trainer).__name__} has a training loop that does not call "
                 "get_batch_samples(), so nothing would be saved. Read its batches with that."
@@ -183,97 +173,44 @@ class Checkpointer(Reporter):
 
     def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         # An evaluated step is saved, since `checkpoint.best` may choose its weights.
-        self._is_due = state.global_step > self._began_at
+        self._is_due = self._is_step_open or self._has_epoch_ended
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._is_due, self._trainer_saved_at = True, state.global_step
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_epoch_ended = True
-        current().end_epoch(state.global_step)
 
-    def _after_step_or_epoch(self, finish: Method, *arguments: Any, **options: Any) -> None:
-        finish(*arguments, **options)
-        is_last = (
-            self._trainer.control.should_training_stop or self._reader.epoch + 1 >= self._epochs
+    def _after_step_or_epoch(
+        self, finish: Method, loss: Any, norm: Any, *more: Any, learning_rate: Any = None
+    ) -> None:
+        trainer = self._trainer
+        if trainer.args.logging_strategy == "epoch":
+            if learning_rate is not None:  # It is None if a resume has found no batch left.
+                self._last_update = None if norm is None else float(norm), learning_rate
+            norm, learning_rate = self._last_update
+        finish(loss, norm, *more, learning_rate=learning_rate)
+        if self._has_epoch_ended:
+            is_last = self._batches.epoch + 1 >= self._epochs
+            self._is_due |= is_last or trainer.control.should_training_stop
+            self._batches.end_epoch()
+            self._end(self._engine.end_epoch)
+
+    def _end(self, end: Callable[[int, dict[str, Any] | None], None]) -> None:
+        """End the step or the epoch. A save that is due for any reason gets the step's metrics."""
+        step = self._trainer.state.global_step
+        is_scored = self._is_due or (
+            self.metrics and self._is_step_open and calls.should_save(step)
         )
-        if self._has_epoch_ended and is_last:
-            calls.should_save(self._trainer.state.global_step)  # a stop may be waiting for this
-            self._save(is_last=True)
+        self._is_due = self._is_step_open = False
+        end(step, self.metrics if is_scored else None)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._engine.close()
 
     def _log(self, log: Method, logs: dict[str, Any], *more: Any, **options: Any) -> None:
-        if self._saved_run and {"train_loss", "train_runtime"} <= logs.keys():
+        if self._saved and {"train_loss", "train_runtime"} <= logs.keys():
             # The Trainer has divided the whole run's loss by the steps of this attempt.
             steps = max(self._trainer.state.global_step - self._first_step, 1)
             logs["train_loss"] = internals.total_loss(self._trainer) / steps
         log(logs, *more, **options)
-
-    def _save(self, *, is_last: bool) -> None:
-        trainer, rank = self._trainer, calls.context().rank
-        step, self._is_due = trainer.state.global_step, False
-        with hashing_once():
-            self._checks.before_save(step)
-            replica = self._files.replica()
-        reader = self._reader.state_dict(between_steps=is_last)
-        own: dict[str, Any] = {
-            "callbacks": self._callbacks.state_dict(),
-            "callback_arguments": self._callbacks.arguments,
-            "model": self._model.state_dict(),
-            "replica": replica,
-            "sums": internals.running_sums(trainer),
-        }
-        own["problems"] = self._warn_of_problems()
-        own_file, place_file = _files_of(rank)
-        if not self._is_proved_readable:
-            loadable.prove_readable({own_file: own})
-            if rank == 0:
-                self._files.prove_readable()
-            self._is_proved_readable = True
-        added = {own_file: formats.writer(own_file, own), place_file: formats.json_writer(reader)}
-        has_folder = self._trainer_saved_at == step
-        if rank == 0:
-            is_early = step < trainer.state.max_steps
-            run = {
-                "first_step": self._first_step,
-                "stopped_early": trainer.control.should_training_stop and is_early,
-                "in_epoch": bool(reader["place"]["batches"] or not is_last),
-                "settings": self._settings,
-                "best": output_dir.best_name(trainer),
-                "in_output_dir": has_folder,
-            }
-            added |= {RUN_FILE: formats.json_writer(run)} | output_dir.best_files(trainer)
-        metrics, _ = calls.checked(self.metrics, step)
-        self._files.save(added, metrics, has_folder=has_folder)
-
-    def _warn_of_problems(self) -> list[str]:
-        """Warn once of each thing that a resume will lose, and return all the warnings so far."""
-        omitted = self._omissions.problems() if self._omissions else ()
-        for problem in (*omitted, *self._callbacks.problems.values()):
-            if problem not in self._problems:
-                self._problems.append(problem)
-                warn(problem)
-        return self._problems
-
-
-def _files_of(rank: int) -> tuple[str, str]:
-    """Return the names of a rank's state file and of the file with its place in the data."""
-    # The place is JSON, since torch takes tens of milliseconds to pickle the generators' lists.
-    own, place = (output_dir.ADDED + rank_file(rank, name) for name in ("state.pt", "place.json"))
-    return own, place
-
-
-def _read(checkpoint: Checkpoint | None) -> tuple[dict[str, Any], dict[str, Any], Any]:
-    """Return the run's state, this rank's state and its place. A new rank gets rank 0's."""
-    if checkpoint is None:
-        return {}, {}, None
-    if RUN_FILE not in checkpoint.files:
-        not_exact(
-            f"the checkpoint at step {checkpoint.step} holds only what the Trainer saves, so this "
-            "resume may lose the callbacks' state, the best model and a stream's place, and it "
-            "ignores a changed learning rate. Later checkpoints will be exact."
-        )
-        return {}, {}, None
-    names = _files_of(calls.context().rank)
-    own_file, place_file = names if names[0] in checkpoint.files else _files_of(0)
-    run, place = (json.loads((checkpoint.path / f).read_bytes()) for f in (RUN_FILE, place_file))
-    return run, formats.load(checkpoint.path / own_file), place

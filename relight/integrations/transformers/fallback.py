@@ -1,4 +1,4 @@
-"""Stores the Trainer's own checkpoints, for a training loop that relight cannot hook.
+"""Stores the Trainer's own checkpoints, for a Trainer that the engine cannot serve.
 
 A callback asks the Trainer to save whenever relight wants a checkpoint, and then saves the folder
 that the Trainer wrote. A resume restores only what the Trainer itself restores.
@@ -14,9 +14,16 @@ from relight.integrations.transformers import output_dir
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
 from relight.training.folders import save_folders
+from relight.training.session import not_exact, warn
 
 
-def train(trainer: Trainer, **options: Any) -> TrainOutput:
+def train(trainer: Trainer, obstacle: str, options: dict[str, Any]) -> TrainOutput:
+    if checkpoint := calls.restore():
+        options["resume_from_checkpoint"] = str(checkpoint.path)
+    (not_exact if checkpoint else warn)(
+        f"{obstacle}. Until then a resume may lose the callbacks' state, the best model and the "
+        "place in the data, and saves are slower."
+    )
     trainer.add_callback(saver := _FolderSaver(trainer))
     try:
         return trainer.train(**options)

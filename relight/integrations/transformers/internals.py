@@ -5,43 +5,44 @@ step's evaluation. Transformers has had these names since 5.3, and pyproject.tom
 bound on its version.
 """
 
-import copy
 import functools
 import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import has_length
 
 # The methods that relight hooks.
 PLAN = "set_initial_training_values"
 """This method returns the epochs and the steps per epoch first, and `max_steps` last."""
-CREATE_SCHEDULER = "create_scheduler"
 READ_BATCHES = "get_batch_samples"
 LOG = "log"
+MAKE_EVAL_LOADER = "get_eval_dataloader"
 AFTER_STEP_OR_EPOCH = "_maybe_log_save_evaluate"
 LOAD_GENERATORS = "_load_rng_state"
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 CHOOSE_PLACE = "_init_training_state"
 """This method returns the epoch to start in and the number of batches to skip."""
+LOADING_METHODS = (
+    "_load_from_checkpoint",
+    "_load_callback_state",
+    LOAD_OPTIMIZER,
+    "_load_scaler",
+    LOAD_GENERATORS,
+)
 
 # The methods that a subclass may have overridden.
-LOAD_MODEL = "_load_from_checkpoint"
-SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 LOOP_METHODS = ("_inner_training_loop", "_run_epoch")
-SAVING_METHODS = (
-    "save_model",
-    "_save",
-    "_save_checkpoint",
-    SAVE_OPTIMIZER,
-    "_save_rng_state",
-    "_save_scaler",
-)
+SAVING_METHODS = ("save_model", "_save")
+
+BOOKKEEPING_OF_ARGUMENTS = ("distributed_state", "_setup_devices", "deepspeed_plugin")
 RUNNING_SUMS = ("current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")
 """The attributes in which the Trainer keeps its running totals between logs."""
 
@@ -76,7 +77,10 @@ def overrides(trainer: Trainer, *methods: str) -> bool:
 
 
 def obstacle(trainer: Trainer) -> str | None:
-    """Return why the training loop cannot be hooked and how to fix that, or None if it can be."""
+    """Return why the engine cannot serve this Trainer and how to fix that, or None if it can."""
+    is_fsdp_1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    if trainer.is_deepspeed_enabled or is_fsdp_1 or trainer.is_fsdp_xla_enabled:
+        return "only the Trainer can save the shards of DeepSpeed or FSDP1: use FSDP2 or DDP"
     release = transformers.__version__
     if not all(hasattr(Trainer, name) for name in (CHOOSE_PLACE, *LOOP_METHODS)):
         return f"Transformers {release} is too old: install 5.3 or later"
@@ -96,8 +100,23 @@ def obstacle(trainer: Trainer) -> str | None:
     return None
 
 
-def has_adapters(model: object) -> bool:
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
+def is_from_library(kind: type) -> bool:
+    return kind.__module__.startswith(("transformers.", "relight.integrations."))
+
+
+def own_attributes(trainer: Trainer) -> set[str]:
+    """Return the attributes that Transformers itself uses, which only its source text lists."""
+    kinds = filter(is_from_library, type(trainer).mro())
+    source = "".join(inspect.getsource(sys.modules[kind.__module__]) for kind in kinds)
+    return set(re.findall(r"self\.(\w+)", source))
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Set the loader's epoch, as the Trainer does only for the copy in which it skips batches."""
+    inner_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+    for target in (loader, inner_sampler):
+        if target is not None and hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
 
 
 def running_sums(trainer: Trainer) -> dict[str, Any]:
@@ -105,26 +124,27 @@ def running_sums(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore_running_sums(trainer: Trainer, sums: dict[str, Any]) -> None:
-    vars(trainer).update(sums, _tr_loss=sums["_tr_loss"].to(trainer.args.device))
+    vars(trainer).update(sums, _tr_loss=sums["_tr_loss"].to(trainer.args.device, copy=True))
 
 
 def total_loss(trainer: Trainer) -> float:
     return trainer._total_loss_scalar
 
 
-def save_without_weights(trainer: Trainer, folder: Path) -> None:
-    """Write the model's configuration, the tokenizer and the arguments."""
-    trainer._save(str(folder), state_dict={})
+def saves_itself(trainer: Trainer, model: Any) -> bool:
+    """Return whether the model's files are other than what Transformers or PEFT would write."""
+    method = getattr(type(model), "save_pretrained", PreTrainedModel.save_pretrained)
+    is_pefts = method.__module__.startswith("peft.")
+    is_standard = is_pefts or method is PreTrainedModel.save_pretrained
+    return not is_standard or overrides(trainer, *SAVING_METHODS)
 
 
-def save_aside(trainer: Trainer, parent: Path) -> None:
-    """Have the Trainer write `checkpoint-<step>` under `parent`, without changing its own state."""
-    state = copy.deepcopy(trainer.state)
-    state.best_global_step = None  # or the Trainer would look for its best model under `parent`
-    with (
-        replaced(trainer, "state", state),
-        replaced(trainer, "current_flos", trainer.current_flos),
-        replaced(trainer, "_get_output_dir", lambda trial=None: str(parent)),
-        replaced(trainer, "_push_from_checkpoint", lambda folder: None),
-    ):
-        trainer._save_checkpoint(trainer.model_wrapped, None)
+def save_model(trainer: Trainer, folder: str) -> None:
+    trainer.save_model(folder, _internal_call=True)
+
+
+def save_without_weights(trainer: Trainer, folder: str) -> None:
+    """Write the tokenizer, the arguments and, unless the model has adapters, its configuration."""
+    has_adapters = getattr(trainer.model, "peft_config", None)  # PEFT cannot do without weights
+    with replaced(trainer, "model", torch.nn.Module() if has_adapters else trainer.model):
+        trainer._save(folder, state_dict={})

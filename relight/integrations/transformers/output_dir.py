@@ -5,19 +5,19 @@ checkpoint folders. The next attempt may run on a node that has neither.
 """
 
 import os
-import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from relight.training.calls import files_in
-from relight.training.folders import gathered
-from relight.training.session import Checkpoint, Writer
+from relight.training.session import Checkpoint, NotRescued, Writer, current
 
-ADDED = "relight/"
-"""The folder of a checkpoint that holds the files which relight adds to the Trainer's."""
-BEST = f"{ADDED}best/"
+BEST = "relight/best/"
+ADDED = ("relight/", "ranks/", "shards/", "state.json", "model.pt", "loop.", "variable.")
+"""How the names begin of the files that relight adds to the Trainer's."""
 TRAINING_FILES = ("optimizer", "scheduler", "scaler", "rng_state", "trainer_state", "training_args")
 
 
@@ -29,29 +29,28 @@ def name(step: int) -> str:
     return f"{PREFIX_CHECKPOINT_DIR}-{step}"
 
 
+def has(trainer: Trainer, step: int) -> bool:
+    return (path(trainer) / name(step)).is_dir()
+
+
 def best_name(trainer: Trainer) -> str | None:
     best = trainer.state.best_model_checkpoint
     return Path(best).name if best and Path(best).is_dir() else None
 
 
-def best_files(trainer: Trainer) -> dict[str, Writer]:
-    """Return writers for the best model's files, unless the best model is the one being saved."""
-    if best_name(trainer) in (None, name(trainer.state.global_step)):
-        return {}
-    files = _files(Path(trainer.state.best_model_checkpoint or ""), but=TRAINING_FILES)
-    return {BEST + file: writer for file, writer in files.items()}
+def files(trainer: Trainer, loop: Mapping[str, Any], weights: Collection[str]) -> dict[str, Writer]:
+    """Return the best model's files, and those in this step's folder, such as from `on_save`.
 
-
-def other_files(trainer: Trainer) -> dict[str, Writer]:
-    """Return writers for the other files in this step's folder, such as those from `on_save`.
-
-    The weights and the training state are left out. Every rank calls this.
+    The training state is left out, and so is the step's model if it is among the `weights`.
     """
-    gathered(None)  # waits until every rank has written its files
-    folder = path(trainer) / name(trainer.state.global_step)
-    if trainer.args.process_index > 0 or not folder.is_dir():
-        return {}
-    return _files(folder, but=(*TRAINING_FILES, "model-", "model.safetensors"))
+    found, step = {}, name(loop["trainer_state"]["global_step"])
+    if loop["best"] not in (None, step):
+        best = _files(Path(loop["trainer_state"]["best_model_checkpoint"]), but=TRAINING_FILES)
+        found |= {BEST + file: writer for file, writer in best.items()}
+    if loop["in_output_dir"]:
+        model = ("model-", "model.safetensors") if "model.safetensors" in weights else ()
+        found |= _files(path(trainer) / step, but=(*TRAINING_FILES, *model))
+    return found
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, best: str | None, had_step: bool) -> None:
@@ -65,19 +64,21 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, best: str | None, had_step
         for file in sorted(checkpoint.files, key=lambda file: not file.startswith(BEST)):
             # The best model is copied first, since the Trainer rotates its folders by their age.
             if best and file.startswith(BEST):
-                _copy(checkpoint.path / file, folder / best / file.removeprefix(BEST))
+                _copy(checkpoint, file, folder / best / file.removeprefix(BEST))
             elif had_step and not file.startswith(ADDED):
-                _copy(checkpoint.path / file, folder / name(checkpoint.step) / file)
-    gathered(None)
+                _copy(checkpoint, file, folder / name(checkpoint.step) / file)
+    current().gather(None)
     if best and (folder / best).is_dir():
         trainer.state.best_model_checkpoint = os.path.join(trainer.args.output_dir or "", best)
 
 
 def _files(folder: Path, *, but: tuple[str, ...]) -> dict[str, Writer]:
+    if not folder.is_dir():  # A survivor may be on another node than rank 0 was.
+        raise NotRescued(f"it cannot read {folder}")
     return {file: writer for file, writer in files_in(folder).items() if not file.startswith(but)}
 
 
-def _copy(source: Path, target: Path) -> None:
+def _copy(checkpoint: Checkpoint, file: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)  # a model that was loaded from it may still have it mapped
-    shutil.copyfile(source, target)
+    target.write_bytes(checkpoint.mapped(file)[file])

@@ -69,6 +69,10 @@ def unchecked_writer(name: str, state: Any) -> Writer:
         return cast(Writer, state)
     if name.endswith(".json"):
         return json_writer(state)
+    if name.endswith(".safetensors"):
+        from relight.training import safetensors_file
+
+        return lambda stream: safetensors_file.write(stream, state, state.__getitem__)
     if name.endswith((".pt", ".pth", ".ckpt")):
         return lambda stream: torch_save(state, stream)
     return lambda stream: pickle.dump(state, stream, protocol=4)
@@ -92,6 +96,10 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
         return json.loads(bytes(data))
     if name.endswith(".pkl"):
         return _DataUnpickler(io.BufferedReader(_Reader(data))).load()
+    if name.endswith(".safetensors"):
+        from relight.training import safetensors_file
+
+        return {k: v if as_views else v.clone() for k, v in safetensors_file.read(data).items()}
     import torch
 
     def place(storage: Any, saved_on: str) -> Any:
@@ -102,7 +110,7 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
 
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(cast(Any, _Reader(data)))
     named = (name.rpartition(".") for name in unknown)
-    needed: list[Any] = [*BUILT_IN, *_numpy_builders()]
+    needed: list[Any] = [*BUILT_IN, *_numpy_builders(), (_skip_pickle, "pickle.loads")]
     for module, _, name in named:
         if found := _everyday_class(module, name):
             # torch sets the state only of instances of allowed classes, so the real class is
@@ -114,6 +122,10 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([each for each in needed if each not in allowed]):
         return torch_internals.load_in_place(_Reader(data), data, place)
+
+
+def _skip_pickle(pickled: bytes) -> None:
+    """Leave a pickle within a file unopened, such as the hyperparameters in Lightning's."""
 
 
 def torch_save(state: Any, stream: Any) -> None:

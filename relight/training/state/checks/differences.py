@@ -22,15 +22,16 @@ from relight.training.state.trees import Key, dotted
 NOT_COMPARED = {
     f"ranks/0/{GENERATORS}": (
         *(MANIFEST, f"ranks/*/{OWN_ENTRIES}", "*.grad.pt", "shards/*.grad/*"),
-        *("loop.place.*", "ranks/*/loop.place.*"),
+        *("loop.place.*", "ranks/*/loop.place.*", "*loop.framework.*"),
     ),
     "*.ckpt": (
         *("*ModelCheckpoint*path", "*ModelCheckpoint*.best_k_models.*", "*.time_elapsed.*"),
         *("*resume.pt:progress.*generators*", "*resume.pt:set_up.attributes.*", "*._base_seed"),
+        "*hyper_parameters*",
     ),
     "*": (f"ranks/*/{GENERATORS}", "*:*examples_iterable.*"),
     "*trainer_state.json": (
-        *("*training_args.bin", "*checkpoint-*/rng_state*.pth"),
+        *("*training_args.bin", "*rng_state*.pth"),
         "*checkpoint-*/trainer_state.json:stateful_callbacks.TrainerControl.*",
         "*trainer_state.json:best_model_checkpoint",
         "*trainer_state.json:log_history.*_runtime",

@@ -34,7 +34,7 @@ class Schedule:
         self._values = {key: holder[item] for key, holder, item in _items(self._built)}
         self._base_rates = base_rates(self._built)
         self._rates = copy.deepcopy([group["lr"] for group in scheduler.optimizer.param_groups])
-        self._is_loaded = self._has_changed = False
+        self._is_loaded = self._has_changed = self._has_new_rates = False
 
     def entry(self) -> Entry:
         items = _items(self.scheduler.state_dict())
@@ -55,7 +55,7 @@ class Schedule:
             self.scheduler.load_state_dict(state)
         if changes:
             changed_on_purpose(f"{self._name} has changed: {', '.join(changes)}")
-        self._is_loaded, self._has_changed = True, bool(changes)
+        self._is_loaded, self._has_changed, self._has_new_rates = True, bool(changes), has_new_rates
 
     def follow_changes(self, schedules: Sequence["Schedule"]) -> None:
         """Replay the optimizer's schedulers, if this one's settings or step count have changed.
@@ -63,6 +63,9 @@ class Schedule:
         Most schedulers derive each rate from the one before, so a new setting alone is not enough.
         """
         optimizer, recounted = self.scheduler.optimizer, current().sampling.recounted
+        if self._has_new_rates:  # Otherwise `get_last_lr` would give the old rates for one step.
+            rates = {f"_last_lr.{i}": group["lr"] for i, group in enumerate(optimizer.param_groups)}
+            self.scheduler.load_state_dict(with_rates(self.scheduler.state_dict(), rates))
         siblings = [each for each in schedules if each.scheduler.optimizer is optimizer]
         inner = [one for each in siblings for one in inner_schedulers(each.scheduler)]
         by_id = {id(each.scheduler): each for each in siblings if each.scheduler not in inner}

@@ -1,0 +1,144 @@
+"""Reads a Trainer's batches through a `Reader`, and keeps the global batch across a resize."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-untyped]
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from relight.integrations.transformers import internals
+from relight.training import generators
+from relight.training.data import workers
+from relight.training.data.reader import Reader
+from relight.training.session import not_exact, warn
+
+
+class Batches:
+    """Counts the epochs, and the steps within one. `saved` is a `state_dict` to go on from.
+
+    A resume in mid-epoch calls `restore` before and after it skips batches, and says which it is.
+    """
+
+    def __init__(
+        self, trainer: Trainer, saved: dict[str, Any] | None, restore: Callable[[bool], None]
+    ) -> None:
+        self._trainer: Any = trainer
+        self._saved, self._restore = saved, restore
+        self._place: dict[str, Any] = {}
+        """The place at which the reader starts."""
+        self._asked = [trainer.args.train_batch_size, trainer.args.gradient_accumulation_steps]
+        self.epoch = self.steps_per_epoch = self._steps = self._per_batch = 0
+        self._wanted_size = 0
+        """The global batch that the run began with, or that the user has set since."""
+        self._has_begun = self._is_exhausted = False
+        self._at_epoch_begin: generators.Generators = {}
+
+    @property
+    def _size(self) -> int:
+        """The global batch: how many samples one step takes over all ranks."""
+        return int(self._per_batch * self._trainer.args.gradient_accumulation_steps)
+
+    def plan(self) -> None:
+        """Change the accumulation if that makes up for a resize, and find the saved place."""
+        args, saved = self._trainer.args, self._saved
+        before = args.gradient_accumulation_steps
+        self._per_batch = self._trainer.get_total_train_batch_size(args) // before
+        if args.accelerator_config.split_batches:
+            self._per_batch = args.train_batch_size
+        is_same = saved and saved["asked"] == self._asked
+        self._wanted_size = saved["wanted_size"] if saved and is_same else self._size
+        if self._wanted_size != self._size and self._wanted_size % self._per_batch == 0:
+            args.gradient_accumulation_steps = self._wanted_size // self._per_batch
+            warn(
+                f"gradient_accumulation_steps is {args.gradient_accumulation_steps} in place of "
+                f"{before}, so that a step still takes {self._size} samples."
+            )
+        if saved:
+            self._go_to(saved)
+
+    def epochs_for(self, steps: int) -> int:
+        """Return how many epochs the run needs in all, to take this many more steps."""
+        return self.epoch + math.ceil((self._steps + steps) / self.steps_per_epoch)
+
+    def choose_place(self, choose: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Return the epoch to start in, and how many of its batches are done."""
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        epoch, batches = choose(*arguments, **options)
+        if not self._saved:
+            self.epoch, self._steps = epoch, batches // accumulation
+        self._place = self._place or {"epoch": self.epoch, "batches": self._steps * accumulation}
+        return self.epoch, self._steps * accumulation
+
+    def begin_training(self) -> None:
+        loader = self._loader = self._trainer.callback_handler.train_dataloader
+        inner = getattr(loader, "base_dataloader", loader)  # Accelerate wraps the plain loader.
+        self._reader = Reader(
+            loader,
+            self._place,
+            loaders=[inner],
+            samples_per_batch=None if inner is loader else self._per_batch,
+            reads_ahead=inner is not loader,
+            by_index=not isinstance(loader, DataLoaderDispatcher),
+        )
+
+    def for_evaluation(self, get_loader: Callable[..., Any], *more: Any, **options: Any) -> Any:
+        """Return an evaluation's loader. Its persistent workers draw the same after a resume."""
+        loader = get_loader(*more, **options)
+        if getattr(loader, "persistent_workers", False):
+            inner = getattr(loader, "base_dataloader", loader)
+            workers.prepare(inner, self._trainer.state.global_step)
+        return loader
+
+    def begin_epoch(self) -> None:
+        self._has_begun = self._is_exhausted = False
+        self._at_epoch_begin = generators.capture()
+
+    def read(self, get_batches: Callable[[Iterator[Any]], Any], trainers: Iterator[Any]) -> Any:
+        """Read a step's batches with `get_batches`, whose result begins with the list of them."""
+        if (
+            self._is_exhausted
+        ):  # After a stream's end the Trainer asks up to `max_steps` more times.
+            return get_batches(iter(()))
+        is_resumed = self._steps and not self._has_begun
+        finds_place = internals.overrides(self._trainer, "get_resumed_dataloader")
+        if not (self._has_begun or finds_place):
+            self._begin_pass()
+        result, self._has_begun = get_batches(trainers if finds_place else self._reader), True
+        if is_resumed and finds_place:  # The subclass's loader has only now drawn its seed.
+            self._restore(True)
+        self._is_exhausted = not result[0]
+        self._steps += not self._is_exhausted
+        return result
+
+    def end_epoch(self) -> None:
+        """Move on to the next epoch, unless the end of training has cut this one short."""
+        is_whole = self._steps >= self.steps_per_epoch and has_length(self._loader)
+        if is_whole or self._is_exhausted or not self._trainer.control.should_training_stop:
+            self.epoch, self._steps = self.epoch + 1, 0
+            self._reader.end()
+
+    def state_dict(self) -> dict[str, Any]:
+        sizes = {"asked": self._asked, "wanted_size": self._wanted_size, "size": self._size}
+        reader = self._reader.state_dict()
+        return sizes | {"epoch": self.epoch, "steps": self._steps, "reader": reader}
+
+    def _go_to(self, saved: dict[str, Any]) -> None:
+        if (was := saved["size"]) != self._size:
+            not_exact(f"a step takes {self._size} samples over all ranks, and took {was}.")
+        self.epoch, self._steps = saved["epoch"], saved["steps"] * was // self._size
+        self._place = saved.get("reader", {})
+        if self._steps and self._trainer.args.ignore_data_skip:
+            not_exact("ignore_data_skip starts this epoch's data again: turn it off.")
+            self._place, self._steps = {}, 0
+
+    def _begin_pass(self) -> None:
+        # The Trainer's own iterator is never read, but making it may have drawn a seed.
+        generators.restore(self._at_epoch_begin)
+        if self._steps:
+            self._restore(False)
+        internals.set_epoch(self._loader, self.epoch)
+        self._reader.begin(self.epoch, multiple_of=self._trainer.args.gradient_accumulation_steps)
+        if self._steps:
+            self._restore(True)

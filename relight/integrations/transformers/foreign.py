@@ -1,0 +1,96 @@
+"""Resumes from a checkpoint that the engine did not save.
+
+That is a Trainer's own folder, or a checkpoint of an earlier release of relight, which has a folder
+`relight/` beside the Trainer's files. The Trainer loads the model, as it would without relight.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_callback import ExportableState
+
+from relight.integrations.transformers import contents, internals
+from relight.training import generators
+from relight.training.session import Checkpoint, current, not_exact, rank_file
+from relight.training.state import formats
+
+RUN_FILE = "relight/run.json"
+
+
+class Foreign:
+    """Holds back the Trainer's other loads until the engine has seen the objects as built.
+
+    The engine would otherwise take the loaded values for the user's settings.
+    """
+
+    def __init__(self, trainer: Trainer, checkpoint: Checkpoint | None, undo: ExitStack) -> None:
+        self._trainer: Any = trainer
+        self._checkpoint, self._folder = checkpoint, None
+        self._load_optimizer = getattr(trainer, internals.LOAD_OPTIMIZER)
+        self._load_generators = getattr(trainer, internals.LOAD_GENERATORS)
+        for name in (internals.LOAD_OPTIMIZER, internals.LOAD_GENERATORS):
+            undo.enter_context(internals.hooked(trainer, name, self._hold_back))
+        self._own: dict[str, Any] = {}
+        self.saved_loop = self._read(checkpoint) if checkpoint else {}
+        """What an earlier release has added, in the form of `Checkpointer.loop_state`."""
+
+    def load(self) -> None:
+        trainer, checkpoint = self._trainer, self._checkpoint
+        if checkpoint and self._own and OPTIMIZER_NAME in checkpoint.files:
+            # The Trainer would refuse NumPy's values in these files.
+            trainer.optimizer.load_state_dict(formats.load_from(checkpoint, OPTIMIZER_NAME))
+            trainer.lr_scheduler.load_state_dict(formats.load_from(checkpoint, SCHEDULER_NAME))
+        elif self._folder:
+            self._load_optimizer(self._folder)
+        self.load_again(is_at_place=False)
+
+    def load_again(self, is_at_place: bool) -> None:
+        """Restore the small state. The generators go to the epoch's start, or to the step."""
+        if not self._own:
+            self._load_generators(self._folder)
+            return
+        place, model = self._own["place"], self._own["model"]
+        if (
+            states := place["marks"].get(str(place["batches"]))
+            if is_at_place
+            else place["at_epoch_start"]
+        ):
+            generators.restore(states)
+        for name, callback in contents.named_callbacks(self._trainer):
+            if state := copy.deepcopy(self._own["callbacks"].get(name)):
+                builds_itself = (
+                    callback.from_state.__func__ is not ExportableState.from_state.__func__
+                )
+                vars(callback).update(vars(callback.from_state(state)) if builds_itself else state)
+        for key, parameter in self._trainer.model.named_parameters():
+            parameter.requires_grad = model["requires_grad"].get(key, parameter.requires_grad)
+        for key, buffer in self._trainer.model.named_buffers():
+            buffer.copy_(model["buffers"].get(key, buffer))
+
+    def _hold_back(self, _: Callable[..., None], folder: str) -> None:
+        self._folder = folder
+
+    def _read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        has_added = RUN_FILE in checkpoint.files
+        what = "is from an earlier release" if has_added else "holds only what the Trainer saves"
+        not_exact(
+            f"the checkpoint at step {checkpoint.step} {what}, so this resume may lose the "
+            "callbacks' state and the data's random numbers, and it ignores a changed learning "
+            "rate. Later checkpoints will be exact."
+        )
+        if not has_added:
+            return {}
+        own = f"relight/{rank_file(current().context.rank, '')}"
+        own = own if f"{own}state.pt" in checkpoint.files else f"relight/{rank_file(0, '')}"
+        self._own = formats.load_from(checkpoint, f"{own}state.pt")
+        self._own |= formats.load_from(checkpoint, f"{own}place.json")
+        place, layout = self._own["place"], self._own["layout"]
+        asked = [layout["batch size"], layout["gradient_accumulation_steps"]]
+        size, steps = layout["workers"] * asked[0] * asked[1], -(-place["batches"] // asked[1])
+        batches = {"asked": asked, "wanted_size": size, "size": size, "steps": steps}
+        loop = {"batches": batches | {"epoch": place["epoch"]}}
+        return dict(formats.load_from(checkpoint, RUN_FILE) | self._own | loop)
