@@ -59,6 +59,14 @@ def rebuild_buckets(ddp: Any, backward: Callable[[], object]) -> None:
     ddp.reducer._rebuild_buckets()
 
 
+def local_piece(tensor: Any) -> Any:
+    """Return the tensor that holds this rank's memory of a `DTensor`, or a plain one as it is.
+
+    `to_local` would make a new tensor at each call, which is too slow for every step.
+    """
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local_chunk(dtensor: Any) -> Any:
     """Return the offsets and sizes of this rank's piece of a `DTensor`, even of a partial sum."""
     return _chunk_of(dtensor.shape, dtensor.device_mesh, dtensor.placements)

@@ -76,6 +76,8 @@ def test_a_sharded_tensor_gives_the_place_of_its_local_piece(group_of_one):
     tensor = distribute_tensor(torch.ones(4, 3), init_device_mesh("cpu", (1,)), [Shard(0)])
     chunk = torch_internals.local_chunk(tensor)
     assert (chunk.offsets, chunk.sizes) == ((0, 0), (4, 3))
+    piece = torch_internals.local_piece(tensor)
+    assert type(piece) is torch.Tensor and piece.data_ptr() == tensor.to_local().data_ptr()
 
 
 def test_fsdp_shows_its_mesh_and_the_gradients_that_it_has_not_reduced(group_of_one):

@@ -19,8 +19,9 @@ from relight.training.state.packing import pack
 from relight.training.state.parts.part import Part
 from relight.training.state.position import Position
 from relight.training.state.snapshots.saver import Request
-from relight.training.state.snapshots.watch import Summary, Watch, local_piece
+from relight.training.state.snapshots.watch import Summary, Watch
 from relight.training.state.step_tracker import Phase, StepTracker
+from relight.training.torch_internals import local_piece
 
 MAX_RECORD_BYTES = 4 << 20
 MAX_SHARE = 0.02

@@ -26,8 +26,8 @@ from relight.training.state.packing import unpack
 from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.snapshots.overlap import ending_with
 from relight.training.state.snapshots.records import Record, Recorder
-from relight.training.state.snapshots.watch import local_piece
 from relight.training.state.snapshots.writers import checked_writer
+from relight.training.torch_internals import local_piece
 
 
 class Rescue(Rescuer):

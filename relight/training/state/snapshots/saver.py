@@ -17,10 +17,11 @@ from relight.training.state.manifest import GENERATORS, Fingerprints, files_to_w
 from relight.training.state.parts.part import Part, SavedObject
 from relight.training.state.position import Position
 from relight.training.state.snapshots.overlap import Overlap, deep_copy_except, ending_with
-from relight.training.state.snapshots.watch import Watch, local_piece
+from relight.training.state.snapshots.watch import Watch
 from relight.training.state.snapshots.writers import writer
 from relight.training.state.step_tracker import StepTracker
 from relight.training.state.trees import leaves
+from relight.training.torch_internals import local_piece
 
 if TYPE_CHECKING:
     from relight.training.state.checks.replicas import Replicas

@@ -28,6 +28,7 @@ from relight.training.state.fingerprints import (
 )
 from relight.training.state.parts.part import Part
 from relight.training.state.step_tracker import StepTracker
+from relight.training.torch_internals import local_piece
 
 HEAD_BYTES = 64
 
@@ -232,14 +233,6 @@ class Watch:
         for each in self._all():
             each.is_updated |= each.is_flagged and each.may_be_written()
         self.set_flags()
-
-
-def local_piece(tensor: Any) -> Any:
-    """Return the tensor that holds this rank's memory of a sharded one, or a plain one as it is."""
-    if not hasattr(tensor, "to_local"):
-        return tensor
-    with sys.modules["torch"].no_grad():
-        return tensor.to_local()
 
 
 def _is_frozen(tensor: Any) -> bool:
