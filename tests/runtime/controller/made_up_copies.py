@@ -10,10 +10,11 @@ from random import Random
 
 from relight import bounds
 from relight.runtime.controller import events as e
+from relight.runtime.controller.states import Draining
 from relight.runtime.protocol import messages as m
 from relight.runtime.worker.checkpoints import copy_machine as machine
 
-NODE_LOSSES = {"lose_node", "lose_node_in_a_copy", "lose_worker"}
+NODE_LOSSES = {"lose_node", "lose_node_in_a_copy", "lose_worker", "notice"}
 COPY_FAULTS = (
     *("lose_node", "lose_node_in_a_copy", "lose_both_holders"),
     *("run_short_of_memory", "spoil_copies", "add_spare"),
@@ -34,7 +35,7 @@ class Network:
         self._copied = defaultdict(set)
         """The ranks whose parts have been copied, by attempt and step."""
         self._secured, self._told_secured = {}, {}
-        self._overwritten, self._frozen_at = set(), {}
+        self._overwritten, self._secured_at_end = set(), {}
 
     # What `saves.py` does on a real worker
 
@@ -142,8 +143,10 @@ class Network:
                 self._secured[number] = step
                 is_copied = self._copied[number, step] >= set(world.workers)
                 assert is_copied or world.struck, "a step was secured before it was copied"
-            case e.Send(m.Freeze()):
-                self._frozen_at[number] = self._secured.get(number, 0)
+            case e.Send(m.Freeze() | m.Stop()):
+                self._secured_at_end.setdefault(number, self._secured.get(number, 0))
+            case e.Send(m.OfferSnapshot()) if isinstance(world.attempt.state, Draining):
+                self.seen.add("offered a snapshot for a lost save")
             case e.Tell(_, m.Upload()):
                 self.seen.add("uploaded a copy")
 
@@ -157,14 +160,14 @@ class Network:
     def check_attempt(self):
         """A save may have taken the secured snapshot's buffer, since a save waits for no copy."""
         world, number = self._world, self._world.attempt.number
-        step = self._frozen_at.get(number)
+        step = self._secured_at_end.get(number)
         if step and self._has_lost_one_node() and (number, step) not in self._overwritten:
             self.seen.add("outlived a node")
             assert world.saved_step >= step, "a lost node cost a secured step"
 
     def check_end(self):
         world = self._world
-        if self._frozen_at.get(1) and self._has_lost_one_node() and world.records:
+        if self._secured_at_end.get(1) and self._has_lost_one_node() and world.records:
             step, committed = world.records[0].pending_step, [c.step for c in world.commits]
             is_copied = self._copied[1, step] >= set(world.first_workers)
             assert step in committed or not is_copied, "a copied save was not committed"

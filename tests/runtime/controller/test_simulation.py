@@ -28,6 +28,7 @@ def test_every_promise_holds_with_every_fault_in_every_state():
     assert seen["borrowed from a pending save"] > 25
     assert all(seen[each] > 10 for each in ("outlived a node", "uploaded a copy", "NoRoom"))
     assert all(seen[each] > 10 for each in ("lost a node in a copy", "lost both holders"))
+    assert seen["offered a snapshot for a lost save"]
 
 
 @pytest.mark.parametrize(
