@@ -3,6 +3,7 @@
 Sharded tensors are put together from their pieces, and pipeline stages from their ranks' files.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from relight.training.state import formats, shards
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.manifest import Manifest
 from relight.training.state.parts.part import Entry
-from relight.training.state.trees import Key, dotted, leaves, mapped
+from relight.training.state.trees import Key, leaves, mapped
 
 ADDED = "variable."
 """The prefix of a model or an optimizer that `State` took from the loop's variables."""
@@ -41,14 +42,10 @@ def _is_module(entries: dict[int, Entry], name: str) -> bool:
 
 
 def _read(files: Files, name: str, entries: dict[int, Entry]) -> StoredObject:
-    states: dict[int, Any] = {}
     notes: dict[str, Any] = {}
-    seen = set()
-    for rank, entry in entries.items():
+    for entry in entries.values():
         _merge(notes, entry.get("pretrained", {}))
-        if entry["file"] not in seen:
-            seen.add(entry["file"])
-            states[rank] = _with_names(_state(files, name, entry["file"]), entry)
+    states = dict(_distinct_states(files, name, entries))
     state, by_rank = states.pop(min(states)), {}
     for rank, theirs in states.items():
         if isinstance(state, dict) and any(isinstance(leaf, Lazy) for _, leaf in leaves(theirs)):
@@ -59,26 +56,44 @@ def _read(files: Files, name: str, entries: dict[int, Entry]) -> StoredObject:
     return StoredObject(state, by_rank, notes)
 
 
-def _state(files: Files, name: str, file: str) -> Any:
-    def whole(key: Key, outline: torch.Tensor) -> Any:
-        joined = shards.join(name, {dotted(key): outline}, files.checkpoint, lambda _: None)
-        return joined[dotted(key)]
+def _distinct_states(
+    files: Files, name: str, entries: dict[int, Entry]
+) -> Iterator[tuple[int, Any]]:
+    """Yield each distinct copy of an object, with the lowest rank that has it."""
+    parsed: dict[str, Any] = {}
 
-    def change(key: Key, leaf: Any) -> Any:
-        if file.endswith(".pkl") and isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biuf":
-            return torch.tensor(leaf)
-        is_sharded = torch.is_tensor(leaf) and leaf.is_meta
-        return files.lazy(leaf, partial(whole, key, leaf)) if is_sharded else leaf
+    def lazy(_: Key, leaf: Any) -> Any:
+        if isinstance(leaf, shards.Stored):
+            load = partial(shards.loaded, leaf, files.checkpoint, parsed=parsed)
+            return files.lazy(leaf.outline, load)
+        return leaf
 
-    saved = formats.load_from(files.checkpoint, file, as_views=True)
-    return files.with_lazy_tensors(mapped(saved, change))
+    def from_numpy(_: Key, leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biuf"
+        return torch.tensor(leaf) if is_numeric else leaf
+
+    # Ranks share a file if their outlines are equal, though their pieces or names may differ.
+    seen, without_rivals = set(), set()
+    for rank, entry in entries.items():
+        if (version := (entry["file"], str(entry.get("names")))) in without_rivals:
+            continue
+        saved = formats.load_from(files.checkpoint, entry["file"], as_views=True)
+        if entry["file"].endswith(".pkl"):  # a program without torch has its weights in arrays
+            saved = mapped(saved, from_numpy)
+        saved = shards.located(name, saved, files.checkpoint, rank)
+        sharded = [leaf for _, leaf in leaves(saved) if isinstance(leaf, shards.Stored)]
+        if not any(each.has_rivals for each in sharded):
+            without_rivals.add(version)
+        if (copy := (version, str([each.identity for each in sharded]))) not in seen:
+            seen.add(copy)
+            yield rank, _with_names(files.with_lazy_tensors(mapped(saved, lazy)), entry)
 
 
 def _with_names(state: Any, entry: Entry) -> Any:
     """Key an optimizer's state by its parameters' names, as torch's `get_state_dict` does."""
     groups = [*entry.get("names", ()), *entry.get("added_groups", ())]
     full = [(name or "").replace(WRAPPER, "") for group in groups for name in group]
-    if "names" not in entry or not all(full) or not isinstance(state, dict):
+    if "names" not in entry or not all(full) or not full:
         return state
     # Each name begins with that of its module, which is left out if there is only one.
     modules, _, inner = zip(

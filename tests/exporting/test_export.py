@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import relight
 from relight.cli import main
@@ -62,7 +63,9 @@ def sharded_stages():
             setattr(layer, name, nn.Parameter(distribute_tensor(each, mesh["dp"], [Shard(0)])))
     experts = nn.ParameterDict({"router": torch.ones(1), "expert": torch.ones(1)})
     experts["expert"].data *= relight.context().rank
-    train(model, experts=experts)
+    stage = torch.full([2], float(mesh["pp"].get_local_rank()))
+    alike = nn.ParameterDict({"weight": distribute_tensor(stage, mesh["dp"], [Shard(0)])})
+    train(model, experts=experts, alike=alike)
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +95,18 @@ def test_sharded_stages_come_out_as_the_whole_model(stages, whole, monkeypatch):
     assert_equal(by_index, {key: each.bfloat16() for key, each in weights.items()})
 
 
+def test_dcp_loads_the_model_and_its_optimizer_in_one_process(stages, whole):
+    optimizer = torch.optim.AdamW((model := layers()).parameters(), lr=5)
+    weights, moments = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": moments}
+    dcp.load(state, checkpoint_id=exported(stages, format="dcp"))
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+
+    assert_equal(model.state_dict(), whole[0].state_dict())
+    assert_equal(optimizer.state_dict()["state"], whole[1].state_dict()["state"])
+    assert optimizer.param_groups[0]["lr"] == 1e-3
+
+
 def test_tensors_that_differ_by_rank_are_all_kept(stages, caplog):
     folder = exported(stages, object="experts")
 
@@ -99,6 +114,10 @@ def test_tensors_that_differ_by_rank_are_all_kept(stages, caplog):
     for rank in (1, 2, 3):
         assert_equal(read(folder / f"ranks/{rank}"), {"expert": torch.ones(1) * rank})
     assert "experts differs by rank in expert." in caplog.text
+
+    folder = exported(stages, object="alike")
+    assert os.listdir(folder / "ranks") == ["2"]
+    assert [read(folder / each)["weight"].sum() for each in ("", "ranks/2")] == [0, 2]
 
 
 def test_a_plain_model_keeps_both_names_of_a_tied_weight_and_its_integers(tmp_path):
