@@ -31,6 +31,7 @@ MODULES = {
     "rows": "rows",
     "replicas": "replicas",
     "variables": "variables",
+    "lost_node": "lost_node",
 }
 """In this order, those that share a cluster follow one another."""
 PROGRAMS = {

@@ -1,7 +1,7 @@
 """Kills a rank in mid-step, and measures what that costs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -68,17 +68,20 @@ def goodput(training: Training, periods_s: Sequence[float]) -> list[float]:
     return [100 * (b.number - a.number) * step_s / (b.at - a.at) for a, b in pairwise(marks)]
 
 
-def kill(training: Training, after: int) -> tuple[float, int]:
+def kill(
+    training: Training, after: int, strike: Callable[[], object] | None = None
+) -> tuple[float, int]:
     """SIGKILL a rank in mid-step. The seconds until it is a step further, and the steps repeated.
 
     Only the victim's steps count, since a survivor may still finish the step that was under way.
+    `strike` is another fault to inject in place of the kill.
     """
     last = first_beyond(training, after - 1)
     victim = training.trainer(VICTIM)
     step_s = median(gaps_s(victims_steps(training)))
     time.sleep(max(last.at + step_s / 2 - time.monotonic(), 0))
     killed_at = time.monotonic()
-    victim.kill()
+    (strike or victim.kill)()
     until(lambda: victims_steps(training)[-1].pid != victim.pid, "a new trainer", WAIT_S)
     reached = max(step.number for step in victims_steps(training) if step.pid == victim.pid)
     further = first_beyond(training, reached)

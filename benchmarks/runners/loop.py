@@ -29,11 +29,11 @@ class Loop:
         self.rank = torch.distributed.get_rank() if ddp else replica
         self._world_size = torch.distributed.get_world_size() if ddp else config["workers"]
         size = dict(config["size"] or {})
-        is_sharded = size.pop("is_sharded", False)
+        is_sharded, replicas = size.pop("is_sharded", False), size.pop("replicas", 1)
         self._problem = Real(load, self.rank, **size) if size else Toy()
         self.model = network = self._problem.network
         if is_sharded:
-            _shard(network, self._world_size)
+            _shard(network, self._world_size, replicas)
         elif ddp:
             self.model = DistributedDataParallel(network)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
@@ -86,10 +86,13 @@ class Loop:
         return saved["step"]
 
 
-def _shard(network: torch.nn.Sequential, world_size: int) -> None:
+def _shard(network: torch.nn.Sequential, world_size: int, replicas: int) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (world_size,))
+    if replicas > 1:
+        shape = replicas, world_size // replicas
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     for module in (*network[::2], network):
         fully_shard(module, mesh=mesh)
