@@ -2,11 +2,9 @@
 
 import logging
 import random
-import re
 import shutil
 import tempfile
 import warnings
-from collections import UserDict, UserList
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,17 +18,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from relight.integrations.lightning import Trainer
-from relight.integrations.lightning.inexact import digest
-from relight.training.session import Context, current, install
-from relight.training.state.trees import dotted, leaves
+from relight.training.session import Context, NotRescued, current, install
+from relight.training.state.checks.differences import differences
 from tests.training.ranks import FolderSession, Stopped, saved_steps
 
 ROWS = 12
-MAY_DIFFER = (
-    r"ModelCheckpoint.*\.(dirpath|\w+_model_path|best_k_models)"
-    r"|dataset_state\.examples_iterable|_main_snapshot\._base_seed"
-)
-"""Each attempt has its own folders, and a Hugging Face stream has several states for one place."""
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,
@@ -105,18 +97,16 @@ def one_cycle(model, optimizer):
 
 
 class Model(pl.LightningModule):
-    """Notes what each step and each epoch's end saw, in `trace`."""
+    """Notes what each step and each epoch's end saw, in the session."""
 
     def __init__(self, schedule=plateau, lr=0.05, sync=True):
         super().__init__()
         self.schedule, self.lr, self.sync = schedule, lr, sync
-        self.trace = UserList()  # a resume would warn that it has lost a list
         layers = nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
         self.network = nn.Sequential(*layers)
         self.error = torchmetrics.MeanAbsoluteError()
 
     def training_step(self, batch):
-        batch = batch["rows"] if isinstance(batch, UserDict) else batch
         batch = torch.cat(batch) if isinstance(batch, list) else batch
         outputs = self.network(torch.cat([batch, -batch]))[: len(batch), 0]
         loss = (outputs - batch[:, 1]).square().mean()
@@ -138,7 +128,7 @@ class Model(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": self.schedule(self, optimizer)}
 
     def note(self, *seen):
-        self.trace.append((self.global_step, self.current_epoch, *seen))
+        getattr(current(), "notes", []).append((self.global_step, self.current_epoch, *seen))
 
 
 @dataclass
@@ -148,8 +138,33 @@ class Outcome:
     warnings: list = field(default_factory=list)
     problems: list = field(default_factory=list)
     """What goes into the verdict on the resume."""
-    saved: dict = field(default_factory=dict)
-    """This rank's part of the last checkpoint, by file and key."""
+    last: Path | None = None
+    """The folder of the last checkpoint."""
+
+
+class RescuingSession(FolderSession):
+    """Before each update, its last rank writes what it would if another rank had just been killed.
+
+    The result goes into the folder `rescued`, and training goes on.
+    """
+
+    rescues = True
+
+    def offer_rescue(self, rescuer):
+        self.rescuer, self.record = rescuer, None
+
+    def record_step(self, step, record):
+        self.record = step, record
+
+    def before_update(self):
+        record, self.record = self.record, None
+        if all(records := self.gather(record)) and self.context.rank + 1 == len(records):
+            try:
+                files, metrics = self.rescuer.files([each for _, each in records])
+            except NotRescued as refusal:
+                self.problems.append(f"not rescued: {refusal}")
+            else:
+                FolderSession(self.folder / "rescued").save(files, record[0], metrics, True)
 
 
 def fit(
@@ -169,7 +184,7 @@ def fit(
     validation = val() if val else DataLoader(Rows(size=3), batch_size=3)
     trainer.fit(module, data, validation, ckpt_path=start, weights_only=False if unpickle else None)
     end = {
-        "weights": {key: value.tolist() for key, value in module.state_dict().items()},
+        "weights": {key: whole(value).tolist() for key, value in module.state_dict().items()},
         "metrics": {key: value.item() for key, value in trainer.callback_metrics.items()},
         "place": (trainer.global_step, trainer.current_epoch),
         "next_draw": noise(),
@@ -181,22 +196,25 @@ def fit(
     ):
         weights = torch.load(best, weights_only=False)["state_dict"]
         end["best"] = Path(best).name, {key: value.tolist() for key, value in weights.items()}
-    return Outcome(module.trace, end)
+    return Outcome(current().notes, end)
 
 
-def on_new_node(program, storage, **options):
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def on_new_node(program, storage, kind=FolderSession, **options):
     """One attempt in an empty working folder, on this process's rank. None if it was stopped."""
     context = Context()
     if dist.is_initialized():
         context = Context(rank=dist.get_rank(), world_size=dist.get_world_size())
         dist.barrier()
-    session, said = FolderSession(storage, context, **options), []
+    session, said = kind(storage, context, **options), []
     if dist.is_initialized():
         dist.barrier()
     handler = logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("relight").addHandler(handler)
-    session.note_problem = (problems := []).append
     install(session)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # many times quicker on a busy machine
@@ -210,16 +228,11 @@ def on_new_node(program, storage, **options):
         install(None)
         torch.set_num_threads(threads)
         logging.getLogger("relight").removeHandler(handler)
-    outcome.warnings, outcome.problems = said, problems
-    if session.saves:
-        outcome.saved = contents(storage / str(session.saves[-1][0]), context.rank)
+    outcome.warnings = [each for each in said if "also keeps" not in each]
+    outcome.problems = session.problems
+    if session.saves and context.rank == 0:
+        outcome.last = storage / str(session.saves[-1][0])
     return outcome
-
-
-def contents(checkpoint, rank):
-    names = [f"ranks/{rank}/resume.pt", *(["checkpoint.ckpt"] if rank == 0 else [])]
-    files = {name: torch.load(checkpoint / name, weights_only=False) for name in names}
-    return {key: leaf if type(leaf) is int else digest(leaf) for key, leaf in leaves(files)}
 
 
 def only(step, storage):
@@ -230,23 +243,28 @@ def only(step, storage):
     return copy
 
 
-def resumes(program, storage, which):
-    """The unbroken run, and by step the runs that went on from its checkpoints of these indices."""
-    unbroken = on_new_node(program, storage, every=1)
+def resumes(program, storage, which, rescued=()):
+    """The unbroken run, and by step the runs that went on from its checkpoints of these indices.
+
+    `rescued` has the indices among the steps that a survivor could have saved.
+    """
+    unbroken = on_new_node(program, storage, RescuingSession if rescued else FolderSession, every=1)
     if dist.is_initialized():
         dist.barrier()
-    steps = [saved_steps(storage)[index] for index in which]
-    return unbroken, {step: on_new_node(program, only(step, storage)) for step in steps}
+    assert all("has a new group" in each for each in unbroken.problems), unbroken.problems
+    starts = [(storage, index) for index in which] + [(storage / "rescued", i) for i in rescued]
+    steps = [(folder, saved_steps(folder)[index]) for folder, index in starts]
+    return unbroken, [(step, on_new_node(program, only(step, at))) for at, step in steps]
 
 
 def assert_exact(unbroken, resumed):
     assert resumed
-    for step, outcome in resumed.items():
+    for step, outcome in resumed:
         rest = unbroken.trace[len(unbroken.trace) - len(outcome.trace) :]
         assert outcome.warnings == outcome.problems == [], step
         assert all(at >= step for at, *_ in outcome.trace), f"step {step} was not resumed"
         assert outcome.trace == rest, step
         assert outcome.end == unbroken.end, step
-        differing = outcome.saved.items() ^ unbroken.saved.items() if outcome.saved else ()
-        keys = sorted({dotted(key) for key, _ in differing})
-        assert [key for key in keys if not re.search(MAY_DIFFER, key)] == [], step
+        if outcome.last:
+            names = {"checkpoint.ckpt"} & {file.name for file in outcome.last.iterdir()}
+            assert list(differences(names, unbroken.last, outcome.last, set())) == [], step

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-from collections import UserDict
 from functools import partial
 
 import lightning.pytorch as pl
@@ -12,9 +11,12 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from relight.training.session import current
 from tests.integrations.lightning_jobs import (
     ROWS,
     Model,
@@ -62,11 +64,6 @@ class OwnNoise(Rows):
         return sample(row, self.generator.random())
 
 
-def in_user_dict(samples):
-    """Like a tokenizer's batch, it cannot be loaded without pickled code, so it is not kept."""
-    return UserDict(rows=torch.stack(samples))
-
-
 def stateful(dataset, **options):
     return StatefulDataLoader(dataset, batch_size=3, **options)
 
@@ -90,10 +87,7 @@ def weighted():
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 LOADERS = {
     "shuffled": shuffled,
-    "workers": partial(shuffled, num_workers=2),
-    "quiet workers": lambda: DataLoader(Rows(False), 3, True, num_workers=1, prefetch_factor=1),
-    "own generators, workers": lambda: DataLoader(OwnNoise(), 3, num_workers=1, prefetch_factor=1),
-    "persistent": lambda: DataLoader(Rows(False), 3, shuffle=True, **PERSISTENT),
+    "persistent": lambda: shuffled(**PERSISTENT),
     "own generators": lambda: DataLoader(
         OwnNoise(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)
     ),
@@ -106,10 +100,9 @@ LOADERS = {
     "stateful, weighted": lambda: stateful(Rows(), sampler=weighted()),
     "stateful, workers": lambda: stateful(Rows(False), shuffle=True, num_workers=2),
     "stateful, noisy workers": lambda: stateful(Rows(), shuffle=True, num_workers=2),
-    "stateful, persistent": lambda: stateful(Rows(False), shuffle=True, **PERSISTENT),
+    "stateful, persistent": lambda: stateful(Rows(), shuffle=True, **PERSISTENT),
     "stateful stream": lambda: stateful(StatefulStream()),
     "stateful stream, workers": lambda: stateful(StatefulStream(), num_workers=2),
-    "stateful stream, objects": lambda: stateful(StatefulStream(), collate_fn=in_user_dict),
     "stateful, plain stream": lambda: stateful(Stream()),
     "hugging face": hugging_face,
     "hugging face, shuffled": partial(hugging_face, 4),
@@ -199,6 +192,12 @@ class Exporting(Model):
         checkpoint["state_dict"] = {k: v.half() for k, v in weights if "network.0" not in k}
 
 
+class WithoutBatchNorm(Model):
+    def __init__(self):
+        super().__init__(one_cycle)
+        del self.network[1]
+
+
 class Head(Model):
     def configure_optimizers(self):
         return torch.optim.Adam(self.network[1:].parameters())
@@ -211,6 +210,38 @@ class Unfreezes(callbacks.BaseFinetuning):
     def finetune_function(self, module, epoch, optimizer):
         if epoch == 1:
             self.unfreeze_and_add_param_group(module.network[0], optimizer)
+
+
+class Counting(Model):
+    """Keeps one count in an attribute, and through its hooks one that no attribute holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs, os.environ["BATCHES"] = [], "0"
+
+    def on_train_batch_end(self, output, *_):
+        self.outputs.append(output["loss"])
+        os.environ["BATCHES"] += "1"
+        self.note(sum(self.outputs).item(), os.environ["BATCHES"])
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["batches"] = os.environ["BATCHES"]
+
+    def on_load_checkpoint(self, checkpoint):
+        os.environ["BATCHES"] = checkpoint["batches"]
+
+
+class Shrinks(pl.Callback):
+    """Changes the model by a factor that it holds, and has no `state_dict`."""
+
+    factor = 1.0
+
+    def on_train_start(self, trainer, module):
+        self.first = module.network[3].weight.detach().clone()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.factor *= 0.9
+        module.network[3].weight.data.lerp_(self.first, self.factor)
 
 
 def watching(monitor="val_distance"):
@@ -245,12 +276,20 @@ PROGRAMS = {
     "fine-tuning": {"callbacks": lambda: [Unfreezes()], "model": Head, "max_epochs": 3},
     "weight averaging": {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)]},
     "exporting": {"model": Exporting},
+    "state in hooks": {"model": Counting},
+    "callback that changes the model": {"callbacks": lambda: [Shrinks()]},
+    "stochastic averaging": {
+        "callbacks": lambda: [callbacks.StochasticWeightAveraging(0.01, 2)],
+        "model": WithoutBatchNorm,
+        "max_epochs": 3,
+    },
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_each_kind_of_program_goes_on_as_if_unbroken(tmp_path, name):
-    unbroken, resumed = resumes(partial(fit, **PROGRAMS[name]), tmp_path, (2, 3, -1))
+def test_each_kind_of_program_goes_on_as_if_unbroken(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("BATCHES", "")
+    unbroken, resumed = resumes(partial(fit, **PROGRAMS[name]), tmp_path, (3, -1), rescued=[-2])
     if name.startswith("early stop"):
         assert unbroken.end["stopping"] == (2, 0)
         assert unbroken.end["best"][0] == "epoch=0-step=4.ckpt"
@@ -291,7 +330,11 @@ ON_RANKS = {
 
 def on_each_rank(storage):
     os.environ["OMP_NUM_THREADS"] = "1"  # or DDP's launcher would choose, in the first fit alone
-    return [resumes(partial(fit, **job), storage / name, (0, 2)) for name, job in ON_RANKS.items()]
+    # Ranks that have drifted apart cannot be rescued from one of them.
+    return [
+        resumes(partial(fit, **job), storage / name, [2], [] if name == "drifting" else [0])
+        for name, job in ON_RANKS.items()
+    ]
 
 
 def test_each_of_three_ranks_goes_on_as_if_unbroken(tmp_path):
@@ -306,6 +349,56 @@ def test_each_of_three_ranks_goes_on_as_if_unbroken(tmp_path):
         assert_exact(unbroken, resumed)
 
     alone = on_new_node(partial(fit, **ON_RANKS["drifting"]), only(3, tmp_path / "drifting"))
-    assert "lr_schedulers" in alone.warnings[0] and "differed by rank" in alone.warnings[0]
-    assert "on each of 3 workers, and has 4 on each of 1" in alone.warnings[1]
-    assert alone.end["place"] == (3 + 2 + 3 * 4, 5)
+    assert any("scheduler is each rank's own" in each for each in alone.problems)
+
+
+class Plain(pl.LightningModule):
+    """Has nothing that differs by rank, and can be sharded."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Linear(8, 1))
+
+    def configure_model(self):
+        if self.device_mesh:
+            fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        current().notes.extend((self.global_step, int(row)) for row in batch[:, 0])
+        return (self.network(batch)[:, 0] - batch[:, 1]).square().mean()
+
+    def validation_step(self, batch):
+        self.network(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def plain(is_sharded):
+    workers = current().context.world_size
+    strategy = ModelParallelStrategy(workers, 1) if is_sharded else "auto"
+    loader = partial(DataLoader, Rows(False, 24), 2, shuffle=True)
+    return fit(loader, Plain, strategy=strategy, val_check_interval=2)
+
+
+def unbroken_and_resumed(storage):
+    return [resumes(partial(plain, each), storage / str(each), [1, 3]) for each in (False, True)]
+
+
+def resumed_from(storages):
+    return [on_new_node(partial(plain, bool(index)), each) for index, each in enumerate(storages)]
+
+
+def test_fsdp2_resumes_exactly_and_a_resize_keeps_each_steps_samples(tmp_path):
+    before = on_ranks(partial(unbroken_and_resumed, tmp_path), tmp_path, 2)
+    for unbroken, resumed in itertools.chain(*before):
+        assert_exact(unbroken, resumed)
+    assert list((tmp_path / "True/3/shards/model").iterdir())
+
+    storages = [only(3, tmp_path / str(each)) for each in (False, True)]
+    [after] = on_ranks(partial(resumed_from, storages), tmp_path, 1)
+    for index, outcome in enumerate(after):
+        seen = sorted(each for rank in before for each in rank[index][0].trace if each[0] >= 3)
+        assert (sorted(outcome.trace), outcome.problems) == (seen, [])
+        assert "accumulate_grad_batches is 2 in place of 1" in outcome.warnings[0]
+        torch.testing.assert_close(outcome.end["weights"], before[0][index][0].end["weights"])

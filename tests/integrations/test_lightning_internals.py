@@ -4,8 +4,6 @@ import inspect
 
 import lightning.pytorch as pl
 import pytest
-import torch
-import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
@@ -30,7 +28,7 @@ def fitted(callback=None, **options):
         trainer.fit_loop.epoch_loop,
         internals.FitLoop(trainer, OwnFetcher),
     )
-    trainer.fit_loop.epoch_loop = epoch_loop
+    trainer.fit_loop.epoch_loop, epoch_loop.val_loop = epoch_loop, internals.ValLoop(trainer)
     trainer.fit(Model(), shuffled(), DataLoader(Rows(size=3), 3))
     return trainer
 
@@ -38,10 +36,11 @@ def fitted(callback=None, **options):
 @pytest.mark.parametrize(
     ("ours", "methods"),
     [
-        (loops.EpochLoop, "reset on_run_start on_advance_end"),
-        (loops.FitLoop, "skip setup_data run on_run_start on_run_end on_advance_start"),
-        (checkpoints.Checkpoints, "resume_start restore_optimizers_and_schedulers"),
-        (fetcher.Fetcher, "__iter__"),
+        (loops.EpochLoop, "reset on_run_start advance on_advance_end"),
+        (loops.ValLoop, "reset"),
+        (loops.FitLoop, "done setup_data on_run_start on_run_end on_advance_start"),
+        (checkpoints.Checkpoints, "resume_start"),
+        (fetcher.Fetcher, "setup __iter__ __next__"),
     ],
 )
 def test_the_methods_that_relight_overrides_are_still_there(ours, methods):
@@ -56,9 +55,9 @@ def test_the_loop_reads_with_the_given_fetcher_and_knows_its_loaders():
     seen = []
 
     def note(trainer, _):
-        loop = trainer.fit_loop
-        epochs = loop.train_loaders_epoch, loop.val_loaders_epoch
-        seen.append((type(loop.fetcher), epochs, len(loop.val_loaders), loop.is_reload_due))
+        loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+        epochs = loop.train_loaders_epoch, val_loop.loaders_epoch
+        seen.append((type(loop.fetcher), epochs, len(val_loop.loaders), loop.is_reload_due))
 
     noting = LambdaCallback(on_train_epoch_end=note)
     loop = fitted(noting, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit_loop
@@ -71,8 +70,8 @@ def test_the_loop_reads_with_the_given_fetcher_and_knows_its_loaders():
 def test_a_checkpoint_that_is_set_is_restored_and_the_restart_can_be_forgotten():
     trainer = fitted(max_steps=2)
     (connector := internals.Connector(trainer)).install()
-    connector.set_loaded("file", state := connector.dump_checkpoint())
-    assert connector.loaded is state and trainer.ckpt_path == "file"
+    connector.set_loaded(state := connector.dump_checkpoint())
+    assert connector.loaded is state
 
     loop = trainer.fit_loop
     loop.load_state_dict(state["loops"]["fit_loop"])
@@ -92,37 +91,23 @@ def test_only_a_tuners_finder_counts_as_tuning(tmp_path):
 
 def test_the_attributes_that_are_named_exist():
     assert set(internals.UNSAVED_OF_MODEL_CHECKPOINT) <= vars(ModelCheckpoint()).keys()
-    assert all(name in dir(Model()) + dir(shuffled()) for name in internals.BACK_REFERENCES)
+    averaging = pl.callbacks.WeightAveraging()
+    assert "_average_model" in vars(averaging)
 
 
-def test_a_loader_is_measured_and_skipped_without_being_read():
+def test_a_loader_is_measured_without_being_read():
     combined = CombinedLoader(DataLoader(rows := Rows(is_noisy=False), batch_size=3))
     internals.measure(combined)
-    assert len(combined) == 4
-    internals.skip_indices(iter(combined), 2)
-    assert rows.reads == 0 and next(combined)[0][0, 0] == 6
+    assert (len(combined), rows.reads) == (4, 0)
 
 
 def test_logged_sums_can_be_put_into_another_trainer():
-    saved = {}
-
-    def capture(trainer, *_):
-        saved.update(results=internals.results(trainer), logger=internals.logger_state(trainer))
-
-    module = fitted(LambdaCallback(on_train_batch_end=capture), max_steps=2).lightning_module
+    saved = []
+    capturing = LambdaCallback(on_train_batch_end=lambda at, *_: saved.append(internals.logged(at)))
+    module = fitted(capturing, max_steps=2).lightning_module
     other = pl.Trainer(accelerator="cpu", **QUIET)
-    internals.set_logger_state(other, saved["logger"])
-    for key, result in saved["results"].items():
-        internals.set_result(other, key, result, {"error": module.error})
-    loss = internals.results(other)["training_step.loss"]["state"]
+    other.strategy.connect(module)
+    internals.set_logged(other, saved[-1])
+    loss = internals.logged(other)[1]["training_step.loss"]["state"]
     assert loss.keys() == set(internals.RESULT_STATE) and loss["cumulated_batch_size"] == 6
     assert "loss" in other.callback_metrics
-
-
-def test_a_metric_goes_on_from_the_state_of_another():
-    one, other = torchmetrics.SumMetric(), torchmetrics.SumMetric()
-    one.update(torch.tensor(2.0))
-    other.update(torch.tensor(1.0))
-    assert other.compute() == 1
-    internals.set_metric_state(other, internals.metric_state(one))
-    assert (other.compute(), other.update_count) == (2, 1)

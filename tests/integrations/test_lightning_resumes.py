@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relight
 from relight.errors import CheckpointMismatch
-from relight.integrations.lightning import Trainer, fetcher
+from relight.integrations.lightning import Trainer
+from relight.training.data import reader
+from relight.training.session import current
 from relight.training.state.checks.differences import differences
 from tests.integrations.lightning_jobs import (
     QUIET,
@@ -37,6 +40,8 @@ from tests.integrations.lightning_jobs import (
 from tests.training.ranks import attempt, saved_steps
 
 pytestmark = pytest.mark.slow
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def resumed(storage, before, after=None, stop_at=2):
@@ -59,7 +64,7 @@ def test_a_save_passes_through_no_file(tmp_path, monkeypatch):
     assert "network.0.weight" in torch.load(tmp_path / "8/checkpoint.ckpt")["state_dict"]
 
 
-def test_a_plugin_with_its_own_format_writes_and_reads_lightnings_file(tmp_path):
+def test_a_plugin_with_its_own_format_does_not_hinder_a_resume(tmp_path):
     class Wrapping(TorchCheckpointIO):
         def save_checkpoint(self, checkpoint, path, storage_options=None):
             super().save_checkpoint({"wrapped": checkpoint}, path)
@@ -91,14 +96,13 @@ class WithHyperparameters(Model):
 
 @pytest.mark.parametrize("tokenizer", [None, Tokenizer()], ids=["a path", "any object"])
 def test_hyperparameters_of_any_class_are_kept_and_a_resume_unpickles_none(tmp_path, tokenizer):
-    model = WithHyperparameters(Path("data"), tokenizer)
-    assert on_new_node(partial(fit, model=lambda: model), tmp_path, stop_at=2) is None
-    model.trace.clear()
+    model = partial(WithHyperparameters, Path("data"))
+    assert on_new_node(partial(fit, model=partial(model, tokenizer)), tmp_path, stop_at=2) is None
     loads = Tokenizer.loads
-    model.hparams["tokenizer"] = None  # Lightning itself copies them at the start of a fit
-    outcome = on_new_node(partial(fit, model=lambda: model), tmp_path)
+    outcome = on_new_node(partial(fit, model=partial(model, None)), tmp_path)
 
-    assert (outcome.trace[0][-1], outcome.trace[1][0]) == (Path("data"), 2)
+    assert (outcome.trace[0][-1], outcome.trace[3][0]) == (Path("data"), 2)
+    assert relight.State.read(tmp_path / "2", "model").keys() == model(None).state_dict().keys()
     assert (outcome.warnings, Tokenizer.loads) == ([], loads)
     served = WithHyperparameters.load_from_checkpoint(
         tmp_path / "2/checkpoint.ckpt", weights_only=False
@@ -116,7 +120,7 @@ def test_a_state_that_needs_pickled_code_is_refused_unless_that_is_allowed(tmp_p
         on_new_node(program, tmp_path)
     assert saved_steps(tmp_path) == []
     on_new_node(partial(program, unpickle=True), tmp_path)
-    with pytest.raises(CheckpointMismatch, match=r"collections\.UserList.*weights_only=False"):
+    with pytest.raises(CheckpointMismatch, match=r"callbacks is pickled.*weights_only=False"):
         on_new_node(program, tmp_path)
     allowed = on_new_node(partial(program, unpickle=True, max_epochs=3), tmp_path)
     assert (allowed.trace[0][0], allowed.warnings) == (8, [])
@@ -130,7 +134,7 @@ def rewrite(file, change):
 DAMAGE = {
     "network.3.bias": lambda state: state["state_dict"]["network.3.bias"].add_(1),
     "network.1.running_var": lambda state: state["state_dict"]["network.1.running_var"].add_(1),
-    "state.2.exp_avg": lambda state: state["optimizer_states"][0]["state"][2]["exp_avg"].add_(1),
+    "2.exp_avg": lambda state: state["optimizer_states"][0]["state"][2]["exp_avg"].add_(1),
 }
 
 
@@ -154,22 +158,10 @@ def test_a_tensor_that_is_not_restored_as_it_was_saved_is_named(tmp_path, tensor
     with pytest.raises(CheckpointMismatch, match=f"tensor {tensor} differs"):
         on_new_node(program, tmp_path)
 
-    rewrite(tmp_path / "2/ranks/0/resume.pt", lambda own: own.pop("checksums"))
-    assert on_new_node(program, tmp_path).end["place"] == (4, 1)
-
 
 def test_weights_in_double_precision_are_not_rounded_by_a_resume(tmp_path):
-    unbroken, later = resumes(partial(fit, precision="64-true"), tmp_path, [2])
-    assert (later[3].end, later[3].problems) == (unbroken.end, [])
-
-
-def test_a_load_hook_that_changes_a_weight_is_a_problem_and_no_error(tmp_path):
-    class Changing(WithoutMetric):
-        def on_load_checkpoint(self, checkpoint):
-            checkpoint["state_dict"]["network.3.bias"] = torch.zeros(1)
-
-    [problem] = resumed(tmp_path, partial(fit, model=Changing, max_epochs=1)).problems
-    assert "network.3.bias differs" in problem
+    unbroken, [(_, later)] = resumes(partial(fit, precision="64-true"), tmp_path, [2])
+    assert (later.end, later.problems) == (unbroken.end, [])
 
 
 @pytest.mark.parametrize("schedule", [plateau, one_cycle])
@@ -180,7 +172,7 @@ def test_a_changed_learning_rate_takes_effect_and_the_schedule_keeps_its_place(t
     before, after = (partial(fit, model=partial(Model, schedule, lr)) for lr in (0.05, 0.01))
     changed = resumed(tmp_path / "changed", before, after)
     assert rates(changed) == pytest.approx(rates(on_new_node(after, tmp_path / "unbroken"))[2:])
-    assert "Adam has changed" in changed.warnings[0]
+    assert "optimizer has changed" in changed.warnings[0]
 
 
 def test_a_higher_max_steps_goes_on_with_the_epoch_that_the_lower_had_ended(tmp_path):
@@ -193,19 +185,27 @@ def test_a_higher_max_steps_goes_on_with_the_epoch_that_the_lower_had_ended(tmp_
 
 @pytest.mark.parametrize(
     ("kind", "data", "reads"),
-    [(DataLoader, Rows, 2), (StatefulDataLoader, Rows, 1), (StatefulDataLoader, StatefulStream, 0)],
+    [(DataLoader, Rows, 1), (StatefulDataLoader, Rows, 1), (StatefulDataLoader, StatefulStream, 1)],
 )
 def test_a_resume_does_not_load_the_batches_that_are_done(tmp_path, kind, data, reads):
-    """A plain loader gives its first again, and the last of a stream was already read ahead."""
     dataset = data()
     before = partial(fit, lambda: kind(data(), 3), max_epochs=1)
     resumed(tmp_path, before, partial(fit, lambda: kind(dataset, 3), max_epochs=1), stop_at=3)
     assert dataset.reads == 3 * reads
 
 
-class Unseeded(Rows):
-    def __getitem__(self, row):
-        return super().__getitem__(row) + int.from_bytes(os.urandom(3)) / 2**24
+class Unseeded(Stream):
+    def __iter__(self):
+        return (row + int.from_bytes(os.urandom(3)) / 2**24 for row in super().__iter__())
+
+
+class CountsItsEpochs(Stream):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return super().__iter__()
 
 
 class TakesAnIterator(Model):
@@ -222,26 +222,35 @@ class TakesAnIterator(Model):
 
 INEXACT = {
     "over Unseeded gave other batches": {"loader": lambda: DataLoader(Unseeded(), 3)},
-    "persistent workers of the DataLoader over Rows draw": {
-        "loader": partial(shuffled, num_workers=1, persistent_workers=True)
+    "counts the epochs in its persistent workers": {
+        "loader": lambda: DataLoader(CountsItsEpochs(), 3, num_workers=1, persistent_workers=True)
     },
-    "over Stream leaves out its dataset": {"loader": lambda: StatefulDataLoader(Stream(), 3)},
+    "state that leaves out its dataset": {"loader": lambda: StatefulDataLoader(Stream(), 3)},
     "takes `dataloader_iter`": {"model": TakesAnIterator},
 }
 
 
 @pytest.mark.parametrize("message", INEXACT)
 def test_a_resume_that_cannot_be_exact_says_why(tmp_path, monkeypatch, message):
-    monkeypatch.setattr(fetcher, "MAX_REREAD_BATCHES", 1 if "leaves out" in message else 9)
+    monkeypatch.setattr(reader, "MAX_REREAD_BATCHES", 1 if "leaves out" in message else 9)
     outcome = resumed(tmp_path, partial(fit, **INEXACT[message]), stop_at=6)
     assert message in outcome.warnings[0] and message in outcome.problems[0]
     assert (outcome.trace[0][0], outcome.end["place"]) == (6, (8, 2))
 
 
-def test_data_of_another_size_goes_on_as_far_into_the_epoch(tmp_path):
+def test_data_of_another_size_goes_on_after_as_many_samples(tmp_path):
     outcome = resumed(tmp_path, fit, partial(fit, lambda: DataLoader(Rows(False, 24), 3)))
-    assert "had 4 batches on each of 1 workers, and has 8" in outcome.warnings[0]
-    assert (outcome.trace[0][2][0][0], outcome.end["place"]) == (12, (2 + 4 + 8, 2))
+    assert "had 4 batches on each of 1 workers, and has 8" in outcome.problems[0]
+    assert (outcome.trace[0][2][0][0], outcome.end["place"]) == (6, (8 + 8, 2))
+
+
+def test_a_step_that_is_done_again_replaces_the_file_that_it_wrote(tmp_path):
+    def program():
+        keeping = ModelCheckpoint(tmp_path / "own", "{step}", save_top_k=-1, save_last=True)
+        return fit(callbacks=lambda: [keeping], enable_checkpointing=True)
+
+    assert_exact(*resumes(program, tmp_path, [2]))
+    assert sorted(os.listdir(tmp_path / "own")) == ["last.ckpt", "step=4.ckpt", "step=8.ckpt"]
 
 
 def test_models_that_were_kept_on_a_lost_disk_are_named(tmp_path):
@@ -249,7 +258,8 @@ def test_models_that_were_kept_on_a_lost_disk_are_named(tmp_path):
         return [ModelCheckpoint(monitor="val_distance", save_top_k=3)]
 
     program = partial(fit, callbacks=keeping, enable_checkpointing=True)
-    [warning] = resumed(tmp_path, program, stop_at=8).problems
+    on_new_node(program, tmp_path)
+    [warning] = on_new_node(program, tmp_path).problems
     assert "step=8.ckpt" in warning and "step=4.ckpt" not in warning
 
 
@@ -262,22 +272,22 @@ def test_check_passes_over_paths_and_times_but_not_weights(tmp_path):
     on_new_node(partial(program, 0.05), tmp_path / "unbroken")
     resumed(tmp_path / "same", partial(program, 0.05), stop_at=6)
     on_new_node(partial(program, 0.01), tmp_path / "other")
-    names = {"checkpoint.ckpt", "best/0.ckpt", "ranks/0/resume.pt"}
+    names = {str(each.relative_to(tmp_path / "same/8")) for each in tmp_path.glob("same/8/**/*.*")}
     same, other = (
         list(differences(names, tmp_path / "unbroken/8", tmp_path / run / "8", set()))
         for run in ("same", "other")
     )
     assert same == []
-    assert other[1][:2] == ("checkpoint.ckpt", "state_dict.network.0.weight")
+    assert ("checkpoint.ckpt", "state_dict.network.0.weight") in [each[:2] for each in other]
 
 
 def test_the_trials_of_a_tuner_neither_save_nor_resume(tmp_path):
     def program():
         trainer, model = Trainer(max_epochs=2, **QUIET), Model()
         Tuner(trainer).lr_find(model, shuffled(), num_training=3, update_attr=False)
-        model.trace.clear()
+        current().notes.clear()
         trainer.fit(model, shuffled())
-        return [seen[0] for seen in model.trace if len(seen) > 3]
+        return [seen[0] for seen in current().notes if len(seen) > 3]
 
     with chdir(tmp_path):
         assert attempt(program, tmp_path, stop_at=2)[0] is None
@@ -312,29 +322,22 @@ def test_a_pass_that_lightning_began_in_mid_epoch_is_resumed_exactly(tmp_path):
     plain = partial(fit, trainer=pl.Trainer, callbacks=lambda: [keeping], enable_checkpointing=True)
     on_new_node(plain, tmp_path / "plain")
     unbroken, later = resumes(partial(fit, start=tmp_path / "step=5.ckpt"), tmp_path / "run", [0])
-    assert (unbroken.trace[0][0], list(later)) == (5, [6])
+    assert (unbroken.trace[0][0], later[0][0]) == (5, 6)
     assert_exact(unbroken, later)
 
 
-class Counting(Model):
-    def __init__(self):
-        super().__init__()
-        self.batches, self.outputs, self.kept = 0, [], 0
+def test_a_checkpoint_of_the_last_release_resumes_and_takes_a_changed_rate(tmp_path):
+    """That release stopped this program after step 6."""
 
-    def on_train_batch_end(self, output, *_):
-        self.batches, self.kept = self.batches + 1, self.kept + 1
-        self.outputs.append(output)
+    def from_release(name, **options):
+        storage = shutil.copytree(FIXTURES / "lightning-release", tmp_path / name)
+        return on_new_node(partial(fit, **options), storage)
 
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["kept"] = self.kept
-
-    def on_load_checkpoint(self, checkpoint):
-        self.kept = checkpoint["kept"]
-
-
-def test_attributes_that_training_changed_and_nothing_saved_are_named(tmp_path):
-    [warning] = resumed(tmp_path, partial(fit, model=Counting)).problems
-    assert "changed Counting.batches, Counting.outputs, which no checkpoint holds" in warning
+    unbroken, outcome = on_new_node(fit, tmp_path / "unbroken"), from_release("same")
+    assert (outcome.trace, outcome.end) == (unbroken.trace[7:], unbroken.end)
+    assert ["from an earlier release" in each for each in outcome.problems] == [True]
+    changed = from_release("changed", model=partial(Model, lr=0.005))
+    assert changed.trace[0][-1] == pytest.approx(outcome.trace[0][-1] / 10)
 
 
 def test_a_second_fit_warns_and_callbacks_keep_their_indices(tmp_path, caplog):
@@ -355,7 +358,10 @@ def test_data_that_leaves_out_its_consumed_rows_is_not_skipped_as_well(tmp_path)
             while rows:
                 yield torch.stack([sample(rows.popleft()) for _ in range(2)])
 
-    program = partial(fit, Consumed, max_epochs=1)
+    def program():
+        current().has_datasets = True
+        return fit(Consumed, max_epochs=1)
+
     assert on_new_node(program, tmp_path, stop_at=2) is None
     (tmp_path / "2/_datasets").mkdir()
     (tmp_path / "2/_datasets/train").touch()

@@ -1,17 +1,12 @@
 """A Lightning `Trainer` that resumes exactly, and saves and reports through relight.
 
 Lightning takes its own checkpoints inside hooks, so a resume has to guess what was left undone.
-This `Trainer` saves only between two steps or two epochs, and resumes at exactly that point. Beside
-Lightning's checkpoint file, each rank stores the state that the file lacks.
+This `Trainer` has an `Engine` keep its state between two steps, and resumes at exactly that point.
 
-`loops` decides when to save and directs a resume. `checkpoints` writes and reads the checkpoints,
-in the format of `files`. `fetcher` returns to the saved place in the data, with the help of
-`loaders` and `randomness`. `reports` passes logged metrics on to the controller.
-
-Five modules add to a checkpoint: `ranks` the state that differs by rank, `logged` the running
-metrics, `set_up` the changes to the model and optimizers, `kept_models` the best models, and
-`weights` the live weights, which it also verifies. `attributes` and `inexact` warn of what a resume
-loses. Lightning has no public API for this, and `internals` holds all use of its private names.
+`loops` tells the engine when a step ends, and directs a resume. `checkpoints` tells it which
+objects exist, and writes `checkpoint.ckpt` from those and from `extras`. `fetcher` reads the data,
+`kept_models` carries the files of `ModelCheckpoint`, `reports` passes on the logged metrics, and
+`released` reads the checkpoints of earlier releases. `internals` has Lightning's private names.
 """
 
 import re
@@ -40,7 +35,7 @@ class Trainer(pl.Trainer):
     callbacks: list[pl.Callback]
 
     def __init__(self, **options: Any) -> None:
-        _refuse_if_sharded(options.get("strategy", "auto"))
+        _refuse_if_unsupported(options.get("strategy", "auto"))
         context = calls.context()
         device = context.device
         devices = 1 if device.type == "cpu" else [device.index or 0]
@@ -56,9 +51,13 @@ class Trainer(pl.Trainer):
             # Lightning counts replicas as devices times nodes, which uneven nodes would break.
             self.strategy.parallel_devices = [device] * context.world_size
         self.callbacks.append(reports := Reports())
-        self._checkpoints = Checkpoints(self)
-        self._checkpoints.install()
-        self.fit_loop = FitLoop(self, self._checkpoints, reports)
+        self.fit_loop = self._loop = FitLoop(self, Checkpoints(self), reports)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
+        """A run that has shrunk to one worker keeps its `DistributedSampler`, and so its order."""
+        alone = {"num_replicas": 1, "rank": 0} if hasattr(self.strategy, "is_distributed") else None
+        return super().distributed_sampler_kwargs or alone
 
     def fit(
         self,
@@ -70,22 +69,19 @@ class Trainer(pl.Trainer):
         weights_only: bool | None = None,
     ) -> None:
         """Train, or resume. `ckpt_path` is used only until the run has its own checkpoint."""
-        self._checkpoints.begin_fit(may_unpickle=weights_only is False)
         if not any(map(internals.is_tuning, self.callbacks)):
             _warn_of_second_fit()
-            self.callbacks.insert(0, self._checkpoints.set_up)
-            if self.global_step == 0 and (checkpoint := calls.restore()):
-                ckpt_path = self._checkpoints.resume_from(checkpoint)
+            ckpt_path = self._loop.begin_fit(ckpt_path, may_unpickle=weights_only is False)
         super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
 
 
-def _refuse_if_sharded(strategy: object) -> None:
+def _refuse_if_unsupported(strategy: object) -> None:
     kind = type(strategy)
     names = [strategy] if isinstance(strategy, str) else [base.__name__ for base in kind.__mro__]
-    if any(re.search("deepspeed|fsdp|modelparallel", name, re.IGNORECASE) for name in names):
+    if any(re.search("deepspeed|fsdp", name, re.IGNORECASE) for name in names):
         current().mistake(
             f"relight's Lightning Trainer cannot save the shards of the strategy {names[0]}. Use "
-            "ddp, or fully_shard with State, or Lightning's own Trainer under `relight launch`."
+            "ddp, or ModelParallelStrategy, or Lightning's own Trainer under `relight launch`."
         )
 
 

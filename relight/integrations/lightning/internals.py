@@ -1,4 +1,4 @@
-"""Every private name of Lightning and torchmetrics that relight relies on, and its patches of them.
+"""Every private name of Lightning that relight relies on, and its patches of them.
 
 Lightning has no public way to save between two steps and resume there, so relight replaces its
 loops, its fetcher and its checkpoint connector with subclasses of the classes here. That is why the
@@ -6,19 +6,21 @@ loops, its fetcher and its checkpoint connector with subclasses of the classes h
 `tests/integrations/test_lightning_internals.py`.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
-from lightning.pytorch.loops import fetchers, fit_loop, training_epoch_loop
+from lightning.pytorch.loops import evaluation_loop, fetchers, fit_loop, training_epoch_loop
 from lightning.pytorch.trainer.connectors import checkpoint_connector
 from lightning.pytorch.trainer.connectors.logger_connector import result
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import combined_loader
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
-from torchmetrics import Metric
+
+from relight.training.session import not_exact
 
 DataFetcher = fetchers._DataFetcher
 PrefetchingFetcher = fetchers._PrefetchDataFetcher
@@ -32,8 +34,8 @@ UNSAVED_OF_MODEL_CHECKPOINT = (
     "_defer_save_until_validation",
 )
 """The attributes of a `ModelCheckpoint` that its `load_state_dict` does not restore."""
-BACK_REFERENCES = ("_iterator", "trainer", "_trainer")
-"""The attributes that lead from a loader to its iterator, and from a module to its trainer."""
+OWN_ATTRIBUTES = {*vars(pl.LightningModule()), "_hparams_initial", "_average_model"}
+"""What Lightning keeps in a module or a callback, and either makes again or saves by itself."""
 LOGGER_STATE = (
     "_callback_metrics",
     "_logged_metrics",
@@ -50,9 +52,6 @@ def is_tuning(callback: pl.Callback) -> bool:
     return isinstance(callback, BatchSizeFinder | LearningRateFinder) and callback._early_exit
 
 
-# The checkpoint connector and the loops.
-
-
 class Connector(checkpoint_connector._CheckpointConnector):
     def install(self) -> None:
         """Replace the trainer's own checkpoint connector with this one."""
@@ -63,9 +62,23 @@ class Connector(checkpoint_connector._CheckpointConnector):
         """The checkpoint that is being restored."""
         return self._loaded_checkpoint
 
-    def set_loaded(self, file: Any, checkpoint: dict[str, Any]) -> None:
-        """Do what `resume_start` does, with a checkpoint that has been read already."""
-        self._ckpt_path, self._loaded_checkpoint = file, checkpoint
+    def set_loaded(self, checkpoint: dict[str, Any]) -> None:
+        self._loaded_checkpoint = checkpoint
+
+
+class ValLoop(evaluation_loop._EvaluationLoop):
+    def __init__(self, trainer: pl.Trainer) -> None:
+        stage = RunningStage.VALIDATING
+        super().__init__(trainer, TrainerFn.FITTING, stage, verbose=False, inference_mode=False)
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [] if self._combined_loader is None else self._combined_loader.flattened
+
+    @property
+    def loaders_epoch(self) -> float:
+        """The epoch in which Lightning last requested the validation loaders."""
+        return self._last_val_dl_reload_epoch
 
 
 class FitLoop(fit_loop._FitLoop):
@@ -95,22 +108,9 @@ class FitLoop(fit_loop._FitLoop):
         self._combined_loader = None
 
     @property
-    def val_loaders(self) -> list[Any] | None:
-        combined = self.epoch_loop.val_loop._combined_loader
-        return None if combined is None else combined.flattened
-
-    @property
     def train_loaders_epoch(self) -> float:
         """The epoch in which Lightning last requested the training loaders."""
         return self._last_train_dl_reload_epoch
-
-    @property
-    def val_loaders_epoch(self) -> float:
-        return self.epoch_loop.val_loop._last_val_dl_reload_epoch
-
-    @val_loaders_epoch.setter
-    def val_loaders_epoch(self, epoch: float) -> None:
-        self.epoch_loop.val_loop._last_val_dl_reload_epoch = epoch
 
     def end_own_restart(self) -> None:
         """Clear this loop's `restarting` flag. The public setter also clears the inner loops'."""
@@ -123,56 +123,33 @@ class FitLoop(fit_loop._FitLoop):
             loop.on_iteration_done()
 
 
-# Loaders.
-
-
 def measure(combined: CombinedLoader) -> None:
     """Make `len(combined)` work, without starting a loader as `iter(combined)` would."""
     kind = combined_loader._SUPPORTED_MODES[combined._mode]["iterator"]
     combined._iterator = kind(combined.flattened, combined.limits)
 
 
-def skip_indices(combined: CombinedLoader, count: int) -> None:
-    """Advance the only `DataLoader`'s sampler by `count` batches, without loading any samples."""
-    [iterator] = combined._iterator.iterators  # type: ignore[union-attr]
-    for _ in range(count):
-        iterator._next_index()  # type: ignore[union-attr]
+def logged(trainer: pl.Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the last logged values, and this epoch's running sums. Lightning saves neither."""
+    latest = {name: getattr(trainer._logger_connector, name) for name in LOGGER_STATE}
+    sums = trainer.fit_loop.epoch_loop._results.items()
+    return latest, {key: _captured(each) for key, each in sums}
 
 
-# Running metrics.
-
-
-def logger_state(trainer: pl.Trainer) -> dict[str, Any]:
-    return {name: getattr(trainer._logger_connector, name) for name in LOGGER_STATE}
-
-
-def set_logger_state(trainer: pl.Trainer, state: dict[str, Any]) -> None:
-    vars(trainer._logger_connector).update(state)
-
-
-def metric_state(metric: Metric) -> dict[str, Any]:
-    return {**metric.metric_state, "_update_count": metric.update_count}
-
-
-def set_metric_state(metric: Metric, state: dict[str, Any]) -> None:
-    # The state is copied, since a collection's metrics share tensors and each would add to them.
-    vars(metric).update(copy.deepcopy(state), _computed=None)
-
-
-def results(trainer: pl.Trainer) -> dict[str, Any]:
-    """Return what `self.log` has accumulated in this epoch's training steps, as plain data."""
-    return {key: _captured(each) for key, each in trainer.fit_loop.epoch_loop._results.items()}
-
-
-def set_result(trainer: pl.Trainer, key: str, saved: Any, metrics: dict[str, Metric]) -> None:
-    """Restore one entry of `results`. The entry may refer to one of the module's `metrics`."""
-    meta = result._Metadata(**saved["meta"])
-    meta.sync = result._Sync(trainer.strategy.reduce, **saved["sync"])
-    rebuilt = result._ResultMetric(meta, saved["is_tensor"]).to(trainer.strategy.root_device)
-    vars(rebuilt).update(saved["state"])
-    if not rebuilt.is_tensor:
-        rebuilt.value = metrics[saved["meta"]["metric_attribute"]]
-    trainer.fit_loop.epoch_loop._results[key] = rebuilt
+def set_logged(trainer: pl.Trainer, saved: Any) -> None:
+    latest, sums = move_data_to_device(saved, trainer.strategy.root_device)
+    vars(trainer._logger_connector).update(latest)
+    modules = dict(trainer.lightning_module.named_modules())
+    for key, each in sums.items():
+        meta = result._Metadata(**each["meta"])
+        meta.sync = result._Sync(trainer.strategy.reduce, **each["sync"])
+        rebuilt = result._ResultMetric(meta, each["is_tensor"]).to(trainer.strategy.root_device)
+        vars(rebuilt).update(each["state"])
+        if each["has_own_group"]:
+            not_exact(f"the metric {key} has a sync_dist_group, so its sum starts again.")
+        elif rebuilt.is_tensor or meta.metric_attribute in modules:
+            rebuilt.value = rebuilt.value if rebuilt.is_tensor else modules[meta.metric_attribute]  # type: ignore[assignment, index]
+            trainer.fit_loop.epoch_loop._results[key] = rebuilt
 
 
 def _captured(logged: result._ResultMetric) -> dict[str, Any]:

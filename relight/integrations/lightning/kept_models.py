@@ -5,10 +5,9 @@ callbacks' best models, and a resume copies them back and corrects the paths in 
 """
 
 import functools
-import io
-import mmap
 import os
 import shutil
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -16,63 +15,90 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from relight.integrations.lightning import internals
-from relight.training.session import Checkpoint, Writer, not_exact
+from relight.training import pieces
+from relight.training.session import NotRescued, Writer, current, not_exact
 
+FILE = "checkpoint.ckpt"
 FOLDER = "<dirpath>"
 """Stands for a callback's `dirpath` in the paths that `capture` returns."""
 
 
 def capture(trainer: pl.Trainer) -> dict[str, Any]:
-    """Return the attributes of each callback that Lightning does not restore."""
-    unsaved = internals.UNSAVED_OF_MODEL_CHECKPOINT
-    return {
-        each.state_key: _moved({key: getattr(each, key) for key in unsaved}, each.dirpath, FOLDER)
-        for each in _callbacks(trainer)
-    }
+    """Return what Lightning does not restore of each callback, and which files it has written."""
+    found = {}
+    for each in _callbacks(trainer):
+        unsaved = {key: getattr(each, key) for key in internals.UNSAVED_OF_MODEL_CHECKPOINT}
+        found[each.state_key] = _moved(unsaved, each.dirpath, FOLDER) | {
+            "best": each.best_model_path if each.monitor else "",
+            "files": _files_in(each.dirpath, (each, unsaved[internals.LAST_STEP_SAVED])),
+        }
+    return found
 
 
-def best_files(trainer: pl.Trainer) -> dict[str, Writer]:
+def best_files(saved: dict[str, Any], *, is_rescue: bool) -> dict[str, Writer]:
     """Return a writer for each monitoring callback's best model, which a resume cannot recreate."""
-    return {
-        _stored_name(number): functools.partial(_write, Path(callback.best_model_path))
-        for number, callback in enumerate(_callbacks(trainer))
-        if callback.monitor and os.path.isfile(callback.best_model_path)
-    }
+    writers: dict[str, Writer] = {}
+    for number, each in enumerate(saved.values()):
+        if os.path.isfile(each["best"]):
+            # The file is opened now, since the callback may delete it while it is being copied.
+            source = Path(each["best"]).open("rb")  # noqa: SIM115
+            writers[_stored_name(number)] = write = functools.partial(pieces.copy_open_file, source)
+            weakref.finalize(write, source.close)
+        elif is_rescue and each["best"] in each["files"]:
+            raise NotRescued(f"the best model {each['best']} is gone, or is on another node")
+    return writers
 
 
 def relocate(trainer: pl.Trainer, loaded: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Point the saved states to this attempt's folders, or the callbacks would discard them.
+    """Bring the files and the saved states to this attempt's folders.
 
     The default folder changes in each attempt, because it includes the logger's version.
     """
-    for callback in _callbacks(trainer):
-        if state := loaded["callbacks"].get(callback.state_key):
-            folder = callback.dirpath
-            vars(callback).update(_moved(saved.get(callback.state_key, {}), FOLDER, folder))
-            loaded["callbacks"][callback.state_key] = _moved(state, state["dirpath"], folder)
-
-
-def restore_files(
-    trainer: pl.Trainer, loaded: Any, saved: dict[str, Any], checkpoint: Checkpoint, newest: Path
-) -> None:
-    """Restore the files that the saved states name. `newest` is the checkpoint's Lightning file."""
     for number, callback in enumerate(_callbacks(trainer)):
-        state, best = loaded["callbacks"].get(callback.state_key), _stored_name(number)
-        if not state or "://" in str(callback.dirpath):
+        if not (state := loaded["callbacks"].get(callback.state_key)):
             continue
-        saved_at = saved[callback.state_key][internals.LAST_STEP_SAVED]
-        is_current = saved_at == checkpoint.step and newest.is_file()
-        for old in _paths(state):
-            new = Path(_moved(old, state["dirpath"], callback.dirpath))
-            if old == state["best_model_path"] and best in checkpoint.files:
-                # An existing file is overwritten, since steps after the save may have rewritten it.
-                _copy(checkpoint.fetch([best]) / best, new)
-            elif new.exists():
-                continue
-            elif os.path.isfile(old):
-                _copy(Path(old), new)
-            elif is_current and (old == state["last_model_path"] or not callback.monitor):
-                _copy(newest, new)
+        own = _moved(saved[callback.state_key], FOLDER, callback.dirpath)
+        vars(callback).update({key: own[key] for key in internals.UNSAVED_OF_MODEL_CHECKPOINT})
+        loaded["callbacks"][callback.state_key] = _moved(state, state["dirpath"], callback.dirpath)
+        if trainer.is_global_zero and "://" not in str(callback.dirpath):
+            _restore_files(callback, state, _stored_name(number))
+        if "files" in own and state["dirpath"] == callback.dirpath:
+            stale = {*_files_in(callback.dirpath, object())} - {*own["files"]}
+            _overwrite(callback, trainer.strategy.broadcast(stale))
+
+
+def _restore_files(callback: ModelCheckpoint, state: dict[str, Any], best: str) -> None:
+    checkpoint = current().restore()
+    assert checkpoint
+    is_current = getattr(callback, internals.LAST_STEP_SAVED) == checkpoint.step
+    for old in _paths(state):
+        new = Path(_moved(old, state["dirpath"], callback.dirpath))
+        is_newest = is_current and (old == state["last_model_path"] or not callback.monitor)
+        if old == state["best_model_path"] and best in checkpoint.files:
+            # An existing file is overwritten, since steps after the save may have rewritten it.
+            _copy(checkpoint.fetch([best]) / best, new)
+        elif not new.exists() and os.path.isfile(old):
+            _copy(Path(old), new)
+        elif not new.exists() and is_newest and FILE in checkpoint.files:
+            _copy(checkpoint.fetch([FILE]) / FILE, new)
+
+
+def _overwrite(callback: ModelCheckpoint, stale: set[str]) -> None:
+    """Have the steps that are done again replace the files that they wrote, and not add `-v1`."""
+
+    def file_exists(filepath: Any, trainer: pl.Trainer) -> bool:
+        is_stale = filepath in stale
+        stale.discard(filepath)
+        return not is_stale and type(callback).file_exists(callback, filepath, trainer)
+
+    vars(callback).update({"file_exists": file_exists} if stale else {})
+
+
+@functools.lru_cache(maxsize=16)
+def _files_in(folder: Any, version: object) -> list[str]:
+    """List a local folder. It is read again only for another `version`, and not at every step."""
+    names = os.listdir(folder) if os.path.isdir(folder or "") else []
+    return [os.path.join(folder, name) for name in names]
 
 
 def warn_of_lost_files(trainer: pl.Trainer) -> None:
@@ -106,13 +132,6 @@ def _moved(value: Any, old: Any, new: Any) -> Any:
     if isinstance(value, str) and f"{value}/".startswith(f"{old}/"):
         return f"{new}{value.removeprefix(str(old))}"
     return value
-
-
-def _write(file: Path, stream: io.RawIOBase) -> None:
-    """Write a file through a memory map, since reading it would copy it twice."""
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-    with file.open("rb") as source, mmap.mmap(source.fileno(), 0, flags, mmap.PROT_READ) as data:
-        stream.write(data)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -1,259 +1,266 @@
-"""Lightning's training loops, changed to save between steps or epochs and to resume there.
+"""Lightning's training loops, changed to pass the engine's boundaries and to resume at them.
 
-At those points nothing is half done, so a resume needs none of Lightning's logic for restarts.
-`FitLoop` turns that logic off, restores the state, and enters the loops as if they had never been
-left. It has `checkpoints` write each save, and `fetcher` find the place in the data.
+A step has a boundary after its batch's hooks, another after a validation, and another after the
+epoch's end. Nothing is half done there, so a resume needs none of Lightning's logic for restarts.
+`FitLoop` turns that logic off, and enters the loops as if they had never been left.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.nn.parallel import DistributedDataParallel
+from lightning.pytorch.callbacks import LambdaCallback
 
-from relight.integrations.lightning import internals, kept_models, loaders, logged, randomness
-from relight.integrations.lightning.checkpoints import Checkpoints, Progress
-from relight.integrations.lightning.fetcher import Fetcher
-from relight.integrations.lightning.inexact import warn
+from relight.integrations.lightning import internals, kept_models
+from relight.integrations.lightning.checkpoints import Checkpoints
+from relight.integrations.lightning.fetcher import Fetcher, keep_global_batch
 from relight.integrations.lightning.reports import Reports
 from relight.training import calls, generators
+from relight.training.data import workers
+from relight.training.engine import Engine
+from relight.training.session import not_exact
+
+Stage = Literal["stepped", "validated", "epoch"]
+STOPPED = "relight_stopped_early"
+"""The key with which the first release recorded an early stop in Lightning's file."""
+
+
+class ValLoop(internals.ValLoop):
+    held: dict[str, Any] = {}  # noqa: RUF012
+    """The generators within the loaders. A validation draws from them, and a resume needs them."""
+
+    def reset(self) -> None:
+        self.held = generators.held_by(self.loaders)
+        for loader in self.loaders:
+            if getattr(loader, "persistent_workers", False):
+                workers.prepare(loader, self.trainer.global_step)
+        super().reset()
 
 
 class EpochLoop(internals.EpochLoop):
-    """Calls `end_batch` after each batch and its validation.
+    val_loop: ValLoop
 
-    The argument is true if the batch completed an optimizer step and the epoch is not over.
-    """
-
-    def __init__(self, trainer: pl.Trainer, end_batch: Callable[[bool], None]) -> None:
+    def __init__(self, trainer: pl.Trainer, pass_boundary: Callable[[Stage], None]) -> None:
         super().__init__(trainer, trainer.min_steps, trainer.max_steps)
-        self.is_resumed = False
-        """Whether the next call of `run` continues an epoch instead of starting one."""
-        self._end_batch = end_batch
-        self._step_before = 0
+        self.val_loop, self._pass_boundary = ValLoop(trainer), pass_boundary
+        self.resumed_at: Stage | None = None
+        """Where the next call of `run` goes on, if it does not start an epoch."""
 
     def reset(self) -> None:
-        if not self.is_resumed:
+        if not self.resumed_at:
             super().reset()
 
     def on_run_start(self, data_fetcher: internals.DataFetcher) -> None:
-        if not self.is_resumed:
-            super().on_run_start(data_fetcher)
-            if isinstance(data_fetcher, Fetcher):
-                data_fetcher.note_first_batch_idx()
-        self.is_resumed = False
+        stage, self.resumed_at = self.resumed_at, None
         self._step_before = self.global_step
+        if not stage:
+            super().on_run_start(data_fetcher)
+        elif stage == "stepped":
+            self._validate_if_due(data_fetcher)
+
+    def advance(self, data_fetcher: internals.DataFetcher) -> None:
+        self.trainer.fit_loop.begin_batch()  # type: ignore[attr-defined]
+        super().advance(data_fetcher)
 
     def on_advance_end(self, data_fetcher: internals.DataFetcher) -> None:
+        if self.global_step == self._step_before:  # gradients are still accumulating
+            super().on_advance_end(data_fetcher)
+        else:
+            self._step_before = self.global_step
+            self._pass_boundary("stepped")
+            self._validate_if_due(data_fetcher)
+
+    def _validate_if_due(self, data_fetcher: internals.DataFetcher) -> None:
+        validated = self.val_loop.batch_progress.total.completed
         super().on_advance_end(data_fetcher)
-        has_stepped, self._step_before = self.global_step != self._step_before, self.global_step
-        self._end_batch(has_stepped and not self.done)
+        if self.val_loop.batch_progress.total.completed != validated and not self.done:
+            self._pass_boundary("validated")
 
     @property
     def is_cut_short(self) -> bool:
         """Whether `max_steps` has ended the epoch before its last batch."""
-        batches = self.batch_progress
-        is_last = (
-            batches.is_last_batch or batches.current.ready == self.trainer.num_training_batches
-        )
+        counts, length = self.batch_progress, self.trainer.num_training_batches
+        is_last = counts.is_last_batch or counts.current.ready == length
         return 0 <= self.max_steps <= self.global_step and not is_last
 
 
 class FitLoop(internals.FitLoop):
-    """The loop over epochs. A resume is in progress while `checkpoints.progress` is set."""
-
     epoch_loop: EpochLoop
 
     def __init__(self, trainer: pl.Trainer, checkpoints: Checkpoints, reports: Reports) -> None:
+        super().__init__(trainer, lambda: Fetcher(trainer))
+        self.epoch_loop = EpochLoop(trainer, self._pass_boundary)
         self._checkpoints, self._reports = checkpoints, reports
-        epoch_loop = EpochLoop(trainer, self._end_batch)
-        super().__init__(
-            trainer, lambda: Fetcher(trainer, is_held=checkpoints.progress is not None)
-        )
-        self.epoch_loop = epoch_loop
-        self._loaders_built_with: generators.Generators | None = None
+        checkpoints.loop_state = self._loop_state
+        self._engine: Engine | None = None
+        self._saved: dict[str, Any] | None = None
+        """The state of the loop that a resume has yet to restore."""
+        self._sizes: dict[str, int] | None = None
+        self._stage: Stage = "epoch"
+        self._is_fitting = self._is_in_step = False
+
+    def begin_fit(self, ckpt_path: Any, *, may_unpickle: bool) -> Any:
+        """Prepare a resume, and return the file that Lightning is to load by itself, if any."""
+        trainer, checkpoint = self.trainer, calls.restore()
+        self._saved = saved = self._checkpoints.begin_fit(may_unpickle=may_unpickle)
+        self._engine, self._is_fitting, self._is_in_step = None, True, False
+        if saved:
+            if saved.get("is_distributed") and trainer.world_size == 1:
+                trainer.strategy.is_distributed = True  # type: ignore[attr-defined]
+            return None
+        if checkpoint and not trainer.global_step:
+            ckpt_path = checkpoint.path / kept_models.FILE
+            not_exact(
+                f"the checkpoint at step {checkpoint.step} holds only Lightning's file, without "
+                "the generators or the place in the data. Later ones will hold both."
+            )
+
+        def start_engine(*_: Any) -> None:
+            """Show the engine the optimizers' own settings, before a file's replace them."""
+            trainer.callbacks = [each for each in trainer.callbacks if each is not first]  # type: ignore[attr-defined]
+            if loaded := self._checkpoints.loaded:
+                trainer.should_stop = loaded.get(STOPPED, False)
+                self._engine = self._checkpoints.start_engine(loaded["global_step"])
+
+        trainer.callbacks.insert(0, first := LambdaCallback(on_fit_start=start_engine))  # type: ignore[attr-defined]
+        return ckpt_path
 
     @property
-    def skip(self) -> bool:
-        # A run that is resumed after its last step still has its `on_train_end` hooks to call.
-        return self._checkpoints.progress is None and super().skip
-
-    def load_state_dict(self, state_dict: dict[str, Any], prefix: str = "") -> None:
-        super().load_state_dict(state_dict, prefix)
-        if self._checkpoints.progress:
-            # This turns off the sanity check, whose hooks could change the restored state.
-            self.epoch_loop.val_loop.restarting = True
+    def done(self) -> bool:
+        # An epoch that was resumed after its last step still has its validation and hooks to run.
+        return not (self._engine and self._saved and self._is_saving) and super().done
 
     def setup_data(self) -> None:
-        # A reload that is due must wait until the generators are restored.
-        is_due = self.is_reload_due and self._checkpoints.progress is None
-        if not self.has_train_loaders or is_due:
-            self._loaders_built_with = generators.capture()
-            super().setup_data()
-
-    def run(self) -> None:
-        if progress := self._checkpoints.progress:
-            self.forget_restart()
-            self._rebuild_loaders(progress)
-            if progress["is_cut_short"] and not self.epoch_loop.is_cut_short:
-                self._reopen_epoch(progress)
-        super().run()
+        if self.has_train_loaders and not self.is_reload_due:
+            return
+        self._loaders_built_with = generators.states_of(generators.global_ones())
+        super().setup_data()
+        if self.fetcher and not self._sizes:
+            asked = self.trainer.accumulate_grad_batches
+            self._sizes = keep_global_batch(self.trainer, (self._saved or {}).get("sizes"))
+            if self.trainer.accumulate_grad_batches != asked:
+                self.forget_train_loaders()
+                self.setup_data()
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        if (progress := self._checkpoints.progress) and not progress["is_mid_epoch"]:
-            if isinstance(self.fetcher, Fetcher) and progress["data"]:
-                self.fetcher.resume_after_epoch(progress["data"])
-            self._restore(progress)
+        if not self._is_saving:
+            return
+        self._engine = self._engine or self._checkpoints.start_engine(self.trainer.global_step)
+        if saved := self._saved:
+            self._rebuild_loaders(saved)
+            self._load(saved)
+            is_over = self.trainer.current_epoch == self.max_epochs and not saved["is_cut_short"]
+            if is_over or saved["stage"] == "epoch":
+                self._end_resume(saved)
+
+    def on_advance_start(self) -> None:
+        super().on_advance_start()
+        if not ((saved := self._saved) and self._is_saving):
+            return
+        # The hooks of the epoch's start have run again. What they have changed is loaded once more.
+        self._load(saved)
+        if isinstance(self.fetcher, Fetcher):
+            self.fetcher.begin()
+        else:
+            not_exact("a training_step that takes `dataloader_iter` starts the epoch's data again.")
+            iter(self.fetcher).fetched += self.epoch_loop.batch_progress.current.ready  # type: ignore[arg-type]
+        self.epoch_loop.resumed_at = saved["stage"]
+        self._end_resume(saved)
+
+    def on_advance_end(self) -> None:
+        super().on_advance_end()
+        if isinstance(self.fetcher, Fetcher) and not self.epoch_loop.is_cut_short:
+            self.fetcher.reader.end()
+        self._pass_boundary("epoch")
 
     def on_run_end(self) -> None:
-        if progress := self._checkpoints.progress:  # a lowered limit has left nothing to train
-            self._restore(progress)
+        if self._is_saving and self._engine:
+            self._engine.close()
+            self._engine, self._is_fitting = None, False
         super().on_run_end()
         if self.trainer.is_global_zero and calls.restore():
             kept_models.warn_of_lost_files(self.trainer)
 
-    def on_advance_start(self) -> None:
-        if progress := self._checkpoints.progress:
-            self._enter_epoch(progress)
-        else:
-            super().on_advance_start()
-
-    def on_advance_end(self) -> None:
-        super().on_advance_end()
-        if self._is_saving and (self._is_due() or self._is_ending()):
-            self._save(is_mid_epoch=False)
-
-    def _end_batch(self, is_between_steps: bool) -> None:
-        # In an epoch that was resumed from the user's `ckpt_path`, Lightning would not step a
-        # plateau scheduler. A resume from this batch would step it, and the two must agree.
-        self.end_own_restart()
-        if self._is_saving:
-            self._checkpoints.set_up.end_batch()
-            if is_between_steps and self._is_due():
-                self._save(is_mid_epoch=True)
+    def begin_batch(self) -> None:
+        if self._engine and self._is_saving and not self._is_in_step:
+            self._is_in_step = True
+            self._engine.begin_step()
 
     @property
     def _is_saving(self) -> bool:
         """Whether this fit saves. Lightning's tuners remove the callbacks for their trial runs."""
-        return self._reports in self.trainer.callbacks  # type: ignore[attr-defined]
+        return self._is_fitting and self._reports in self.trainer.callbacks  # type: ignore[attr-defined]
 
-    def _is_due(self) -> bool:
-        """Mark the step boundary, and return whether to save at it. Every rank calls this."""
-        step = self.trainer.global_step
-        self._checkpoints.checks.end_step()
-        return calls.should_save(step) or self._reports.validated_step == step
+    def _pass_boundary(self, stage: Stage) -> None:
+        # In an epoch that was resumed from the user's `ckpt_path`, Lightning would not step a
+        # plateau scheduler. A resume from this boundary would step it, and the two must agree.
+        self.end_own_restart()
+        if not (self._engine and self._is_saving):
+            return
+        trainer, step = self.trainer, self.trainer.global_step
+        self._stage, self._is_in_step = stage, False
+        self._checkpoints.extras.note_boundary()
+        if stage == "stepped":
+            self._engine.end_step(step)
+            return
+        is_last = 0 <= trainer.max_steps <= step or trainer.current_epoch == trainer.max_epochs
+        is_due = is_last or trainer.should_stop or self._reports.validated_step == step
+        self._engine.end_epoch(step, self._reports.scores(trainer) if is_due else None)
 
-    def _is_ending(self) -> bool:
-        trainer = self.trainer
-        return (
-            trainer.should_stop
-            or 0 <= trainer.max_steps <= trainer.global_step
-            or trainer.current_epoch == trainer.max_epochs
-        )
-
-    def _save(self, *, is_mid_epoch: bool) -> None:
-        trainer, validation = self.trainer, self.val_loaders
-        scores = self._reports.scores(trainer)
-        progress = {
-            "is_mid_epoch": is_mid_epoch,
-            "is_cut_short": self.epoch_loop.is_cut_short,
+    def _loop_state(self) -> dict[str, Any]:
+        trainer: Any = self.trainer
+        is_reloaded, val_loop = trainer.reload_dataloaders_every_n_epochs, self.epoch_loop.val_loop
+        return {
+            "stage": self._stage,
+            "is_cut_short": self._stage == "epoch" and self.epoch_loop.is_cut_short,
             "should_stop": trainer.should_stop,
             "validated_step": self._reports.validated_step,
+            "is_distributed": trainer.distributed_sampler_kwargs is not None,
+            "sizes": self._sizes,
             "train_loaders_epoch": self.train_loaders_epoch,
-            "train_loaders_generators": (
-                self._loaders_built_with if trainer.reload_dataloaders_every_n_epochs else None  # type: ignore[attr-defined]
-            ),
-            "val_loaders_epoch": self.val_loaders_epoch,
-            "val_loaders": None if validation is None else loaders.capture(validation),
-            "data": self.fetcher.place() if isinstance(self.fetcher, Fetcher) else None,
-            "module_generators": randomness.capture_own(trainer.lightning_module, depth=1),
-            # DDP skips one broadcast of the buffers after a validation, and so must a resume.
-            "broadcasts_next": getattr(trainer.model, "require_forward_param_sync", True),
-            "logged": logged.capture(trainer),
-            "generators": generators.capture(),
+            "train_loaders_generators": self._loaders_built_with if is_reloaded else {},
+            "val_loaders_epoch": val_loop.loaders_epoch,
+            "val_generators": generators.states_of(val_loop.held),
+            "data": self.fetcher.state_dict() if isinstance(self.fetcher, Fetcher) else None,
+            "logged": internals.logged(trainer),
+            "kept_models": kept_models.capture(trainer),
         }
-        self._checkpoints.save(progress, scores)
 
-    def _enter_epoch(self, progress: Progress) -> None:
-        """Go to the saved place within the epoch."""
-        fetcher, place = self.fetcher, progress["data"]
-        if not isinstance(fetcher, Fetcher) or place is None:
-            warn(
-                "a training_step that takes `dataloader_iter` starts this epoch's data again. "
-                "Have it take a batch."
-            )
-            self._repeat_epoch_start()
-            assert fetcher is not None
-            fetcher.fetched += self.epoch_loop.batch_progress.current.ready
-        else:
-            fetcher.may_resume_itself = self._checkpoints.has_dataset_places
-            fetcher.resume_within_epoch(place, self._repeat_epoch_start)
-        self._restore(progress)
-        self.epoch_loop.is_resumed = True
-
-    def _repeat_epoch_start(self) -> None:
-        """Call the epoch-start hooks again, and undo their changes to the restored state."""
-        counts = self.epoch_progress.state_dict()
-        super().on_advance_start()
-        if _has_epoch_start_hook(self.trainer):
-            self._checkpoints.restore_again()
-            self.forget_restart()
-        self.epoch_progress.load_state_dict(counts)
-
-    def _restore(self, progress: Progress) -> None:
-        trainer = self.trainer
-        self._checkpoints.end_resume()
-        trainer.should_stop = progress["should_stop"]
-        randomness.restore_own(trainer.lightning_module, progress["module_generators"], depth=1)
-        if isinstance(trainer.model, DistributedDataParallel):
-            trainer.model.require_forward_param_sync = progress["broadcasts_next"]
-        logged.restore(trainer, progress["logged"])
-        self._reports.resume(trainer, progress["validated_step"])
-        if progress["generators"]:
-            generators.restore(progress["generators"])
-        else:  # a new rank, which must not repeat another rank's draws
-            generators.seed(f"{trainer.global_step}/{trainer.global_rank}")
-
-    def _rebuild_loaders(self, progress: Progress) -> None:
+    def _rebuild_loaders(self, saved: dict[str, Any]) -> None:
         """Request the loaders again, as in the epoch in which Lightning last requested them."""
         trainer, val_loop = self.trainer, self.epoch_loop.val_loop
-        if progress["train_loaders_generators"]:
-            self.forget_train_loaders()
-            generators.restore(progress["train_loaders_generators"])
-        with self._in_epoch(progress["train_loaders_epoch"]):
-            self.setup_data()
-        if progress["val_loaders"] is not None:
+        self._set_epoch(saved["train_loaders_epoch"])
+        generators.set_states(generators.global_ones(), saved["train_loaders_generators"])
+        self.setup_data()
+        if saved["val_loaders_epoch"] > val_loop.loaders_epoch:
+            self._set_epoch(saved["val_loaders_epoch"])
             trainer.validating = True
-            with self._in_epoch(progress["val_loaders_epoch"]):
-                val_loop.setup_data()
+            val_loop.setup_data()
             trainer.training = True
-            self.val_loaders_epoch = progress["val_loaders_epoch"]
-            if self.val_loaders is not None:
-                loaders.restore(self.val_loaders, progress["val_loaders"])
+        val_loop.held = generators.held_by(val_loop.loaders)
+        generators.set_states(val_loop.held, saved["val_generators"])
+        if isinstance(self.fetcher, Fetcher):
+            self.fetcher.load(saved["data"])
 
-    @contextlib.contextmanager
-    def _in_epoch(self, epoch: float) -> Iterator[None]:
-        """Make `trainer.current_epoch` return `epoch` within the block."""
-        counts = self.epoch_progress.state_dict()
+    def _set_epoch(self, epoch: float) -> None:
         self.epoch_progress.reset()
         self.epoch_progress.increment_by(int(max(epoch, 0)))
-        yield
-        self.epoch_progress.load_state_dict(counts)
 
-    def _reopen_epoch(self, progress: Progress) -> None:
-        """Continue an epoch that `max_steps` had cut short, now that the limit has been raised."""
-        progress["is_mid_epoch"] = True
-        for counts in (self.epoch_progress.current, self.epoch_progress.total):
-            counts.processed -= 1  # type: ignore[attr-defined]
-            counts.completed -= 1
+    def _load(self, saved: dict[str, Any]) -> None:
+        self._checkpoints.load(saved)
+        self.forget_restart()
+        if saved["is_cut_short"] and not self.epoch_loop.is_cut_short:
+            # `max_steps` has been raised, so the epoch that it had ended goes on.
+            saved["stage"] = "validated"
+            for counts in (self.epoch_progress.current, self.epoch_progress.total):
+                counts.processed -= 1  # type: ignore[attr-defined]
+                counts.completed -= 1
 
-
-def _has_epoch_start_hook(trainer: pl.Trainer) -> bool:
-    callbacks = [c for c in trainer.callbacks if not isinstance(c, ProgressBar)]  # type: ignore[attr-defined]
-    return is_overridden("on_train_epoch_start", trainer.lightning_module) or any(
-        is_overridden("on_train_epoch_start", callback, pl.Callback) for callback in callbacks
-    )
+    def _end_resume(self, saved: dict[str, Any]) -> None:
+        assert self._engine
+        self._engine.restore_again()
+        self._checkpoints.end_resume()
+        self._saved, self.trainer.should_stop = None, saved["should_stop"]
+        internals.set_logged(self.trainer, saved["logged"])
+        self._reports.resume(self.trainer, saved["validated_step"])

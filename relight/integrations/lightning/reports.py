@@ -20,7 +20,7 @@ class Reports(Checkpoint):
 
     def resume(self, trainer: pl.Trainer, validated_step: int | None) -> None:
         """Continue after a resume, and treat the restored metrics as already reported."""
-        self.validated_step = validated_step
+        self.validated_step, self._last_step = validated_step, trainer.global_step
         self._reported = dict(trainer.callback_metrics)
 
     def scores(self, trainer: pl.Trainer) -> dict[str, Any]:
@@ -52,7 +52,6 @@ class Reports(Checkpoint):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         self._report(trainer)
-        current().end_epoch(trainer.global_step)
 
     def _report(self, trainer: pl.Trainer) -> None:
         # Lightning keeps each metric's last value forever, so only newly logged ones are reported.

@@ -42,6 +42,7 @@ class Place:
     """How many batches the pass has given. It is 0 between two passes."""
     length: int | None = None
     world_size: int | None = None
+    """How many ranks read different data."""
     samples_per_batch: int | None = None
     """The batch size, summed over the ranks that split one order of the data between them."""
     is_split: bool = False
@@ -96,6 +97,8 @@ class Reader:
         self._side: generators.SideStream | None = None
         self._unread: list[Any] = []
         self._has_begun = False
+        self.has_resumed_itself = False
+        """Whether the source has left out the consumed rows by itself, as a Ray Dataset does."""
         if self._place.workers_count_epochs:
             self._not_exact("counts the epochs in its persistent workers. Give it a set_epoch().")
         if not self._place.batches:
@@ -124,7 +127,8 @@ class Reader:
         the number of batches that count as done is rounded down to a `multiple_of`.
         """
         saved = Place() if self._has_begun else self._place
-        self._has_begun, self._iterator, self._side = True, None, None
+        self._has_begun, self.has_resumed_itself = True, False
+        self._iterator = self._side = None
         self._held = generators.held_by(self._loaders)
         self._place = replace(self._layout(), epoch=saved.epoch if saved.batches else epoch)
         if saved.batches:
@@ -167,7 +171,7 @@ class Reader:
 
     def _layout(self) -> Place:
         """Return a place that says how the data is split now."""
-        world_size, samples, is_split = current().context.world_size, self._samples_per_batch, True
+        world_size, samples, is_split = current().context.dp_size, self._samples_per_batch, True
         if samples is None:
             loader = self._loaders[0] if len(self._loaders) == 1 else None
             sampler = getattr(loader, "sampler", None)
@@ -243,7 +247,7 @@ class Reader:
         if self._is_stateful and len(saved.states) == len(self._loaders):
             from relight.training.data import stateful
 
-            if saved.world_size == current().context.world_size:
+            if saved.world_size == current().context.dp_size:
                 stateful.load_after_pass(self._loaders, saved.states, saved.epoch)
         self._rewind(saved, "held")
 
@@ -338,8 +342,8 @@ class Reader:
                 batch = next(self)
             except StopIteration:
                 return False
-            if place.batches == 1 and self._has_resumed_itself(saved):
-                place.batches, self._unread = done, [batch]
+            if place.batches == 1 and self._leaves_out_rows(saved):
+                place.batches, self._unread, self.has_resumed_itself = done, [batch], True
                 return True
             current().heartbeat()
         return saved.order in (None, place.order)
@@ -352,8 +356,7 @@ class Reader:
             if self._indices is not None and not self._reads_ahead:
                 self._place.order = self._indices.order_after(count)
 
-    def _has_resumed_itself(self, saved: Place) -> bool:
-        """Whether the source has left out the consumed rows by itself, as a Ray Dataset does."""
+    def _leaves_out_rows(self, saved: Place) -> bool:
         checkpoint = current().restore()
         has_rows = checkpoint and any(name.startswith("_datasets/") for name in checkpoint.files)
         return bool(has_rows) and self.length is None and saved.order != self._place.order

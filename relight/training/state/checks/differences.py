@@ -26,8 +26,7 @@ NOT_COMPARED = {
     ),
     "*.ckpt": (
         *("*ModelCheckpoint*path", "*ModelCheckpoint*.best_k_models.*", "*.time_elapsed.*"),
-        *("*resume.pt:progress.*generators*", "*resume.pt:set_up.attributes.*", "*._base_seed"),
-        "*hyper_parameters*",
+        *("*hyper_parameters*", "*:relight.links.*", "*._base_seed"),
     ),
     "*": (f"ranks/*/{GENERATORS}", "*:*examples_iterable.*"),
     "*trainer_state.json": (
