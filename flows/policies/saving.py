@@ -14,6 +14,8 @@ MIN_INTERVAL_S = 1
 MAX_INTERVAL_S = 600
 MAX_SHARE = 0.02
 """The share of the time that saving may take in a run that has never failed."""
+COPY_SHARE = 0.04
+"""The further share that copying snapshots to other nodes may take in such a run."""
 PRIOR_S = 60
 """A new run's assumed time between failures. It saves early, and less often as it proves stable."""
 SAMPLES = 3
@@ -37,15 +39,21 @@ def interval_s(
     return _interval_s(run, elapsed_s, costs_s, failures, measuring_share)
 
 
-def snapshot_interval_s(run: Run, elapsed_s: float, costs_s: Sequence[float]) -> float:
-    """Return the time between two snapshots in memory. The arguments are as in `interval_s`.
+def snapshot_interval_s(
+    run: Run, elapsed_s: float, costs_s: Sequence[float], copy_cost_s: float = 0
+) -> float:
+    """Return the time between two snapshots in memory.
+
+    `copy_cost_s` is the training time that it costs to copy a snapshot to other nodes. The other
+    arguments are as in `interval_s`.
 
     Snapshots are taken even where peers can rescue the run, because no peer can rescue a step that
     some rank did not finish.
     """
     if not costs_s:
         return MIN_INTERVAL_S
-    return _interval_s(run, elapsed_s, costs_s, _failures(run, excluded={"peer"}), MEASURING_SHARE)
+    failures = _failures(run, excluded={"peer"})
+    return _interval_s(run, elapsed_s, costs_s, failures, MEASURING_SHARE, copy_cost_s)
 
 
 def carried_over_s(run: Run) -> float:
@@ -71,14 +79,16 @@ def _interval_s(
     costs_s: Sequence[float],
     failures: int,
     measuring_share: float | None,
+    copy_cost_s: float = 0,
 ) -> float:
     """Apply Young and Daly's optimum, sqrt(2 * cost * mean time between failures), with limits."""
     if not costs_s:
         return MEASURING_S
-    cost_s = max(min(list(costs_s)[-SAMPLES:]), 0)
+    own_cost_s = max(min(list(costs_s)[-SAMPLES:]), 0)
+    cost_s = own_cost_s + copy_cost_s
     best_s = math.sqrt(2 * cost_s * (PRIOR_S + _age_s(run) + elapsed_s) / (failures + 1))
     if not failures:  # The time between failures is only a guess, so cap the cost of saving.
-        best_s = max(best_s, cost_s / MAX_SHARE)
+        best_s = max(best_s, own_cost_s / MAX_SHARE, copy_cost_s / COPY_SHARE)
     if measuring_share and len(costs_s) < SAMPLES:
         best_s = min(best_s, max(MEASURING_S, cost_s / measuring_share))
     return min(max(best_s, MIN_INTERVAL_S), MAX_INTERVAL_S)

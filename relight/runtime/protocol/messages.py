@@ -526,6 +526,8 @@ class SnapshotHashed:
     files: tuple[File, ...]
     holder: Holder
     in_pieces: frozenset[str]
+    cost_s: float = 0
+    """The processor time that hashing it, and sending the part before it, took from training."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,6 +76,11 @@ def test_a_cold_snapshot_does_not_put_the_next_off_for_minutes():
     assert intervals_s == pytest.approx([1, 15, 15])
 
 
+def test_copies_to_other_nodes_may_take_4_percent_beside_the_snapshots_2():
+    intervals_s = [snapshot_interval_s(run_of(), 0, [0.2] * 3, cost_s) for cost_s in (0, 0.4, 2)]
+    assert intervals_s == pytest.approx([10, 10, 50])
+
+
 def trained(from_step, last_step, began_s=0, step_s=2):
     first_at, last_at = at(began_s + step_s), at(began_s + step_s * (last_step - from_step))
     pace = Pace(first_step=from_step + 1, first_at=first_at, last_step=last_step, last_at=last_at)

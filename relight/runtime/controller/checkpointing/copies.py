@@ -9,7 +9,7 @@ Once every part of a step has been copied, the step is *secured*: it outlives th
 node, and only then may the workers overwrite the snapshot before it. This module does no I/O.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -35,8 +35,8 @@ class _Round:
     """Tells saves of the same step apart. It is None for a snapshot."""
     missing: set[str]
     """The sources whose parts have yet to be copied."""
-    costs_s: dict[str, float] = field(default_factory=dict)
-    """The time that the copies have taken from training, by holder."""
+    costs_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time that the copies have taken from training, by worker."""
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ class Copies:
                 self._order(worker, step, None, news)
             case m.CopyTaken() if part := self._answered(worker, news):
                 part.copies[worker], self._failures[worker] = news, 0
-                part.round.costs_s[worker] = part.round.costs_s.get(worker, 0) + news.cost_s
+                part.round.costs_s[worker] += news.cost_s
                 self._stop_waiting(part, worker)
             case m.CopyFailed(problem=problem) if part := self._answered(worker, news):
                 self._stop_waiting(part, worker)
@@ -231,6 +231,8 @@ class Copies:
         found = next((r for r in self._rounds if (r.step, r.repeat) == (step, repeat)), None)
         if not found:
             self._rounds.append(found := _Round(self._attempt, step, repeat, set(self._workers)))
+        if isinstance(contents, m.SnapshotHashed):
+            found.costs_s[source] += contents.cost_s
         asked = list(filter(self.peers.__contains__, self._holders[source]))
         part = _Part(source, found, contents, set(asked))
         self._parts[source, original.buffer] = part

@@ -55,8 +55,9 @@ class SaveTimer:
             )
         self._snapshot_interval_s = math.inf
         if has_rescues:
-            costs_s = [cost_s + copy_cost_s for cost_s in self._snapshot_costs_s]
-            self._snapshot_interval_s = self._policy.snapshot_interval_s(*so_far, costs_s)
+            self._snapshot_interval_s = self._policy.snapshot_interval_s(
+                *so_far, self._snapshot_costs_s, copy_cost_s
+            )
 
     def save_ordered(self, now: float, uses_state: bool) -> None:
         """Stop the timer until the save comes, or restart it if the save may never come.

@@ -18,6 +18,8 @@ class Buffer:
     def __init__(self) -> None:
         self.fd, self.stamp = buffers.create(self.name), b""
         self.cuts: Mapping[str, Cuts] = {}
+        self.sending_s = 0.0
+        """The processor time that sending the buffer to other nodes has taken from training."""
 
     def prepare(self, store: Store) -> None:
         """Give the buffer a new stamp, before it is filled again."""

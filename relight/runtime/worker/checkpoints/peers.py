@@ -10,6 +10,7 @@ import json
 import secrets
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -20,6 +21,7 @@ from relight.runtime.protocol.messages import Holder
 from relight.runtime.worker.checkpoints.buffer import Buffer
 from relight.storage.sharing import Cuts
 from relight.storage.threads import background
+from relight.training import contention
 
 REQUEST = struct.Struct(f"!{buffers.STAMP_BYTES}sQQ")
 CUTS = 0, 0
@@ -79,4 +81,6 @@ def _answer(
                 if file:
                     # With the lock held, a refill would have to take new memory.
                     fcntl.flock(file, fcntl.LOCK_UN)
+                    cost_s = contention.start_measuring(time.thread_time)
                     peer.sendfile(file, start, end - start)
+                    buffer.sending_s += cost_s()

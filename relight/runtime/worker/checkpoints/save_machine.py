@@ -295,9 +295,11 @@ class SaveMachine:
     def _report_snapshot(self, hashed: Hashed) -> None:
         snapshot = self._buffers_in(Hashing)[hashed.buffer].snapshot
         self.buffers[hashed.buffer], copy = Kept(snapshot), snapshot.copy
-        ready = m.SnapshotHashed(snapshot.step, hashed.files, hashed.holder, frozenset(copy.cuts))
-        self._commands.append(ready)
-        self._line[0] = m.Snapshotted(copy.stall_s + hashed.cost_s)
+        step, in_pieces = snapshot.step, frozenset(copy.cuts)
+        self._commands.append(
+            m.SnapshotHashed(step, hashed.files, hashed.holder, in_pieces, hashed.cost_s)
+        )
+        self._line[0] = m.Snapshotted(copy.stall_s)
         self._advance_line()
 
     def _secure(self, step: int | None) -> None:

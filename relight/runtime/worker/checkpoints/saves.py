@@ -141,9 +141,11 @@ class Saves:
         buffer, cost_s = self._buffers[order.buffer], contention.start_measuring(time.thread_time)
         views, buffer.cuts = buffers.views(buffer.fd, order.extents), order.cuts
         files = tuple(transfer.describe(name, data) for name, data in views.items())
-        return machine.Hashed(
-            order.buffer, files, self._holder(order.buffer, order.extents), cost_s()
-        )
+        sending_s = 0.0
+        for each in self._buffers.values():
+            sending_s, each.sending_s = sending_s + each.sending_s, 0
+        holder = self._holder(order.buffer, order.extents)
+        return machine.Hashed(order.buffer, files, holder, cost_s() + sending_s)
 
     def _receive(self, command: copy_machine.Receive) -> copy_machine.Event:
         """No error fails the attempt, since training needs no copy."""
