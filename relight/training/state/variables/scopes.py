@@ -248,9 +248,9 @@ def _of_module(label: str, root: Any) -> Iterator[Scope]:
     """Yield each submodule's attributes and buffers, named alike with or without wrappers."""
     from relight.training.state.parts.wrappers import plain_key, replicated, unwrapped
 
-    wrappers = replicated(root)
+    wrappers = set(map(id, replicated(root)))  # by id, since a torchmetrics metric overloads `==`
     for path, module in unwrapped(root).named_modules():
-        if unwrapped(module) is module and module not in wrappers:
+        if unwrapped(module) is module and id(module) not in wrappers:
             name = plain_key(f"{label}.{path}." if path else f"{label}.")
             yield Scope(name, vars(module), _attributes_of_every_module())
             yield Buffers(name, module)
