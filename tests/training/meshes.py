@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import relight
 
-STEPS, WIDTH, BATCH = 3, 6, 8
+WIDTH, BATCH = 6, 8
 DATA = torch.randn(24, WIDTH, generator=torch.Generator().manual_seed(1))
 ADAM = {"lr": 0.01, "eps": 1e-3, "foreach": False}
 FLAT = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
@@ -99,6 +99,7 @@ def train(
     seed=None,
     accumulates=False,
     evaluates=False,
+    steps=3,
     after_step=lambda step: None,
 ):
     """Train with the remaining ranks as data-parallel ones. Return this rank's whole tensors."""
@@ -126,8 +127,8 @@ def train(
     torch.manual_seed(context.dp_rank)
     sampler = relight.Sampler(len(DATA), BATCH)
     state = relight.State(**objects)
-    for step in state.steps(STEPS, seed=seed):
-        inputs, is_update = DATA[sampler.indices(step)], not accumulates or step == STEPS
+    for step in state.steps(steps, seed=seed):
+        inputs, is_update = DATA[sampler.indices(step)], not accumulates or step == steps
         if accumulates == "unreduced":
             stages[0].set_requires_gradient_sync(is_update)
         elif accumulates == "within replicas":
