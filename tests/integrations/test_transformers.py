@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from relight.errors import CheckpointMismatch, ControllerError
+from relight.errors import CheckpointMismatch, ControllerError, Diverged
 from relight.integrations.transformers import internals, train
 from relight.training.calls import context
 from relight.training.session import Context, current, install
@@ -543,6 +543,12 @@ def test_a_loop_that_cannot_be_hooked_warns_and_resumes_as_the_trainer_does(tmp_
     assert folders(tmp_path / "output") == {"checkpoint-4", "checkpoint-8", "checkpoint-10"}
     assert run(job, tmp_path)[0]["weights"] == unbroken["weights"]
     assert "OwnLoop replaces _run_epoch()" in warnings(caplog)[0]
+
+
+def test_a_loop_that_cannot_be_hooked_saves_no_weights_that_are_not_finite(tmp_path):
+    with pytest.raises(Diverged):
+        run(Job({"learning_rate": float("inf")}, kind=OwnLoop), tmp_path, every=1)
+    assert saved_steps(tmp_path) == []
 
 
 def test_an_older_release_warns_of_a_stream_with_accumulation(tmp_path, caplog, monkeypatch):

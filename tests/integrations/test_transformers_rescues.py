@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -13,7 +14,7 @@ import relight
 from relight.integrations.transformers import train
 from relight.training.session import current, install
 from relight.training.state.shards import is_sharded, local
-from tests.integrations.transformers_jobs import Averages, Counts, Decay, Job, Rows, untimed
+from tests.integrations.transformers_jobs import Averages, Counts, Decay, Job, Rows, run, untimed
 from tests.training.programs.attempts import Kill, Killed, KillingSession, Run
 from tests.training.ranks import on_ranks
 
@@ -145,6 +146,21 @@ def test_a_kill_in_each_phase_ends_like_an_unbroken_run(tmp_path, workers):
         served = peft.PeftModel.from_pretrained(llama(), rescued).state_dict()
         saved = relight.State.read(rescued, "model")
         assert all(torch.equal(served[key], saved[key]) for key in saved if "lora" in key)
+
+
+def quantized_lora():
+    """Like bitsandbytes, a layer saves a key that `load_state_dict` does not take."""
+    (model := lora()).get_base_model().hf_quantizer = SimpleNamespace(is_trainable=True)
+    model.lm_head.register_state_dict_post_hook(
+        lambda _, state, prefix, __: state.update({f"{prefix}weight.absmax": torch.ones(1)})
+    )
+    return model
+
+
+def test_a_quantized_base_model_is_left_out(tmp_path):
+    job = Job({"max_steps": 2}, texts, model=quantized_lora)
+    run(job, tmp_path, stop_at=1)
+    assert run(job, tmp_path)[0] == run(job, tmp_path / "whole")[0]
 
 
 @pytest.mark.parametrize("model", [llama, lora])

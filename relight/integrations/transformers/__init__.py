@@ -14,11 +14,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from relight.integrations.transformers import fallback, internals
 from relight.integrations.transformers.checkpointer import Checkpointer
 from relight.training import calls
+from relight.training.engine import saved_loop
 from relight.training.session import current
 
 
@@ -28,14 +30,18 @@ def train(trainer: Trainer, **options: Any) -> TrainOutput:
     `resume_from_checkpoint` is used only until the run has a checkpoint of its own.
     """
     _check(trainer.args)
-    if obstacle := internals.obstacle(trainer):
+    obstacle, saved = internals.obstacle(trainer), saved_loop()
+    if checkpoint := calls.restore():  # If the engine loads the rest, the Trainer needs one file.
+        folder = (
+            checkpoint.fetch([TRAINER_STATE_NAME]) if saved and not obstacle else checkpoint.path
+        )
+        options["resume_from_checkpoint"] = str(folder)
+    if obstacle:
         return fallback.train(trainer, obstacle, options)
     with ExitStack() as undo:
-        checkpointer = Checkpointer(trainer, undo)
-        if folder := checkpointer.resumed_folder():
-            options["resume_from_checkpoint"] = str(folder)
+        Checkpointer(trainer, saved, undo)
         output = trainer.train(**options)
-    if folder and isinstance(output, TrainOutput) and "train_loss" in output.metrics:
+    if checkpoint and isinstance(output, TrainOutput) and "train_loss" in output.metrics:
         # The Trainer's figure is wrong after a resume. `Checkpointer` has corrected the metric.
         return output._replace(training_loss=output.metrics["train_loss"])
     return output

@@ -4,20 +4,18 @@ A step ends just before the next step's batches are read, or with its epoch. Its
 evaluation and the Trainer's own save are over by then, so a resume has no unfinished work.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerState, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
 
 from relight.integrations.transformers import contents, foreign, internals, output_dir
 from relight.integrations.transformers.batches import Batches
 from relight.integrations.transformers.files import TrainerFiles
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
-from relight.training.engine import Engine, saved_loop
+from relight.training.engine import Engine
 from relight.training.session import current, warn
 
 Method = Callable[..., Any]
@@ -32,9 +30,9 @@ class Checkpointer(Reporter):
 
     _engine: Engine
 
-    def __init__(self, trainer: Trainer, undo: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, saved: Any, undo: ExitStack) -> None:
         super().__init__()
-        self._trainer, self._checkpoint, saved = trainer, calls.restore(), saved_loop()
+        self._trainer, self._checkpoint = trainer, calls.restore()
         self._foreign = None if saved else foreign.Foreign(trainer, self._checkpoint, undo)
         self._saved: dict[str, Any] = self._foreign.saved_loop if self._foreign else saved
         self._batches = Batches(trainer, self._saved.get("batches"), self._restore_again)
@@ -60,37 +58,8 @@ class Checkpointer(Reporter):
             undo.enter_context(internals.hooked(trainer, name, hook))
         trainer.add_callback(self)
         undo.callback(trainer.remove_callback, self)
+        undo.callback(output_dir.clear_aside, trainer)
         contents.unmap_weights(trainer.model)
-
-    def resumed_folder(self) -> Path | None:
-        """Return a folder with the files that the Trainer reads itself, if the run has any."""
-        if not self._checkpoint:
-            return None
-        return self._checkpoint.fetch(
-            self._checkpoint.files if self._foreign else [TRAINER_STATE_NAME]
-        )
-
-    # What the engine asks for.
-
-    def loop_state(self) -> dict[str, Any]:
-        trainer, step = self._trainer, self._trainer.state.global_step
-        return {
-            "first_step": self._first_step,
-            "stopped_early": trainer.control.should_training_stop
-            and step < trainer.state.max_steps,
-            "callback_arguments": self._callback_arguments,
-            "batches": self._batches.state_dict(),
-            "sums": internals.running_sums(trainer),
-            "last_update": self._last_update,
-            "best": output_dir.best_name(trainer),
-            "in_output_dir": self._trainer_saved_at == step and output_dir.has(trainer, step),
-        } | self._files.at_boundary()
-
-    def prepare_save(self) -> Any:
-        return self._files.prepare()
-
-    def files(self, rank: int, states: Mapping[str, Any], prepared: Any) -> Mapping[str, Any]:
-        return self._files.of_rank(rank, states, prepared)
 
     # The start of an attempt, in the order of the Trainer's calls.
 
@@ -121,7 +90,7 @@ class Checkpointer(Reporter):
         super().on_train_begin(args, state, control)
         trainer, saved = self._trainer, self._saved
         self._first_step = saved.get("first_step", state.global_step)
-        self._files, self._is_step_open = TrainerFiles(trainer), False
+        files, self._is_step_open = TrainerFiles(trainer, self._loop_state), False
         if self._checkpoint:
             state.num_train_epochs = self._epochs
             state.compute_steps(args, state.max_steps)  # the current intervals, not the saved ones
@@ -133,7 +102,7 @@ class Checkpointer(Reporter):
         self._batches.begin_training()
         holders = self._holders | contents.holders_of_loop(trainer)
         step = state.global_step if self._foreign else 0
-        self._engine = Engine(contents.objects(trainer), holders, self, step=step)
+        self._engine = Engine(contents.objects(trainer), holders, files, step=step)
         if self._foreign:
             self._foreign.load()
         if self._checkpoint:
@@ -204,6 +173,21 @@ class Checkpointer(Reporter):
         )
         self._is_due = self._is_step_open = False
         end(step, self.metrics if is_scored else None)
+
+    def _loop_state(self) -> dict[str, Any]:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        is_early = step < trainer.state.max_steps
+        return {
+            "first_step": self._first_step,
+            "stopped_early": trainer.control.should_training_stop and is_early,
+            "callback_arguments": self._callback_arguments,
+            "batches": self._batches.state_dict(),
+            "sums": internals.running_sums(trainer),
+            "last_update": self._last_update,
+            "best": output_dir.best_name(trainer),
+            "in_output_dir": self._trainer_saved_at == step
+            and output_dir.of(trainer, step).is_dir(),
+        }
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._engine.close()

@@ -6,21 +6,23 @@ that the Trainer wrote. A resume restores only what the Trainer itself restores.
 
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from relight.integrations.numbers import NumberChecks
 from relight.integrations.transformers import output_dir
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
 from relight.training.folders import save_folders
-from relight.training.session import not_exact, warn
+from relight.training.session import current, not_exact, warn
+from relight.training.state.checks import divergence
+from relight.training.state.checks.replicas import Replicas
+from relight.training.state.parts import wrappers
+from relight.training.state.parts.optimizers import moments
 
 
 def train(trainer: Trainer, obstacle: str, options: dict[str, Any]) -> TrainOutput:
-    if checkpoint := calls.restore():
-        options["resume_from_checkpoint"] = str(checkpoint.path)
-    (not_exact if checkpoint else warn)(
+    (not_exact if calls.restore() else warn)(
         f"{obstacle}. Until then a resume may lose the callbacks' state, the best model and the "
         "place in the data, and saves are slower."
     )
@@ -41,13 +43,19 @@ class _NothingLeft(Exception):
 class _FolderSaver(Reporter):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
-        self._trainer, self._output_dir = trainer, output_dir.path(trainer)
+        self._trainer = trainer
         self._own_save_step: int | None = None
         """The last step at which the Trainer's own `save_strategy` asked for a save."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_train_begin(args, state, control)
-        self._checks = NumberChecks(self._trainer.model_wrapped, [self._trainer.optimizer])
+        self._optimizer, self._last_saved = (
+            wrappers.unprepared(self._trainer.optimizer),
+            state.global_step,
+        )
+        self._replicas = Replicas(
+            {"model": self._trainer.model_wrapped, "optimizer": self._optimizer}
+        )
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -56,7 +64,7 @@ class _FolderSaver(Reporter):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._note_own_save(state, control)
-        self._checks.end_step()
+        self._replicas.end_step()
         if calls.should_save(state.global_step) or control.should_training_stop:
             control.should_save = True
 
@@ -67,10 +75,19 @@ class _FolderSaver(Reporter):
         control.should_save = True  # `checkpoint.best` may choose this step's weights
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._checks.before_save(step := state.global_step)
-        folder = self._output_dir / output_dir.name(step)
+        self._check_numbers(step := state.global_step)
+        folder = output_dir.of(self._trainer, step)
         is_wanted = step in (self._own_save_step, state.best_global_step)
         save_folders(folder, step=step, metrics=self.metrics, remove=not is_wanted)
+
+    def _check_numbers(self, step: int) -> None:
+        """Raise on every rank if the replicas differ, or if any rank's tensors are not finite."""
+        self._replicas.compare(current().gather(self._replicas.digest()), step)
+        tensors: list[tuple[str, Any]] = [*self._trainer.model_wrapped.named_parameters()]
+        if isinstance(self._optimizer, torch.optim.Optimizer):
+            tensors += moments("optimizer", self._optimizer)
+        divergence.start_check(tensors, step, self._last_saved, is_writer=True)()
+        self._last_saved = step
 
     def _note_own_save(self, state: TrainerState, control: TrainerControl) -> None:
         if control.should_save:

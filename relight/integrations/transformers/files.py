@@ -5,6 +5,7 @@ the states at a step boundary, so that a rescue can make it too.
 """
 
 import dataclasses
+import operator
 import os
 import random
 import tempfile
@@ -27,10 +28,11 @@ from relight.training.state.parts import pretrained, wrappers
 
 
 class TrainerFiles:
-    """Every rank makes one, since any rank may be the survivor that writes rank 0's files."""
+    """The engine's `Framework`. Any rank's may be the survivor that writes rank 0's files."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, progress: Callable[[], dict[str, Any]]) -> None:
         self._trainer: Any = trainer
+        self._progress = progress
         model = wrappers.unwrapped(trainer.model_wrapped)
         self._is_sharded = any(map(shards.is_sharded, model.parameters()))
         folders = pretrained.describe(model).get("", {"": {"files": {}}})
@@ -39,18 +41,22 @@ class TrainerFiles:
         """What `from_pretrained` reads: one folder for the model, or one for each adapter."""
         self._constant = self._constant_files() if self._folders else {}
 
-    def at_boundary(self) -> dict[str, Any]:
-        """Return what the files need of a step's small state. The logs are only counted."""
+    def loop_state(self) -> dict[str, Any]:
+        """Return the progress, and what the files need of it. The logs are only counted."""
         state = self._trainer.state
         fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
         fields |= {"log_history": len(state.log_history), "stateful_callbacks": None}
-        return {"trainer_state": fields, "generators": _generators(self._trainer.args.world_size)}
+        generators = _generators(self._trainer.args.world_size)
+        return self._progress() | {"trainer_state": fields, "generators": generators}
 
-    def prepare(self) -> dict[str, Writer]:
+    def prepare_save(self) -> dict[str, Writer]:
         """Return the model's files if only the Trainer can write them. Every rank calls this."""
-        return _writers(_written(internals.save_model, self._trainer) if self._saves_itself else {})
+        if not self._saves_itself:
+            return {}
+        internals.save_model(self._trainer, str(folder := output_dir.clear_aside(self._trainer)))
+        return files_in(folder) if self._trainer.args.process_index == 0 else {}
 
-    def of_rank(
+    def files(
         self, rank: int, states: Mapping[str, Any], prepared: dict[str, Writer] | None
     ) -> dict[str, Any]:
         trainer, loop = self._trainer, states["loop"]
@@ -81,28 +87,17 @@ class TrainerFiles:
 
     def _constant_files(self) -> dict[str, Writer]:
         """Have the Trainer write its other files only once, as a tokenizer can take a second."""
-        written = [_written(internals.save_without_weights, self._trainer)]
+        with tempfile.TemporaryDirectory() as folder:
+            internals.save_without_weights(self._trainer, folder)
+            names = files_in(Path(folder)).keys() - {SAFE_WEIGHTS_NAME}
+            written = [{name: Path(folder, name).read_bytes() for name in sorted(names)}]
         if self._trainer.args.world_size > 1:
             torch.distributed.broadcast_object_list(written)
         return {
             os.path.join(name, file): formats.json_writer(value)
-            for name, folder in self._folders.items()
-            for file, value in folder["files"].items()
-        } | _writers({k: v for k, v in written[0].items() if k != SAFE_WEIGHTS_NAME})
-
-
-def _written(write: Callable[[Trainer, str], None], trainer: Trainer) -> dict[str, bytes]:
-    """Return the contents of each file that `write` puts into a temporary folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        write(trainer, folder)
-        return {name: Path(folder, name).read_bytes() for name in files_in(Path(folder))}
-
-
-def _writers(files: Mapping[str, bytes]) -> dict[str, Writer]:
-    def writer(content: bytes) -> Writer:
-        return lambda stream: stream.write(content)
-
-    return {name: writer(content) for name, content in files.items()}
+            for name, each in self._folders.items()
+            for file, value in each["files"].items()
+        } | {name: operator.methodcaller("write", data) for name, data in written[0].items()}
 
 
 def _generators(world_size: int) -> dict[str, Any]:

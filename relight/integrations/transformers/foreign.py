@@ -36,7 +36,7 @@ class Foreign:
             undo.enter_context(internals.hooked(trainer, name, self._hold_back))
         self._own: dict[str, Any] = {}
         self.saved_loop = self._read(checkpoint) if checkpoint else {}
-        """What an earlier release has added, in the form of `Checkpointer.loop_state`."""
+        """What an earlier release has added, in the form of `Checkpointer._loop_state`."""
 
     def load(self) -> None:
         trainer, checkpoint = self._trainer, self._checkpoint

@@ -5,6 +5,7 @@ checkpoint folders. The next attempt may run on a node that has neither.
 """
 
 import os
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,15 @@ def path(trainer: Trainer) -> Path:
     return Path(trainer.args.output_dir or "")
 
 
-def name(step: int) -> str:
-    return f"{PREFIX_CHECKPOINT_DIR}-{step}"
+def of(trainer: Trainer, step: int) -> Path:
+    return path(trainer) / f"{PREFIX_CHECKPOINT_DIR}-{step}"
 
 
-def has(trainer: Trainer, step: int) -> bool:
-    return (path(trainer) / name(step)).is_dir()
+def clear_aside(trainer: Trainer) -> Path:
+    """Delete and return the folder for the files that only the Trainer can write."""
+    if trainer.args.should_save:
+        shutil.rmtree(path(trainer) / "relight-saving", ignore_errors=True)
+    return path(trainer) / "relight-saving"
 
 
 def best_name(trainer: Trainer) -> str | None:
@@ -43,13 +47,13 @@ def files(trainer: Trainer, loop: Mapping[str, Any], weights: Collection[str]) -
 
     The training state is left out, and so is the step's model if it is among the `weights`.
     """
-    found, step = {}, name(loop["trainer_state"]["global_step"])
-    if loop["best"] not in (None, step):
+    found, step = {}, of(trainer, loop["trainer_state"]["global_step"])
+    if loop["best"] not in (None, step.name):
         best = _files(Path(loop["trainer_state"]["best_model_checkpoint"]), but=TRAINING_FILES)
         found |= {BEST + file: writer for file, writer in best.items()}
     if loop["in_output_dir"]:
         model = ("model-", "model.safetensors") if "model.safetensors" in weights else ()
-        found |= _files(path(trainer) / step, but=(*TRAINING_FILES, *model))
+        found |= _files(step, but=(*TRAINING_FILES, *model))
     return found
 
 
@@ -66,7 +70,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, best: str | None, had_step
             if best and file.startswith(BEST):
                 _copy(checkpoint, file, folder / best / file.removeprefix(BEST))
             elif had_step and not file.startswith(ADDED):
-                _copy(checkpoint, file, folder / name(checkpoint.step) / file)
+                _copy(checkpoint, file, of(trainer, checkpoint.step) / file)
     current().gather(None)
     if best and (folder / best).is_dir():
         trainer.state.best_model_checkpoint = os.path.join(trainer.args.output_dir or "", best)

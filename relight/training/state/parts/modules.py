@@ -15,6 +15,7 @@ import torch
 
 from relight.training.session import Checkpoint, NotRescued, rank_file
 from relight.training.state import checksums, formats, shards
+from relight.training.state.fingerprints import hashing_once, is_dense
 from relight.training.state.parts import pretrained, wrappers
 from relight.training.state.parts.modes import Modes
 from relight.training.state.parts.part import Entry, SavedObject
@@ -38,6 +39,8 @@ class ModulePart(TensorPart):
         self._broadcasts = self._next_broadcasts()
         """Whether each DDP's first pass after the last boundary broadcasts rank 0's buffers."""
         self._modes = Modes(self.target)
+        self._quantized = pretrained.quantized_keys(self.target)
+        self._as_saved: dict[str, Any] = {}
         self._had_own_buffers = False
         """Whether ranks with the same weights had saved different buffers, after a resize."""
 
@@ -47,6 +50,7 @@ class ModulePart(TensorPart):
         return replace(saved, entry=entry | self._notes, buffers=self._buffers(saved.state))
 
     def restore(self, checkpoint: Checkpoint, entry: Entry) -> None:
+        self._as_saved = self._frozen_as_saved(entry.get("checksums", {}))
         super().restore(checkpoint, entry)
         ranks = SavedRanks(checkpoint)
         file = rank_file(ranks.source, self.file)
@@ -166,11 +170,29 @@ class ModulePart(TensorPart):
         return live
 
     def _state(self) -> Any:
-        return wrappers.renamed(self.target.state_dict(), wrappers.plain_key)
+        state = self.target.state_dict()
+        for key in self._quantized:
+            del state[key]
+        return wrappers.renamed(state, wrappers.plain_key)
 
     def _load(self, state: Any) -> None:
         live = {wrappers.plain_key(key): key for key in self.target.state_dict()}
-        self.target.load_state_dict(wrappers.renamed(state, lambda key: live.get(key, key)))
+        state = wrappers.renamed(state, lambda key: live.get(key, key))
+        state.update({live[key]: weight for key, weight in self._as_saved.items()})
+        if self._quantized:
+            self.target.load_state_dict(state, strict=False)
+        else:
+            self.target.load_state_dict(state)
+
+    @hashing_once()
+    def _frozen_as_saved(self, saved: dict[str, str]) -> dict[str, Any]:
+        """Return the frozen weights that hold the saved bytes already, such as a base model's.
+
+        Loading each from itself copies nothing, and leaves the checkpoint's copy unread.
+        """
+        named = self.target.named_parameters(remove_duplicate=False)
+        frozen = {wrappers.plain_key(k): v for k, v in named if is_dense(v) and not v.requires_grad}
+        return {k: frozen[k] for k, found in checksums.of(frozen).items() if found == saved.get(k)}
 
     def _buffers(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
         names = {

@@ -46,6 +46,19 @@ def describe(module: torch.nn.Module) -> Notes:
     return notes
 
 
+def quantized_keys(module: torch.nn.Module) -> set[str]:
+    """Return the keys of a quantized base model, which is left out of a checkpoint.
+
+    Training cannot change those tensors, and `load_state_dict` refuses them.
+    """
+    if not any(getattr(model, "hf_quantizer", None) for _, model in _models(module, "")):
+        return set()
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]
+    plain = (torch.Tensor, torch.nn.Parameter)
+    kept = {key for key, each in named if type(each) in plain and each.is_floating_point()}
+    return module.state_dict().keys() - kept
+
+
 def _models(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     classes = ("transformers.modeling_utils", "PreTrainedModel"), ("peft.peft_model", "PeftModel")
     if isinstance(module, tuple(getattr(sys.modules.get(m), name, ()) for m, name in classes)):
