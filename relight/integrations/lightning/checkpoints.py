@@ -44,7 +44,6 @@ class Checkpoints(internals.Connector):
     def begin_fit(self, *, may_unpickle: bool) -> dict[str, Any] | None:
         """Return the state of the loop to resume from, if the run's checkpoint has one."""
         self._may_unpickle, self._read, self._released = may_unpickle, None, None
-        self._holders = _holders(self.trainer)
         if self.trainer.global_step or not (checkpoint := current().restore()):
             return None
         if saved := saved_loop():
@@ -57,6 +56,7 @@ class Checkpoints(internals.Connector):
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         """Before the set-up, load only what may decide which layers and loaders it builds."""
+        self._holders = _holders(self.trainer)
         if not self._is_before_set_up:
             super().resume_start(checkpoint_path, weights_only)
             return
@@ -80,7 +80,7 @@ class Checkpoints(internals.Connector):
         if self._released:
             self._released.note_settings()
         holders = _holders(trainer)
-        for name in holders.keys() & self._holders.keys():  # before any hook had changed them
+        for name in holders.keys() & self._holders.keys():  # as they were before any load
             holders[name].settings = self._holders[name].settings
         return Engine(objects, holders, self, step=step)
 

@@ -69,17 +69,15 @@ class Fetcher(internals.PrefetchingFetcher):
 def keep_global_batch(trainer: Any, saved: dict[str, int] | None) -> dict[str, int]:
     """Have the accumulation make up for a resize. Return the sizes, for the next resume.
 
-    The sizes are the samples in a rank's batch, the ranks that split the data, the accumulation
-    that the program has asked for, and the samples in a step. What the user has changed wins.
+    The sizes are the samples in a rank's batch (0 if unknown), the ranks that split the data, the
+    accumulation that the program asks for, and the samples in a step. The user's changes win.
     """
-    loader, asked = (
-        trainer.fit_loop.fetcher.combined_loader.flattened[0],
-        trainer.accumulate_grad_batches,
-    )
-    samples = getattr(loader, "batch_size", None) or 1
+    loader = trainer.fit_loop.fetcher.combined_loader.flattened[0]
+    samples = getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
+    asked = trainer.accumulate_grad_batches
     ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     now = {"samples": samples, "ranks": ranks, "asked": asked, "step": samples * ranks * asked}
-    if not saved or saved["step"] == now["step"] or saved["asked"] != asked:
+    if not (saved and samples) or saved["step"] in (0, now["step"]) or saved["asked"] != asked:
         return now
     if saved["ranks"] == ranks and saved["samples"] != samples:
         return now

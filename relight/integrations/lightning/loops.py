@@ -26,8 +26,10 @@ STOPPED = "relight_stopped_early"
 
 
 class ValLoop(internals.ValLoop):
-    held: dict[str, Any] = {}  # noqa: RUF012
-    """The generators within the loaders. A validation draws from them, and a resume needs them."""
+    def __init__(self, trainer: pl.Trainer) -> None:
+        super().__init__(trainer)
+        self.held: dict[str, Any] = {}
+        """The generators within the loaders, which carry over from one validation to the next."""
 
     def reset(self) -> None:
         self.held = generators.held_by(self.loaders)

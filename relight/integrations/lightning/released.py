@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from relight.errors import CheckpointMismatch
 from relight.integrations.lightning import internals
@@ -36,7 +37,10 @@ class Checkpoint:
         )
 
     def read(self) -> Any:
-        return self._load(FILE)
+        strategy = self._trainer.strategy
+        if type(strategy.checkpoint_io) in (TorchCheckpointIO, AsyncCheckpointIO):
+            return self._load(FILE)
+        return strategy.load_checkpoint(self._folder / FILE, not self._may_unpickle)
 
     def loop_state(self) -> dict[str, Any]:
         progress, data = self._own["progress"], None
@@ -69,7 +73,8 @@ class Checkpoint:
         for index, (old, new) in enumerate(zip(set_up["base_rates"], self._rates, strict=False)):
             states[index] = states[index] if old == new else with_rates(states[index], new)
         connector.restore_optimizers_and_schedulers()
-        for optimizer, *saved in zip(trainer.optimizers, set_up["optimizers"], self._groups):  # noqa: B905
+        settings = zip(trainer.optimizers, set_up["optimizers"], self._groups, strict=False)
+        for optimizer, *saved in settings:
             for group, old, new in zip(optimizer.param_groups, *saved, strict=False):
                 now = json.loads(json.dumps({key: new.get(key, old[key]) for key in old}))
                 apply_changed_settings(group, old, now)
