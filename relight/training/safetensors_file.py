@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from relight.training.state.fingerprints import bytes_of, is_dense
-
 DTYPES = {
     torch.uint64: "U64",
     torch.int64: "I64",
@@ -61,7 +59,8 @@ def storable(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
     A view is copied, since a copy beside training is checked one whole storage at a time.
     """
-    tensors = {k: v for k, v in state.items() if is_dense(v) and v.dtype in DTYPES}
+    plain = {k: v for k, v in state.items() if type(v) is torch.Tensor and not v.is_meta}
+    tensors = {k: v for k, v in plain.items() if v.layout == torch.strided and v.dtype in DTYPES}
 
     def whole(tensor: torch.Tensor) -> torch.Tensor:
         is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
@@ -88,7 +87,8 @@ def raw(tensor: torch.Tensor) -> memoryview:
     """Return the tensor's bytes, without a copy if it is contiguous and on the CPU."""
     if tensor.is_cuda:  # torch caches pinned memory, and a copy into it is faster
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-    return bytes_of(tensor).cast("B") if tensor.numel() else memoryview(b"")
+    flat = tensor.detach().contiguous().cpu().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
 
 
 def _in_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:

@@ -28,6 +28,16 @@ def after_each_step(*_):
     if relight.context().attempt == 2 and {slow}:
         time.sleep(0.3)
 """
+DIE_IN_A_FORWARD_PASS = """
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+passes = itertools.count(1)
+
+@register_module_forward_pre_hook
+def before_each_pass(module, _):
+    if type(module).__name__ == "GPT2Model" and next(passes) == 8 and on(rank=1):
+        die()
+"""
 
 
 def example_job(project, name, source, **changes):
@@ -217,9 +227,10 @@ def kill_then_cancel_then_finish(project, job, last_step):
     assert_killed_once(project, run)
     assert (run.status, run.step) == ("FINISHED", last_step)
     _, cancelled, finished = run.attempts
-    assert (cancelled.outcome, cancelled.from_step) == ("cancelled", 5)
+    assert cancelled.outcome == "cancelled"
+    assert 5 <= cancelled.from_step <= 7  # A snapshot may be later than the save.
     for rank in (0, 1):
-        assert len(project.steps(attempt=2, rank=rank)) == finished.from_step - 5
+        assert len(project.steps(attempt=2, rank=rank)) == finished.from_step - cancelled.from_step
         assert len(project.steps(attempt=3, rank=rank)) == last_step - finished.from_step
     return run
 
@@ -263,13 +274,17 @@ def test_transformers_resumes_after_a_kill_and_repeats_no_step_after_a_cancel(pr
     job = example_job(
         project,
         "finetune_gpt2",
-        WATCH_STEPS.format(die_at=8, slow=True) + "from finetune_gpt2 import finetune as train",
+        WATCH_STEPS.format(die_at=None, slow=True)
+        + DIE_IN_A_FORWARD_PASS
+        + "from finetune_gpt2 import finetune as train",
         config={"model": str(model), "text": str(text), "block": 8, "steps": 60, "lr": 0.005},
         checkpoint={"every_steps": 5},
         workers=2,
     )
     run = kill_then_cancel_then_finish(project, job, last_step=60)
 
+    assert run.attempts[1].from_step == 7
+    assert (run.attempts[1].resume.exact, run.attempts[2].resume.exact) == (True, True)
     assert run.checkpoints[-1].metrics["eval_loss"] < 0.5
     served = transformers.AutoModelForCausalLM.from_pretrained(run.checkpoints[-1].url)
     assert served.config.n_embd == 32
