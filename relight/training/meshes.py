@@ -21,12 +21,13 @@ def set_data_parallel_group(group: Any) -> None:
     Every rank calls this, before it makes a `Sampler` or a `State`. It sets `context().dp_rank` and
     `context().dp_size`, which `Sampler` and `seed=` follow.
     """
-    import torch.distributed as dist
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
     session = current()
-    if isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+    if isinstance(group, DeviceMesh) and group.ndim == 1:
         group = group.get_group()
-    if not isinstance(group, dist.ProcessGroup):
+    if not isinstance(group, ProcessGroup):
         session.mistake(
             "set_data_parallel_group takes a 1-D mesh or a process group that has this rank, and "
             f"not {group!r:.200}. For several data-parallel dimensions, as in HSDP over tensor "

@@ -307,7 +307,7 @@ def around_fetches(begin_pass: Callable[[], None], fetch: Callable[[Any, Any], A
         return fetcher
 
     own_dataset = get_worker_info().dataset  # type: ignore[union-attr]
-    _DatasetKind.create_fetcher = create_fetcher  # type: ignore[assignment, method-assign]
+    _DatasetKind.create_fetcher = create_fetcher  # type: ignore[method-assign]
 
 
 # Writes to a tensor

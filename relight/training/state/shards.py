@@ -242,8 +242,8 @@ def _is_index(file: str, name: str) -> bool:
     return bool(re.fullmatch(rf"shards/{re.escape(name)}/\d+\.json", file))
 
 
-def _held_by(pieces: Sequence[Piece]) -> set[int]:
-    return {rank for piece in pieces for rank in piece.ranks}
+def _held_by(pieces: Sequence[Piece]) -> frozenset[int]:
+    return frozenset(rank for piece in pieces for rank in piece.ranks)
 
 
 def _identity(pieces: Sequence[Piece]) -> Any:
@@ -313,11 +313,12 @@ def _allocate(stored: Stored, layout: Any, in_place: bool) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     from torch.distributed.tensor import Partial, Replicate, empty
 
-    mesh, partial = layout.device_mesh, stored.pieces and stored.pieces[0].partial
+    mesh = layout.device_mesh
+    partial = next((piece.partial for piece in stored.pieces if piece.partial), [])
     placements = list(layout.placements) if is_alike else [Replicate()] * mesh.ndim
     # Keep the terms of a sum apart if the mesh allows it, since adding them now would round
     # differently from the unbroken run.
-    pairs = list(zip(partial, mesh.shape, strict=True)) if len(partial or ()) == mesh.ndim else []
+    pairs = list(zip(partial, mesh.shape, strict=True)) if len(partial) == mesh.ndim else []
     if pairs and all(not each or each[1] == size for each, size in pairs):
         placements = [Partial(r[0]) if r else p for r, p in zip(partial, placements, strict=True)]
     else:

@@ -120,7 +120,7 @@ class OptimizerPart(TensorPart):
 
     def _merged(
         self, checkpoint: Checkpoint, versions: list[Version], names: list[str] | None
-    ) -> dict[str, Any]:
+    ) -> Any:
         """Build a state dict from several ranks', matching parameters by `names` or by index."""
         states: list[dict[Any, Any]] = []
         groups: dict[Any, Any] = {}
