@@ -12,6 +12,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,12 +20,10 @@ from typing import Any
 import torch
 
 from relight.exporting.objects import MODEL, Contents, Files, StoredObject
-from relight.training import safetensors_file
 from relight.training.state import formats
 from relight.training.state.parts.pretrained import ADAPTER_CONFIG, Folder
 
 LIGHTNING = "checkpoint.ckpt"
-LIGHTNING_NOTES = "relight_pretrained"
 DEEPSPEED = "mp_rank_00_model_states.pt"
 ADAPTER = "adapter_model.safetensors"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
@@ -38,7 +37,7 @@ def contents(files: Files) -> Contents:
     """Find the objects. If a model is there in several forms, the later one below is taken."""
     # Folders that begin like this hold a rank's extras, or copies of an earlier and better model.
     names = [name for name in files.names if not name.startswith(("ranks/", "best/", "relight/"))]
-    load = cache(partial(_load, files))
+    load = cache(partial(load_file, files))
     readers: Readers = {}
     for name in filter(_TORCH_FILE.fullmatch, names):
         readers[PurePosixPath(name).stem] = partial(_joined, load, [name])
@@ -66,7 +65,7 @@ def _joined(load: Callable[[str], Any], names: list[str]) -> StoredObject:
 def _adapters(files: Files, names: list[str]) -> StoredObject:
     state, folders = {}, dict[str, Folder]()
     for name in names:
-        prefix, tensors = name.removesuffix(ADAPTER), _load(files, name)
+        prefix, tensors = name.removesuffix(ADAPTER), load_file(files, name)
         state |= {prefix + key: tensor for key, tensor in tensors.items()}
         folders[prefix.rstrip("/")] = {
             "files": {ADAPTER_CONFIG: json.loads(bytes(files.content(prefix + ADAPTER_CONFIG)))},
@@ -76,24 +75,27 @@ def _adapters(files: Files, names: list[str]) -> StoredObject:
 
 
 def _in_lightning_file(saved: dict[str, Any]) -> Readers:
-    notes = saved.get(LIGHTNING_NOTES, {})
-    readers: Readers = {MODEL: partial(StoredObject, saved["state_dict"], notes=notes)}
+    readers: Readers = {MODEL: partial(StoredObject, saved["state_dict"])}
     for key, name in ("optimizer_states", "optimizer"), ("lr_schedulers", "scheduler"):
         for index, state in enumerate(saved.get(key, ())):
             readers[f"{name}_{index}" if index else name] = partial(StoredObject, state)
     return readers
 
 
-def _load(files: Files, name: str) -> Any:
-    """Load one file. Classes outside Python and NumPy, as in hyperparameters, become `_Ignored`."""
+def load_file(files: Files, name: str) -> Any:
+    with ignoring_classes(files, name):
+        return files.with_lazy_tensors(formats.loads(name, files.content(name), as_views=True))
+
+
+def ignoring_classes(files: Files, name: str) -> AbstractContextManager[Any]:
+    """Have the program's own classes in a file, as in hyperparameters, load as `_Ignored`."""
     if name.endswith(".safetensors"):
-        return files.with_lazy_tensors(safetensors_file.read(files.content(name)))
+        return nullcontext()
+    readable = {*sys.stdlib_module_names, "numpy"}
     path = files.checkpoint.fetch([name]) / name
-    readable = {*sys.stdlib_module_names, "numpy"} - {"pickle"}
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     ignored: list[Any] = [(_Ignored, n) for n in unknown if n.partition(".")[0] not in readable]
-    with torch.serialization.safe_globals(ignored):
-        return files.with_lazy_tensors(formats.loads(name, files.content(name), as_views=True))
+    return torch.serialization.safe_globals(ignored)
 
 
 def _in_dcp_folder(files: Files, index_file: PurePosixPath) -> Readers:

@@ -3,17 +3,20 @@
 Sharded tensors are put together from their pieces, and pipeline stages from their ranks' files.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy
 import torch
 
-from relight.exporting.objects import Contents, Files, Lazy, StoredObject
+from relight.exporting.from_libraries import LIGHTNING, ignoring_classes, load_file
+from relight.exporting.objects import MODEL, Contents, Files, Lazy, StoredObject
 from relight.training.state import formats, shards
 from relight.training.state.fingerprints import fingerprint
 from relight.training.state.manifest import Manifest
+from relight.training.state.parts import wrappers
 from relight.training.state.parts.part import Entry
 from relight.training.state.trees import Key, leaves, mapped
 
@@ -31,14 +34,17 @@ def contents(files: Files) -> Contents:
                 copies.setdefault(name, {})[rank] = entry
     # A name that was given to `State` comes last, and so wins over a variable's.
     names = {name.removeprefix(ADDED): name for name in sorted(copies, key=str.isidentifier)}
-    readers = {shown: partial(_read, files, name, copies[name]) for shown, name in names.items()}
+    read = _read_beside_lightnings_file if LIGHTNING in files.names else _read
+    readers: dict[str, Callable[[], StoredObject]] = {
+        shown: partial(read, files, name, copies[name]) for shown, name in names.items()
+    }
     models = [shown for shown, name in names.items() if _is_module(copies[name], shown)]
     return Contents(readers, models)
 
 
 def _is_module(entries: dict[int, Entry], name: str) -> bool:
     # Format 1 has no "modes", and so only the name tells.
-    return name == "model" or any("modes" in entry for entry in entries.values())
+    return name == MODEL or any("modes" in entry for entry in entries.values())
 
 
 def _read(files: Files, name: str, entries: dict[int, Entry]) -> StoredObject:
@@ -54,6 +60,18 @@ def _read(files: Files, name: str, entries: dict[int, Entry]) -> StoredObject:
         if theirs:
             by_rank[rank] = theirs
     return StoredObject(state, by_rank, notes)
+
+
+def _read_beside_lightnings_file(
+    files: Files, name: str, entries: dict[int, Entry]
+) -> StoredObject:
+    """Give the model the weights that Lightning would load, which a hook may have averaged."""
+    with ignoring_classes(files, LIGHTNING):  # the objects' files have links into it
+        found = _read(files, name, entries)
+    if name != MODEL:
+        return found
+    saved = wrappers.renamed(load_file(files, LIGHTNING)["state_dict"], wrappers.plain_key)
+    return replace(found, state={key: saved.get(key, each) for key, each in found.state.items()})
 
 
 def _distinct_states(
