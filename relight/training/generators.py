@@ -98,7 +98,7 @@ def held_by(root: Any) -> dict[str, Any]:
         children = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
         if type(value) in kinds:
             found[path] = value
-        elif type(children.get("epoch")) is int:
+        elif type(children.get("epoch", getattr(type(value), "epoch", None))) is int:
             found[f"{path}.epoch"] = value
         if type(value) in (list, tuple, dict) and len(value) <= MAX_ITEMS:
             children = value if isinstance(value, dict) else dict(enumerate(value))

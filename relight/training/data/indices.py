@@ -30,6 +30,7 @@ class Indices:
         )
         self._skipped, self._is_numbered = skipped, is_numbered
         self._is_isolated = not has_fixed_order(loader)
+        self._is_lazy = loader.persistent_workers
         self._hash = xxhash.xxh3_64()
         self._batches: Iterator[tuple[int, Any]] = iter(())
 
@@ -37,7 +38,9 @@ class Indices:
         return len(self._sampler)
 
     def __iter__(self) -> "Indices":
-        batches = iter(self._sampler)
+        # torch calls this twice when it starts workers, and once if they persist. So that both draw
+        # the same, the sampler is started only at its first batch then.
+        batches = itertools.chain(self._sampler) if self._is_lazy else iter(self._sampler)
         self._batches = enumerate(_isolated(batches) if self._is_isolated else batches)
         return self
 

@@ -326,6 +326,11 @@ class Reader:
         """Begin the pass as it was begun, go to the place, and return whether it is the same."""
         place, done = self._place, saved.batches
         self._rewind(saved, "start")
+        if self._is_stateful and place.epoch:
+            from relight.training.data import stateful
+
+            stateful.start_persistent_workers(self._loaders)
+            self._rewind(saved, "start")
         place.workers_draw = saved.workers_draw
         if self._is_indexed and not saved.workers_draw:
             # The batch that is read ahead must be made by the last read, as it was the first time.

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from relight.training import datasets_internals, generators
 from relight.training.data import workers
-from relight.training.data.indices import sampler_of
+from relight.training.data.indices import is_map_style, sampler_of
 
 FIXED_ORDERS = ("SequentialSampler", "DistributedSampler")
 
@@ -41,6 +41,14 @@ def load_after_pass(loaders: Sequence[Any], states: Sequence[Any], number: int) 
                 with generators.preserved():
                     workers.prepare(loader, number)
                     iter(loader)  # uses up the rest of the saved pass
+
+
+def start_persistent_workers(loaders: Sequence[Any]) -> None:
+    """Start them ahead of a later pass. torchdata draws one more order when a pass starts them."""
+    for loader in loaders:
+        if is_map_style(loader) and loader.persistent_workers:
+            workers.prepare(loader, -1)
+            iter(loader)
 
 
 def left_out(loader: Any, workers_draw: bool) -> str | None:
