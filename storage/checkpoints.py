@@ -95,21 +95,22 @@ def delete_unneeded(log: Log, uploading: Collection[str] = ()) -> None:
     """
     with suppress(Replaced):
         log.settle()
-    needed = set(map(_folder_of, {*_folders(log.run), *uploading}))
     borrowed = _borrowed(log.run)
-    # An upload also writes to a borrowed file, if it finds that damaged.
-    in_use = {*uploading, *map(_folder_of, borrowed)} if uploading else set()
+    needed = {*_folders(log.run), *uploading}
+    # An upload may write to any file that it borrows from, in order to repair it.
+    in_use = {*needed, *map(_folder_of, borrowed)} if uploading else set()
+
+    def is_known(path: str) -> bool:
+        term = paths.term_of(path)
+        return term is not None and term <= log.term
 
     def is_idle(path: str) -> bool:
-        term = paths.term_of(path)
-        return term is not None and term <= log.term and _folder_of(path) not in in_use
+        return is_known(path) and _folder_of(path) not in in_use
 
     def is_unneeded(path: str) -> bool:
         if is_temporary(path):
             return is_idle(path)
-        term = paths.term_of(path)
-        is_known_term = term is not None and term <= log.term
-        return is_known_term and _folder_of(path) not in needed and path not in borrowed
+        return is_known(path) and _folder_of(path) not in needed and path not in borrowed
 
     found = [f"{paths.CHECKPOINTS}/{path}" for path in log.store.sizes(paths.CHECKPOINTS)]
     remove_unless_held(log.store, filter(is_unneeded, found))

@@ -113,8 +113,8 @@ def _of_model(storage: Store, source: str) -> Origin:
     return Origin(parent, lambda receive: receive(parent, folder, model.files))
 
 
-def _of_folder(folder: Store, step: int | None) -> Origin:
-    if not (files := transfer.survey(folder)):
+def _of_folder(folder: pieces.WholeFiles, step: int | None) -> Origin:
+    if not (files := folder.survey()):
         raise Refused(f"start_from: {folder.url} is not a folder with files. Correct the path.")
     if paths.record(0) in (file.name for file in files):
         raise Refused(f"start_from: {folder.url} holds a whole run. Give its id, {folder.name}.")

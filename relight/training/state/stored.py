@@ -28,13 +28,13 @@ def opened(source: Readable, storage_options: Mapping[str, Any] | None) -> Itera
         yield _in_folder(Path(source))
     else:
         # Imported late, since a trainer that reads no other run needs neither fsspec nor pydantic.
-        from relight.storage import pieces, transfer
+        from relight.storage import pieces
         from relight.storage.store import Store
 
         with tempfile.TemporaryDirectory() as folder:
             if isinstance(source, str | os.PathLike):
                 store = pieces.WholeFiles(Store(source))
-                yield in_storage(store, transfer.survey(store), Path(folder))
+                yield in_storage(store, store.survey(), Path(folder))
             else:
                 store = pieces.WholeFiles(Store(source.url, storage_options))
                 found = in_storage(store, source.files, Path(folder))
