@@ -34,7 +34,7 @@ class RestorePoint(NamedTuple):
 def choose(log: Log, pending: PendingSaves, warn: Callable[[str], None]) -> RestorePoint | None:
     """Choose the newest whole save, whether or not it is committed yet."""
     save = pending.newest
-    commit = save.as_commit() if save else _newest_stored(log, warn)
+    commit = save.as_commit() if save else _held(log.run, pending) or _newest_stored(log, warn)
     if commit is None:
         return None
     held = save or pending.last_committed
@@ -50,6 +50,18 @@ def source_of(run: Run, commit: Commit) -> Source:
     folder = commit.folder and f"{run.run_id}/{commit.folder}"
     url = f"{run.url}/{commit.folder}" if folder else commit.url
     return Source(commit.step, commit.metrics, url, folder, commit.files)
+
+
+def _held(run: Run, pending: PendingSaves) -> Commit | None:
+    """Return the newest checkpoint, unchecked, if it borrows and the workers may still hold it.
+
+    A missing shared file would have every checkpoint set aside. But the attempt can restore this
+    one from memory, and its first save then repairs the file.
+    """
+    save = pending.last_committed
+    if not (save and save.borrows and pending.holders_of(save)):
+        return None
+    return next((commit for commit in run.checkpoints[-1:] if commit.folder == save.folder), None)
 
 
 def _newest_stored(log: Log, warn: Callable[[str], None]) -> Commit | None:
