@@ -2,7 +2,8 @@
 
 `state` holds the class, and `loops` holds its loops. `parts` wraps each object that `State` is
 given, and `variables` finds the loop's own variables. At each step boundary `progress` counts the
-step, and has `snapshots` copy the parts if a save is due. `checks` refuses a state that is unsound.
+step, and has `snapshots` copy the parts if a save is due. `checks` refuses a state that is unsound,
+and `step_tracker` follows the optimizers' updates within a step.
 
 For a save, the ranks compare `fingerprints` of their objects, and `manifest` decides which rank
 writes what. `formats` and `shards` make the files, and `checksums` verifies a later load of them.

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import signal
+import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import relight
 from relight.training.state.fingerprints import fingerprint
+from tests.waiting import until
 
 STEPS_AN_ATTEMPT = 4
 """Each fault strikes in this step of its attempt."""
@@ -33,7 +35,7 @@ class Count:
 
 
 def train(config):
-    """`faults` has a (phase, ranks, how) for each attempt, and `has` the loop's features."""
+    """`faults` has a (phase, rank or pair, how) for each attempt, and `has` the loop's features."""
     context, has = relight.context(), set(config["has"])
     torch.manual_seed(0)
     layers = nn.Linear(8, 160), nn.BatchNorm1d(160), nn.Dropout(0.3), nn.Linear(160, 160)
@@ -63,9 +65,10 @@ def train(config):
 
     def at(phase):
         if fault and step == fault_step and fault[0] == phase:
-            victims = fault[1] if isinstance(fault[1], list) else [fault[1]]
-            if context.rank in victims:
-                fail(fault[2], step, config["folder"], is_noted=context.rank == victims[0])
+            if context.rank == fault[1]:
+                fail(fault[2], step, config["folder"])
+            elif isinstance(fault[1], list) and context.rank in fault[1]:
+                die_together(step, config["folder"], is_first=context.rank == fault[1][0])
         if fault and "flipped bit" in has and (phase, step, context.rank) == ("after", 3, 0):
             optimizers[0].state[layers[3].weight]["exp_avg"].data.view(torch.int32)[77, 77] ^= (
                 1 << 20
@@ -107,9 +110,19 @@ def train(config):
     Path(config["folder"], f"end-{context.rank}").write_text(json.dumps(ends))
 
 
-def fail(how, step, folder, *, is_noted=True):
+def die_together(step, folder, *, is_first):
+    """The first rank kills both, so that the second cannot serve as a survivor meanwhile."""
+    second = Path(folder, f"second-victim-{relight.context().attempt}")
+    if not is_first:
+        second.symlink_to(str(os.getpid()))
+        threading.Event().wait()
+    until(second.is_symlink)
+    fail("kill", step, folder, also=[int(os.readlink(second))])
+
+
+def fail(how, step, folder, also=()):
     with open(Path(folder, "faults"), "a") as faults:
-        faults.write(f"{step}\n" * is_noted)
+        faults.write(f"{step}\n")
     if how == "raise":
         raise ValueError("on purpose")
     if how == "exit":
@@ -118,4 +131,5 @@ def fail(how, step, folder, *, is_noted=True):
         time.sleep(600)
     if how == "lose the node":
         os.kill(int(os.environ["RELIGHT_TEST_WORKER_PID"]), signal.SIGKILL)
-    os.kill(os.getpid(), signal.SIGKILL)
+    for pid in *also, os.getpid():
+        os.kill(pid, signal.SIGKILL)
