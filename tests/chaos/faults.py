@@ -160,6 +160,7 @@ def _with_its_holder(experiment, trainer):
     raylets = {
         process: raylet
         for raylet in experiment.world.nodes()
+        if raylet.id  # which cannot be looked up once another fault has crashed the raylet
         for process in psutil.Process(raylet.process.pid).children(recursive=True)
         if process.name().startswith("ray::WorkerActor")
     }
