@@ -123,11 +123,11 @@ class Watch:
         resize them and torch cannot resize a flagged tensor.
         """
         earlier, watched = {each.place: each for each in self._watched.get(part, ())}, []
-        for index, tensor in enumerate([*weights, *others]):
-            place = place_of(local_piece(tensor))
-            each = earlier.pop(place, None) or _Watched(tensor, place)
-            each.source = tensor
-            is_own = each.is_updated and id(tensor) not in equal
+        for index, source in enumerate([*weights, *others]):
+            place = place_of(local_piece(source))
+            each = earlier.pop(place, None) or _Watched(source, place)
+            each.source = source
+            is_own = each.is_updated and id(source) not in equal
             if (each.is_edited or each.may_be_written() or is_own) and not each.is_resting():
                 each.rehash(self._tracker.updates)
             elif each.is_updated:
