@@ -63,7 +63,7 @@ def _joined(load: Callable[[str], Any], names: list[str]) -> StoredObject:
 
 
 def _adapters(files: Files, names: list[str]) -> StoredObject:
-    state, folders = {}, dict[str, Folder]()
+    state, folders = dict[str, Any](), dict[str, Folder]()
     for name in names:
         prefix, tensors = name.removesuffix(ADAPTER), load_file(files, name)
         state |= {prefix + key: tensor for key, tensor in tensors.items()}

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,9 +51,11 @@ class Files:
     def __init__(self, source: Checkpoint) -> None:
         self._source, self._maps = source, dict[str, memoryview]()
         self.names = source.files
-        self.checkpoint = Checkpoint(
-            source.step, source.metrics, source.url, source.files, source.fetch, self._mapped
-        )
+
+        def fetch(names: Collection[str] | None) -> Path:
+            return source.path if names is None else source.fetch(names)
+
+        self.checkpoint = Checkpoint(source.step, {}, source.url, self.names, fetch, self._mapped)
 
     def content(self, name: str) -> memoryview:
         return self._mapped([name])[name]

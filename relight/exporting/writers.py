@@ -49,7 +49,10 @@ def write_safetensors(name: str, model: StoredObject, dest: Path) -> None:
 
 
 def write_dcp(objects: Mapping[str, StoredObject], dest: Path) -> None:
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
 
     state = {name: each.state for name, each in objects.items()}
     for name, each in objects.items():
@@ -63,19 +66,19 @@ def write_dcp(objects: Mapping[str, StoredObject], dest: Path) -> None:
     def loaded(_: object, leaf: Any) -> Any:
         return lazy[id(leaf)].load() if id(leaf) in lazy else leaf
 
-    class Planner(dcp.DefaultSavePlanner):
+    class Planner(DefaultSavePlanner):
         def lookup_object(self, index: Any) -> Any:
             return mapped(super().lookup_object(index), loaded)
 
     # torch's writer keeps a file's tensors until it closes the file, so each tensor gets its own.
-    writer = dcp.FileSystemWriter(
+    writer = FileSystemWriter(
         dest, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0
     )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is ")
-            dcp.save(mapped(state, outline), storage_writer=writer, planner=Planner(), no_dist=True)
-    except dcp.CheckpointException as failure:  # a BaseException, around the real error
+            save(mapped(state, outline), storage_writer=writer, planner=Planner(), no_dist=True)
+    except CheckpointException as failure:  # a BaseException, around the real error
         raise failure.failures[0][0] from None
 
 
@@ -108,7 +111,7 @@ def _write_model(tensors: dict[str, Lazy], folder: Path) -> None:
     if len(groups) == 1:
         _write_file(tensors, folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors"
         _write_file(group, folder / file)
