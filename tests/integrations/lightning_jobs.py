@@ -142,7 +142,15 @@ class Outcome:
     """The folder of the last checkpoint."""
 
 
-class RescuingSession(FolderSession):
+class ReplacingSession(FolderSession):
+    """A step's second save, after its validation, leaves no file of the first."""
+
+    def save(self, files, step, metrics, sharded):
+        shutil.rmtree(self.folder / f"{step}/ranks/{self.context.rank}", ignore_errors=True)
+        super().save(files, step, metrics, sharded)
+
+
+class RescuingSession(ReplacingSession):
     """Before each update, its last rank writes what it would if another rank had just been killed.
 
     The result goes into the folder `rescued`, and training goes on.
@@ -203,7 +211,7 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def on_new_node(program, storage, kind=FolderSession, **options):
+def on_new_node(program, storage, kind=ReplacingSession, **options):
     """One attempt in an empty working folder, on this process's rank. None if it was stopped."""
     context = Context()
     if dist.is_initialized():
@@ -248,7 +256,8 @@ def resumes(program, storage, which, rescued=()):
 
     `rescued` has the indices among the steps that a survivor could have saved.
     """
-    unbroken = on_new_node(program, storage, RescuingSession if rescued else FolderSession, every=1)
+    kind = RescuingSession if rescued else ReplacingSession
+    unbroken = on_new_node(program, storage, kind, every=1)
     if dist.is_initialized():
         dist.barrier()
     assert all("has a new group" in each for each in unbroken.problems), unbroken.problems
@@ -261,7 +270,11 @@ def assert_exact(unbroken, resumed):
     assert resumed
     for step, outcome in resumed:
         rest = unbroken.trace[len(unbroken.trace) - len(outcome.trace) :]
-        assert outcome.warnings == outcome.problems == [], step
+        assert outcome.warnings == outcome.problems == [], (
+            step,
+            outcome.warnings,
+            outcome.problems,
+        )
         assert all(at >= step for at, *_ in outcome.trace), f"step {step} was not resumed"
         assert outcome.trace == rest, step
         assert outcome.end == unbroken.end, step

@@ -60,7 +60,7 @@ class Extras:
 
     def _take(self) -> dict[str, Any]:
         live = self._trainer.lightning_module.state_dict() if self._is_hooked else {}
-        weights = {"lightning_module_state_dict": lambda: copy.copy(live)}
+        weights: Any = {"lightning_module_state_dict": lambda: copy.copy(live)}
         with patch.multiple(self._trainer.strategy, **weights, optimizer_state=self._state_of):
             state = self._dump()
         state.pop("optimizer_states", None)

@@ -148,7 +148,7 @@ def set_logged(trainer: pl.Trainer, saved: Any) -> None:
         if each["has_own_group"]:
             not_exact(f"the metric {key} has a sync_dist_group, so its sum starts again.")
         elif rebuilt.is_tensor or meta.metric_attribute in modules:
-            rebuilt.value = rebuilt.value if rebuilt.is_tensor else modules[meta.metric_attribute]  # type: ignore[assignment, index]
+            rebuilt.value = rebuilt.value if rebuilt.is_tensor else modules[meta.metric_attribute]
             trainer.fit_loop.epoch_loop._results[key] = rebuilt
 
 

@@ -61,7 +61,7 @@ class EpochLoop(internals.EpochLoop):
             self._validate_if_due(data_fetcher)
 
     def advance(self, data_fetcher: internals.DataFetcher) -> None:
-        self.trainer.fit_loop.begin_batch()  # type: ignore[attr-defined]
+        self.trainer.fit_loop.begin_batch()
         super().advance(data_fetcher)
 
     def on_advance_end(self, data_fetcher: internals.DataFetcher) -> None:

@@ -53,7 +53,7 @@ class Checkpoint:
         stage = "validated" if progress["is_mid_epoch"] else "epoch"
         logged = progress["logged"]["connector"], progress["logged"]["results"]
         changed = {"stage": stage, "data": data and {"place": data}, "logged": logged}
-        lacking = {"val_generators": {}, "train_loaders_generators": {}}
+        lacking: Any = {"val_generators": {}, "train_loaders_generators": {}}
         return progress | changed | lacking | {"kept_models": self._own["kept_models"]}  # type: ignore[no-any-return]
 
     def note_settings(self) -> None:

@@ -81,7 +81,8 @@ class Reader:
         batch of its only loader. With `seeds_batches`, loader workers draw other numbers than they
         would without relight, and in return a resume need not read the pass again.
         """
-        self._source, self._loaders = source, [source] if loaders is None else list(loaders)
+        self._source = source
+        self._loaders: list[Any] = [source] if loaders is None else list(loaders)
         self._samples_per_batch, self._reads_ahead = samples_per_batch, reads_ahead
         self._seeds_batches = seeds_batches or getattr(
             self._loaders[0], "persistent_workers", False
