@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import datasets
 import numpy
 import pytest
 import torch
@@ -78,6 +79,11 @@ class NumpySchedule(Trainer):
         self.lr_scheduler.table = numpy.ones(2)
 
 
+def shuffled_stream():
+    rows = datasets.Dataset.from_list(list(Rows())).to_iterable_dataset(num_shards=2)
+    return rows.shuffle(seed=0, buffer_size=4).with_format("torch")
+
+
 def early_stop():
     return [EarlyStoppingCallback(2)]
 
@@ -91,6 +97,7 @@ JOBS = {
     ),
     "attributes": Job({"max_steps": 4}, callbacks=lambda: [Averages()], kind=Counts),
     "stream": Job({"gradient_accumulation_steps": 2} | BY_EPOCH, NOISY_STREAM, lambda: [Decay()]),
+    "shuffle buffer": Job({"max_steps": 7}, shuffled_stream),
     "early stop": Job(BY_STEPS | BEST | {"max_steps": 40, "eval_on_start": True}, Rows, early_stop),
     "plateau": Job(
         BY_EPOCH

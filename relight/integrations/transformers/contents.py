@@ -14,10 +14,16 @@ from relight.integrations.transformers import internals
 from relight.training.engine import Holder
 
 
+def model(trainer: Trainer) -> Any:
+    """Return the model within DDP, or without `DataParallel`, which would rename its weights."""
+    wrapped = trainer.model_wrapped
+    return trainer.model if isinstance(wrapped, torch.nn.DataParallel) else wrapped
+
+
 def objects(trainer: Trainer) -> dict[str, Any]:
     """Return the objects by the names that give the Trainer's own files, such as `optimizer.pt`."""
     found = {
-        "model": trainer.model_wrapped,
+        "model": model(trainer),
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,

@@ -33,7 +33,7 @@ class TrainerFiles:
     def __init__(self, trainer: Trainer, progress: Callable[[], dict[str, Any]]) -> None:
         self._trainer: Any = trainer
         self._progress = progress
-        model = wrappers.unwrapped(trainer.model_wrapped)
+        model = wrappers.unwrapped(contents.model(trainer))
         self._is_sharded = any(map(shards.is_sharded, model.parameters()))
         folders = pretrained.describe(model).get("", {"": {"files": {}}})
         self._saves_itself = isinstance(folders, str) or internals.saves_itself(trainer, model)
