@@ -10,6 +10,7 @@ import os
 import random
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy
 import torch
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from relight.integrations.transformers import contents, internals, output_dir
 from relight.training import safetensors_file
@@ -33,13 +34,16 @@ class TrainerFiles:
     def __init__(self, trainer: Trainer, progress: Callable[[], dict[str, Any]]) -> None:
         self._trainer: Any = trainer
         self._progress = progress
-        model = wrappers.unwrapped(contents.model(trainer))
-        self._is_sharded = any(map(shards.is_sharded, model.parameters()))
-        folders = pretrained.describe(model).get("", {"": {"files": {}}})
-        self._saves_itself = isinstance(folders, str) or internals.saves_itself(trainer, model)
-        self._folders = {} if isinstance(folders, str) or self._saves_itself else folders
-        """What `from_pretrained` reads: one folder for the model, or one for each adapter."""
-        self._constant = self._constant_files() if self._folders else {}
+        self._model = wrappers.unwrapped(contents.model(trainer))
+        self._is_sharded = any(map(shards.is_sharded, self._model.parameters()))
+        self._saves_itself = internals.saves_itself(trainer, self._model)
+        self._constant = {} if self._saves_itself else self._constant_files()
+
+    @cached_property
+    def _folders(self) -> dict[str, pretrained.Folder]:
+        """The model's folder, or each adapter's. There is none if only the Trainer can write it."""
+        folders = pretrained.describe(self._model).get("", {"": {"files": {}}})
+        return {} if isinstance(folders, str) or self._saves_itself else folders
 
     def loop_state(self) -> dict[str, Any]:
         """Return the progress, and what the files need of it. The logs are only counted."""
@@ -51,7 +55,7 @@ class TrainerFiles:
 
     def prepare_save(self) -> dict[str, Writer]:
         """Return the model's files if only the Trainer can write them. Every rank calls this."""
-        if not self._saves_itself:
+        if self._folders:
             return {}
         internals.save_model(self._trainer, str(folder := output_dir.clear_aside(self._trainer)))
         return files_in(folder) if self._trainer.args.process_index == 0 else {}
@@ -60,7 +64,7 @@ class TrainerFiles:
         self, rank: int, states: Mapping[str, Any], prepared: dict[str, Writer] | None
     ) -> dict[str, Any]:
         trainer, loop = self._trainer, states["loop"]
-        if prepared is None and self._saves_itself:
+        if prepared is None and not self._folders:
             raise NotRescued("its Trainer or its model has a saving method of its own")
         suffix = f"_{rank}" if trainer.args.world_size > 1 else ""
         files: dict[str, Any] = {f"rng_state{suffix}.pth": loop["generators"]}
@@ -72,17 +76,19 @@ class TrainerFiles:
             "stateful_callbacks": contents.exported_callbacks(trainer),
         }
         files[TRAINER_STATE_NAME] = formats.json_writer(state)
-        files |= prepared or self._constant | self._weights(states["model"])
+        files |= prepared or self._model_files(states["model"]) | self._constant
         return output_dir.files(trainer, loop, weights=files) | files
 
-    def _weights(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Return the tensors of each file that `from_pretrained` reads. Shards have none."""
+    def _model_files(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the files that `from_pretrained` reads. Of a sharded model, they lack weights."""
         files = {}
-        for name, folder in () if self._is_sharded else self._folders.items():
+        for name, folder in self._folders.items():
+            files |= {os.path.join(name, file): each for file, each in folder["files"].items()}
             keys = folder.get("adapter") or {k: k for k in state if k not in folder.get("tied", ())}
-            file = ADAPTER_SAFE_WEIGHTS_NAME if "adapter" in folder else SAFE_WEIGHTS_NAME
+            file = "adapter_model.safetensors" if "adapter" in folder else SAFE_WEIGHTS_NAME
             tensors = {key: state[own] for key, own in keys.items()}
-            files[os.path.join(name, file)] = safetensors_file.storable(tensors)
+            if not self._is_sharded:
+                files[os.path.join(name, file)] = safetensors_file.storable(tensors)
         return files
 
     def _constant_files(self) -> dict[str, Writer]:
@@ -93,11 +99,7 @@ class TrainerFiles:
             written = [{name: Path(folder, name).read_bytes() for name in sorted(names)}]
         if self._trainer.args.world_size > 1:
             torch.distributed.broadcast_object_list(written)
-        return {
-            os.path.join(name, file): formats.json_writer(value)
-            for name, each in self._folders.items()
-            for file, value in each["files"].items()
-        } | {name: operator.methodcaller("write", data) for name, data in written[0].items()}
+        return {name: operator.methodcaller("write", data) for name, data in written[0].items()}
 
 
 def _generators(world_size: int) -> dict[str, Any]:

@@ -5,6 +5,7 @@ That is a Trainer's own folder, or a checkpoint of an earlier release of relight
 """
 
 import copy
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -19,6 +20,7 @@ from relight.training.session import Checkpoint, current, not_exact, rank_file
 from relight.training.state import formats
 
 RUN_FILE = "relight/run.json"
+FROM_STATE = vars(ExportableState)["from_state"]
 
 
 class Foreign:
@@ -29,7 +31,8 @@ class Foreign:
 
     def __init__(self, trainer: Trainer, checkpoint: Checkpoint | None, undo: ExitStack) -> None:
         self._trainer: Any = trainer
-        self._checkpoint, self._folder = checkpoint, None
+        self._checkpoint = checkpoint
+        self._folder: str | None = None
         self._load_optimizer = getattr(trainer, internals.LOAD_OPTIMIZER)
         self._load_generators = getattr(trainer, internals.LOAD_GENERATORS)
         for name in (internals.LOAD_OPTIMIZER, internals.LOAD_GENERATORS):
@@ -62,9 +65,7 @@ class Foreign:
             generators.restore(states)
         for name, callback in contents.named_callbacks(self._trainer):
             if state := copy.deepcopy(self._own["callbacks"].get(name)):
-                builds_itself = (
-                    callback.from_state.__func__ is not ExportableState.from_state.__func__
-                )
+                builds_itself = inspect.getattr_static(callback, "from_state") is not FROM_STATE
                 vars(callback).update(vars(callback.from_state(state)) if builds_itself else state)
         for key, parameter in self._trainer.model.named_parameters():
             parameter.requires_grad = model["requires_grad"].get(key, parameter.requires_grad)

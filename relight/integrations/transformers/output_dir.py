@@ -47,7 +47,7 @@ def files(trainer: Trainer, loop: Mapping[str, Any], weights: Collection[str]) -
 
     The training state is left out, and so is the step's model if it is among the `weights`.
     """
-    found, step = {}, of(trainer, loop["trainer_state"]["global_step"])
+    found, step = dict[str, Writer](), of(trainer, loop["trainer_state"]["global_step"])
     if loop["best"] not in (None, step.name):
         best = _files(Path(loop["trainer_state"]["best_model_checkpoint"]), but=TRAINING_FILES)
         found |= {BEST + file: writer for file, writer in best.items()}
