@@ -55,8 +55,8 @@ class Loop:
     def mark(self, boundary):
         self.recorder.mark(self.step, Position(), Request({"boundary": boundary}, False))
 
-    def save(self):
-        self.saver.save(self.step, Position(), None, False, True, False)
+    def save(self, upload=True):
+        self.saver.save(self.step, Position(), None, False, upload, False)
 
     def rescued(self, records=None):
         """The refusal, or else the number of the boundary that was rescued."""
@@ -143,7 +143,9 @@ def saved_base(loop):
 
 
 @pytest.mark.parametrize("has_records", [True, False])
-def test_a_frozen_weight_is_not_hashed_again_until_it_is_written_to(has_records, reads, tmp_path):
+def test_no_snapshot_hashes_a_frozen_weight_again_until_it_is_written_to(
+    has_records, reads, tmp_path
+):
     def train():
         model, base = with_frozen_base()
         loop = Loop(model)
@@ -152,10 +154,26 @@ def test_a_frozen_weight_is_not_hashed_again_until_it_is_written_to(has_records,
         for _ in range(4):
             reads.clear()
             loop.run(2)
-            loop.save()
+            loop.save(upload=False)
             assert not has_records or loop.rescued() == 1
         assert reads and base.const_data_ptr() not in reads
         loop.run(1, lambda: base.data[150, 7].add_(1))
+        loop.save(upload=False)
+        assert base.const_data_ptr() in reads
+        assert saved_base(loop).equal(base)
+
+    attempt(train, tmp_path)
+
+
+def test_a_save_sees_a_late_write_that_has_escaped_the_flag(tmp_path):
+    def train():
+        model, base = with_frozen_base()
+        view, loop = torch.from_dlpack(base.detach()), Loop(model)
+        for _ in range(3):
+            loop.run(2)
+            loop.save()
+        loop.run(1, lambda: view[150, 7].add_(1))
+        assert torch_internals.is_unwritten(base)
         assert saved_base(loop).equal(base)
 
     attempt(train, tmp_path)

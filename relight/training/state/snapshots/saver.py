@@ -102,7 +102,7 @@ class Saver:
         void copy would lose it. If `held` is given, it is saved in place of the live objects.
         """
         self.finish()
-        with hashing_once() if held else self._watch.hashing():
+        with hashing_once() if held else self._watch.hashing(trusts_flags=not upload):
             session, rank, began = self._session, self._session.context.rank, time.monotonic()
             metrics, last = request or Request({}, False)
             overlaps = self._overlap.is_safe and session.may_overlap

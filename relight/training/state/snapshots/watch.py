@@ -2,8 +2,8 @@
 
 Hashing a large model at each step would take too long. So the `Watch` has torch flag each tensor
 that anything asks to write to, and hashes only the tensors that cannot be flagged. From that a
-rescue knows that the tensors are still those of the step boundary, and a save knows the hashes of
-a frozen model.
+rescue knows that the tensors are still those of the step boundary, and a snapshot knows the hashes
+of a frozen model.
 """
 
 import ctypes
@@ -147,12 +147,15 @@ class Watch:
         self.is_marked_each_step, self._watched = False, {}
 
     @contextmanager
-    def hashing(self) -> Iterator[None]:
-        """A block for a save, in which `digest` reads no tensor that is proved to be unchanged.
+    def hashing(self, *, trusts_flags: bool) -> Iterator[None]:
+        """A block for a save or a snapshot, in which `digest` reads each tensor at most once.
+
+        With `trusts_flags`, it reads none whose flag shows no write. A write through a DLPack view
+        escapes the flag, so a save that is stored must not trust it.
 
         The watched hashes are brought up to date too, so that all ranks' are from the same step.
         """
-        with hashing_once(self.known_hashes()):
+        with hashing_once(self.known_hashes() if trusts_flags else None):
             if current().rescues and not self.is_marked_each_step:
                 for part in self._parts:
                     frozen = (each for _, each in part.weights() if _is_frozen(each))
