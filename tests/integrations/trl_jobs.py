@@ -66,7 +66,8 @@ class Job:
             "max_steps": STEPS,
             "learning_rate": 0.02,
             "per_device_train_batch_size": 2,
-            "logging_steps": 3,
+            # A log after each step leaves the collected metrics empty at every boundary.
+            "logging_steps": 1 if self == Job("SFT", has_lora=True) else 3,
             "save_strategy": "no",
             "disable_tqdm": True,
             "report_to": "none",

@@ -165,6 +165,11 @@ class Tracker:
         chosen = (each for each in quiet if not only_objects or stateful(each.start) is not None)
         return [each for each in chosen if each.has_other_contents()]
 
+    def was_empty_at_last_look(self, variable: Variable) -> bool:
+        """Whether this unchanged variable is a holder's empty container, which each look checks."""
+        is_held = variable.label.startswith(self._prefixes)
+        return is_held and variable.starts_empty and variable.glance is not None
+
     def note_change(self, variable: Variable, change: Change) -> None:
         if variable.change is not change:
             self._index = None

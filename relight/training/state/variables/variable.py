@@ -6,7 +6,7 @@ From those two, `collecting` decides whether a resume needs its value.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from relight.training.state.variables.scopes import Scope
 from relight.training.state.variables.values import Identity
 
 GLANCE_BYTES = 8192
+CONTAINERS = (dict, defaultdict, list, set, deque)
 
 
 class Origin(Enum):
@@ -76,6 +77,8 @@ class Variable:
         """The hash of its first value, if that was bound between `State` and a loop of one's own.
         """
         self.glance: Callable[[], Any] | None = None
+        self.starts_empty = False
+        """Whether `start` was an empty container, of which a glance misses no change."""
         self._read: Callable[[], Any] | None = None
         self._glanced: Any = None
         self.hash: int | None = None
@@ -95,6 +98,7 @@ class Variable:
         self.start, self.start_type, self.change = value, type(value), Change.NONE
         self.start_recipe = recipe(value)
         self.glance = self._read = self.hash = None
+        self.starts_empty = type(value) in CONTAINERS and not value
         if not is_hashed or values.is_constant(value):
             return
         if values.is_module(value):  # its state dict may need a collective, so read the tensors
@@ -109,7 +113,7 @@ class Variable:
         elif size := values.measure(value):
             self._read = lambda: value
             is_short = size.size_bytes < GLANCE_BYTES or not size.has_text
-            is_read = is_short and size.items <= values.GLANCE_ITEMS
+            is_read = is_short and size.items <= values.GLANCE_ITEMS and not self.starts_empty
             self.glance = lambda: values.glance(value) if is_read else len(value)
         self._glanced = self._glance_now()
 

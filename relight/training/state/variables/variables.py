@@ -5,6 +5,7 @@ it put saved values back. Each outermost loop gets a new `Tracker`.
 """
 
 import copy
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -218,7 +219,12 @@ class Variables:
         A rescue may ask after an exception has ended the loop, when the tracker is gone.
         """
         tracker = self.tracker  # the main thread may let go of it meanwhile
-        unnoticed = tracker.unnoticed_changes() if tracker else []
+        if not tracker:
+            return list(self._unrecorded)
+        # The interrupted step may have filled a container that each step empties, as a log does.
+        unnoticed = itertools.filterfalse(
+            tracker.was_empty_at_last_look, tracker.unnoticed_changes()
+        )
         return [*self._unrecorded, *(each.label for each in unnoticed)]
 
     def collection(self, *, is_strict: bool = False) -> Collection:
