@@ -56,7 +56,7 @@ class Trainer(pl.Trainer):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
         """A run that has shrunk to one worker keeps its `DistributedSampler`, and so its order."""
-        alone = {"num_replicas": 1, "rank": 0} if hasattr(self.strategy, "is_distributed") else None
+        alone = {"num_replicas": 1, "rank": 0} if "is_distributed" in vars(self.strategy) else None
         return super().distributed_sampler_kwargs or alone
 
     def fit(
