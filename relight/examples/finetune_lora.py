@@ -8,7 +8,7 @@ from typing import Any
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import set_seed
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
 
 import relight
 from relight.integrations.transformers import train

@@ -55,7 +55,8 @@ class PlainIterator(StreamSplitDataIterator):
     def iter_rows(self) -> Any:
         def rows() -> Iterator[Item]:
             for block in self._items(batch_size=None, batch_format=None):
-                for row in BlockAccessor.for_block(block.data).iter_rows(public_row_format=True):
+                accessor: Any = BlockAccessor.for_block(block.data)
+                for row in accessor.iter_rows(public_row_format=True):
                     yield Item(row, 1, block.digest)
 
         return self._loops(rows, self._is_order_fixed)
@@ -289,7 +290,8 @@ def _who_reads_ahead() -> str | None:
 def _digest(block: Any) -> str:
     """Hash a block's values. Its buffers would not do, since they hold other rows and padding."""
     digest = xxhash.xxh3_64()
-    for column in BlockAccessor.for_block(block).to_numpy().values():
+    columns: Any = BlockAccessor.for_block(block).to_numpy()
+    for column in columns.values():
         for value in column if column.dtype == object else [column]:
             is_plain = isinstance(value, np.ndarray) and value.dtype != object
             digest.update(value.tobytes() if is_plain else pickle.dumps(value))

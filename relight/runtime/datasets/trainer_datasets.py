@@ -105,7 +105,7 @@ class TrainerDatasets(Datasets):
             first_step = checkpoint.step if checkpoint else 0
             self._passes[name] = Passes(
                 name,
-                checkpoint and self._restored_place(checkpoint, name),
+                self._restored_place(checkpoint, name) if checkpoint else None,
                 lambda: session.step > first_step,
                 session.heartbeat,
             )
