@@ -5,7 +5,7 @@ pass them to the current `session`, which a trainer process replaces with one th
 worker. Built on those are `state` (`State`), `data` (`Sampler`), `durable` (classes in the style of
 Ray Tune) and `folders` (checkpoint folders that other libraries write). `cached` keeps the results
 of set-up functions, and `sampling` keeps each `Sampler`'s place when its batch size changes.
-`meshes` tells which ranks are data parallel.
+`meshes` tells which ranks are data parallel, and `pipelines` keeps a pipeline's first step exact.
 
 `generators` captures and seeds the global random generators, `cuda` waits for the GPU, and
 `contention` measures what background work costs training. `torch_internals`, `torchdata_internals`

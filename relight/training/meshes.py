@@ -13,6 +13,7 @@ from relight.training.folders import gathered
 from relight.training.session import current
 
 CALL = 'relight.set_data_parallel_group(mesh["dp"])'
+PIPELINING = "torch.distributed.pipelining"
 
 
 def set_data_parallel_group(group: Any) -> None:
@@ -63,31 +64,9 @@ def require_data_parallel(feature: str, modules: Collection[Any], values: Collec
         )
 
 
-def pipeline_problem(values: Collection[Any]) -> str | None:
-    """Say why a pipeline among these values cannot resume exactly, if it cannot."""
-    pipelines = filter(_is_of_a_pipeline, values)
-    probed = (module for each in pipelines for module in torch_internals.probed_modules(each))
-    for layer in (layer for module in probed for layer in module.modules()):
-        if getattr(layer, "track_running_stats", False) or _is_ddp(layer):
-            return (
-                "each attempt's first step runs a pipeline stage once more to find its shapes, "
-                f"which affects its {type(layer).__name__}. Give every PipelineStage its "
-                "input_args and output_args."
-            )
-    return None
-
-
-def _is_of_a_pipeline(value: Any) -> bool:
-    return str(type(value).__module__).startswith("torch.distributed.pipelining")
-
-
-def _is_ddp(layer: Any) -> bool:
-    return isinstance(layer, sys.modules["torch"].nn.parallel.DistributedDataParallel)
-
-
 def _shared_batches(modules: Collection[Any], values: Collection[Any], workers: int) -> str | None:
     """Return what shows that the ranks are not all data parallel, or None if nothing does."""
-    if any(map(_is_of_a_pipeline, values)):
+    if any(str(type(each).__module__).startswith(PIPELINING) for each in values):
         return "the model is a pipeline"
     layers = [layer for module in modules for layer in module.modules()]
     # Experts may be sharded over ranks that are data parallel for the rest of the model.
@@ -103,7 +82,7 @@ def _shared_batches(modules: Collection[Any], values: Collection[Any], workers: 
 
 def _data_parallel_sizes(layer: Any) -> list[int]:
     """Return the size of each group over which DDP or FSDP2 averages this layer's gradients."""
-    if _is_ddp(layer):
+    if isinstance(layer, sys.modules["torch"].nn.parallel.DistributedDataParallel):
         return [layer.process_group.size()]
     fsdp = sys.modules.get("torch.distributed.fsdp")
     is_sharded = fsdp is not None and isinstance(layer, fsdp.FSDPModule)

@@ -8,7 +8,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -118,13 +118,26 @@ def unreduced_gradients(module: Any) -> dict[str, Unreduced]:
     return found
 
 
-def probed_modules(value: Any) -> list[Any]:
-    """Return the modules that a pipeline's stage or schedule runs once more, to find its shapes."""
-    stages = getattr(value, "_stages", None) or [getattr(value, "_stage", value)]
-    given = ((each, getattr(each, "_user_meta", None)) for each in stages)
-    return [
-        each.submod for each, shapes in given if shapes and not shapes.is_complete_for_forward()
-    ]
+@functools.cache
+def around_shape_passes(context_of: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Have every pipeline schedule prepare its stages within `context_of(stage)` for each of them.
+
+    A schedule does that at its first step, and whenever it switches between training and `eval`.
+    """
+    from torch.distributed.pipelining.schedules import _PipelineSchedule
+
+    prepare: Any = _PipelineSchedule._initialize_pp_stages
+
+    @functools.wraps(prepare)
+    def prepare_within(schedule: Any, stages: Any, *arguments: Any, **options: Any) -> Any:
+        has_forward, has_backward = arguments[3:5]  # whether each has been prepared
+        is_ready = has_forward and has_backward == schedule._has_backward
+        with ExitStack() as contexts:
+            for stage in () if is_ready else stages:
+                contexts.enter_context(context_of(stage))
+            return prepare(schedule, stages, *arguments, **options)
+
+    _PipelineSchedule._initialize_pp_stages = prepare_within  # type: ignore[method-assign]
 
 
 def fast_saving() -> AbstractContextManager[None]:

@@ -27,7 +27,7 @@ class Block(nn.Module):
     def __init__(self, index, dropout):
         super().__init__()
         torch.manual_seed(index)
-        self.norm, self.dropout = nn.LayerNorm(WIDTH), nn.Dropout(dropout)
+        self.norm, self.dropout = nn.LayerNorm(WIDTH, bias=False), nn.Dropout(dropout)
         self.up, self.down = nn.Linear(WIDTH, 7), nn.Linear(7, WIDTH)
         self.gain = nn.Parameter(torch.ones(1))
 
@@ -95,6 +95,7 @@ def train(
     stages_a_rank=1,
     keys="own",
     experts=None,
+    batch_norm=False,
     dropout=0.0,
     seed=None,
     accumulates=False,
@@ -114,6 +115,8 @@ def train(
         first = indices[0] if keys == "alike" else 0
         stages[stage] = Blocks({str(i - first): Block(i, dropout) for i in indices})
     for blocks in stages.values():
+        for block in blocks.values() if batch_norm else ():
+            block.norm = nn.BatchNorm1d(WIDTH)
         _parallelize(blocks, mesh, wrap, experts)
     wrapped = {i: _with_ddp(each, mesh) if wrap == "ddp" else each for i, each in stages.items()}
     optimizers = {stage: _optimizer(optimizer, each, mesh) for stage, each in stages.items()}
@@ -145,6 +148,8 @@ def train(
             with torch.no_grad():
                 wrapped[0](DATA)
         after_step(step)
+        if step == steps:
+            break  # no test reads the last step's save, which is slow
     return {
         key: (each.full_tensor() if hasattr(each, "full_tensor") else each).flatten().tolist()
         for stage, blocks in stages.items()
@@ -207,13 +212,10 @@ def _with_ddp(blocks, mesh):
 
 def _schedule(modules, count, mesh):
     device, group = torch.device("cpu"), mesh["pp"].get_group()
-    example = torch.empty(BATCH // mesh["dp"].size() // 2, WIDTH, requires_grad=True)
-    stages = []
-    for index, module in modules.items():
-        # Without these shapes, a stage finds them out with an extra pass, which confuses DDP.
-        shapes = example if index else example.detach(), example
-        given = shapes if isinstance(module, DistributedDataParallel) else ()
-        stages.append(pipelining.PipelineStage(module, index, count, device, *given, group=group))
+    stages = [
+        pipelining.PipelineStage(module, index, count, device, group=group)
+        for index, module in modules.items()
+    ]
     if len(stages) > 1:
         return pipelining.ScheduleInterleaved1F1B(stages, 2, _loss)
     return pipelining.ScheduleGPipe(stages[0], 2, _loss)
@@ -230,11 +232,11 @@ MESHES = {
     "fsdp over tp with a container": {"tp": 2, "optimizer": Container, "seed": 0},
     "fsdp with a holder": {"optimizer": Holder},
     "zero": {"wrap": "ddp", "optimizer": "zero"},
-    "pipeline": {"pp": 4, "wrap": None},
-    "pipeline of fsdp": {"pp": 2, "seed": 0},
+    "pipeline with batch norm": {"pp": 4, "wrap": None, "batch_norm": True},
+    "pipeline of fsdp with carried gradients": {"pp": 2, "seed": 0, "accumulates": True},
     "pipeline of fsdp with keys alike": {"pp": 2, "keys": "alike"},
     "pipeline of tp": {"pp": 2, "tp": 2, "wrap": None},
-    "pipeline of ddp and zero": {"pp": 2, "wrap": "ddp", "optimizer": "zero"},
+    "pipeline of ddp and zero": {"pp": 2, "wrap": "ddp", "optimizer": "zero", "batch_norm": True},
     "interleaved pipeline": {"pp": 2, "stages_a_rank": 2},
     "experts beside ddp": {"wrap": "ddp", "experts": "plain"},
     "sharded experts beside fsdp": {"experts": "sharded"},

@@ -3,6 +3,7 @@
 A failure here names what an upgrade has changed.
 """
 
+import contextlib
 import io
 import zipfile
 
@@ -93,14 +94,23 @@ def test_fsdp_shows_its_mesh_and_the_gradients_that_it_has_not_reduced(group_of_
     assert (of_replicas.get(), of_weight.get().item(), of_weight.layout()) == (None, 3, None)
 
 
-def test_a_pipeline_shows_the_modules_whose_shapes_it_was_not_given(group_of_one):
-    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleLoopedBFS
+def test_a_schedule_finds_its_shapes_within_the_context_and_only_once(group_of_one, monkeypatch):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, schedules
 
-    module, cpu, example = torch.nn.Linear(1, 1), torch.device("cpu"), torch.ones(1, 1)
-    stage = PipelineStage(module, 0, 1, cpu)
-    for value in stage, ScheduleGPipe(stage, 1), ScheduleLoopedBFS([stage], 1):
-        assert torch_internals.probed_modules(value) == [module]
-    assert not torch_internals.probed_modules(PipelineStage(module, 0, 1, cpu, example, example))
+    @contextlib.contextmanager
+    def noted(stage):
+        events.append("enter")
+        yield
+        events.append("exit")
+
+    base, events, module = schedules._PipelineSchedule, [], torch.nn.Linear(1, 1)
+    monkeypatch.setattr(base, "_initialize_pp_stages", base._initialize_pp_stages)
+    torch_internals.around_shape_passes(noted)
+    module.register_forward_hook(lambda *_: events.append("pass"))
+    schedule = ScheduleGPipe(PipelineStage(module, 0, 1, torch.device("cpu")), 1)
+    for _ in range(2):
+        schedule.step(torch.ones(1, 1))
+    assert events == ["enter", "pass", "exit", "pass", "pass"]
 
 
 def test_fast_saving_leaves_out_the_crc():

@@ -1,14 +1,14 @@
 """Warns where `State` can see that a resume is not exact, and says what to do about it.
 
 It checks for a resize, code that was skipped after a loop, a counter that has begun again, a change
-in the data's size, and a mesh or a pipeline that is set up wrongly. `Loops` calls it.
+in the data's size, and a mesh with no data-parallel group. `Loops` calls it.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from relight.training.meshes import pipeline_problem, require_data_parallel
-from relight.training.session import current, not_exact, warn
+from relight.training.meshes import require_data_parallel
+from relight.training.session import current, not_exact
 from relight.training.state.manifest import Manifest
 from relight.training.state.parts.part import Part
 from relight.training.state.variables.variable import Origin, Variable
@@ -60,12 +60,7 @@ class Exactness:
             require_data_parallel(feature, tracker.modules(), [each.start for each in tracker])
         if not self._has_begun:
             self._has_begun = True
-            problem = pipeline_problem([each.start for each in variables.tracker or ()])
-            sizes, problems = zip(*current().gather((current().data_sizes, problem)), strict=True)
-            self._check_data_sizes(sizes)
-            if problem := next(filter(None, problems), None):
-                say = not_exact if self._restored else warn
-                say(f"a resume is not exact: {problem}")
+            self._check_data_sizes(current().gather(current().data_sizes))
 
     def end_step(self, variables: Variables) -> None:
         if not self._counters:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from relight.training.pipelines import isolate_shape_passes
 from relight.training.session import Checkpoint, NotRescued, rank_file
 from relight.training.state import checksums, formats, shards
 from relight.training.state.fingerprints import hashing_once, is_dense
@@ -31,6 +32,7 @@ class ModulePart(TensorPart):
         super().__init__(name, wrappers.unwrapped(target))
         wrappers.reshard(target)
         wrappers.settle_buckets(target)
+        isolate_shape_passes()
         self._shares_buffers = wrappers.shares_buffers(target)
         self._named = dict(self.target.named_parameters())
         self._parameters: list[torch.Tensor] = list(self._named.values())
@@ -67,6 +69,7 @@ class ModulePart(TensorPart):
 
     def end_set_up(self) -> None:
         self._modes.end_set_up()
+        isolate_shape_passes()  # the program may have made its pipeline after its `State`
 
     def end_step(self) -> None:
         # Note the modes here and not at a save: an `eval()` after the loop is not part of training.
