@@ -4,7 +4,7 @@ An object's own file holds an *outline*, which is an empty meta tensor, in place
 The lowest rank that holds a piece writes it to `shards/<name>/<rank>.pt`, and describes it in the
 *index* beside that file. A tensor on a part of the mesh, such as `mesh["dp"]`, has one *copy* for
 each such part. The copies may be equal, as under tensor parallelism, or unrelated, as in two
-pipeline stages that name their layers alike.
+pipeline stages that name their layers alike. Copies that differ are called *rivals*.
 
 torch.distributed.checkpoint works out where each piece lies, and which pieces overlap. Its files
 are not used: their index is a pickle, and writing it takes collectives that would hold up training.
@@ -221,16 +221,20 @@ def _copies(key: str, indexes: Indexes, by_rank: Mapping[int, str]) -> list[list
     """Return the pieces of each copy of a tensor.
 
     The indexes of earlier releases have only offsets and sizes. There, the second rank that lists a
-    box belongs to the second copy.
+    box belongs to the second copy, which may differ from the first. Empty boxes are left out, since
+    several ranks of one copy list the same one.
     """
     copies, seen = defaultdict(list), Counter[Any]()
     for rank, file in by_rank.items():
-        if item := indexes[file].get(key):
+        if not (item := indexes[file].get(key)):
+            continue
+        if "mesh" not in item:
+            if not math.prod(item["sizes"]):
+                continue
             box = *item["offsets"], *item["sizes"]
-            inferred = {"ranks": [rank], "mesh": seen[box]}
-            piece = Piece(file.removesuffix(".json") + ".pt", **inferred | item)
-            copies[piece.mesh].append(piece)
+            item = {**item, "ranks": [rank], "mesh": seen[box], "hash": seen[box]}
             seen[box] += 1
+        copies[item["mesh"]].append(Piece(file.removesuffix(".json") + ".pt", **item))
     return list(copies.values())
 
 
@@ -279,15 +283,10 @@ def loaded(
     that reads one tensor at a time passes the same `parsed` each time, to open each file only once.
     """
     unfilled: list[tuple[Stored, torch.Tensor]] = []
-    rivalled: list[str] = []
 
     def lay_out(key: Key, leaf: Any) -> Any:
         if isinstance(leaf, Stored):
-            layout = layout_of(key)
-            unfilled.append((leaf, tensor := _allocate(leaf, layout, in_place)))
-            ranks = _ranks(layout.device_mesh) if is_sharded(layout) else None
-            if leaf.has_rivals and layout is not None and ranks != _held_by(leaf.pieces):
-                rivalled.append(leaf.key)
+            unfilled.append((leaf, tensor := _allocate(leaf, layout_of(key), in_place)))
             return tensor
         if isinstance(leaf, torch.Tensor) and is_sharded(layout := layout_of(key)):
             is_alike = leaf.shape == layout.shape and key[-1:] != ("step",)
@@ -296,36 +295,60 @@ def loaded(
 
     state = mapped(state, lay_out)
     _fill(unfilled, checkpoint, parsed)
-    if rivalled:
-        not_exact(
-            f"different ranks held different values of {rivalled[0]}, and the mesh has changed, so "
-            "the resume is not exact. Give each pipeline stage and each expert keys of its own."
-        )
     return state
 
 
+def warn_of_rivals(state: Any, layout_of: Callable[[Key], Any], *, is_resized: bool) -> None:
+    """Warn if a tensor has rivals, and the ranks that held them are not arranged as they were."""
+    for key, stored in leaves(state):
+        if not (isinstance(stored, Stored) and stored.has_rivals):
+            continue
+        if (layout := layout_of(key)) is None:
+            continue
+        is_in_place = is_sharded(layout) and _ranks(layout.device_mesh) == _held_by(stored.pieces)
+        if is_resized or not is_in_place:
+            not_exact(
+                f"different ranks saved their own {stored.key}, and these do not fit the present "
+                "mesh, so the resume is not exact. Give each pipeline stage and each expert keys "
+                "of its own."
+            )
+            return
+
+
 def _allocate(stored: Stored, layout: Any, in_place: bool) -> torch.Tensor:
+    """Return the tensor to fill, which is laid out like the live one as far as that is possible."""
     shape, dtype = stored.outline.shape, stored.outline.dtype
     is_alike = (is_sharded(layout) or is_dense(layout)) and layout.shape == shape
+    if is_sharded(layout):
+        from torch.distributed.tensor import Replicate, empty
+
+        mesh = layout.device_mesh
+        wanted = layout.placements if is_alike else [Replicate()] * mesh.ndim
+        placements = _with_saved_sums(wanted, mesh, stored)
+        if not is_alike or placements != list(layout.placements):
+            return empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
     if in_place and is_alike and layout.dtype == dtype:
         return layout  # type: ignore[no-any-return]
-    if not is_sharded(layout):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    from torch.distributed.tensor import Partial, Replicate, empty
-
-    mesh = layout.device_mesh
-    partial = next((piece.partial for piece in stored.pieces if piece.partial), [])
-    placements = list(layout.placements) if is_alike else [Replicate()] * mesh.ndim
-    # Keep the terms of a sum apart if the mesh allows it, since adding them now would round
-    # differently from the unbroken run.
-    pairs = list(zip(partial, mesh.shape, strict=True)) if len(partial) == mesh.ndim else []
-    if pairs and all(not each or each[1] == size for each, size in pairs):
-        placements = [Partial(r[0]) if r else p for r, p in zip(partial, placements, strict=True)]
-    else:
-        placements = [Replicate() if each.is_partial() else each for each in placements]
-    if is_alike and tuple(placements) == tuple(layout.placements):
+    if is_sharded(layout):
         return torch.empty_like(layout, dtype=dtype)
-    return empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _with_saved_sums(placements: Sequence[Any], mesh: Any, stored: Stored) -> list[Any]:
+    """Make the placements `Partial` where the saved ones were, if the mesh has as many terms.
+
+    Adding the terms now would round differently from the unbroken run.
+    """
+    from torch.distributed.tensor import Partial, Replicate
+
+    reduced = [Replicate() if each.is_partial() else each for each in placements]
+    sums = next((piece.partial for piece in stored.pieces if piece.partial), [])
+    has_same_terms = len(sums) == mesh.ndim and all(
+        not saved or saved[1] == size for saved, size in zip(sums, mesh.shape, strict=True)
+    )
+    if not has_same_terms:
+        return reduced
+    return [Partial(saved[0]) if saved else each for saved, each in zip(sums, reduced, strict=True)]
 
 
 def _distributed(whole: torch.Tensor, layout: Any) -> torch.Tensor:

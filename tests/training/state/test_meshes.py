@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -55,7 +55,6 @@ def run(function, folder, **options):
     logging.getLogger("relight").addHandler(log)
     try:
         result = function()
-        session.end()
     except Stopped:
         result = None
     except ControllerError as error:
@@ -77,9 +76,15 @@ def broken_and_unbroken(folder, meshes):
     return found
 
 
+def kind_of(options):
+    return next((kind for kind in ("pp", "tp") if kind in options), "dp")
+
+
 @pytest.mark.slow
-def test_every_mesh_resumes_bit_for_bit_from_a_snapshot_and_from_storage(tmp_path):
-    function = partial(broken_and_unbroken, tmp_path, MESHES)
+@pytest.mark.parametrize("kind", ["dp", "tp", "pp"])
+def test_every_mesh_resumes_bit_for_bit_from_a_snapshot_and_from_storage(tmp_path, kind):
+    meshes = {name: options for name, options in MESHES.items() if kind_of(options) == kind}
+    function = partial(broken_and_unbroken, tmp_path, meshes)
     for found in on_ranks(function, tmp_path, 4, deadline_s=300):
         for name, (first, second, resumed, unbroken) in found.items():
             assert first == second == (None, []), name
@@ -129,17 +134,25 @@ def test_a_run_goes_on_from_one_mesh_to_another_within_rounding(tmp_path):
                 assert values == pytest.approx(expected[key], abs=1e-5), (name, key)
 
 
+def with_own_weight(**sizes):
+    """Each part of the mesh has its own copy of the weight, under one key."""
+    model, mesh = nn.Linear(2, 2, bias=False), mesh_of(**sizes)["within"]
+    model.weight = nn.Parameter(distribute_tensor(torch.zeros(2, 2), mesh, [Shard(0)]))
+    for _ in relight.State(model=model).steps(1):
+        model.weight.data.add_(dist.get_rank() + 1)
+    return model.weight.to_local()[0, 0].item()
+
+
+@pytest.mark.slow
+def test_a_resize_that_drops_one_submeshs_own_weights_is_not_exact(tmp_path):
+    on_ranks(partial(with_own_weight, parts=2, within=2), tmp_path, 4)
+    resized = partial(run, partial(with_own_weight, parts=1, within=2), tmp_path)
+    for _, complaints in on_ranks(resized, tmp_path / "outer", 2):
+        assert "different ranks saved their own weight" in complaints[0]
+
+
 def on_submeshes(folder):
-    """Each rank has a mesh of its own, and so its own copy of the weight under one key."""
-
-    def start(mesh):
-        model = nn.Linear(2, 2, bias=False)
-        model.weight = nn.Parameter(distribute_tensor(torch.zeros(2, 2), mesh, [Shard(0)]))
-        for _ in relight.State(model=model).steps(1):
-            model.weight.data.add_(dist.get_rank() + 1)
-        return model.weight.to_local()[0, 0].item()
-
-    own, shared = partial(start, mesh_of(pp=2, dp=1)["dp"]), partial(start, mesh_of(dp=2))
+    own, shared = partial(with_own_weight, parts=2, within=1), partial(with_own_weight, within=2)
     found = [run(own, folder), run(own, folder), run(shared, folder)]
     dist.barrier()
     index = folder / f"1/shards/model/{dist.get_rank()}.json"
@@ -165,17 +178,18 @@ def drawn(*, uses, declares, model="tp"):
     return context.dp_rank, context.dp_size, found, bool(stage)
 
 
-def with_batch_norm_in_the_last_stage():
-    layer = nn.BatchNorm1d(2) if dist.get_rank() else nn.Identity()
-    stage = PipelineStage(layer, dist.get_rank(), 2, torch.device("cpu"))
-    for _ in relight.State(model=stage.submod).steps(1):
-        pass
-
-
 def saved_with(make):
     model = nn.Module()
     model.register_buffer("it", make(mesh_of(dp=2)))
     list(relight.State(model=model).steps(1))
+
+
+def with_a_sum_that_a_step_reduces():
+    model = nn.Module()
+    model.register_buffer("it", DTensor.from_local(torch.ones(1), mesh_of(dp=2), [Partial()]))
+    for _ in relight.State(model=model).steps(1):
+        model.it = model.it.redistribute(placements=[Replicate()])
+    return model.it.full_tensor().item()
 
 
 def with_another_rate(rate):
@@ -214,7 +228,7 @@ def on_two_ranks(folder):
     }
     found = {name: run(case, folder / name)[0] for name, case in cases.items()}
     found["rates"] = [run(partial(with_another_rate, rate), folder / "rates") for rate in (1, 2)]
-    found["batch norm"] = run(with_batch_norm_in_the_last_stage, folder / "batch norm")[1]
+    found["sums"] = [run(with_a_sum_that_a_step_reduces, folder / "sums") for _ in range(2)]
     return found | {"submeshes": on_submeshes(folder / "submeshes")}
 
 
@@ -251,10 +265,9 @@ def test_what_would_be_wrong_is_refused_before_anything_is_saved(pair, case, wor
     assert saved_steps(folder / case) == []
 
 
-def test_a_stage_whose_extra_pass_moves_statistics_is_warned_of(pair):
+def test_a_reduced_sum_is_not_loaded_into_each_of_its_terms(pair):
     _, first, _ = pair
-    (warning,) = first["batch norm"]
-    assert "affects its BatchNorm1d. Give every PipelineStage its input_args" in warning
+    assert first["sums"] == [(2, [])] * 2
 
 
 def test_a_changed_rate_reaches_the_optimizer_within_a_container(pair):
@@ -268,6 +281,6 @@ def test_each_copy_of_a_tensor_goes_back_to_its_submesh_also_from_an_earlier_rel
     for rank, found in enumerate(ranks):
         saved, resumed, (_, complaints), from_bare_index = found["submeshes"]
         assert saved == resumed == from_bare_index == (rank + 1, [])
-        assert "different ranks held different values of weight" in complaints[0]
+        assert "different ranks saved their own weight" in complaints[0]
         state = relight.State.read(folder / "submeshes/1", "model", rank=rank)
         assert state["weight"].tolist() == [[rank + 1] * 2] * 2

@@ -29,10 +29,12 @@ class TensorPart(Part):
         if entry.get("file") is None:
             self._load(None)
             return
-        saved = self._saved(checkpoint, entry, SavedRanks(checkpoint))
+        ranks = SavedRanks(checkpoint)
+        saved = self._saved(checkpoint, entry, ranks)
         if self._is_merged_exactly is not None:
             entry.pop("checksums", None)  # they are of the tensors that one saved rank had
         layouts, in_place = self._layouts(saved), self.is_loaded_in_place
+        shards.warn_of_rivals(saved, layouts, is_resized=ranks.is_changed)
         self._load(shards.loaded(saved, checkpoint, layouts, in_place=in_place))
 
     def survives_resize(self, entry: Entry) -> bool:
