@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
@@ -81,10 +82,10 @@ def write_base_model(folder: str, shape: dict[str, int]) -> float:
 
 
 def kills_and_saves(training: Training, count: int) -> tuple[list[tuple[float, int]], list[float]]:
-    """Return each kill's costs, and the megabytes that storage gained up to the commit after it.
+    """Return each kill's costs, and the megabytes that storage gained for each save around it.
 
     Each kill is followed by a save of the rescued state. The sizes come from the disk, and include
-    the run's log and any other save in the same interval.
+    the run's log.
     """
     [run] = relight.list_runs(str(training.storage))
 
@@ -98,13 +99,14 @@ def kills_and_saves(training: Training, count: int) -> tuple[list[tuple[float, i
     until_committed(1)
     costs, saves_mb = [], []
     for _ in range(count):
-        before, step = files_in(training.storage), victims_steps(training)[-1].number
+        newest, before = read().checkpoints[-1].step, files_in(training.storage)
+        step = victims_steps(training)[-1].number
         costs.append(kill(training, step + STEPS_BETWEEN_KILLS))
         until_committed(step + 1)
-        after = files_in(training.storage)
-        saves_mb.append(sum(after[file] for file in after.keys() - before.keys()) / 1e6)
-    attempts = read().attempts[1:]
-    print(f"{RELIGHT} resumed from: {', '.join(str(each.restored_from) for each in attempts)}")
+        saves, after = sum(c.step > newest for c in read().checkpoints), files_in(training.storage)
+        saves_mb.append(sum(after[file] for file in after.keys() - before.keys()) / 1e6 / saves)
+    for failed, resumed in pairwise(read().attempts):
+        print(f"{RELIGHT} resumed from {resumed.restored_from}. {failed.note or ''}")
     return costs, saves_mb
 
 
