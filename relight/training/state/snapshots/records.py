@@ -24,7 +24,7 @@ from relight.training.state.step_tracker import Phase, StepTracker
 from relight.training.torch_internals import local_piece
 
 MAX_RECORD_BYTES = 4 << 20
-MAX_SHARE = 0.02
+MAX_SHARE = 0.05
 """The share of a step's time that making its record may take, on top of `bounds.RECORD_S`."""
 SAMPLES = 5
 

@@ -128,12 +128,14 @@ class Watch:
             each = earlier.pop(place, None) or _Watched(source, place)
             each.source = source
             is_own = each.is_updated and id(source) not in equal
-            if (each.is_edited or each.may_be_written() or is_own) and not each.is_resting():
+            is_resting = each.is_resting()
+            if not is_resting and (each.is_edited or is_own or each.may_be_written()):
                 each.rehash(self._tracker.updates)
             elif each.is_updated:
                 each.is_current = False
             each.is_edited = each.is_updated = False
-            each.is_flagged = index < len(weights)  # `set_flags` sets the flag, if it can.
+            # `set_flags` sets the flag if it can. Failing again for a resting weight would be slow.
+            each.is_flagged = index < len(weights) and not is_resting
             watched.append(each)
         self._watched = self._watched | {part: watched}
 
@@ -141,7 +143,10 @@ class Watch:
         """Flag the weights. Mark every part first, since tensors may share a storage."""
         for each in self._all():
             may_flag = each.is_flagged and self._number == Watch._count
-            each.is_flagged = may_flag and torch_internals.flag_writes(each.tensor)
+            tensor = each.tensor
+            each.is_flagged = may_flag and (
+                torch_internals.is_unwritten(tensor) or torch_internals.flag_writes(tensor)
+            )
 
     def end_marks(self) -> None:
         self.is_marked_each_step, self._watched = False, {}
