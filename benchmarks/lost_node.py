@@ -151,6 +151,8 @@ def under_relight(
         [run] = list_runs(workload.bucket)
     sources = [attempt.restored_from for attempt in run.attempts[1:]]
     print(f"{RELIGHT}, {size.replicas} replicas, {checkpoint}: {losses} from {sources}")
+    for attempt in run.attempts[:-1]:
+        print(f"  attempt {attempt.number}: {attempt.note}")
     if len(sources) != len(losses):
         raise RuntimeError(f"{len(losses)} lost nodes led to {len(sources)} restarts")
     return Costs(steps_s, [s for s, _ in losses], [count for _, count in losses])
