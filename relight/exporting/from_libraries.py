@@ -26,6 +26,8 @@ from relight.training.state.parts.pretrained import ADAPTER_CONFIG, Folder
 LIGHTNING = "checkpoint.ckpt"
 DEEPSPEED = "mp_rank_00_model_states.pt"
 ADAPTER = "adapter_model.safetensors"
+_DEEPSPEED_SPLIT = re.compile(r"(^|/)(layer_|expert_|mp_rank_01_)[^/]*model_states\.pt$")
+"""The files of experts, pipeline stages or tensor parallelism, whose weights `DEEPSPEED` lacks."""
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _PICKLED_WEIGHTS = re.compile(r"pytorch_model(_fsdp|-\d+-of-\d+)?\.bin")
 _TORCH_FILE = re.compile(r"(?!rng_state)[^/]+\.pth?")
@@ -44,7 +46,7 @@ def contents(files: Files) -> Contents:
     for path in map(PurePosixPath, names):
         if path.name == ".metadata":
             readers |= _in_dcp_folder(files, path)
-        elif path.name == DEEPSPEED and str(path).replace("_00_", "_01_") not in names:
+        elif path.name == DEEPSPEED and not any(map(_DEEPSPEED_SPLIT.search, names)):
             readers[MODEL] = partial(lambda name: StoredObject(load(name)["module"]), str(path))
     if LIGHTNING in names:
         readers |= _in_lightning_file(load(LIGHTNING))

@@ -223,3 +223,20 @@ def test_a_failure_midway_leaves_the_destination_as_it_was(stages, tmp_path, for
     assert os.listdir(dest) == []
     with pytest.raises(relight.RelightError, match="is in the way"):
         relight.export(tmp_path, source, source)
+
+
+def test_a_model_that_is_stored_only_in_part_is_refused(whole, tmp_path):
+    manifest = json.loads((file := tmp_path / "1/state.json").read_text())
+    folder = {"files": {"config.json": {"quantization_config": {}}}}
+    manifest["objects"]["model"]["pretrained"] = {"": {"": folder}}
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(relight.RelightError, match="model is quantized"):
+        exported(tmp_path / "1")
+    assert read(exported(tmp_path / "1", object="model.a"))
+
+    (engine := tmp_path / "deepspeed/engine").mkdir(parents=True)
+    torch.save({"module": whole[0].state_dict()}, engine / "mp_rank_00_model_states.pt")
+    assert read(exported(engine.parent))
+    (engine / "layer_0_expert_0_mp_rank_00_model_states.pt").touch()
+    with pytest.raises(relight.RelightError, match="holds no model"):
+        exported(engine.parent)
