@@ -19,7 +19,7 @@ import torch
 
 import relight
 from relight.errors import Refused
-from relight.storage import journal
+from relight.storage import journal, pieces
 from tests.chaos.experiment import JOB
 from tests.ray_cluster import reservations
 from tests.waiting import is_alive
@@ -298,7 +298,7 @@ def _leftovers(experiment):
         yield f"the upload of {upload['Key']} is unfinished"
     for run in {run.run_id: run for run in (*experiment.started(), *experiment.runs())}.values():
         kept = [*run.checkpoints, *(aside.commit for aside in run.set_aside)]
-        needed = {f"{run.run_id}/{c.folder}/{file.name}" for c in kept for file in c.files}
+        needed = {f"{run.run_id}/{path}" for commit in kept for path in pieces.stored_paths(commit)}
         for key in sorted(set(_keys(experiment, f"{run.run_id}/checkpoints/")) - needed):
             yield f"{key} belongs to no checkpoint"
         for flow_run in experiment.world.prefect.flow_runs(run.run_id):
