@@ -278,6 +278,8 @@ def two_boundaries():
     later, rank = current().gather(loop.record), current().context.rank
     assert loop.rescued(later) == 2
     assert loop.rescued([loop.record if each == rank else earlier[each] for each in range(2)]) == 1
+    loop.mark(boundary=3)  # Its record has yet to reach the worker.
+    assert loop.rescued(later) == 2
     model.weight.data[150, 7] += 1
     loop.mark(boundary=2)
     assert loop.rescued() == 2

@@ -86,14 +86,16 @@ class Rescue(Rescuer):
         return contents
 
     def _at_common_boundary(self, records: Sequence[bytes]) -> list[Record]:
-        """Return the ranks' records of the step's last boundary, or its first if any is missing."""
+        """Return the ranks' records of the step's last boundary, or its first if any is missing.
+
+        The choice depends on the records alone, so that every shard's survivor makes the same one.
+        """
         by_rank: list[list[Record]] = list(map(pickle.loads, records))
         last = self._recorder.boundaries[-1]
-        if all(theirs[-1].number == last.number for theirs in by_rank):
-            return [theirs[-1] for theirs in by_rank]
-        if not last.has_first_tensors:
+        numbers = {theirs[-1].number for theirs in by_rank}
+        if numbers != {last.number} and not last.has_first_tensors:
             raise NotRescued("its tensors have changed since the last boundary that all ranks saw")
-        return [theirs[0] for theirs in by_rank]
+        return [theirs[-1 if len(numbers) == 1 else 0] for theirs in by_rank]
 
     def _check_tensors(self, by_rank: Sequence[Record]) -> None:
         self._recorder.check_unchanged()
