@@ -88,6 +88,58 @@ def test_memory_serves_until_both_holders_are_lost(project, warm_workers, monkey
     assert [note["is_exact"] for note in project.notes("is_exact")] == [True, True]
 
 
+TOO_LARGE_FOR_A_PEER = """
+    class Label:
+        text = ""
+
+        def state_dict(self):
+            return {"text": self.text, "padding": "x" * (5 << 20)}
+
+        def load_state_dict(self, state):
+            self.text = state["text"]
+
+    def train():
+        context, state = relight.context(), relight.State(label=(label := Label()))
+        note(restored=label.text)
+        for step in state.steps(10**6 if context.attempt < 3 else 0):
+            label.text = f"step {step} of rank {context.rank} in attempt {context.attempt}"
+            time.sleep(0.05)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.plain
+def test_copies_follow_a_resize_and_outlive_the_new_ranks_node(project, monkeypatch):
+    secured, attempt = {}, 0
+
+    def carry_out(cluster, command, real=PlainCluster.carry_out):
+        nonlocal attempt
+        match command:
+            case e.Send(m.Launch(context)):
+                attempt = context.attempt
+            case e.Grow() if secured and cluster.spares:
+                return e.Grown(3)
+            case e.Place() if secured and cluster.spares:
+                cluster.workers.append(cluster.spares.pop())
+            case _ if (step := secured_step(command)) and attempt not in secured:
+                secured[attempt] = step
+                if attempt == 2:
+                    cluster.workers[2].process.kill()
+        return real(cluster, command)
+
+    monkeypatch.setattr(PlainCluster, "carry_out", carry_out)
+    job = project.job(TOO_LARGE_FOR_A_PEER, workers={"min": 2, "max": 3}, checkpoint=RARELY)
+    run = plain_cluster.run(job, project.run_id, nodes=["a", "b"], spares=["c"], max_attempts=3)
+
+    sizes = [(attempt.workers, attempt.outcome) for attempt in run.attempts]
+    assert sizes == [(2, "resized"), (3, "failed"), (3, "finished")]
+    assert (run.attempts[1].error.type, run.attempts[1].error.rank) == ("WorkerLost", 2)
+    assert (run.attempts[2].restored_from, run.attempts[2].from_step) == ("memory", secured[2])
+    assert {note["rank"]: note["restored"] for note in project.notes("restored", attempt=3)} == {
+        rank: f"step {secured[2]} of rank {rank} in attempt 2" for rank in range(3)
+    }
+
+
 @pytest.mark.slow
 def test_a_spare_goes_on_from_its_copy_of_a_lost_nodes_shard(project, cluster, monkeypatch):
     seat = {f"seat-{uuid.uuid4().hex[:6]}": 1}

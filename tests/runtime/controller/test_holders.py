@@ -84,3 +84,17 @@ def test_a_node_with_no_room_says_so_once_and_another_takes_its_copy():
     [warning] = (command.text for command in copies.commands if isinstance(command, e.Warn))
     assert "Node b has too little memory for its copies (1 MB is free)" in warning
     assert snapshot(copies, "abc", 1) == {"a": "c", "b": "c", "c": "a"}
+
+
+def test_a_rank_that_died_just_before_it_got_a_new_holder_keeps_its_records():
+    copies = copies_among("ab")
+    copies.hear("spare", m.Reachable(m.Peer("spare", ("spare", 0), b"")))
+    copies.follow_workers()
+    copies.lose("a")
+    copies.commands.clear()
+    copies.answer_for(0)
+
+    assert copies.commands == [e.Tell(holder, m.SendRecords(1, 0)) for holder in ("b", "spare")]
+    copies.hear("b", m.CopiedRecords(1, 0, {7: b"record"}))
+    copies.hear("spare", m.CopiedRecords(1, 0, {}))
+    assert copies.answer_for(0).records == {7: b"record"} and not copies.is_awaiting_records

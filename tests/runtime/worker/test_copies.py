@@ -13,7 +13,7 @@ from relight.runtime.protocol import buffers
 from relight.runtime.protocol import messages as m
 from relight.runtime.protocol import trainer_messages as says
 from relight.runtime.trainer import memory
-from relight.runtime.worker.checkpoints import peers
+from relight.runtime.worker.checkpoints import peers, records
 from relight.runtime.worker.checkpoints.saves import Saves
 from relight.storage.store import Store
 from relight.storage.threads import background
@@ -118,6 +118,29 @@ def test_copies_need_their_token_and_are_gone_when_the_run_ends(pair):
         of_the_last_run.sendall(peers.REQUEST.pack(peer.key, 1, 0))
         assert of_the_last_run.recv(1) == b""
     assert is_freed(taken.holder) and holder.records() == {}
+
+
+def test_a_record_with_a_flipped_bit_is_left_out(pair, monkeypatch):
+    source, holder = pair
+    framed = records._framed
+    monkeypatch.setattr(records, "_framed", lambda *record: framed(*record).replace(b"bad", b"cad"))
+    for step, data in enumerate([b"bad", b"good"], start=1):
+        source.saves.record_sender.send(1, step, data)
+
+    until(lambda: 2 in holder.records())
+    assert holder.records() == {2: b"good"}
+
+
+def test_a_holder_keeps_its_connection_when_another_is_added(pair, tmp_path):
+    source, holder = pair
+    source.saves.record_sender.send(1, 1, b"first")
+    until(holder.records)
+    first, added = holder.saves.record_holder._by_rank[0], Worker("c", tmp_path)
+    source.saves.copy_to(m.CopyTo(1, 0, (holder.saves.peer, added.saves.peer)))
+    source.saves.record_sender.send(1, 2, b"second")
+
+    until(lambda: holder.records() == added.records() == {1: b"first", 2: b"second"})
+    assert not first.ended.is_set() and not holder.news
 
 
 @pytest.mark.parametrize(

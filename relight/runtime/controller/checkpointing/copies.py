@@ -20,6 +20,7 @@ from relight.runtime.protocol import messages as m
 MAX_FAILURES = 3
 """After this many failed copies in a row, a worker holds no more copies in this attempt."""
 OPEN_ROUNDS = 4
+"""How many snapshots and saves may wait to be secured at once. The oldest is then forgotten."""
 REMEMBERED_COSTS = 3
 NO_SERIAL = -1
 """The serial of an offer that is made in a lost worker's name."""
@@ -56,7 +57,7 @@ class _Part:
 
 
 class Copies:
-    """It belongs to the run, since the copies of a pending save outlast the attempt."""
+    """Keeps track of the copies. It belongs to the run, as a save's copies outlast the attempt."""
 
     def __init__(self) -> None:
         self.commands: list[e.Command] = []
@@ -95,6 +96,8 @@ class Copies:
         self._secured_step = 0
         self._records: dict[int, dict[int, bytes]] = {}
         self._awaited_records: set[tuple[str, int]] = set()
+        self._record_holders = defaultdict[int, set[str]](set)
+        """Every worker that each rank has been told to send its records to in this attempt."""
         self._choose_holders(is_new_attempt=True)
 
     def follow_workers(self) -> None:
@@ -167,11 +170,14 @@ class Copies:
                 yield from part.copies.items()
 
     def answer_for(self, rank: int) -> m.Frozen:
-        """Return what survives of a lost rank. The first call asks its holders for its records."""
+        """Return what survives of a lost rank. The first call asks its holders for its records.
+
+        Former holders are asked too, since the rank may have died before it learnt of a new one.
+        """
         source = self._workers[rank]
         if rank not in self._records:
             self._records[rank] = {}
-            for holder in filter(self.peers.__contains__, self._told.get(source, ())):
+            for holder in sorted(self._record_holders[rank] & self.peers.keys()):
                 self._awaited_records.add((holder, rank))
                 self.commands.append(e.Tell(holder, m.SendRecords(self._attempt, rank)))
         return m.Frozen(self._records[rank], None, snapshots=frozenset(self._snapshots(source)))
@@ -200,13 +206,17 @@ class Copies:
         return list(filter(None, (self._parts.get((source, n)) for n in range(m.BUFFERS))))
 
     def _choose_holders(self, *, is_new_attempt: bool) -> None:
-        """Records take hardly any memory, so they also go to a worker that has no room."""
+        """Choose each rank's holders, and tell the rank's worker where to send its records.
+
+        Records take hardly any memory, so they also go to a worker that has no room for snapshots.
+        """
         nodes = {worker: peer.node_id for worker, peer in self.peers.items()}
         sources = [worker for worker in self._workers if worker in nodes]
         self._holders = holders.choose(sources, nodes, self._wanted, self._room)
         for_records = holders.choose(sources, nodes, self._wanted, {})
         for rank, source in enumerate(self._workers):
             chosen = for_records.get(source, [])
+            self._record_holders[rank].update(chosen)
             if chosen != self._told.get(source, []) or (chosen and is_new_attempt):
                 peers = tuple(self.peers[holder] for holder in chosen)
                 self.commands.append(e.Tell(source, m.CopyTo(self._attempt, rank, peers)))
@@ -257,7 +267,10 @@ class Copies:
         self._settle(part)
 
     def _settle(self, part: _Part) -> None:
-        """A part for which no worker has room must not keep the other parts from being secured."""
+        """Count a part once its holders have all answered, and secure its step if it is the last.
+
+        A part for which no worker has room counts too, or no other part would ever be secured.
+        """
         if part.awaited or part not in self._copying:
             return
         self._copying.remove(part)
@@ -274,6 +287,7 @@ class Copies:
             self.commands.append(e.Send(m.Secured(finished.step)))
 
     def _limit(self, holder: str, room: int, problem: str) -> None:
+        """Let this holder keep the copies of at most `room` ranks, and warn once for its node."""
         self._room[holder], self._is_outdated = min(room, self._room.get(holder, room)), True
         if (node := self.peers[holder].node_id) not in self._warned:
             self._warned.add(node)

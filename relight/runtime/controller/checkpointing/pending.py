@@ -177,10 +177,8 @@ class PendingSaves:
 
     def add_upload(self, save: Save, worker: str, order: m.Upload, stamp: bytes) -> None:
         save.uploading.append(worker)
-        save.orders[worker, order.serial], self._uploads[worker, order.serial] = (
-            (order, stamp),
-            save,
-        )
+        save.orders[worker, order.serial] = order, stamp
+        self._uploads[worker, order.serial] = save
 
     def add_offer(self, save: Save, rank: int, worker: str, offer: m.Offer) -> None:
         save.offers[rank] = offer

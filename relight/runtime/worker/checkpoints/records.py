@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+import xxhash
+
 from relight import bounds
 from relight.runtime.protocol import buffers
 from relight.runtime.protocol import messages as m
@@ -21,8 +23,8 @@ from relight.storage.threads import background
 
 RECORDS = 2
 """How many steps' records are kept. A survivor may be one step behind this rank."""
-HEADER = struct.Struct("!QQ")
-"""A record's step and length."""
+HEADER = struct.Struct("!QQQ")
+"""A record's step, its length, and its hash, whose seed is the step."""
 
 
 def with_record(records: Mapping[int, bytes], step: int, data: bytes) -> dict[int, bytes]:
@@ -35,25 +37,32 @@ class RecordSender:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._streams: list[_Stream] = []
+        self._streams: dict[tuple[m.Peer, int, int], _Stream] = {}
+        """The streams by their holder, attempt and rank."""
         self._newest: dict[int, bytes] = {}
         self._attempt = 0
 
     def send_to(self, order: m.CopyTo) -> None:
-        """Replace the holders. New ones first get the records that the attempt has made so far."""
+        """Replace the holders. New ones first get the records that the attempt has made so far.
+
+        A holder that stays keeps its connection, since it takes a closed one for this node's death.
+        """
         with self._lock:
             if order.attempt != self._attempt:
                 self._attempt, self._newest = order.attempt, {}
-            for stream in self._streams:
+            former, self._streams = self._streams, {}
+            for peer in order.peers:
+                key = peer, order.attempt, order.rank
+                self._streams[key] = former.pop(key, None) or _Stream(peer, order, self._newest)
+            for stream in former.values():
                 stream.close()
-            self._streams = [_Stream(peer, order, self._newest) for peer in order.peers]
 
     def send(self, attempt: int, step: int, data: bytes) -> None:
         with self._lock:
             if attempt != self._attempt:
                 self._attempt, self._newest = attempt, {}
             self._newest = with_record(self._newest, step, data)
-            for stream in self._streams:
+            for stream in self._streams.values():
                 stream.put(step, data)
 
 
@@ -112,7 +121,7 @@ class _Stream:
 
 
 def _framed(step: int, data: bytes) -> bytes:
-    return HEADER.pack(step, len(data)) + data
+    return HEADER.pack(step, len(data), xxhash.xxh3_64_intdigest(data, step)) + data
 
 
 @dataclass(eq=False)
@@ -156,8 +165,8 @@ class RecordHolder:
         connection.settimeout(None)
         with suppress(OSError, struct.error):
             while True:
-                step, size = HEADER.unpack(stream.read(HEADER.size))
-                if len(data := stream.read(size)) == size:
+                step, size, digest = HEADER.unpack(stream.read(HEADER.size))
+                if xxhash.xxh3_64_intdigest(data := stream.read(size), step) == digest:
                     incoming.records = with_record(incoming.records, step, data)
         incoming.ended.set()
         if self._by_rank.get(rank) is incoming:
