@@ -127,6 +127,8 @@ def _holds_weak_references(value: Any) -> bool:
 
 def _is_wanted(variable: Variable, value: Any, tracker: Tracker, keeps_temporaries: bool) -> bool:
     """Return whether a resume needs this variable, whether or not it can be stored."""
+    if type(value) is getattr(sys.modules.get("torch"), "device", None):
+        return False  # The rank may have another GPU after a resume.
     was_made = variable.start_recipe if variable.change is Change.REBOUND else None
     if was_made and was_made == recipe(value):
         return False
