@@ -137,7 +137,7 @@ def around_shape_passes(context_of: Callable[[Any], AbstractContextManager[None]
                 contexts.enter_context(context_of(stage))
             return prepare(schedule, stages, *arguments, **options)
 
-    _PipelineSchedule._initialize_pp_stages = prepare_within  # type: ignore[method-assign]
+    _PipelineSchedule._initialize_pp_stages = prepare_within  # type: ignore[method-assign, assignment]
 
 
 def fast_saving() -> AbstractContextManager[None]:
