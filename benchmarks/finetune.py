@@ -23,7 +23,7 @@ WIDTHS = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
-FIRST_STEPS, STEADY_STEPS = 15, 20
+FIRST_STEPS, STEADY_STEPS = 12, 15
 """During the first steps, relight's workers use the same cores to import for a restart."""
 STEPS_BETWEEN_KILLS = 4
 ADAPTER_COPIES = 3
