@@ -53,7 +53,8 @@ class RecordSender:
             former, self._streams = self._streams, {}
             for peer in order.peers:
                 key = peer, order.attempt, order.rank
-                self._streams[key] = former.pop(key, None) or _Stream(peer, order, self._newest)
+                stream = former.pop(key) if key in former else _Stream(peer, order, self._newest)
+                self._streams[key] = stream
             for stream in former.values():
                 stream.close()
 
