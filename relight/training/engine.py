@@ -5,22 +5,25 @@ resumes. An integration says which objects exist, and when a step begins and end
 loop's variables, the engine keeps the attributes of *holders*, such as a trainer and its callbacks.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from relight.training.calls import checked
 from relight.training.session import current, not_exact, warn
+from relight.training.state import delegated
 from relight.training.state.assembly import Assembly
 from relight.training.state.checks.exactness import check_resize
 from relight.training.state.manifest import MANIFEST, Manifest
 from relight.training.state.parts import wrappers
+from relight.training.state.parts.adapters import Adapter
 from relight.training.state.parts.framework import NAME, Framework, FrameworkPart
 from relight.training.state.parts.part import read
 from relight.training.state.progress import Progress
 from relight.training.state.variables.scopes import Holder
 from relight.training.state.variables.variables import Variables
 
-__all__ = ["Engine", "Framework", "Holder", "saved_loop"]
+__all__ = ["Engine", "Framework", "Holder", "by_class_name", "saved_loop"]
 
 
 class Engine:
@@ -29,6 +32,9 @@ class Engine:
     Whatever exists when it is made counts as set-up, which a resumed program makes again. It
     restores the run's checkpoint at once, if an engine saved that. A `step` above 0 says that the
     framework has found its own state instead, and that training starts after so many steps.
+
+    A framework that alone can save and load its model and optimizer gives `unseen` in their place.
+    There are then no snapshots or rescues.
     """
 
     def __init__(
@@ -38,14 +44,19 @@ class Engine:
         framework: Framework,
         *,
         step: int = 0,
+        unseen: delegated.Delegated | None = None,
     ) -> None:
+        if unseen:  # The adapter keeps the engine from finding the model within it.
+            adapter = Adapter(None, unseen.state_dict, unseen.load_state_dict)
+            objects = {**objects, delegated.NAME: adapter}
         restored = None if step else _restored()
         is_resized = bool(restored and restored.is_resized)
         self._variables = Variables(dict(objects), None, holders, is_resized=is_resized)
         assembly = Assembly(objects, self._variables, restored)
         parts, self._resume = [*assembly.parts, FrameworkPart(framework)], assembly.resume
+        kept, place = assembly.objects, assembly.place
         self._progress = Progress(
-            assembly.objects, parts, self._variables, assembly.place, restored
+            kept, parts, self._variables, place, restored, may_rescue=not unseen
         )
         if restored and self._resume:
             check_resize(parts, restored)
@@ -83,6 +94,10 @@ class Engine:
             self.end_step(step, metrics)
             current().end_epoch(step)
 
+    def note_export(self) -> None:
+        """Note that the framework has written a checkpoint of its own, on whichever rank."""
+        self._progress.note_export()
+
     def close(self) -> None:
         """Wait for the last save's copy, and let go of the program's values."""
         self._progress.finish()
@@ -97,6 +112,15 @@ def saved_loop() -> Any:
     """Return this rank's `loop_state` in the run's checkpoint, or None if no engine saved one."""
     restored = _restored()
     return read(NAME, restored.checkpoint, restored.entries[NAME]) if restored else None
+
+
+def by_class_name(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Name each callback after its class. The second of a class gets "Name 2", and so on."""
+    seen, named = Counter[str](), {}
+    for callback in callbacks:
+        seen[kind := type(callback).__name__] += 1
+        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = callback
+    return named
 
 
 def _restored() -> Manifest | None:

@@ -1,4 +1,4 @@
-"""Saves a checkpoint folder that another library has written.
+"""Saves the files that another library has written, and puts them back at a resume.
 
 `durable` and the integrations use this in place of `relight.save`, because their libraries decide
 which ranks write which files, and several ranks may write to one folder.
@@ -7,14 +7,14 @@ which ranks write which files, and several ranks may write to one folder.
 import functools
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from relight.training.calls import checked, files_in
 from relight.training.pieces import copy_open_file, verbatim
-from relight.training.session import Writer, current
+from relight.training.session import Checkpoint, Writer, current
 
 T = TypeVar("T")
 
@@ -26,40 +26,64 @@ def save_folders(
     metrics: Mapping[str, Any],
     remove: bool = False,
     is_users_own: bool = False,
-    more: Mapping[str, Writer] | None = None,
 ) -> None:
     """Save the ranks' folders as one checkpoint, unless no rank has any. Every rank calls this.
 
     Ranks may share a folder. If several ranks have a file of the same name, the lowest rank's is
-    saved, so the copies need not be equal. With `remove`, the folder is deleted. `more` adds to
-    this rank's files, or replaces some of them. Files that the user's own code has written are
-    stored as they are, and share no pieces with other checkpoints.
+    saved, so the copies need not be equal. With `remove`, the folder is deleted. Files that the
+    user's own code has written are stored as they are, and share no pieces with other checkpoints.
     """
     session = current()
     metrics, step = checked(metrics, step)
-    rank, more = session.context.rank, dict(more or {})
-    if session.context.world_size > 1 and not has_process_group():
-        files = files_in(folder) if folder and rank == 0 else {}
-        sharded = False
+    sharded = session.context.world_size == 1 or has_process_group()
+    if not sharded:
+        files = files_in(folder) if folder and session.context.rank == 0 else {}
     elif any(gathered(folder is not None)):  # also waits until every rank has written its files
-        files = files_in(folder) if folder and folder.exists() else {}
-        taken = {name for names in gathered([*files, *more])[:rank] for name in names}
-        files = {name: writer for name, writer in files.items() if name not in taken}
-        sharded = True
+        files = _own_share(folder)
     else:
         return
-    with ExitStack() as stack:
-        if remove:
-            # Open the files and delete the folder before the save, because a save that stops the
-            # attempt never returns.
-            files = _opened(folder, files, stack) if folder else {}
-            if sharded:
-                gathered(None)
-            if folder:
-                shutil.rmtree(folder, ignore_errors=True)
-        if sharded or files:
-            files |= more
-            session.save(verbatim(files) if is_users_own else files, step, metrics, sharded)
+    if remove:
+        # Open the files and delete the folder before the save, because a save that stops the
+        # attempt never returns.
+        files = {name: opened(folder / name) for name in files} if folder else {}
+        if sharded:
+            gathered(None)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+    if sharded or files:
+        session.save(verbatim(files) if is_users_own else files, step, metrics, sharded)
+
+
+def written_to(folder: Path, write: Callable[[str], None]) -> dict[str, Writer]:
+    """Have `write` fill a temporary folder, and return this rank's share. Every rank calls this."""
+    shutil.rmtree(folder, ignore_errors=True)  # a kill may have left it
+    gathered(None)
+    folder.mkdir(parents=True, exist_ok=True)
+    write(str(folder))
+    gathered(None)
+    files = {name: opened(folder / name) for name in _own_share(folder)}
+    gathered(None)
+    shutil.rmtree(folder, ignore_errors=True)
+    return files
+
+
+def opened(file: Path) -> Writer:
+    """Return a writer that copies a file, even if the file has been deleted by then."""
+    source = file.open("rb")
+    weakref.finalize(write := functools.partial(copy_open_file, source), source.close)
+    return write
+
+
+def put_back(checkpoint: Checkpoint, name: str, target: Path) -> None:
+    replace_file(target, checkpoint.mapped(name)[name])
+
+
+def replace_file(target: Path, data: memoryview) -> None:
+    """Write a file whole or not at all. A model that has mapped the old file keeps its weights."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(target)
 
 
 def gathered(value: T) -> list[T]:
@@ -79,6 +103,8 @@ def has_process_group() -> bool:
     return distributed is not None and distributed.is_initialized()
 
 
-def _opened(folder: Path, names: Iterable[str], stack: ExitStack) -> dict[str, Writer]:
-    streams = {name: stack.enter_context((folder / name).open("rb")) for name in names}
-    return {name: functools.partial(copy_open_file, file) for name, file in streams.items()}
+def _own_share(folder: Path | None) -> dict[str, Writer]:
+    """Return the folder's files, without those that a lower rank has. Every rank calls this."""
+    files = files_in(folder) if folder and folder.exists() else {}
+    taken = {name for names in gathered([*files])[: current().context.rank] for name in names}
+    return {name: writer for name, writer in files.items() if name not in taken}

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,11 @@ from torch.utils.data import DataLoader
 
 import relight
 from relight.integrations.lightning import Trainer
+from relight.training.session import current, install
 from relight.training.state.fingerprints import fingerprint
 from tests import plain_cluster
+from tests.integrations.lightning_jobs import QUIET
+from tests.training.programs.attempts import Kill, Killed, KillingSession, Run
 from tests.training.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -136,3 +140,34 @@ def test_a_kill_before_the_update_costs_no_step_and_a_later_one_no_bit(
     assert "peer" in [each.restored_from for each in attempts]
     for end in (f"end-{rank}" for rank in range(workers)):
         assert (tmp_path / end).read_text() == (unbroken / end).read_text()
+
+
+class KilledInStep5(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def training_step(self, batch):
+        if self.global_step == 4:
+            current().kill = Kill(0, "peer", survivor=1)
+            current().pass_point("forward")
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def killed_after_a_model_checkpoint(folder):
+    install(session := KillingSession(run := Run(folder), current().context, None))
+    keeping = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=3)
+    trainer = Trainer(max_steps=5, callbacks=[keeping], **QUIET | {"enable_checkpointing": True})
+    with suppress(Killed):
+        trainer.fit(KilledInStep5(), DataLoader(torch.ones(32, 8), 2))
+    session.hand_on()
+    return run.newest and (run.newest.source, run.newest.step)
+
+
+def test_a_peer_serves_after_rank_0_alone_has_written_a_model_checkpoint(tmp_path):
+    resumes = on_ranks(partial(killed_after_a_model_checkpoint, tmp_path), tmp_path, 2)
+    assert (tmp_path / "step=3.ckpt").exists()
+    assert resumes == [("peer", 4)] * 2

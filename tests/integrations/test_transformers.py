@@ -496,7 +496,8 @@ def test_the_trainer_has_the_private_names_and_is_left_as_it_was(tmp_path):
     callbacks = list(trainer.callback_handler.callbacks)
     attempt(partial(train, trainer), tmp_path)
 
-    private = {*internals.SAVING_METHODS, *internals.LOOP_METHODS, *internals.LOADING_METHODS}
+    private = {*internals.SAVING_METHODS, *internals.LOOP_METHODS, internals.CREATE_SCHEDULER}
+    private |= {*internals.LOADING_OF_TENSORS, *internals.LOADING_OF_THE_REST}
     assert private <= vars(Trainer).keys()
     assert not vars(Trainer).keys() & {
         name for name, each in vars(trainer).items() if callable(each)

@@ -148,6 +148,21 @@ def test_a_kill_in_each_phase_ends_like_an_unbroken_run(tmp_path, workers):
         assert all(torch.equal(served[key], saved[key]) for key in saved if "lora" in key)
 
 
+def killed_before_the_save_is_whole(job, folder):
+    """The Trainer saves step 3, and relight's own save of that step is lost."""
+    run = Run(folder / "killed")
+    run.commit = lambda saved: saved.source == "peer" and Run.commit(run, saved)
+    attempt(job, run, ("backward", 4))
+    rescued = run.newest and run.newest.step
+    return rescued, attempt(job, run) == attempt(job, Run(folder / "whole"))
+
+
+def test_a_peer_serves_in_the_step_after_the_trainers_own_save(tmp_path):
+    job = Job({"max_steps": 4, "save_strategy": "steps", "save_steps": 3}, texts, model=lora)
+    work = partial(killed_before_the_save_is_whole, job, tmp_path)
+    assert on_ranks(work, tmp_path, 2) == [(3, True)] * 2
+
+
 def quantized_lora():
     """Like bitsandbytes, a layer saves a key that `load_state_dict` does not take."""
     (model := lora()).get_base_model().hf_quantizer = SimpleNamespace(is_trainable=True)

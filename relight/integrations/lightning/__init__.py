@@ -22,6 +22,7 @@ from relight.integrations.lightning.loops import FitLoop
 from relight.integrations.lightning.reports import Reports
 from relight.training import calls
 from relight.training.session import Session, current, not_exact, warn
+from relight.training.state.parts import pretrained
 
 __all__ = ["Trainer"]
 
@@ -71,8 +72,13 @@ class Trainer(pl.Trainer):
         """Train, or resume. `ckpt_path` is used only until the run has its own checkpoint."""
         if not any(map(internals.is_tuning, self.callbacks)):
             _warn_of_second_fit()
+            pretrained.unmap_weights(model)
             ckpt_path = self._loop.begin_fit(ckpt_path, may_unpickle=weights_only is False)
         super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only)
+
+    def save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        super().save_checkpoint(*arguments, **options)
+        self._loop.note_export()
 
 
 def _refuse_if_unsupported(strategy: object) -> None:

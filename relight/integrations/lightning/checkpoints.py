@@ -4,6 +4,7 @@ A resumed `fit` runs its set-up as the first attempt did, up to and including `o
 then is the engine made, which restores the model, the optimizers and the attributes.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from relight.integrations.lightning import extras, internals, kept_models, released
 from relight.integrations.lightning.kept_models import FILE
-from relight.training.engine import Engine, Holder, saved_loop
+from relight.training.engine import Engine, Holder, by_class_name, saved_loop
 from relight.training.meshes import set_data_parallel_group
 from relight.training.session import current
 from relight.training.state import formats
@@ -31,6 +32,7 @@ TRAINING = (callbacks.BaseFinetuning, callbacks.WeightAveraging)
 class Checkpoints(internals.Connector):
     """Replaces Lightning's checkpoint connector, and is the engine's `Framework`."""
 
+    trainer: Any
     loop_state: Callable[[], dict[str, Any]]
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -46,13 +48,14 @@ class Checkpoints(internals.Connector):
         self._may_unpickle, self._read, self._released = may_unpickle, None, None
         if self.trainer.global_step or not (checkpoint := current().restore()):
             return None
-        if saved := saved_loop():
+        saved: dict[str, Any] | None = saved_loop()
+        if saved:
             self._read = self._read_extras
         elif released.has_loop_state(checkpoint):
             self._released = released.Checkpoint(self.trainer, checkpoint, may_unpickle)
             self._read, saved = self._released.read, self._released.loop_state()
         self._is_before_set_up = bool(saved)
-        return saved  # type: ignore[no-any-return]
+        return saved
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         """Before the set-up, load only what may decide which layers and loaders it builds."""
@@ -65,11 +68,10 @@ class Checkpoints(internals.Connector):
         self.set_loaded({})
 
     def start_engine(self, step: int) -> Engine:
-        trainer: Any = self.trainer
+        trainer = self.trainer
         self._keys = {wrappers.plain_key(key): key for key in trainer.lightning_module.state_dict()}
-        self.extras = extras.Extras(
-            trainer, lambda: self.dump_checkpoint(False), self._may_unpickle
-        )
+        dump = functools.partial(self.dump_checkpoint, False)
+        self.extras = extras.Extras(trainer, dump, self._may_unpickle)
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         self._optimizers = _numbered("optimizer", trainer.optimizers)
         objects = {"model": trainer.model, **self._optimizers, **_numbered("scheduler", schedulers)}
@@ -114,7 +116,7 @@ class Checkpoints(internals.Connector):
     def _load_into_module(self) -> dict[str, Any]:
         assert self._read
         state, module = self._read(), self.trainer.lightning_module
-        for holder in (module, self.trainer.datamodule):  # type: ignore[attr-defined]
+        for holder in (module, self.trainer.datamodule):
             # A hook may read the hyperparameters, which are not loaded if they need pickled code.
             if holder is not None and state.get(holder.CHECKPOINT_HYPER_PARAMS_KEY) is None:
                 state[holder.CHECKPOINT_HYPER_PARAMS_KEY] = holder.hparams
@@ -137,11 +139,7 @@ class Checkpoints(internals.Connector):
 def _holders(trainer: Any) -> dict[str, Holder]:
     """Return the objects whose attributes the engine keeps, if training changes them."""
     targets = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
-    for each in trainer.callbacks:
-        is_users = not type(each).__module__.startswith("lightning.")
-        if isinstance(each, TRAINING) or (is_users and not isinstance(each, NOT_TRAINING)):
-            name = type(each).__name__
-            targets[f"{name}_{len(targets)}" if name in targets else name] = each
+    targets |= by_class_name(filter(_takes_part_in_training, trainer.callbacks))
     found = {"trainer": Holder(trainer, ignored=vars(trainer))}
     for name, target in targets.items():
         if target is not None:
@@ -149,6 +147,11 @@ def _holders(trainer: Any) -> dict[str, Holder]:
             data = (k for k, v in vars(target).items() if isinstance(v, Dataset | DataLoader))
             found[name] = Holder(target, {*internals.OWN_ATTRIBUTES, *data})
     return found
+
+
+def _takes_part_in_training(callback: pl.Callback) -> bool:
+    is_users = not type(callback).__module__.startswith("lightning.")
+    return isinstance(callback, TRAINING) or (is_users and not isinstance(callback, NOT_TRAINING))
 
 
 def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:

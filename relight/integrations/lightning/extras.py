@@ -9,7 +9,6 @@ import functools
 import operator
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -36,13 +35,13 @@ ALLOW = "allow pickled code with fit(..., weights_only=False), which trusts the 
 class Extras:
     """Takes the extras when they are first asked for, so a step that nobody records costs none."""
 
-    def __init__(self, trainer: pl.Trainer, dump: Callable[[], Any], may_unpickle: bool) -> None:
+    def __init__(self, trainer: Any, dump: Callable[[], Any], may_unpickle: bool) -> None:
         self.hyperparameters: dict[str, Any] = {}
         """These may be any objects, and a resume does not need them. They are taken only once."""
         self._trainer, self._dump, self._may_unpickle = trainer, dump, may_unpickle
         self._state: dict[str, Any] | None = {}
         self._has_collectives = False
-        hook, callbacks = "on_save_checkpoint", trainer.callbacks  # type: ignore[attr-defined]
+        hook, callbacks = "on_save_checkpoint", trainer.callbacks
         self._is_hooked = is_overridden(hook, trainer.lightning_module) or any(
             is_overridden(hook, each, pl.Callback) for each in callbacks
         )
@@ -67,7 +66,7 @@ class Extras:
         state["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)  # see `fetcher`
         given = {key: state.pop(key) for key in HYPERPARAMETERS if key in state}
         self.hyperparameters = self.hyperparameters or {
-            key: _Pickled(pickle.dumps(value)) if any(formats.unloadable(value)) else value
+            key: formats.Pickled(pickle.dumps(value)) if any(formats.unloadable(value)) else value
             for key, value in given.items()
         }
 
@@ -93,7 +92,7 @@ class Extras:
 def for_file(extras: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
     """Return the extras with the model's `weights` in them, as Lightning would have saved them."""
     state = _filled(extras, lambda key: weights[key[-1]] if key[1:] else weights)
-    return state | {key: _Pickled(each) for key, each in state.pop(PICKLED, {}).items()}
+    return state | {key: formats.Pickled(each) for key, each in state.pop(PICKLED, {}).items()}
 
 
 def for_hooks(extras: dict[str, Any], file: dict[str, Any], may_unpickle: bool) -> Any:
@@ -106,13 +105,3 @@ def for_hooks(extras: dict[str, Any], file: dict[str, Any], may_unpickle: bool) 
 
 def _filled(extras: dict[str, Any], live: Callable[[Key], Any]) -> dict[str, Any]:
     return dict(mapped(extras, lambda k, v: live(k) if type(v) is str and v == LIVE else v))
-
-
-@dataclass
-class _Pickled:
-    """A pickle inside the file's pickle. Only a load that allows pickled code opens it."""
-
-    data: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)

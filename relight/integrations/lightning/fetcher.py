@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from relight.integrations.lightning import internals
 from relight.training.data.reader import Reader
-from relight.training.session import changed_on_purpose, current, not_exact
+from relight.training.global_batch import GlobalBatch
+from relight.training.session import current
 from relight.training.state import formats
 
 
@@ -66,35 +67,19 @@ class Fetcher(internals.PrefetchingFetcher):
         return super().__next__()
 
 
-def keep_global_batch(trainer: Any, saved: dict[str, int] | None) -> dict[str, int]:
-    """Have the accumulation make up for a resize. Return the sizes, for the next resume.
-
-    The sizes are the samples in a rank's batch (0 if unknown), the ranks that split the data, the
-    accumulation that the program asks for, and the samples in a step. The user's changes win.
-    """
+def keep_global_batch(trainer: Any, saved: tuple[int, ...] | None) -> GlobalBatch:
+    """Have the accumulation make up for a resize, and with it the limits that count batches."""
     loader = trainer.fit_loop.fetcher.combined_loader.flattened[0]
     samples = getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
-    asked = trainer.accumulate_grad_batches
     ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-    now = {"samples": samples, "ranks": ranks, "asked": asked, "step": samples * ranks * asked}
-    if not (saved and samples) or saved["step"] in (0, now["step"]) or saved["asked"] != asked:
-        return now
-    if saved["ranks"] == ranks and saved["samples"] != samples:
-        return now
-    needed, rest = divmod(saved["step"], samples * ranks)
+    batch = GlobalBatch.as_asked(samples, ranks, trainer.accumulate_grad_batches)
+    if not saved:
+        return batch
     is_scheduled = any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)
-    if rest or is_scheduled or not trainer.lightning_module.automatic_optimization:
-        not_exact(
-            f"a step has {now['step']} samples on {ranks} workers, and had {saved['step']}. "
-            "accumulate_grad_batches cannot make up for that."
-        )
-        return now
-    changed_on_purpose(
-        f"accumulate_grad_batches is {needed} in place of {asked}, so that a step has "
-        f"{saved['step']} samples on {ranks} workers too."
-    )
-    trainer.accumulate_grad_batches = needed
-    for name in ("val_check_interval", "limit_train_batches"):  # these may count batches
-        if type(batches := getattr(trainer, name)) is int:
-            setattr(trainer, name, max(batches * needed // asked, 1))
-    return now | {"step": saved["step"]}
+    is_fixed = is_scheduled or not trainer.lightning_module.automatic_optimization
+    batch = batch.resumed(GlobalBatch(*saved), "accumulate_grad_batches", is_fixed=is_fixed)
+    trainer.accumulate_grad_batches = batch.accumulation
+    for name in ("val_check_interval", "limit_train_batches"):
+        if type(batches := getattr(trainer, name)) is int and batches:
+            setattr(trainer, name, max(batches * batch.accumulation // batch.asked, 1))
+    return batch

@@ -6,8 +6,6 @@ callbacks' best models, and a resume copies them back and corrects the paths in 
 
 import functools
 import os
-import shutil
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,8 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from relight.integrations.lightning import internals
-from relight.training import pieces
-from relight.training.session import NotRescued, Writer, current, not_exact
+from relight.training import folders
+from relight.training.session import NotRescued, Writer, current, map_file, not_exact
 
 FILE = "checkpoint.ckpt"
 FOLDER = "<dirpath>"
@@ -41,9 +39,7 @@ def best_files(saved: dict[str, Any], *, is_rescue: bool) -> dict[str, Writer]:
     for number, each in enumerate(saved.values()):
         if os.path.isfile(each["best"]):
             # The file is opened now, since the callback may delete it while it is being copied.
-            source = Path(each["best"]).open("rb")  # noqa: SIM115
-            writers[_stored_name(number)] = write = functools.partial(pieces.copy_open_file, source)
-            weakref.finalize(write, source.close)
+            writers[_stored_name(number)] = folders.opened(Path(each["best"]))
         elif is_rescue and each["best"] in each["files"]:
             raise NotRescued(f"the best model {each['best']} is gone, or is on another node")
     return writers
@@ -76,11 +72,11 @@ def _restore_files(callback: ModelCheckpoint, state: dict[str, Any], best: str) 
         is_newest = is_current and (old == state["last_model_path"] or not callback.monitor)
         if old == state["best_model_path"] and best in checkpoint.files:
             # An existing file is overwritten, since steps after the save may have rewritten it.
-            _copy(checkpoint.fetch([best]) / best, new)
+            folders.put_back(checkpoint, best, new)
         elif not new.exists() and os.path.isfile(old):
-            _copy(Path(old), new)
+            folders.replace_file(new, map_file(Path(old)))
         elif not new.exists() and is_newest and FILE in checkpoint.files:
-            _copy(checkpoint.fetch([FILE]) / FILE, new)
+            folders.put_back(checkpoint, FILE, new)
 
 
 def _overwrite(callback: ModelCheckpoint, stale: set[str]) -> None:
@@ -91,7 +87,8 @@ def _overwrite(callback: ModelCheckpoint, stale: set[str]) -> None:
         stale.discard(filepath)
         return not is_stale and type(callback).file_exists(callback, filepath, trainer)
 
-    vars(callback).update({"file_exists": file_exists} if stale else {})
+    if stale:
+        vars(callback)["file_exists"] = file_exists
 
 
 @functools.lru_cache(maxsize=16)
@@ -132,10 +129,3 @@ def _moved(value: Any, old: Any, new: Any) -> Any:
     if isinstance(value, str) and f"{value}/".startswith(f"{old}/"):
         return f"{new}{value.removeprefix(str(old))}"
     return value
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.partial")
-    shutil.copyfile(source, partial)
-    partial.replace(target)

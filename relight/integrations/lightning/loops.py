@@ -18,6 +18,7 @@ from relight.integrations.lightning.reports import Reports
 from relight.training import calls, generators
 from relight.training.data import workers
 from relight.training.engine import Engine
+from relight.training.global_batch import GlobalBatch
 from relight.training.session import not_exact
 
 Stage = Literal["stepped", "validated", "epoch"]
@@ -88,6 +89,7 @@ class EpochLoop(internals.EpochLoop):
 
 class FitLoop(internals.FitLoop):
     epoch_loop: EpochLoop
+    trainer: Any
 
     def __init__(self, trainer: pl.Trainer, checkpoints: Checkpoints, reports: Reports) -> None:
         super().__init__(trainer, lambda: Fetcher(trainer))
@@ -97,7 +99,7 @@ class FitLoop(internals.FitLoop):
         self._engine: Engine | None = None
         self._saved: dict[str, Any] | None = None
         """The state of the loop that a resume has yet to restore."""
-        self._sizes: dict[str, int] | None = None
+        self._global_batch: GlobalBatch | None = None
         self._stage: Stage = "epoch"
         self._is_fitting = self._is_in_step = False
 
@@ -108,7 +110,7 @@ class FitLoop(internals.FitLoop):
         self._engine, self._is_fitting, self._is_in_step = None, True, False
         if saved:
             if saved.get("is_distributed") and trainer.world_size == 1:
-                trainer.strategy.is_distributed = True  # type: ignore[attr-defined]
+                trainer.strategy.is_distributed = True
             return None
         if checkpoint and not trainer.global_step:
             ckpt_path = checkpoint.path / kept_models.FILE
@@ -119,12 +121,12 @@ class FitLoop(internals.FitLoop):
 
         def start_engine(*_: Any) -> None:
             """Show the engine the optimizers' own settings, before a file's replace them."""
-            trainer.callbacks = [each for each in trainer.callbacks if each is not first]  # type: ignore[attr-defined]
+            trainer.callbacks = [each for each in trainer.callbacks if each is not first]
             if loaded := self._checkpoints.loaded:
                 trainer.should_stop = loaded.get(STOPPED, False)
                 self._engine = self._checkpoints.start_engine(loaded["global_step"])
 
-        trainer.callbacks.insert(0, first := LambdaCallback(on_fit_start=start_engine))  # type: ignore[attr-defined]
+        trainer.callbacks.insert(0, first := LambdaCallback(on_fit_start=start_engine))
         return ckpt_path
 
     @property
@@ -137,10 +139,10 @@ class FitLoop(internals.FitLoop):
             return
         self._loaders_built_with = generators.states_of(generators.global_ones())
         super().setup_data()
-        if self.fetcher and not self._sizes:
-            asked = self.trainer.accumulate_grad_batches
-            self._sizes = keep_global_batch(self.trainer, (self._saved or {}).get("sizes"))
-            if self.trainer.accumulate_grad_batches != asked:
+        if self.fetcher and not self._global_batch:
+            saved = (self._saved or {}).get("global_batch")
+            batch = self._global_batch = keep_global_batch(self.trainer, saved)
+            if batch.accumulation != batch.asked:
                 self.forget_train_loaders()
                 self.setup_data()
 
@@ -189,10 +191,14 @@ class FitLoop(internals.FitLoop):
             self._is_in_step = True
             self._engine.begin_step()
 
+    def note_export(self) -> None:
+        if self._engine:
+            self._engine.note_export()
+
     @property
     def _is_saving(self) -> bool:
         """Whether this fit saves. Lightning's tuners remove the callbacks for their trial runs."""
-        return self._is_fitting and self._reports in self.trainer.callbacks  # type: ignore[attr-defined]
+        return self._is_fitting and self._reports in self.trainer.callbacks
 
     def _pass_boundary(self, stage: Stage) -> None:
         # In an epoch that was resumed from the user's `ckpt_path`, Lightning would not step a
@@ -211,15 +217,15 @@ class FitLoop(internals.FitLoop):
         self._engine.end_epoch(step, self._reports.scores(trainer) if is_due else None)
 
     def _loop_state(self) -> dict[str, Any]:
-        trainer: Any = self.trainer
-        is_reloaded, val_loop = trainer.reload_dataloaders_every_n_epochs, self.epoch_loop.val_loop
+        trainer, val_loop = self.trainer, self.epoch_loop.val_loop
+        is_reloaded = trainer.reload_dataloaders_every_n_epochs
         return {
             "stage": self._stage,
             "is_cut_short": self._stage == "epoch" and self.epoch_loop.is_cut_short,
             "should_stop": trainer.should_stop,
             "validated_step": self._reports.validated_step,
             "is_distributed": trainer.distributed_sampler_kwargs is not None,
-            "sizes": self._sizes,
+            "global_batch": tuple(self._global_batch or ()),
             "train_loaders_epoch": self.train_loaders_epoch,
             "train_loaders_generators": self._loaders_built_with if is_reloaded else {},
             "val_loaders_epoch": val_loop.loaders_epoch,

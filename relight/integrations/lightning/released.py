@@ -1,11 +1,9 @@
 """Reads a checkpoint from before the engine: Lightning's file, and a `resume.pt` for each rank."""
 
 import copy
-import json
 import pickle
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
@@ -16,9 +14,7 @@ from relight.integrations.lightning.extras import ALLOW
 from relight.integrations.lightning.kept_models import FILE
 from relight.training import generators, session
 from relight.training.state import formats
-from relight.training.state.parts.modes import Modes
-from relight.training.state.parts.optimizers import apply_changed_settings
-from relight.training.state.parts.schedules import base_rates, with_rates
+from relight.training.state.delegated import Delegated
 
 
 def has_loop_state(checkpoint: session.Checkpoint) -> bool:
@@ -26,7 +22,7 @@ def has_loop_state(checkpoint: session.Checkpoint) -> bool:
 
 
 class Checkpoint:
-    def __init__(self, trainer: pl.Trainer, stored: session.Checkpoint, may_unpickle: bool) -> None:
+    def __init__(self, trainer: Any, stored: session.Checkpoint, may_unpickle: bool) -> None:
         self._trainer, self._folder, self._may_unpickle = trainer, stored.path, may_unpickle
         own = session.rank_file(session.current().context.rank, "resume.pt")
         self._is_new_rank = own not in stored.files
@@ -54,32 +50,24 @@ class Checkpoint:
         logged = progress["logged"]["connector"], progress["logged"]["results"]
         changed = {"stage": stage, "data": data and {"place": data}, "logged": logged}
         lacking: Any = {"val_generators": {}, "train_loaders_generators": {}}
-        return progress | changed | lacking | {"kept_models": self._own["kept_models"]}  # type: ignore[no-any-return]
+        return {**progress, **changed, **lacking, "kept_models": self._own["kept_models"]}
 
     def note_settings(self) -> None:
         """Note the program's settings. Those that the user has changed win over the saved ones."""
         trainer = self._trainer
-        self._groups = [list(map(dict, each.param_groups)) for each in trainer.optimizers]
-        self._rates = [base_rates(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        self._delegated = Delegated(trainer.lightning_module, trainer.optimizers, schedulers)
 
     def restore(self, connector: internals.Connector) -> None:
         """Restore what the engine would have, from the checkpoint that `connector` is loading."""
-        trainer, module, set_up = self._trainer, self._trainer.lightning_module, self._own["set_up"]
+        trainer, module = self._trainer, self._trainer.lightning_module
         connector.restore_model()
-        for each in trainer.callbacks:  # type: ignore[attr-defined]
+        for each in trainer.callbacks:
             if isinstance(each, BaseFinetuning):  # this adds the parameter groups that it had added
                 each.on_fit_start(trainer, module)
-        states = connector.loaded["lr_schedulers"]
-        for index, (old, new) in enumerate(zip(set_up["base_rates"], self._rates, strict=False)):
-            states[index] = states[index] if old == new else with_rates(states[index], new)
         connector.restore_optimizers_and_schedulers()
-        settings = zip(trainer.optimizers, set_up["optimizers"], self._groups, strict=False)
-        for optimizer, *saved in settings:
-            for group, old, new in zip(optimizer.param_groups, *saved, strict=False):
-                now = json.loads(json.dumps({key: new.get(key, old[key]) for key in old}))
-                apply_changed_settings(group, old, now)
-        (modes := Modes(module)).changed = set_up["modes"]
-        modes.restore()
+        self._delegated.note_load()
+        self._delegated.load_state_dict(self._own["set_up"])
         for name, state in self._own["progress"]["logged"]["torchmetrics"].items():
             vars(module.get_submodule(name)).update(copy.deepcopy(state))
 

@@ -34,12 +34,12 @@ class Reports(Checkpoint):
         if trainer.max_steps > 0:
             current().expect(trainer.max_steps)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._last_step:  # gradients are still accumulating
             calls.heartbeat()
             return
         self._last_step = trainer.global_step
-        if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]
+        if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
             self._report(trainer)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:

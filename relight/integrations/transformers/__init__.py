@@ -31,10 +31,12 @@ def train(trainer: Trainer, **options: Any) -> TrainOutput:
     """
     _check(trainer.args)
     obstacle, saved = internals.obstacle(trainer), saved_loop()
-    if checkpoint := calls.restore():  # If the engine loads the rest, the Trainer needs one file.
-        folder = (
-            checkpoint.fetch([TRAINER_STATE_NAME]) if saved and not obstacle else checkpoint.path
-        )
+    keeps_shards = internals.keeps_shards(trainer)
+    if saved and saved["keeps_shards"] != keeps_shards:  # Only the Trainer's own files fit both.
+        saved = None
+    if checkpoint := calls.restore():
+        is_loaded_by_engine = saved and not (obstacle or keeps_shards)
+        folder = checkpoint.fetch([TRAINER_STATE_NAME]) if is_loaded_by_engine else checkpoint.path
         options["resume_from_checkpoint"] = str(folder)
     if obstacle:
         return fallback.train(trainer, obstacle, options)

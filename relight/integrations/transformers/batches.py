@@ -12,7 +12,8 @@ from relight.integrations.transformers import internals
 from relight.training import generators
 from relight.training.data import workers
 from relight.training.data.reader import Reader
-from relight.training.session import not_exact, warn
+from relight.training.global_batch import GlobalBatch
+from relight.training.session import not_exact
 
 
 class Batches:
@@ -28,35 +29,29 @@ class Batches:
         self._saved, self._restore = saved, restore
         self._place: dict[str, Any] = {}
         """The place at which the reader starts."""
-        self._asked = [trainer.args.train_batch_size, trainer.args.gradient_accumulation_steps]
-        self.epoch = self.steps_per_epoch = self._steps = self._per_batch = 0
-        self._wanted_size = 0
-        """The global batch that the run began with, or that the user has set since."""
+        self._asked = trainer.args.gradient_accumulation_steps
+        self.epoch = self.steps_per_epoch = self._steps = 0
         self._has_begun = self._is_exhausted = False
         self._at_epoch_begin: generators.Generators = {}
 
-    @property
-    def _size(self) -> int:
-        """The global batch: how many samples one step takes over all ranks."""
-        return int(self._per_batch * self._trainer.args.gradient_accumulation_steps)
-
     def plan(self) -> None:
         """Change the accumulation if that makes up for a resize, and find the saved place."""
-        args, saved = self._trainer.args, self._saved
-        before = args.gradient_accumulation_steps
-        self._per_batch = self._trainer.get_total_train_batch_size(args) // before
-        if args.accelerator_config.split_batches:
-            self._per_batch = args.train_batch_size
-        is_same = saved and saved["asked"] == self._asked
-        self._wanted_size = saved["wanted_size"] if saved and is_same else self._size
-        if self._wanted_size != self._size and self._wanted_size % self._per_batch == 0:
-            args.gradient_accumulation_steps = self._wanted_size // self._per_batch
-            warn(
-                f"gradient_accumulation_steps is {args.gradient_accumulation_steps} in place of "
-                f"{before}, so that a step still takes {self._size} samples."
-            )
-        if saved:
-            self._go_to(saved)
+        trainer, args = self._trainer, self._trainer.args
+        per_batch = trainer.get_total_train_batch_size(args) // args.gradient_accumulation_steps
+        samples = internals.batch_size(trainer)
+        ranks = 1 if args.accelerator_config.split_batches else per_batch // samples
+        self._global = GlobalBatch.as_asked(samples, ranks, self._asked)
+        if not (saved := self._saved):
+            return
+        was, option = GlobalBatch(*saved["global_batch"]), "gradient_accumulation_steps"
+        # DeepSpeed's configuration has its own copy of the accumulation.
+        self._global = self._global.resumed(was, option, is_fixed=trainer.is_deepspeed_enabled)
+        args.gradient_accumulation_steps = self._global.accumulation
+        self.epoch, self._steps = saved["epoch"], saved["steps"] * was.size // self._global.size
+        self._place = saved.get("reader", {})
+        if self._steps and args.ignore_data_skip:
+            not_exact("ignore_data_skip starts this epoch's data again: turn it off.")
+            self._place, self._steps = {}, 0
 
     def epochs_for(self, steps: int) -> int:
         """Return how many epochs the run needs in all, to take this many more steps."""
@@ -78,7 +73,7 @@ class Batches:
             loader,
             self._place,
             loaders=[inner],
-            samples_per_batch=None if inner is loader else self._per_batch,
+            samples_per_batch=None if inner is loader else self._global.per_batch,
             reads_ahead=inner is not loader,
             by_index=not isinstance(loader, DataLoaderDispatcher),
         )
@@ -97,9 +92,7 @@ class Batches:
 
     def read(self, get_batches: Callable[[Iterator[Any]], Any], trainers: Iterator[Any]) -> Any:
         """Read a step's batches with `get_batches`, whose result begins with the list of them."""
-        if (
-            self._is_exhausted
-        ):  # After a stream's end the Trainer asks up to `max_steps` more times.
+        if self._is_exhausted:  # At a stream's end the Trainer asks up to `max_steps` more times.
             return get_batches(iter(()))
         is_resumed = self._steps and not self._has_begun
         finds_place = internals.overrides(self._trainer, "get_resumed_dataloader")
@@ -120,18 +113,8 @@ class Batches:
             self._reader.end()
 
     def state_dict(self) -> dict[str, Any]:
-        sizes = {"asked": self._asked, "wanted_size": self._wanted_size, "size": self._size}
-        reader = self._reader.state_dict()
-        return sizes | {"epoch": self.epoch, "steps": self._steps, "reader": reader}
-
-    def _go_to(self, saved: dict[str, Any]) -> None:
-        if (was := saved["size"]) != self._size:
-            not_exact(f"a step takes {self._size} samples over all ranks, and took {was}.")
-        self.epoch, self._steps = saved["epoch"], saved["steps"] * was // self._size
-        self._place = saved.get("reader", {})
-        if self._steps and self._trainer.args.ignore_data_skip:
-            not_exact("ignore_data_skip starts this epoch's data again: turn it off.")
-            self._place, self._steps = {}, 0
+        place = {"epoch": self.epoch, "steps": self._steps, "reader": self._reader.state_dict()}
+        return place | {"global_batch": tuple(self._global)}
 
     def _begin_pass(self) -> None:
         # The Trainer's own iterator is never read, but making it may have drawn a seed.

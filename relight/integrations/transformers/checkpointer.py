@@ -7,6 +7,7 @@ evaluation and the Trainer's own save are over by then, so a resume has no unfin
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 from transformers import Trainer, TrainerState, TrainingArguments
 
@@ -17,6 +18,8 @@ from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
 from relight.training.engine import Engine
 from relight.training.session import current, warn
+from relight.training.state.delegated import Delegated
+from relight.training.state.parts import pretrained
 
 Method = Callable[..., Any]
 
@@ -43,6 +46,8 @@ class Checkpointer(Reporter):
         self._last_update: tuple[float | None, float | None] = None, None
         """The last step's gradient norm and learning rate, if the end of its epoch logs them."""
         self._trainer_saved_at: int | None = None
+        self._keeps_shards = internals.keeps_shards(trainer)
+        self._delegated: Delegated | None = None
         self._until_first_epoch = undo.enter_context(ExitStack())
         hooks: dict[str, Method] = {
             internals.PLAN: self._plan,
@@ -52,14 +57,18 @@ class Checkpointer(Reporter):
             internals.LOG: self._log,
             internals.MAKE_EVAL_LOADER: self._batches.for_evaluation,
         }
-        if saved:  # The engine loads all of these itself.
-            hooks |= dict.fromkeys(internals.LOADING_METHODS, lambda *_, **__: None)
+        if saved:  # The engine loads these itself.
+            tensors = () if self._keeps_shards else internals.LOADING_OF_TENSORS
+            skipped = (*tensors, *internals.LOADING_OF_THE_REST)
+            hooks |= dict.fromkeys(skipped, lambda *_, **__: None)
         for name, hook in hooks.items():
             undo.enter_context(internals.hooked(trainer, name, hook))
         trainer.add_callback(self)
         undo.callback(trainer.remove_callback, self)
-        undo.callback(output_dir.clear_aside, trainer)
-        contents.unmap_weights(trainer.model)
+        if self._keeps_shards:
+            undo.enter_context(self._noting_settings())
+        if trainer.model:
+            pretrained.unmap_weights(trainer.model)
 
     # The start of an attempt, in the order of the Trainer's calls.
 
@@ -85,6 +94,21 @@ class Checkpointer(Reporter):
             self._epochs = max(self._epochs, self._batches.epochs_for(max_steps - step))
         return self._epochs, *planned[1:]
 
+    def _noting_settings(self) -> Any:
+        """Note the optimizer's settings at the last moment before the Trainer loads the shards.
+
+        The class is patched, since DeepSpeed's set-up calls the method on a copy of the Trainer.
+        """
+        create = getattr(kind := type(self._trainer), internals.CREATE_SCHEDULER)
+
+        def create_and_note(trainer: Trainer, *arguments: Any, **options: Any) -> Any:
+            scheduler = create(trainer, *arguments, **options)
+            if trainer is self._trainer:
+                self._delegated = contents.delegated(trainer)
+            return scheduler
+
+        return patch.object(kind, internals.CREATE_SCHEDULER, create_and_note)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Make the engine. This callback is the last, so what the others have done is set-up."""
         super().on_train_begin(args, state, control)
@@ -102,11 +126,12 @@ class Checkpointer(Reporter):
         self._batches.begin_training()
         holders = self._holders | contents.holders_of_loop(trainer)
         step = state.global_step if self._foreign else 0
-        self._engine = Engine(contents.objects(trainer), holders, files, step=step)
+        objects = {} if self._keeps_shards else contents.objects(trainer)
+        self._engine = Engine(objects, holders, files, step=step, unseen=self._delegated)
         if self._foreign:
-            self._foreign.load()
+            self._foreign.load(self._delegated)
         if self._checkpoint:
-            self._until_first_epoch.enter_context(internals.replaced(args, "eval_on_start", False))
+            self._until_first_epoch.enter_context(patch.object(args, "eval_on_start", False))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._until_first_epoch.close()
@@ -146,6 +171,7 @@ class Checkpointer(Reporter):
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._is_due, self._trainer_saved_at = True, state.global_step
+        self._engine.note_export()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_epoch_ended = True
@@ -168,16 +194,17 @@ class Checkpointer(Reporter):
     def _end(self, end: Callable[[int, dict[str, Any] | None], None]) -> None:
         """End the step or the epoch. A save that is due for any reason gets the step's metrics."""
         step = self._trainer.state.global_step
-        is_scored = self._is_due or (
-            self.metrics and self._is_step_open and calls.should_save(step)
-        )
+        has_metrics = self.metrics and self._is_step_open
+        is_scored = self._is_due or (has_metrics and calls.should_save(step))
         self._is_due = self._is_step_open = False
         end(step, self.metrics if is_scored else None)
 
     def _loop_state(self) -> dict[str, Any]:
         trainer, step = self._trainer, self._trainer.state.global_step
         is_early = step < trainer.state.max_steps
+        has_folder = self._trainer_saved_at == step and output_dir.of(trainer, step).is_dir()
         return {
+            "keeps_shards": self._keeps_shards,
             "first_step": self._first_step,
             "stopped_early": trainer.control.should_training_stop and is_early,
             "callback_arguments": self._callback_arguments,
@@ -185,8 +212,7 @@ class Checkpointer(Reporter):
             "sums": internals.running_sums(trainer),
             "last_update": self._last_update,
             "best": output_dir.best_name(trainer),
-            "in_output_dir": self._trainer_saved_at == step
-            and output_dir.of(trainer, step).is_dir(),
+            "in_output_dir": has_folder,
         }
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

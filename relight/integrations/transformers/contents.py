@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +9,8 @@ from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from relight.integrations.transformers import internals
-from relight.training.engine import Holder
+from relight.training.engine import Holder, by_class_name
+from relight.training.state.delegated import Delegated
 
 
 def model(trainer: Trainer) -> Any:
@@ -31,19 +30,29 @@ def objects(trainer: Trainer) -> dict[str, Any]:
     return {name: each for name, each in found.items() if each is not None}
 
 
+def delegated(trainer: Trainer) -> Delegated:
+    return Delegated(trainer.model, [trainer.optimizer], [trainer.lr_scheduler])
+
+
 def holders(trainer: Trainer) -> dict[str, Holder]:
     """Return the Trainer and its callbacks, except those that only show or record progress."""
     callbacks = {
         name: Holder(each)
-        for name, each in named_callbacks(trainer)
+        for name, each in named_callbacks(trainer).items()
         if isinstance(each, ExportableState) or not internals.is_from_library(type(each))
     }
-    return callbacks | {"trainer": Holder(trainer, internals.own_attributes(trainer))}
+    ignored = internals.own_attributes(trainer)
+    if internals.keeps_shards(trainer):  # Any other model, such as a reference, is sharded too.
+        ignored |= {k for k, v in vars(trainer).items() if isinstance(v, torch.nn.Module)}
+    return callbacks | {"trainer": Holder(trainer, ignored)}
 
 
 def holders_of_loop(trainer: Any) -> dict[str, Holder]:
     """Return the Trainer's own helpers, of which only the attributes that a user adds are kept."""
-    machinery = {name: getattr(trainer, name) for name in ("accelerator", "callback_handler")}
+    names = ["accelerator", "callback_handler"]
+    if internals.keeps_shards(trainer):  # or a callback that refers to one would have it saved
+        names += ["model", "model_wrapped", "optimizer", "lr_scheduler"]
+    machinery = {name: getattr(trainer, name) for name in names}
     found = {f"trainer.{name}": Holder(each, vars(each)) for name, each in machinery.items()}
     for name in ("state", "control"):
         fields = dataclasses.fields(each := getattr(trainer, name))
@@ -51,19 +60,15 @@ def holders_of_loop(trainer: Any) -> dict[str, Holder]:
     return found | {"trainer.args": Holder(trainer.args, internals.BOOKKEEPING_OF_ARGUMENTS)}
 
 
-def named_callbacks(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    """Yield each callback with its class name. The second of a class gets "Name 2", and so on."""
-    seen = Counter[str]()
-    for callback in trainer.callback_handler.callbacks:
-        kind = type(callback).__name__
-        seen[kind] += 1
-        yield kind if seen[kind] == 1 else f"{kind} {seen[kind]}", callback
+def named_callbacks(trainer: Trainer) -> dict[str, Any]:
+    return by_class_name(trainer.callback_handler.callbacks)
 
 
 def callback_arguments(trainer: Trainer) -> dict[str, Any]:
     """Return the arguments that each `ExportableState` callback says it was built with."""
-    exportable = (pair for pair in named_callbacks(trainer) if isinstance(pair[1], ExportableState))
-    return {name: copy.deepcopy(each.state().get("args", {})) for name, each in exportable}
+    named = named_callbacks(trainer).items()
+    states = {name: each.state() for name, each in named if isinstance(each, ExportableState)}
+    return {name: copy.deepcopy(state.get("args", {})) for name, state in states.items()}
 
 
 def exported_callbacks(trainer: Trainer) -> Any:
@@ -71,15 +76,3 @@ def exported_callbacks(trainer: Trainer) -> Any:
     candidates: list[Any] = [*trainer.callback_handler.callbacks, trainer.control]
     stateful: Any = [each for each in candidates if isinstance(each, ExportableState)]
     return TrainerState(stateful_callbacks=stateful).stateful_callbacks
-
-
-def unmap_weights(model: torch.nn.Module | None) -> None:
-    """Copy the trained weights that `from_pretrained` has left in a mapped file into memory.
-
-    torch cannot flag writes to a mapped tensor, so the engine would hash it at every step.
-    """
-    for weight in model.parameters() if model else ():
-        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.requires_grad:
-            storage = weight.untyped_storage()
-            if not (storage.resizable() or storage.is_shared()):
-                weight.data = weight.data.clone()

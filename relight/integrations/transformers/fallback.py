@@ -6,7 +6,6 @@ that the Trainer wrote. A resume restores only what the Trainer itself restores.
 
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
@@ -14,15 +13,13 @@ from relight.integrations.transformers import output_dir
 from relight.integrations.transformers.reporter import Reporter
 from relight.training import calls
 from relight.training.folders import save_folders
-from relight.training.session import current, not_exact, warn
-from relight.training.state.checks import divergence
-from relight.training.state.checks.replicas import Replicas
-from relight.training.state.parts import wrappers
-from relight.training.state.parts.optimizers import moments
+from relight.training.session import not_exact, warn
+from relight.training.state.checks.numbers import NumberChecks
 
 
 def train(trainer: Trainer, obstacle: str, options: dict[str, Any]) -> TrainOutput:
-    (not_exact if calls.restore() else warn)(
+    say = not_exact if calls.restore() else warn
+    say(
         f"{obstacle}. Until then a resume may lose the callbacks' state, the best model and the "
         "place in the data, and saves are slower."
     )
@@ -49,13 +46,7 @@ class _FolderSaver(Reporter):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_train_begin(args, state, control)
-        self._optimizer, self._last_saved = (
-            wrappers.unprepared(self._trainer.optimizer),
-            state.global_step,
-        )
-        self._replicas = Replicas(
-            {"model": self._trainer.model_wrapped, "optimizer": self._optimizer}
-        )
+        self._checks = NumberChecks(self._trainer.model_wrapped, self._trainer.optimizer)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
@@ -64,7 +55,7 @@ class _FolderSaver(Reporter):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._note_own_save(state, control)
-        self._replicas.end_step()
+        self._checks.replicas.end_step()
         if calls.should_save(state.global_step) or control.should_training_stop:
             control.should_save = True
 
@@ -75,19 +66,10 @@ class _FolderSaver(Reporter):
         control.should_save = True  # `checkpoint.best` may choose this step's weights
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._check_numbers(step := state.global_step)
+        self._checks.before_save(step := state.global_step)
         folder = output_dir.of(self._trainer, step)
         is_wanted = step in (self._own_save_step, state.best_global_step)
         save_folders(folder, step=step, metrics=self.metrics, remove=not is_wanted)
-
-    def _check_numbers(self, step: int) -> None:
-        """Raise on every rank if the replicas differ, or if any rank's tensors are not finite."""
-        self._replicas.compare(current().gather(self._replicas.digest()), step)
-        tensors: list[tuple[str, Any]] = [*self._trainer.model_wrapped.named_parameters()]
-        if isinstance(self._optimizer, torch.optim.Optimizer):
-            tensors += moments("optimizer", self._optimizer)
-        divergence.start_check(tensors, step, self._last_saved, is_writer=True)()
-        self._last_saved = step
 
     def _note_own_save(self, state: TrainerState, control: TrainerControl) -> None:
         if control.should_save:

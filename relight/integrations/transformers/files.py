@@ -1,7 +1,8 @@
 """Adds the files of an ordinary Trainer checkpoint to each of the engine's checkpoints.
 
 The engine writes `optimizer.pt`, `scheduler.pt` and `scaler.pt` itself. The rest is made here from
-the states at a step boundary, so that a rescue can make it too.
+the states at a step boundary, so that a rescue can make it too. Files that only the Trainer can
+write, such as DeepSpeed's, pass through a temporary folder in `output_dir`.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ import os
 import random
 import tempfile
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 from relight.integrations.transformers import contents, internals, output_dir
 from relight.training import safetensors_file
 from relight.training.calls import files_in
+from relight.training.folders import written_to
 from relight.training.session import NotRescued, Writer
 from relight.training.state import formats, shards
+from relight.training.state.checks.numbers import NumberChecks
 from relight.training.state.parts import pretrained, wrappers
 
 
@@ -38,12 +41,15 @@ class TrainerFiles:
         self._is_sharded = any(map(shards.is_sharded, self._model.parameters()))
         self._saves_itself = internals.saves_itself(trainer, self._model)
         self._constant = {} if self._saves_itself else self._constant_files()
+        self._checks = NumberChecks(trainer.model_wrapped, trainer.optimizer)
 
     @cached_property
     def _folders(self) -> dict[str, pretrained.Folder]:
         """The model's folder, or each adapter's. There is none if only the Trainer can write it."""
+        if self._saves_itself:
+            return {}
         folders = pretrained.describe(self._model).get("", {"": {"files": {}}})
-        return {} if isinstance(folders, str) or self._saves_itself else folders
+        return {} if isinstance(folders, str) else folders
 
     def loop_state(self) -> dict[str, Any]:
         """Return the progress, and what the files need of it. The logs are only counted."""
@@ -54,11 +60,14 @@ class TrainerFiles:
         return self._progress() | {"trainer_state": fields, "generators": generators}
 
     def prepare_save(self) -> dict[str, Writer]:
-        """Return the model's files if only the Trainer can write them. Every rank calls this."""
+        """Return this rank's share of the files that only the Trainer can write."""
         if self._folders:
             return {}
-        internals.save_model(self._trainer, str(folder := output_dir.clear_aside(self._trainer)))
-        return files_in(folder) if self._trainer.args.process_index == 0 else {}
+        trainer = self._trainer
+        if internals.keeps_shards(trainer):
+            self._checks.before_save(trainer.state.global_step)
+        aside = output_dir.path(trainer) / "relight-saving"
+        return written_to(aside, partial(internals.save, trainer))
 
     def files(
         self, rank: int, states: Mapping[str, Any], prepared: dict[str, Writer] | None
@@ -69,19 +78,19 @@ class TrainerFiles:
         suffix = f"_{rank}" if trainer.args.world_size > 1 else ""
         files: dict[str, Any] = {f"rng_state{suffix}.pth": loop["generators"]}
         if rank > 0:
-            return files
+            return files | (prepared or {})
         fields = loop["trainer_state"]
         state = fields | {
             "log_history": trainer.state.log_history[: fields["log_history"]],
             "stateful_callbacks": contents.exported_callbacks(trainer),
         }
         files[TRAINER_STATE_NAME] = formats.json_writer(state)
-        files |= prepared or self._model_files(states["model"]) | self._constant
+        files |= prepared or self._model_files(states.get("model", {})) | self._constant
         return output_dir.files(trainer, loop, weights=files) | files
 
     def _model_files(self, state: dict[str, Any]) -> dict[str, Any]:
         """Return the files that `from_pretrained` reads. Of a sharded model, they lack weights."""
-        files = {}
+        files: dict[str, Any] = {}
         for name, folder in self._folders.items():
             files |= {os.path.join(name, file): each for file, each in folder["files"].items()}
             keys = folder.get("adapter") or {k: k for k in state if k not in folder.get("tied", ())}

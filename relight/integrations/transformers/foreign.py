@@ -6,6 +6,7 @@ That is a Trainer's own folder, or a checkpoint of an earlier release of relight
 
 import copy
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,8 +17,11 @@ from transformers.trainer_callback import ExportableState
 
 from relight.integrations.transformers import contents, internals
 from relight.training import generators
+from relight.training.global_batch import GlobalBatch
 from relight.training.session import Checkpoint, current, not_exact, rank_file
 from relight.training.state import formats
+from relight.training.state.delegated import Delegated
+from relight.training.state.parts.wrappers import plain_key
 
 RUN_FILE = "relight/run.json"
 FROM_STATE = vars(ExportableState)["from_state"]
@@ -41,8 +45,10 @@ class Foreign:
         self.saved_loop = self._read(checkpoint) if checkpoint else {}
         """What an earlier release has added, in the form of `Checkpointer._loop_state`."""
 
-    def load(self) -> None:
+    def load(self, delegated: Delegated | None) -> None:
         trainer, checkpoint = self._trainer, self._checkpoint
+        if self._own:
+            self._delegated = delegated or contents.delegated(trainer)
         if checkpoint and self._own and OPTIMIZER_NAME in checkpoint.files:
             # The Trainer would refuse NumPy's values in these files.
             trainer.optimizer.load_state_dict(formats.load_from(checkpoint, OPTIMIZER_NAME))
@@ -56,21 +62,18 @@ class Foreign:
         if not self._own:
             self._load_generators(self._folder)
             return
-        place, model = self._own["place"], self._own["model"]
-        if (
-            states := place["marks"].get(str(place["batches"]))
-            if is_at_place
-            else place["at_epoch_start"]
-        ):
+        place = self._own["place"]
+        at_place = place["marks"].get(str(place["batches"]))
+        if states := at_place if is_at_place else place["at_epoch_start"]:
             generators.restore(states)
-        for name, callback in contents.named_callbacks(self._trainer):
+        for name, callback in contents.named_callbacks(self._trainer).items():
             if state := copy.deepcopy(self._own["callbacks"].get(name)):
                 builds_itself = inspect.getattr_static(callback, "from_state") is not FROM_STATE
                 vars(callback).update(vars(callback.from_state(state)) if builds_itself else state)
-        for key, parameter in self._trainer.model.named_parameters():
-            parameter.requires_grad = model["requires_grad"].get(key, parameter.requires_grad)
-        for key, buffer in self._trainer.model.named_buffers():
-            buffer.copy_(model["buffers"].get(key, buffer))
+        model, settings = self._own["model"], self.saved_loop["settings"]
+        modes = {plain_key(f"{k}.requires_grad"): v for k, v in model["requires_grad"].items()}
+        built = {"optimizers": [settings["groups"]], "base_rates": [settings["base_rates"]]}
+        self._delegated.load_state_dict(built | {"modes": modes, "buffers": model["buffers"]})
 
     def _hold_back(self, _: Callable[..., None], folder: str) -> None:
         self._folder = folder
@@ -80,8 +83,8 @@ class Foreign:
         what = "is from an earlier release" if has_added else "holds only what the Trainer saves"
         not_exact(
             f"the checkpoint at step {checkpoint.step} {what}, so this resume may lose the "
-            "callbacks' state and the data's random numbers, and it ignores a changed learning "
-            "rate. Later checkpoints will be exact."
+            "callbacks' state, the data's random numbers and a changed learning rate. Later "
+            "checkpoints will be exact."
         )
         if not has_added:
             return {}
@@ -90,8 +93,9 @@ class Foreign:
         self._own = formats.load_from(checkpoint, f"{own}state.pt")
         self._own |= formats.load_from(checkpoint, f"{own}place.json")
         place, layout = self._own["place"], self._own["layout"]
-        asked = [layout["batch size"], layout["gradient_accumulation_steps"]]
-        size, steps = layout["workers"] * asked[0] * asked[1], -(-place["batches"] // asked[1])
-        batches = {"asked": asked, "wanted_size": size, "size": size, "steps": steps}
-        loop = {"batches": batches | {"epoch": place["epoch"]}}
+        accumulation = layout["gradient_accumulation_steps"]
+        ranks = 1 if self._trainer.args.accelerator_config.split_batches else layout["workers"]
+        batch = GlobalBatch.as_asked(layout["batch size"], ranks, accumulation)
+        steps = math.ceil(place["batches"] / accumulation)
+        loop = {"batches": {"global_batch": batch, "epoch": place["epoch"], "steps": steps}}
         return dict(formats.load_from(checkpoint, RUN_FILE) | self._own | loop)

@@ -9,9 +9,10 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -30,13 +31,9 @@ LOAD_GENERATORS = "_load_rng_state"
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 CHOOSE_PLACE = "_init_training_state"
 """This method returns the epoch to start in and the number of batches to skip."""
-LOADING_METHODS = (
-    "_load_from_checkpoint",
-    "_load_callback_state",
-    LOAD_OPTIMIZER,
-    "_load_scaler",
-    LOAD_GENERATORS,
-)
+CREATE_SCHEDULER = "create_scheduler"
+LOADING_OF_TENSORS = ("_load_from_checkpoint", LOAD_OPTIMIZER, "_load_scaler")
+LOADING_OF_THE_REST = ("_load_callback_state", LOAD_GENERATORS)
 
 # The methods that a subclass may have overridden.
 LOOP_METHODS = ("_inner_training_loop", "_run_epoch")
@@ -47,24 +44,9 @@ RUNNING_SUMS = ("current_flos", "_tr_loss", "_total_loss_scalar", "_globalstep_l
 """The attributes in which the Trainer keeps its running totals between logs."""
 
 
-@contextmanager
-def replaced(target: object, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute of one object within the block. The object's class is unchanged."""
-    own = vars(target)
-    had_it, earlier = name in own, own.get(name)
-    own[name] = value
-    try:
-        yield
-    finally:
-        if had_it:
-            own[name] = earlier
-        else:
-            del own[name]
-
-
-def hooked(trainer: Trainer, name: str, hook: Callable[..., Any]) -> AbstractContextManager[None]:
+def hooked(trainer: Trainer, name: str, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Turn calls of a method into `hook(method, *arguments)`."""
-    return replaced(trainer, name, functools.partial(hook, getattr(trainer, name)))
+    return patch.object(trainer, name, functools.partial(hook, getattr(trainer, name)))
 
 
 def overrides(trainer: Trainer, *methods: str) -> bool:
@@ -76,21 +58,21 @@ def overrides(trainer: Trainer, *methods: str) -> bool:
     )
 
 
+def keeps_shards(trainer: Trainer) -> bool:
+    """Return whether only the Trainer can save and load the model and the optimizer."""
+    is_fsdp_1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    return bool(trainer.is_deepspeed_enabled or is_fsdp_1 or trainer.is_fsdp_xla_enabled)
+
+
 def obstacle(trainer: Trainer) -> str | None:
     """Return why the engine cannot serve this Trainer and how to fix that, or None if it can."""
-    is_fsdp_1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
-    if trainer.is_deepspeed_enabled or is_fsdp_1 or trainer.is_fsdp_xla_enabled:
-        return "only the Trainer can save the shards of DeepSpeed or FSDP1: use FSDP2 or DDP"
     release = transformers.__version__
     if not all(hasattr(Trainer, name) for name in (CHOOSE_PLACE, *LOOP_METHODS)):
         return f"Transformers {release} is too old: install 5.3 or later"
     # Earlier releases carry the gradients of a stream's last batches over into the next epoch.
+    is_stream = not has_length(trainer.train_dataset)
     accumulates = trainer.args.gradient_accumulation_steps > 1
-    if (
-        accumulates
-        and not has_length(trainer.train_dataset)
-        and Version(release) < Version("5.27.1")
-    ):
+    if is_stream and accumulates and Version(release) < Version("5.27.1"):
         return f"Transformers {release} is too old for a stream with accumulation: install 5.27.1"
     for name in LOOP_METHODS:
         code = getattr(inspect.unwrap(getattr(trainer, name)), "__code__", None)
@@ -127,6 +109,11 @@ def restore_running_sums(trainer: Trainer, sums: dict[str, Any]) -> None:
     vars(trainer).update(sums, _tr_loss=sums["_tr_loss"].to(trainer.args.device, copy=True))
 
 
+def batch_size(trainer: Trainer) -> int:
+    """Return the size of a rank's batch, which `auto_find_batch_size` may have lowered."""
+    return trainer._train_batch_size
+
+
 def total_loss(trainer: Trainer) -> float:
     return trainer._total_loss_scalar
 
@@ -136,15 +123,19 @@ def saves_itself(trainer: Trainer, model: Any) -> bool:
     method = getattr(type(model), "save_pretrained", PreTrainedModel.save_pretrained)
     is_pefts = method.__module__.startswith("peft.")
     is_standard = is_pefts or method is PreTrainedModel.save_pretrained
-    return not is_standard or overrides(trainer, *SAVING_METHODS)
+    return not is_standard or overrides(trainer, *SAVING_METHODS) or keeps_shards(trainer)
 
 
-def save_model(trainer: Trainer, folder: str) -> None:
+def save(trainer: Trainer, folder: str) -> None:
+    """Have the Trainer write its model, and its optimizer too if the engine cannot."""
     trainer.save_model(folder, _internal_call=True)
+    if keeps_shards(trainer):
+        trainer._save_optimizer_and_scheduler(folder)
+        trainer._save_scaler(folder)
 
 
 def save_without_weights(trainer: Trainer, folder: str) -> None:
     """Write the tokenizer, the arguments and, unless the model has adapters, its configuration."""
     has_adapters = getattr(trainer.model, "peft_config", None)  # PEFT cannot do without weights
-    with replaced(trainer, "model", torch.nn.Module() if has_adapters else trainer.model):
+    with patch.object(trainer, "model", torch.nn.Module() if has_adapters else trainer.model):
         trainer._save(folder, state_dict={})

@@ -5,7 +5,6 @@ checkpoint folders. The next attempt may run on a node that has neither.
 """
 
 import os
-import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from relight.training.calls import files_in
+from relight.training.folders import put_back
 from relight.training.session import Checkpoint, NotRescued, Writer, current
 
 BEST = "relight/best/"
@@ -28,13 +28,6 @@ def path(trainer: Trainer) -> Path:
 
 def of(trainer: Trainer, step: int) -> Path:
     return path(trainer) / f"{PREFIX_CHECKPOINT_DIR}-{step}"
-
-
-def clear_aside(trainer: Trainer) -> Path:
-    """Delete and return the folder for the files that only the Trainer can write."""
-    if trainer.args.should_save:
-        shutil.rmtree(path(trainer) / "relight-saving", ignore_errors=True)
-    return path(trainer) / "relight-saving"
 
 
 def best_name(trainer: Trainer) -> str | None:
@@ -68,9 +61,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, best: str | None, had_step
         for file in sorted(checkpoint.files, key=lambda file: not file.startswith(BEST)):
             # The best model is copied first, since the Trainer rotates its folders by their age.
             if best and file.startswith(BEST):
-                _copy(checkpoint, file, folder / best / file.removeprefix(BEST))
+                put_back(checkpoint, file, folder / best / file.removeprefix(BEST))
             elif had_step and not file.startswith(ADDED):
-                _copy(checkpoint, file, of(trainer, checkpoint.step) / file)
+                put_back(checkpoint, file, of(trainer, checkpoint.step) / file)
     current().gather(None)
     if best and (folder / best).is_dir():
         trainer.state.best_model_checkpoint = os.path.join(trainer.args.output_dir or "", best)
@@ -80,9 +73,3 @@ def _files(folder: Path, *, but: tuple[str, ...]) -> dict[str, Writer]:
     if not folder.is_dir():  # A survivor may be on another node than rank 0 was.
         raise NotRescued(f"it cannot read {folder}")
     return {file: writer for file, writer in files_in(folder).items() if not file.startswith(but)}
-
-
-def _copy(checkpoint: Checkpoint, file: str, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)  # a model that was loaded from it may still have it mapped
-    target.write_bytes(checkpoint.mapped(file)[file])

@@ -124,8 +124,18 @@ def loads(name: str, data: memoryview, *, as_views: bool = False) -> Any:
         return torch_internals.load_in_place(_Reader(data), data, place)
 
 
+@dataclasses.dataclass
+class Pickled:
+    """A pickle within a file's pickle. Only a load that allows pickled code opens it."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
 def _skip_pickle(pickled: bytes) -> None:
-    """Leave a pickle within a file unopened, such as the hyperparameters in Lightning's."""
+    """Leave a `Pickled` unopened, such as the hyperparameters in Lightning's."""
 
 
 def torch_save(state: Any, stream: Any) -> None:

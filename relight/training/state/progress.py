@@ -49,6 +49,8 @@ class Progress:
         variables: Variables,
         place: PlacePart,
         restored: Manifest | None,
+        *,
+        may_rescue: bool = True,
     ) -> None:
         self.step, self.ended = (restored.step, restored.ended) if restored else (0, False)
         self.position = restored.position if restored else Position()
@@ -63,10 +65,11 @@ class Progress:
         if self._replicas:
             tracker.before_update.append(self._replicas.note_update)
         self._saver = Saver(parts, self.step, self._replicas, tracker, watch)
-        self._recorder = Recorder(parts, tracker, watch) if self._session.rescues else None
+        rescues = may_rescue and self._session.rescues
+        self._recorder = Recorder(parts, tracker, watch) if rescues else None
         if self._recorder:
             self._session.offer_rescue(Rescue(self._recorder))
-        self.has_updated = tracker.has_updated
+        self.has_updated, self.note_export = tracker.has_updated, watch.note_export
         self._last_boundary = self._loop_began_at = self.step
         """`_last_boundary` lags behind `step` if the program has left a step that counts."""
         self._ordered_step = self._requested_step = self.step

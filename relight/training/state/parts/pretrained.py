@@ -59,6 +59,18 @@ def quantized_keys(module: torch.nn.Module) -> set[str]:
     return module.state_dict().keys() - kept
 
 
+def unmap_weights(module: torch.nn.Module) -> None:
+    """Copy the trained weights that `from_pretrained` has left in a mapped file into memory.
+
+    torch cannot flag writes to a mapped tensor, so the engine would hash it at every step.
+    """
+    for weight in (each for _, model in _models(module, "") for each in model.parameters()):
+        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.requires_grad:
+            storage = weight.untyped_storage()
+            if not (storage.resizable() or storage.is_shared()):
+                weight.data = weight.data.clone()
+
+
 def _models(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     classes = ("transformers.modeling_utils", "PreTrainedModel"), ("peft.peft_model", "PeftModel")
     if isinstance(module, tuple(getattr(sys.modules.get(m), name, ()) for m, name in classes)):

@@ -59,6 +59,8 @@ class _Watched:
     is_updated: bool = False
     is_edited: bool = True
     """Whether anything but an optimizer's step may have written to it since the boundary."""
+    is_exported: bool = False
+    """Whether some rank has read it in a way that clears its flag, since the boundary."""
     is_steady: bool | None = None
     """True once two hashes with an update between them have agreed. False for good once the tensor
     has changed with no sign of a write, as it does through a pointer that was taken earlier."""
@@ -129,15 +131,25 @@ class Watch:
             each.source = source
             is_own = each.is_updated and id(source) not in equal
             is_resting = each.is_resting()
-            if not is_resting and (each.is_edited or is_own or each.may_be_written()):
+            is_wanted = is_own or (each.is_exported and (each.is_updated or not each.is_current))
+            if not is_resting and (each.is_edited or is_wanted or each.may_be_written()):
                 each.rehash(self._tracker.updates)
             elif each.is_updated:
                 each.is_current = False
-            each.is_edited = each.is_updated = False
+            each.is_edited = each.is_updated = each.is_exported = False
             # `set_flags` sets the flag if it can. Failing again for a resting weight would be slow.
             each.is_flagged = index < len(weights) and not is_resting
             watched.append(each)
         self._watched = self._watched | {part: watched}
+
+    def note_export(self) -> None:
+        """Have the next mark bring all hashes up to date. Every rank calls this.
+
+        `torch.save` and safetensors clear the flags, so the rank that has written a file hashes its
+        tensors again. The other ranks must too, or no rescue could see that theirs are equal.
+        """
+        for each in self._all():
+            each.is_exported = True
 
     def set_flags(self) -> None:
         """Flag the weights. Mark every part first, since tensors may share a storage."""
