@@ -209,14 +209,14 @@ def test_a_log_that_stays_open_is_stored_as_far_as_it_goes(node, fetched, monkey
 
 
 def test_a_file_that_is_rewritten_during_its_upload_is_sent_again(node, fetched, monkeypatch):
-    first, send = node("a"), transfer._send
+    first, send = node("a"), transfer.send
 
     def send_while_it_changes(*arguments):
         (first.folder / "ckpt").write_text("new")
         send(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(transfer, "_send", send_while_it_changes)
+        patch.setattr(transfer, "send", send_while_it_changes)
         first.write({"ckpt": "old"})
     assert first.copy.has_unstored_files()
     first.write({})

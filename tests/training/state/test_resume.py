@@ -1,7 +1,7 @@
 """State and Sampler on real gloo groups."""
 
+import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -80,17 +80,20 @@ def test_fsdp_resumes_exactly_and_each_rank_fetches_only_its_pieces(tmp_path):
         assert pieces == {f"shards/model/{rank}.pt", f"shards/optimizer/{rank}.pt"}
 
 
-def test_sharded_weights_load_with_torch_alone_as_the_docs_show(tmp_path):
+def test_sharded_weights_load_with_torch_alone_as_released_programs_load_them(tmp_path):
     saved, _ = on_ranks(partial(loops.smooth, "fsdp"), tmp_path, 2)
-    page = (Path(__file__).parents[3] / "docs/training.md").read_text()
-    (snippet,) = (
-        block for block in page.split("```") if "shards/model" in block and "import" in block
-    )
-    names = {"folder": tmp_path / "10"}
-    exec(snippet.removeprefix("python"), names)
+    folder = tmp_path / "10"
+    weights = torch.load(folder / "model.pt", map_location="cpu")
+    for index in folder.glob("shards/model/*.json"):
+        pieces = torch.load(index.with_suffix(".pt"), map_location="cpu")
+        for key, box in json.loads(index.read_text()).items():
+            if weights[key].is_meta:
+                weights[key] = torch.empty_like(weights[key], device="cpu")
+            spans = zip(box["offsets"], box["sizes"], strict=True)
+            weights[key][tuple(slice(at, at + size) for at, size in spans)] = pieces[key]
 
     model = loops.network()
-    model.load_state_dict(names["weights"])
+    model.load_state_dict(weights)
     assert torch.nn.utils.parameters_to_vector(model.parameters()).tolist() == saved
 
 
