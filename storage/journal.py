@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item", Line, "StoredPoint")
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=repr)
+"""`json.dumps` would make an encoder for each row, which takes as long as encoding it."""
 SEGMENT_BYTES = 256 * 2**10
 BACKLOG_BYTES = 8 * 2**20
 LAST_SEGMENTS = 8
@@ -222,7 +224,7 @@ def _encode_line(line: Line) -> bytes:
 
 def _encode(item: Line | Point) -> bytes:
     fields = {name: getattr(item, name) for name in item.__slots__}
-    return json.dumps(fields, separators=(",", ":"), default=repr).encode() + b"\n"
+    return _ENCODER.encode(fields).encode() + b"\n"
 
 
 def _decode(kind: type[Item], data: bytes) -> Iterator[Item]:

@@ -114,7 +114,8 @@ class AttemptContext:
         """Move the pending saves on as far as they can go, and yield those that were dropped."""
         pending = self.pending
         newest_step = pending.committing.step if pending.committing else self.committed_step
-        self.assembler.drop_useless_saves(newest_step)
+        if pending.saves:
+            self.assembler.drop_useless_saves(newest_step)
         self.assembler.send_held_back_uploads()
         if save := pending.begin_commit():
             # If an earlier command raised, this one would never run, and the run would wait for it.

@@ -192,6 +192,8 @@ class PendingSaves:
 
     def hear(self, worker: str, news: m.News) -> None:
         match news:
+            case m.Status() | m.Output():  # Nearly all news is of these kinds.
+                pass
             case m.Uploaded(serial, cost_s) if save := self._uploads.pop((worker, serial), None):
                 save.borrows.update(news.borrows)
                 save.uploading.remove(worker)
