@@ -6,6 +6,7 @@ configured. An export has only the checkpoint, so each save carries these notes 
 
 import json
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NotRequired, TypedDict
@@ -31,6 +32,12 @@ class Folder(TypedDict):
 
 Notes = dict[str, dict[str, Folder] | str]
 """For the path of each Transformers or PEFT model in a module, its folders or why it has none."""
+
+_picked = weakref.WeakKeyDictionary[Any, dict[Any, dict[str, str]]]()
+"""For each model, the keys that PEFT has picked from each set of inputs.
+
+The engine and a framework both describe the model, and PEFT's time is quadratic in its layers.
+"""
 
 
 def describe(module: torch.nn.Module) -> Notes:
@@ -122,18 +129,27 @@ def _adapters(model: Any) -> dict[str, Folder]:
 
 
 def _adapter_keys(model: Any, name: str, state: dict[str, Any]) -> dict[str, str]:
-    """Have PEFT pick an adapter's tensors from stand-ins, since it would gather sharded ones."""
-    from peft import get_peft_model_state_dict
-
+    """Return `Folder`'s "adapter" for the tensors that PEFT's own save would write."""
     if model.peft_config[name].is_prompt_learning:
         prompt = f"prompt_encoder.{name}.embedding.weight"
         if [key for key in state if key.startswith(f"prompt_encoder.{name}.")] != [prompt]:
             raise ValueError("PEFT computes this adapter's prompt from its weights")
         return {"prompt_embeddings": prompt}
+    has_embeddings, picked = _has_own_embeddings(model, name), _picked.setdefault(model, {})
+    inputs = name, repr(model.peft_config[name]), has_embeddings, tuple(state)
+    if inputs not in picked:
+        picked[inputs] = _pick(model, name, state, has_embeddings)
+    return picked[inputs]
+
+
+def _pick(model: Any, name: str, state: dict[str, Any], has_embeddings: bool) -> dict[str, str]:
+    """Have PEFT pick an adapter's tensors from stand-ins, since it would gather sharded ones."""
+    from peft import get_peft_model_state_dict
+
     stand_ins = {key: torch.empty(each.shape, device="meta") for key, each in state.items()}
     keys = {id(each): key for key, each in stand_ins.items()}
     picked = get_peft_model_state_dict(
-        model, dict(stand_ins), name, save_embedding_layers=_has_own_embeddings(model, name)
+        model, dict(stand_ins), name, save_embedding_layers=has_embeddings
     )
     if computed := [key for key, each in picked.items() if id(each) not in keys]:
         raise ValueError(f"PEFT computes {computed[0]} from the adapter's weights")
