@@ -7,8 +7,8 @@ upper bound on torch. Importing this file does not import torch.
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -57,6 +57,30 @@ def rebuild_buckets(ddp: Any, backward: Callable[[], object]) -> None:
     ddp.reducer.prepare_for_backward([])
     backward()
     ddp.reducer._rebuild_buckets()
+
+
+@contextmanager
+def ddp_broadcasting_except(names_in: Callable[[Any, Any], Collection[str]]) -> Iterator[None]:
+    """Have each DDP that is made in this block leave some tensors out of its first broadcast.
+
+    `names_in(module, process_group)` must give the same names on every rank of the group.
+    """
+    from torch.nn.parallel import distributed
+
+    ddp: Any = distributed
+    broadcast = ddp._sync_module_states
+
+    def broadcast_the_rest(
+        *, module: Any, process_group: Any, params_and_buffers_to_ignore: Any, **options: Any
+    ) -> None:
+        skipped = {*params_and_buffers_to_ignore, *names_in(module, process_group)}
+        broadcast(module, process_group, params_and_buffers_to_ignore=skipped, **options)
+
+    ddp._sync_module_states = broadcast_the_rest
+    try:
+        yield
+    finally:
+        ddp._sync_module_states = broadcast
 
 
 def local_piece(tensor: Any) -> Any:

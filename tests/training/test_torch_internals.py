@@ -14,6 +14,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from relight.training import torch_internals
+from relight.training.state.parts import wrappers
+from tests.training.ranks import on_ranks
 
 
 @pytest.fixture
@@ -69,6 +71,23 @@ def test_ddp_rebuilds_its_buckets_without_a_forward_pass(group_of_one):
 
     ddp(torch.ones(1)).backward()
     assert not ddp.reducer._rebuild_buckets()  # true if the first real pass had set the layout
+
+
+def written_by_a_new_ddp():
+    """Of the layer's tensors, only the weight is equal on the ranks before DDP is made."""
+    layer, original = torch.nn.BatchNorm1d(2), torch.nn.parallel.distributed._sync_module_states
+    layer.bias.data[1] = layer.running_mean[1] = 5 + dist.get_rank()
+    before = {name: torch_internals.version(each) for name, each in layer.named_parameters()}
+    with wrappers.broadcasting_only_differences():
+        torch.nn.parallel.DistributedDataParallel(layer)
+    assert torch.nn.parallel.distributed._sync_module_states is original
+    named = layer.named_parameters()
+    written = [name for name, each in named if torch_internals.version(each) != before[name]]
+    return written, layer.bias.tolist(), layer.running_mean.tolist()
+
+
+def test_a_new_ddp_can_leave_equal_weights_out_of_its_broadcast(tmp_path):
+    assert on_ranks(written_by_a_new_ddp, tmp_path, 2)[1] == (["bias"], [0, 5], [0, 5])
 
 
 def test_a_sharded_tensor_gives_the_place_of_its_local_piece(group_of_one):
