@@ -79,7 +79,8 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(checkout, tmp_path, 
     assert demo.job["entrypoint"].startswith(str(venv))
     assert [attempt.outcome for attempt in demo.attempts] == ["failed", "finished"]
     assert "SIGKILL" in demo.attempts[0].error.message
-    assert demo.attempts[1].from_step in (549, 550)  # the kill comes as step 550 ends
+    # The kill comes as rank 1 begins step 550, when rank 0 may have yet to finish step 549.
+    assert demo.attempts[1].restored_from == "peer" and demo.attempts[1].from_step in (548, 549)
     assert demo.metrics["accuracy"] > 0.95
     assert "recovered in" in output and "Traceback" not in output
 

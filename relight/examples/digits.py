@@ -24,7 +24,11 @@ def train(config: dict[str, Any]) -> None:
     sampler = relight.Sampler(len(images), global_batch_size=64, drop_last=True)
     state = relight.State(model=model, optimizer=optimizer)  # restores the newest checkpoint
 
-    for step in state.steps(steps, seed=0):  # with a seed, no kill costs a finished step
+    for step in state.steps(steps, seed=0):
+        if config.get("kill") and (context.attempt, context.rank, step) == (1, 1, steps * 11 // 20):
+            print(f"Sending SIGKILL to my own process at step {step}.", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
         batch = sampler.indices(step)
         loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
         optimizer.zero_grad()
@@ -36,10 +40,6 @@ def train(config: dict[str, Any]) -> None:
             scores = {"accuracy": accuracy(network, test_images, test_labels)}
             relight.report(scores, step=step)
             state.save(scores)
-
-        if config.get("kill") and (context.attempt, context.rank, step) == (1, 1, steps * 11 // 20):
-            print(f"Sending SIGKILL to my own process at step {step}.", flush=True)
-            os.kill(os.getpid(), signal.SIGKILL)
 
     if context.rank == 0:
         print(f"Accuracy on held-out digits: {accuracy(network, test_images, test_labels):.1%}")
