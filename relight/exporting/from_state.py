@@ -19,9 +19,8 @@ from relight.training.state.manifest import Manifest
 from relight.training.state.parts import wrappers
 from relight.training.state.parts.part import Entry
 from relight.training.state.trees import Key, leaves, mapped
+from relight.training.state.variables.variables import ADDED
 
-ADDED = "variable."
-"""The prefix of a model or an optimizer that `State` took from the loop's variables."""
 WRAPPER = "_checkpoint_wrapped_module."
 """What activation checkpointing adds to a parameter's name, and not to its key in a state dict."""
 
